@@ -1,0 +1,1 @@
+"""Devices, precision flags, collectives and private torch APIs."""
