@@ -1,0 +1,19 @@
+"""Arithmetic over whole lists of tensors, on the fastest backend that can take each of them."""
+
+from surestep.kernels.adan_update import AdanUpdate
+from surestep.kernels.backends import backend_name, compute_dtype, wide_dtype
+from surestep.kernels.interface import ADAN_MASTER, ADAN_MOMENTS, NORM, SKIP, AdanOptions
+from surestep.kernels.tensor_list import TensorList
+
+__all__ = [
+    "ADAN_MASTER",
+    "ADAN_MOMENTS",
+    "NORM",
+    "SKIP",
+    "AdanOptions",
+    "AdanUpdate",
+    "TensorList",
+    "backend_name",
+    "compute_dtype",
+    "wide_dtype",
+]

@@ -1,0 +1,148 @@
+"""Adan's update for one group of parameters of any devices, dtypes and layouts."""
+
+import collections
+import itertools
+import operator
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import increment_version
+
+from surestep._torch_private import layout_check, local_shard, versions
+from surestep.kernels import backends, layout, reference
+from surestep.kernels.interface import ADAN_MASTER, ADAN_MOMENTS, AdanOptions, Kernels, Operands
+from surestep.kernels.tensor_list import TensorList
+
+State = Mapping[str, Tensor]
+
+_FULL_STATE = operator.itemgetter("step", *ADAN_MOMENTS)
+_STATE_WITH_MASTER = operator.itemgetter("step", *ADAN_MOMENTS, ADAN_MASTER)
+
+
+class _Part(NamedTuple):
+    indices: list[int]
+    device: torch.device
+    kernels: Kernels
+    state_of: Callable[[State], tuple[Tensor, ...]]
+
+    def state(self, states: Sequence[State]) -> list[Tensor]:
+        return list(itertools.chain.from_iterable(map(self.state_of, layout.pick(states, self.indices))))
+
+
+def _real_row(param: Tensor, grad: Tensor, state: State) -> tuple[Tensor, Tensor, State]:
+    param, grad = local_shard(param), local_shard(grad)
+    if grad.layout != torch.strided:
+        grad = grad.to(backends.compute_dtype(grad.dtype)).to_dense()
+    if grad.is_conj() != param.is_conj():
+        grad = (grad.conj() if param.is_conj() else grad).resolve_conj()
+    views = {key: layout.real_view(local_shard(value)) for key, value in state.items() if isinstance(value, Tensor)}
+    return layout.real_view(param), layout.real_view(grad), views
+
+
+def _real_rows(
+    params: Sequence[Tensor], grads: TensorList, states: Sequence[State]
+) -> tuple[Sequence[Tensor], TensorList, Sequence[State]]:
+    with torch.no_grad():
+        real_params, real_grads, real_states = zip(*map(_real_row, params, grads.tensors, states), strict=True)
+    return real_params, TensorList(real_grads, fused=grads.fused), real_states
+
+
+def _with_own_counters(tensors: list[Tensor]) -> list[int]:
+    """Return the indices of enough tensors to reach every version counter."""
+    before, indices = versions(tensors), []
+    for index, tensor in enumerate(tensors):
+        if versions([tensor])[0] == before[index]:
+            increment_version(tensor)
+            indices.append(index)
+    return indices
+
+
+class AdanUpdate:
+    """Splits a group among backends once, and reuses that plan for as long as `rebind` succeeds.
+
+    The caller has checked the state's devices, dtypes and shapes. Without `foreach`, torch operations take one tensor
+    at a time.
+    """
+
+    def __init__(self, params: Sequence[Tensor], grads: TensorList, states: Sequence[State], foreach: bool) -> None:
+        self._foreach = foreach
+        self._plain = grads.plain_layout is not None and all(map(layout.is_plain, params))
+        self._grad_layout = grads.plain_layout
+        self._settings = (len(params), grads.fused, backends.settings())
+        if not self._plain:
+            params, grads, states = _real_rows(params, grads, states)
+        self._params_match, self._grads_match = layout_check(params), layout_check(grads.tensors)
+        # Checking five layouts per parameter would cost more than a small update. State whose storage is still alive,
+        # at the same address, is the memory that was checked. Weak references let the user free or offload it.
+        self._freed: list[object] = []
+        self._watchers: list[object] = []
+        self._parts: list[tuple[_Part, list[int] | None, list[int]]] = []
+        for part in _split(params, grads.tensors, states, grads.fused, foreach):
+            state = part.state(states)
+            if all(type(tensor) is Tensor for tensor in state):
+                self._watchers += (weakref.ref(tensor.untyped_storage(), self._freed.append) for tensor in state)
+                self._parts.append((part, Operands(state).addresses, _with_own_counters(state)))
+            else:  # Subclasses may have no address, and torch operations count their own writes.
+                self._parts.append((part, None, []))
+        self._calls: list[tuple[_Part, Operands, Operands, Operands, list[int]]] = []
+        self._bind(params, grads, states)
+
+    def rebind(self, params: Sequence[Tensor], grads: TensorList, states: Sequence[State], foreach: bool) -> bool:
+        """Take the tensors for the next `apply`. Return False if they need a new plan."""
+        if self._freed or foreach != self._foreach:
+            return False
+        try:
+            if not (self._plain and grads.plain_layout is self._grad_layout):
+                if self._settings != (len(params), grads.fused, backends.settings()):
+                    return False
+                if not self._plain:
+                    params, grads, states = _real_rows(params, grads, states)
+                if not self._grads_match(*grads.tensors):
+                    return False
+            return self._params_match(*params) and self._bind(params, grads, states)
+        except (KeyError, TypeError, RuntimeError):  # State is missing, or is no longer a strided tensor.
+            return False
+
+    def _bind(self, params: Sequence[Tensor], grads: TensorList, states: Sequence[State]) -> bool:
+        self._calls = []
+        for part, addresses, counted in self._parts:
+            state = part.state(states)
+            if addresses is not None and list(map(Tensor.data_ptr, state)) != addresses:
+                return False
+            weights = Operands(layout.pick(params, part.indices))
+            self._calls.append((part, weights, grads.operands(part.indices), Operands(state, addresses), counted))
+        return True
+
+    def apply(self, options: AdanOptions, verdict: Tensor | None) -> None:
+        calls, self._calls = self._calls, []  # Keep no gradient alive.
+        for part, params, grads, state, counted in calls:
+            local = verdict
+            if verdict is not None and verdict.device != part.device:
+                local = reference.moved(verdict, part.device, backends.wide_dtype(part.device))
+            part.kernels.adan_(params, grads, state, options, local)
+            increment_version([*params.tensors, *map(state.tensors.__getitem__, counted)])
+
+
+def _split(
+    params: Sequence[Tensor], grads: Sequence[Tensor], states: Sequence[State], fused: bool, foreach: bool
+) -> list[_Part]:
+    kinds = collections.defaultdict(list)
+    for index, (param, grad, state) in enumerate(zip(params, grads, states, strict=True)):
+        step, *moments = _state_getter(param.dtype)(state)
+        addressable = grad.dtype == param.dtype and layout.addressable(param, grad, *moments) and type(step) is Tensor
+        kinds[param.device, param.dtype, grad.dtype, addressable].append(index)
+    parts = []
+    for (device, dtype, _, addressable), indices in kinds.items():
+        kernels = None
+        if fused and addressable:
+            kernels = backends.fused_kernels(device, dtype, [params[i].numel() for i in indices])
+        chosen = kernels or reference.TorchKernels(device, backends.wide_dtype(device), batched=foreach)
+        parts.append(_Part(indices, device, chosen, _state_getter(dtype)))
+    return parts
+
+
+def _state_getter(dtype: torch.dtype) -> Callable[[State], tuple[Tensor, ...]]:
+    return _FULL_STATE if backends.compute_dtype(dtype) == dtype else _STATE_WITH_MASTER

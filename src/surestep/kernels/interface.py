@@ -1,0 +1,94 @@
+"""What every backend provides, and the two small tensors that kernels pass to each other on the device.
+
+*Square sums* are rows of three bins, `(low, mid, high)`, that stand for `low/unit² + mid + high·unit²` (Blue's
+method, with `unit` from `BIN_UNIT`). Values above `√unit` are divided by `unit` before they are squared and go to
+`high`; values below `1/√unit` are multiplied by it and go to `low`. No finite input overflows a bin, and rows combine
+across tensors and ranks by plain addition, which keeps NaN.
+
+A *verdict* is `(norm, first factor, second factor, skip)`. Multiplying the stored gradients by both factors in turn
+unscales and clips them. There are two because one coefficient can be too small for the gradients' dtype.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+BIN_UNIT = {torch.float64: 2.0**680, torch.float32: 2.0**88}
+
+NORM, FIRST_FACTOR, SECOND_FACTOR, SKIP = range(4)
+# A coefficient outside [1/x, x] is split into two equal factors.
+SINGLE_FACTOR_LIMIT = 2.0**100
+
+# Adan limits finite gradients to this size, so that (g + β2·d)² ≤ (3g)² stays finite.
+GRADIENT_LIMIT = {torch.float64: 2.0**510, torch.float32: 2.0**62}
+# Squares of smaller gradients underflow, so a smaller eps would let Adan divide by zero.
+EPS_FLOOR = {torch.float64: 2.0**-511, torch.float32: 2.0**-63}
+
+ADAN_MOMENTS = ("exp_avg", "exp_avg_diff", "exp_avg_sq", "neg_pre_grad")
+ADAN_MASTER = "master_weight"
+
+
+class AdanOptions(NamedTuple):
+    lr: float | Tensor
+    beta1: float
+    beta2: float
+    beta3: float
+    eps: float
+    weight_decay: float
+    no_prox: bool
+
+
+class Operands:
+    """Tensors for one kernel call. Fused backends use their addresses, which are read once."""
+
+    __slots__ = ("_addresses", "tensors")
+
+    def __init__(self, tensors: Sequence[Tensor], addresses: list[int] | None = None) -> None:
+        self.tensors = tensors
+        self._addresses = addresses
+
+    @property
+    def addresses(self) -> list[int]:
+        if self._addresses is None:
+            self._addresses = list(map(Tensor.data_ptr, self.tensors))
+        return self._addresses
+
+
+class Kernels(Protocol):
+    """A backend's kernels, prepared for real tensors of one device and dtype and of fixed sizes.
+
+    Fused backends get only plain tensors that fill their memory without gaps, laid out alike within a parameter. No
+    kernel reads a value back to the host. The caller bumps the version counters of what a kernel writes.
+    """
+
+    def square_sums(self, tensors: Operands, per_tensor: bool) -> Tensor:
+        """Return square sums of shape (rows, 3): a row per tensor if `per_tensor`, else any number of rows."""
+
+    def scale_(self, tensors: Operands, verdict: Tensor) -> None:
+        """Multiply by the verdict's factors. Change no bit if it says skip or if both are 1."""
+
+    def adan_(
+        self, params: Operands, grads: Operands, state: Operands, options: AdanOptions, verdict: Tensor | None
+    ) -> None:
+        """Apply one Adan update to the gradients times the verdict's factors, unless the verdict says skip.
+
+        `state` holds, parameter after parameter: the int64 step count, the `ADAN_MOMENTS`, and for 16-bit weights
+        the float32 master weight.
+        """
+
+
+class Backend(Protocol):
+    """A module or object that makes kernels."""
+
+    def supports(self, device: torch.device, dtype: torch.dtype) -> bool: ...
+
+    def prepare(self, device: torch.device, dtype: torch.dtype, sizes: Sequence[int]) -> Kernels: ...
+
+    def assess(self, sums: Tensor, max_norm: float, grad_scale: Tensor | None, found_inf: Tensor | None) -> Tensor:
+        """Turn contiguous square sums into a verdict.
+
+        The gradients are `grad_scale` times too large. The verdict says skip if a gradient is not finite, or if
+        `found_inf` is anything but zero. Both tensors are scalars of the sums' device and dtype.
+        """

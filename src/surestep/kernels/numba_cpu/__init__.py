@@ -1,0 +1,110 @@
+"""The CPU backend: Numba loops over a table of raw addresses, cut into chunks that threads share."""
+
+import platform
+from collections.abc import Sequence
+
+import numba
+import numpy as np
+import torch
+from numba.core.registry import cpu_target
+from torch import Tensor
+
+from surestep.kernels.interface import EPS_FLOOR, GRADIENT_LIMIT, AdanOptions, Operands
+from surestep.kernels.numba_cpu import loops
+from surestep.kernels.numba_cpu.threads import run
+
+if numba.config.DISABLE_JIT:
+    raise ImportError("NUMBA_DISABLE_JIT is set")
+
+# The chunks, and not the threads, fix the order of summation.
+_CHUNK = 2**15
+
+# Loops are compiled per type of this argument. The 16-bit floats travel as integers; see `memory`.
+_TAGS = {
+    torch.float64: np.empty(0, np.float64),
+    torch.float32: np.empty(0, np.float32),
+    torch.bfloat16: np.empty(0, np.uint16),
+    torch.float16: np.empty(0, np.int16),
+}
+_CPU = torch.device("cpu")
+# Allocating like a pattern is twice as fast as naming shape, dtype and device.
+_VERDICT = torch.empty(4, dtype=torch.float64, device=_CPU)
+
+
+def _converts_float16() -> bool:
+    """Without these instructions LLVM calls a library function that Numba lacks, and aborts."""
+    features = cpu_target.target_context.codegen().magic_tuple()[2]
+    return platform.machine().lower() in ("arm64", "aarch64") or "+f16c" in features.split(",")
+
+
+def supports(device: torch.device, dtype: torch.dtype) -> bool:
+    return device.type == "cpu" and dtype in _TAGS and (dtype != torch.float16 or _converts_float16())
+
+
+def _address(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
+
+
+def assess(sums: Tensor, max_norm: float, grad_scale: Tensor | None, found_inf: Tensor | None) -> Tensor:
+    verdict = torch.empty_like(_VERDICT)
+    scale, flag = _address(grad_scale), _address(found_inf)
+    loops.assess(sums.data_ptr(), sums.numel() // 3, max_norm, scale, flag, verdict.data_ptr())
+    return verdict
+
+
+class _AddressTable:
+    """An array of addresses, converted again only when they change."""
+
+    def __init__(self, sizes: np.ndarray) -> None:
+        self._filled = sizes > 0
+        self._latest: tuple[list[int], np.ndarray] = ([], np.empty(0, np.int64))
+
+    def __call__(self, operands: Operands) -> np.ndarray:
+        addresses, (latest, table) = operands.addresses, self._latest
+        if addresses is not latest and addresses != latest:
+            table = np.array(addresses, np.int64)
+            if 0 in addresses and not table.reshape(len(self._filled), -1)[self._filled].all():
+                raise RuntimeError("A tensor has no memory: its storage was freed. Restore it before the step.")
+            self._latest = (addresses, table)
+        return table
+
+
+class NumbaKernels:
+    """See `Kernels`."""
+
+    def __init__(self, dtype: torch.dtype, sizes: Sequence[int]) -> None:
+        self._tag = _TAGS[dtype]
+        compute_dtype = torch.float64 if dtype == torch.float64 else torch.float32
+        self._eps_floor, self._gradient_limit = EPS_FLOOR[compute_dtype], GRADIENT_LIMIT[compute_dtype]
+        self._sums = torch.empty(len(sizes), 3, dtype=torch.float64, device=_CPU)
+        self._count, self._elements = len(sizes), sum(sizes)
+        chunks = [(i, at, min(_CHUNK, size - at)) for i, size in enumerate(sizes) for at in range(0, size, _CHUNK)]
+        self._chunks = np.array(chunks, np.int64).reshape(-1, 3)
+        self._values, self._params, self._state = (_AddressTable(np.array(sizes)) for _ in range(3))
+
+    def square_sums(self, tensors: Operands, per_tensor: bool) -> Tensor:
+        sums = torch.empty_like(self._sums)
+        partial = np.empty(self._chunks.shape)
+        run(loops.SQUARE_SUMS, self._elements, self._tag, self._chunks, self._values(tensors), partial)
+        loops.add_chunks(self._chunks, partial, sums.data_ptr(), self._count)
+        return sums
+
+    def scale_(self, tensors: Operands, verdict: Tensor) -> None:
+        run(loops.SCALE, self._elements, self._tag, self._chunks, self._values(tensors), verdict.data_ptr())
+
+    def adan_(
+        self, params: Operands, grads: Operands, state: Operands, options: AdanOptions, verdict: Tensor | None
+    ) -> None:
+        lr, beta1, beta2, beta3, eps, weight_decay, no_prox = options
+        lr_tensor = None
+        if isinstance(lr, Tensor):
+            lr_tensor, lr = lr.to(_CPU, torch.float64), 0.0
+        tables = self._params(params), self._values(grads), self._state(state)
+        numbers = np.empty((self._count, loops.ADAN_NUMBERS))
+        settings = (lr, beta1, beta2, beta3, max(eps, self._eps_floor), weight_decay, self._gradient_limit)
+        if loops.start_adan(tables[2], settings, no_prox, _address(lr_tensor), _address(verdict), numbers):
+            run(loops.ADAN, self._elements * 4, self._tag, self._chunks, *tables, numbers)
+
+
+def prepare(device: torch.device, dtype: torch.dtype, sizes: Sequence[int]) -> NumbaKernels:
+    return NumbaKernels(dtype, sizes)

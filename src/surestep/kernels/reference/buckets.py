@@ -1,0 +1,75 @@
+"""Cuts large tensors and joins small ones into flat buckets: few operations, and temporaries of a bounded size."""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+# A CPU's buckets should stay in its cache; an accelerator's must outweigh the launches.
+_CPU_BUCKET = 2**16
+_ACCELERATOR_BUCKET = 2**22
+
+Row = Sequence[Tensor]
+
+
+class Bucket:
+    """Pieces of rows, where a row is a few tensors of one shape that are cut alike."""
+
+    def __init__(self) -> None:
+        self.row_indices: list[int] = []
+        self.sizes: list[int] = []
+        self._pieces: list[Row] = []
+
+    def add(self, row_index: int, piece: Row) -> None:
+        self.row_indices.append(row_index)
+        self.sizes.append(piece[0].numel())
+        self._pieces.append(piece)
+
+    def read(self, column: int) -> Tensor:
+        """Return one column as a flat tensor, which may be a view."""
+        flat = [piece[column].reshape(-1) for piece in self._pieces]
+        return flat[0] if len(flat) == 1 else torch.cat(flat)
+
+    def write(self, column: int, flat: Tensor) -> None:
+        targets = [piece[column] for piece in self._pieces]
+        sources = [part.view(target.shape) for part, target in zip(flat.split(self.sizes), targets, strict=True)]
+        if any(target.is_neg() for target in targets):  # The batched copy refuses lazily negated tensors.
+            for target, source in zip(targets, sources, strict=True):
+                target.copy_(source)
+        else:
+            torch._foreach_copy_(targets, sources)
+
+    def spread(self, per_row: Tensor) -> Tensor:
+        """Turn a (k, rows) tensor into one that broadcasts to (k, the bucket's elements)."""
+        columns = [per_row[:, index : index + 1] for index in self.row_indices]
+        if len(columns) == 1:
+            return columns[0]
+        return torch.cat([column.expand(-1, size) for column, size in zip(columns, self.sizes, strict=True)], dim=1)
+
+
+def _cut(row: Row, limit: int) -> Iterator[Row]:
+    size = row[0].numel()
+    if size <= limit:
+        if size:
+            yield row
+        return
+    # Cutting the outermost dimension in memory keeps each piece compact.
+    dim = max((d for d in range(row[0].dim()) if row[0].size(d) > 1), key=row[0].stride)
+    length = max(1, limit // (size // row[0].size(dim)))
+    for piece in zip(*(tensor.split(length, dim) for tensor in row), strict=True):
+        yield from _cut(piece, limit)
+
+
+def buckets(rows: Iterable[Row], device: torch.device, *, join: bool = True) -> Iterator[Bucket]:
+    """Yield every element once. Without `join`, a bucket holds a piece of one row."""
+    limit = _CPU_BUCKET if device.type == "cpu" else _ACCELERATOR_BUCKET
+    bucket, filled = Bucket(), 0
+    for index, row in enumerate(rows):
+        for piece in _cut(row, limit):
+            if filled and (not join or filled + piece[0].numel() > limit):
+                yield bucket
+                bucket, filled = Bucket(), 0
+            bucket.add(index, piece)
+            filled += piece[0].numel()
+    if filled:
+        yield bucket

@@ -1,0 +1,163 @@
+"""Norms and scaling of a list of tensors of any devices, dtypes and layouts."""
+
+import collections
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import increment_version
+
+from surestep._torch_private import layout_check
+from surestep.kernels import backends, layout, reference
+from surestep.kernels.interface import Kernels, Operands
+
+
+class _Part(NamedTuple):
+    indices: list[int]
+    device: torch.device
+    kernels: Kernels
+    fused: bool
+
+
+class _Plan:
+    """How a list with given layouts splits among backends. It holds no tensor and no address."""
+
+    def __init__(self, tensors: Sequence[Tensor], settings: backends.Settings, fused: bool) -> None:
+        self.key = (len(tensors), settings, fused)
+        self.plain = all(map(layout.is_plain, tensors))
+        self.matches = layout_check(tensors)
+        self.device = tensors[0].device
+        self.wide = _common_wide_dtype(tensors)
+        self.assessor = backends.fused_backend(self.device, self.wide) if fused and self.wide == torch.float64 else None
+        kinds = collections.defaultdict(list)
+        for index, tensor in enumerate(tensors):
+            kinds[tensor.device, tensor.dtype, layout.addressable(tensor)].append(index)
+        self.parts = []
+        for (device, dtype, addressable), indices in kinds.items():
+            kernels = None
+            if fused and addressable and self.wide == torch.float64:
+                kernels = backends.fused_kernels(device, dtype, [tensors[i].numel() for i in indices])
+            chosen = kernels or reference.TorchKernels(device, self.wide)
+            self.parts.append(_Part(indices, device, chosen, kernels is not None))
+
+
+# Training calls with the same few layouts over and over, and planning costs more than a small update.
+_recent_plans: collections.deque[_Plan] = collections.deque(maxlen=64)
+
+
+def _find_plan(tensors: Sequence[Tensor], fused: bool) -> _Plan | None:
+    key = (len(tensors), backends.settings(), fused)
+    for plan in tuple(_recent_plans):
+        if plan.key == key and plan.matches(*tensors):
+            return plan
+    return None
+
+
+def _plan_for(tensors: Sequence[Tensor], fused: bool) -> _Plan:
+    plan = _find_plan(tensors, fused)
+    if plan is None:
+        plan = _Plan(tensors, backends.settings(), fused)
+        if plan.matches(*tensors):
+            _recent_plans.appendleft(plan)
+    return plan
+
+
+def _common_wide_dtype(tensors: Sequence[Tensor]) -> torch.dtype:
+    narrow = any(backends.wide_dtype(device) == torch.float32 for device in {t.device for t in tensors})
+    return torch.float32 if narrow else torch.float64
+
+
+def _bind(plan: _Plan, tensors: Sequence[Tensor]) -> list[tuple[_Part, Operands]]:
+    return [(part, Operands(layout.pick(tensors, part.indices))) for part in plan.parts]
+
+
+def _without_aliases(views: Sequence[Tensor]) -> list[Tensor]:
+    """Drop views of memory that an earlier view covers, so that it is scaled once."""
+    unique: dict[object, Tensor] = {}
+    for view in views:
+        address = view.data_ptr() if type(view) is Tensor else 0
+        extent = view.numel() if layout.addressable(view) else (view.shape, view.stride())
+        unique.setdefault((view.device, address, extent) if address else id(view), view)
+    return list(unique.values())
+
+
+class TensorList:
+    """A non-empty list of tensors, for use while none of them is resized or given other storage.
+
+    DTensors count with their local shard. With `fused=False`, only torch operations run.
+    """
+
+    def __init__(self, tensors: Sequence[Tensor], *, fused: bool = True) -> None:
+        self.tensors = tensors
+        self.fused = fused
+        plan = _find_plan(tensors, fused)
+        if plan is None or not plan.plain:
+            plan = _plan_for(tensors, fused) if all(map(layout.is_plain, tensors)) else None
+        # While this stays the same object, the tensors' types and layouts and the choice of backend are the same.
+        self.plain_layout = plan
+        self._plain = None if plan is None else (plan, _bind(plan, tensors))
+        self._measurable = self._plain
+
+    def operands(self, indices: list[int]) -> Operands:
+        """Return the tensors at ascending `indices`, with their addresses if those were read already."""
+        if self._plain is not None and len(indices) == len(self.tensors) and len(self._plain[1]) == 1:
+            return self._plain[1][0][1]
+        return Operands(layout.pick(self.tensors, indices))
+
+    def _measured_views(self) -> tuple[_Plan, list[tuple[_Part, Operands]]]:
+        wide = _common_wide_dtype(self.tensors)
+        with torch.no_grad():
+            views = [layout.real_view(layout.summed_values(tensor, wide)) for tensor in self.tensors]
+        plan = _plan_for(views, self.fused)
+        self._measurable = plan, _bind(plan, views)
+        return self._measurable
+
+    def square_sums(self, *, per_tensor: bool = False) -> Tensor:
+        """Return square sums on the first tensor's device: a row per tensor if `per_tensor`, else any number."""
+        plan, bound = self._measurable or self._measured_views()
+        if len(bound) == 1:
+            part, operands = bound[0]
+            return part.kernels.square_sums(operands, per_tensor)
+        sums = [part.kernels.square_sums(operands, per_tensor) for part, operands in bound]
+        sums = [reference.moved(rows, plan.device, plan.wide) for rows in sums]
+        if not per_tensor:
+            return torch.cat(sums)
+        rows = {i: row for (part, _), block in zip(bound, sums, strict=True) for i, row in zip(part.indices, block)}  # noqa: B905
+        return torch.stack([rows[index] for index in range(len(rows))])
+
+    def assess(
+        self,
+        sums: Tensor | None,
+        max_norm: float | Tensor,
+        grad_scale: Tensor | None = None,
+        found_inf: Tensor | None = None,
+    ) -> Tensor:
+        """Turn square sums into a verdict; see `Backend.assess`. Without `sums`, the verdict only unscales."""
+        plan, _ = self._measurable or self._measured_views()
+        if sums is None:
+            sums = torch.zeros(1, 3, dtype=plan.wide, device=plan.device)
+        elif sums.dtype != plan.wide or sums.device != plan.device:
+            sums = reference.moved(sums, plan.device, plan.wide)
+        if grad_scale is not None:
+            grad_scale = reference.moved(grad_scale.reshape(()), plan.device, plan.wide)
+        if found_inf is not None:
+            found_inf = reference.moved(found_inf.reshape(()), plan.device, plan.wide)
+        if plan.assessor is None or isinstance(max_norm, Tensor):
+            return reference.assess(sums, max_norm, grad_scale, found_inf)
+        return plan.assessor.assess(sums.contiguous(), max_norm, grad_scale, found_inf)
+
+    def scale_(self, verdict: Tensor) -> None:
+        """Multiply the tensors in place by a verdict's factors, unless it says skip."""
+        bound = None if self._plain is None else self._plain[1]
+        if bound is None or not all(part.fused and _distinct(operands) for part, operands in bound):
+            with torch.no_grad():
+                views = _without_aliases([layout.writable_values(tensor) for tensor in self.tensors])
+            bound = _bind(_plan_for(views, self.fused), views)
+        for part, operands in bound:
+            part.kernels.scale_(operands, reference.moved(verdict, part.device, backends.wide_dtype(part.device)))
+            increment_version(operands.tensors)
+
+
+def _distinct(operands: Operands) -> bool:
+    return len(set(operands.addresses)) == len(operands.tensors)

@@ -1,0 +1,29 @@
+"""Pins what surestep assumes of torch's private APIs. Those that need ranks are pinned by the distributed tests."""
+
+import torch
+
+from surestep import _torch_private as private
+
+
+def test_layout_check():
+    first, second = torch.zeros(2, 2), torch.zeros(2, 2)
+    matches = private.layout_check([first, second])
+    assert matches(torch.ones(2, 2), second)
+    others = [first.double(), first.t(), first[:1], first.to("meta"), torch._neg_view(first), torch.nn.Parameter(first)]
+    for other in [*others, first.to_sparse(), first.to_sparse_csr(), second]:
+        assert not matches(other, second)
+
+
+def test_shared_version_counters():
+    owner, data = torch.zeros((), dtype=torch.int64), torch.ones(3)
+    tensor = private.share_version_counter(data, owner)
+    (before,) = private.versions([tensor])
+    owner.add_(1)
+    assert private.versions([tensor]) == [before + 1]
+    assert (tensor.data_ptr(), tensor.tolist()) == (data.data_ptr(), [1, 1, 1])
+
+
+def test_stored_values_are_a_view():
+    sparse = torch.sparse_coo_tensor([[1, 1]], [1.0, 2.0], (3,), check_invariants=True)
+    private.stored_values(sparse).mul_(2)
+    assert sparse.to_dense().tolist() == [0, 6, 0]
