@@ -2,6 +2,9 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from surestep.kernels import backends
+from tests.support.modes import NoFloat64
+
 settings.register_profile(
     "quick", derandomize=True, database=None, deadline=None, max_examples=30, suppress_health_check=list(HealthCheck)
 )
@@ -16,3 +19,17 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture(params=["torch", "numba"])
+def backend(request, monkeypatch):
+    """Run the test once on each backend."""
+    monkeypatch.setenv("SURESTEP_BACKEND", request.param)
+    return request.param
+
+
+@pytest.fixture
+def without_float64(monkeypatch):
+    """Treat the CPU like MPS, and fail on any float64 tensor."""
+    monkeypatch.setattr(backends, "_WITHOUT_FLOAT64", frozenset({"cpu"}))
+    return NoFloat64

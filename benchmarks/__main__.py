@@ -1,0 +1,15 @@
+"""Runs the CPU benchmarks, or those named on the command line, on 2 threads."""
+
+import importlib
+import sys
+
+import torch
+
+NAMES = ["update"]
+
+if unknown := set(sys.argv[1:]) - set(NAMES):
+    sys.exit(f"No benchmark is called {unknown.pop()!r}. Choose from: {', '.join(NAMES)}.")
+for name in sys.argv[1:] or NAMES:
+    torch.set_num_threads(2)
+    torch.manual_seed(0)
+    importlib.import_module(f"benchmarks.{name}").main()

@@ -1,0 +1,1 @@
+"""Norm, clipping and the non-finite guard."""

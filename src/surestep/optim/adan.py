@@ -1,0 +1,183 @@
+"""Adan, with unscaling, clipping and skipping inside the update."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from surestep import kernels
+from surestep._torch_private import with_hooks_on_demand
+from surestep.gradients.norm import global_square_sums
+from surestep.optim import adan_state
+from surestep.runtime.eager import eager
+
+
+class Measured(NamedTuple):
+    """Square sums that the caller has of the gradients, and the norm that it wants them clipped to."""
+
+    sums: Tensor
+    max_norm: float
+
+
+class Adan(torch.optim.Optimizer):
+    """Adaptive Nesterov momentum (Xie et al., arXiv 2208.06677), in one pass over the weights.
+
+    `.grad` is left as it was. 16-bit weights get float32 state and a float32 master copy.
+
+    Args:
+        params: Parameters or parameter groups.
+        lr: The learning rate, a number or a one-element tensor.
+        betas: Decay rates of the gradient's mean, of its difference, and of the square.
+        eps: Added to the denominator.
+        weight_decay: Decoupled weight decay.
+        max_grad_norm: If positive, clip to this norm, taken over all groups, and skip when it is non-finite.
+        no_prox: Decay as AdamW does, `θ·(1 − lr·λ)`, instead of dividing by `1 + lr·λ`.
+        foreach: Whether torch operations, where they are used, take many tensors at a time.
+        fused: None picks the fastest backend, True insists on a fused kernel, False uses torch operations.
+
+    Example:
+        >>> weight = torch.ones(1, requires_grad=True)
+        >>> optimizer = Adan([weight], lr=0.1, max_grad_norm=1.0)
+        >>> weight.sum().backward()
+        >>> optimizer.step()
+        >>> weight.detach()
+        tensor([0.9000])
+    """
+
+    # GradScaler then sets `grad_scale` and `found_inf` on the optimizer, and always calls `step`.
+    _step_supports_amp_scaling = True
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        betas: tuple[float, float, float] = (0.98, 0.92, 0.99),
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        max_grad_norm: float = 0.0,
+        no_prox: bool = False,
+        foreach: bool = True,
+        fused: bool | None = None,
+    ) -> None:
+        defaults = {
+            "lr": lr,
+            "betas": betas,
+            "eps": eps,
+            "weight_decay": weight_decay,
+            "max_grad_norm": max_grad_norm,
+            "no_prox": no_prox,
+            "foreach": foreach,
+            "fused": fused,
+            "format_version": adan_state.FORMAT_VERSION,
+        }
+        adan_state.check_options(defaults)
+        self._forget()
+        super().__init__(params, defaults)
+
+    def _forget(self) -> None:
+        self._updates: dict[int, kernels.AdanUpdate] = {}
+        self._measured: Measured | None = None
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._forget()
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        super().add_param_group(param_group)
+        try:
+            adan_state.check_group(self.param_groups[-1])
+        except (TypeError, ValueError):
+            self.param_groups.pop()
+            raise
+
+    def restart_opt(self) -> None:
+        """Forget the moments and step counts, so that the next update is a first one."""
+        for state in self.state.values():
+            for key in ("step", *kernels.ADAN_MOMENTS):
+                if key in state:
+                    state[key].zero_()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Load this class's state dict, or one from timm's, pytorch-optimizer's or the authors' Adan."""
+        loaded: dict[Tensor, dict[str, Any]] = {}
+
+        def take_state(_: torch.optim.Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
+            groups, states = adan_state.read_state_dict(saved, self.param_groups)
+            loaded.update(states)
+            return {"state": {}, "param_groups": groups}
+
+        # torch would cast the state to the weights' dtype, so it goes around torch, but inside the user's hooks.
+        with (
+            self.register_load_state_dict_pre_hook(take_state),
+            self.register_load_state_dict_post_hook(lambda _: self.state.update(loaded), prepend=True),
+        ):
+            super().load_state_dict(state_dict)
+
+    @with_hooks_on_demand
+    @eager
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Update every parameter that has a gradient. Return the closure's loss, if there is a closure."""
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+
+        # Everything that can fail comes before the first write.
+        work: list[tuple[kernels.AdanUpdate, kernels.AdanOptions, float]] = []
+        gradients: list[kernels.TensorList] = []
+        guarded = False
+        for index, group in enumerate(self.param_groups):
+            params = group["params"]
+            grads = [grad for param in params if (grad := param.grad) is not None]
+            if len(grads) < len(params):
+                params = [param for param in params if param.grad is not None]
+            if grads:
+                gradients.append(kernels.TensorList(grads, fused=group["fused"] is not False))
+                limit = group["max_grad_norm"]
+                guarded = guarded or bool(limit)
+                work.append(
+                    (self._bound_update(index, params, gradients[-1]), _options(group), float(limit or math.inf))
+                )
+        if not work:
+            return loss
+
+        grad_scale, found_inf = self.__dict__.get("grad_scale"), self.__dict__.get("found_inf")
+        if not isinstance(found_inf, Tensor):  # GradScaler passes a plain 0 when it saw no gradient.
+            found_inf = None
+        sums, outer_limit = self._measured or (global_square_sums(gradients) if guarded else None, math.inf)
+        verdict, assessed_limit = None, None
+        for update, options, limit in work:  # Each group has its own limit on the one global norm.
+            if limit != assessed_limit and not (sums is None and grad_scale is None and found_inf is None):
+                verdict, assessed_limit = (
+                    gradients[0].assess(sums, min(limit, outer_limit), grad_scale, found_inf),
+                    limit,
+                )
+            update.apply(options, verdict)
+        return loss
+
+    def _bound_update(self, index: int, params: list[Tensor], grads: kernels.TensorList) -> kernels.AdanUpdate:
+        group = self.param_groups[index]
+        foreach = group["foreach"] is not False
+        states = list(map(self.state.__getitem__, params))
+        update = self._updates.get(index)
+        if update is None or not update.rebind(params, grads, states, foreach):
+            for param, state in zip(params, states, strict=True):
+                adan_state.prepare(param, state, group["fused"])
+            update = self._updates[index] = kernels.AdanUpdate(params, grads, states, foreach)
+        return update
+
+
+def _options(group: dict[str, Any]) -> kernels.AdanOptions:
+    lr, (beta1, beta2, beta3) = group["lr"], group["betas"]
+    return kernels.AdanOptions(
+        lr if isinstance(lr, Tensor) else float(lr),
+        float(beta1),
+        float(beta2),
+        float(beta3),
+        float(group["eps"]),
+        float(group["weight_decay"]),
+        bool(group["no_prox"]),
+    )

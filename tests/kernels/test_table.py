@@ -1,0 +1,180 @@
+"""One table of dtypes and layouts, run on every backend against exact or float64 references."""
+
+import math
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from surestep import Adan, clip_grad_norm_, kernels
+from surestep.kernels import reference
+from tests.support.tensors import FLOATS, assert_identical, exact_norm, with_grad
+
+
+class Subclass(torch.Tensor):
+    pass
+
+
+LAYOUTS = {
+    "contiguous": lambda t: t.clone(),
+    "channels_last": lambda t: t.contiguous(memory_format=torch.channels_last),
+    "transposed": lambda t: t.transpose(0, 3).contiguous().transpose(0, 3),
+    "gaps": lambda t: t.repeat_interleave(2, dim=-1)[..., ::2],
+    "unaligned": lambda t: torch.cat([t.new_zeros(1), t.flatten()])[1:].view(t.shape),
+    "negated": lambda t: torch._neg_view(-t),
+    "subclass": lambda t: t.clone().as_subclass(Subclass),
+}
+SIZES = [0, 1, 7, 33, 2**15, 2**15 + 1, 70_001]
+
+
+def formula(weight, grads, lr, betas=(0.98, 0.92, 0.99), eps=1e-8, weight_decay=0.0, no_prox=False):
+    """The paper's equations, in float64."""
+    (b1, b2, b3), weight, grads = betas, weight.double(), [g.double() for g in grads]
+    m = v = n = 0
+    for t, (g, previous) in enumerate(zip(grads, [grads[0], *grads], strict=False), start=1):
+        d = g - previous
+        m, v, n = b1 * m + (1 - b1) * g, b2 * v + (1 - b2) * d, b3 * n + (1 - b3) * (g + b2 * d) ** 2
+        u = (m / (1 - b1**t) + b2 * v / (1 - b2**t)) / ((n / (1 - b3**t)).sqrt() + eps)
+        weight = weight * (1 - lr * weight_decay) - lr * u if no_prox else (weight - lr * u) / (1 + lr * weight_decay)
+    return weight
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_the_forced_backend_is_used(backend, dtype):
+    assert kernels.backend_name(torch.device("cpu"), dtype) == backend
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_norm_and_scale_of_every_size(backend, dtype):
+    tensors = [torch.randn(size).to(dtype) for size in SIZES]
+    expected = torch.stack([t.double().norm() for t in tensors])
+    scaled = [(t.to(kernels.compute_dtype(dtype)) * 0.3).to(dtype) for t in tensors]
+    versions = [t._version for t in tensors]
+    listed = kernels.TensorList(tensors)
+    torch.testing.assert_close(reference.norms(listed.square_sums(per_tensor=True)), expected, rtol=1e-13, atol=0)
+    listed.scale_(reference.multiplier(torch.tensor(0.3, dtype=torch.float64)))
+    assert_identical(tensors, scaled)
+    assert all(t._version > version for t, version in zip(tensors[1:], versions[1:], strict=True))
+
+
+def test_per_tensor_norms_keep_their_order_across_backends(backend):
+    tensors = [layout(torch.randn(2, 3, 4, 5).to(dtype)) for dtype in FLOATS for layout in LAYOUTS.values()]
+    found = reference.norms(kernels.TensorList(tensors).square_sums(per_tensor=True))
+    assert found.tolist() == pytest.approx([float(exact_norm([t])) for t in tensors], rel=1e-14)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_every_finite_16_bit_value_rounds_like_torch(backend, dtype):
+    values = torch.arange(-(2**15), 2**15, dtype=torch.int32).to(torch.int16).view(dtype)
+    values = values[values.isfinite()]
+    for factor in (0.75, 1.5, 1e-3):
+        scaled = values.clone()
+        kernels.TensorList([scaled]).scale_(reference.multiplier(torch.tensor(factor, dtype=torch.float64)))
+        assert_identical(scaled, (values.float() * factor).to(dtype))
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@given(data=st.data())
+def test_any_finite_gradients_clip_rightly(backend, dtype, data):
+    info = torch.finfo(dtype)
+    top, bottom = math.frexp(info.max)[1], math.frexp(info.tiny * info.eps)[1]
+    number = st.builds(math.ldexp, st.floats(-0.99, 0.99), st.integers(bottom, top))
+    lists = data.draw(st.lists(st.lists(number, max_size=5), min_size=1, max_size=3))
+    limit = math.ldexp(1.0, data.draw(st.integers(bottom + 12, top - 1)))
+    params = [with_grad(values, dtype) for values in lists]
+    before = [p.grad.clone() for p in params]
+    norm = exact_norm(before)
+
+    assert clip_grad_norm_(params, limit).item() == pytest.approx(float(norm), rel=1e-14, abs=1e-323)
+    if norm <= limit:
+        assert_identical([p.grad for p in params], before)
+    else:
+        exact = type(norm)
+        expected = [float(exact(x) * exact(limit) / norm) for grad in before for x in grad.tolist()]
+        found = [x for p in params for x in p.grad.tolist()]
+        assert found == pytest.approx(expected, rel=4 * info.eps, abs=info.tiny * info.eps)
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_clip_of_every_layout(backend, dtype, layout):
+    values = torch.randn(2, 3, 4, 5).to(dtype)
+    odd, plain = with_grad(LAYOUTS[layout](values)), with_grad(values.clone())
+    norm = clip_grad_norm_(odd, 1.0)
+    clip_grad_norm_(plain, 1.0)
+    assert type(norm) is torch.Tensor
+    assert norm.item() == pytest.approx(float(exact_norm([values])), rel=1e-14)
+    torch.testing.assert_close(odd.grad.as_subclass(torch.Tensor), plain.grad, rtol=1e-15, atol=0)
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("no_prox", [False, True])
+def test_adan_follows_the_formula_at_every_size(backend, dtype, no_prox):
+    options = {"lr": 0.01, "weight_decay": 0.1, "no_prox": no_prox}
+    starts = [torch.randn(size).to(dtype) for size in SIZES]
+    grads = [[torch.randn(size).to(dtype) for _ in range(3)] for size in SIZES]
+    params = [torch.nn.Parameter(start.clone()) for start in starts]
+    optimizer = Adan(params, **options)
+    for step in range(3):
+        for param, history in zip(params, grads, strict=True):
+            param.grad = history[step].clone()
+        optimizer.step()
+    for param, start, history in zip(params, starts, grads, strict=True):
+        full = optimizer.state[param].get("master_weight", param.detach())
+        tolerance = 1e-14 if dtype == torch.float64 else 1e-6
+        torch.testing.assert_close(full.double(), formula(start, history, **options), rtol=tolerance, atol=tolerance)
+        assert_identical(param.detach(), full.to(dtype))
+        assert_identical(param.grad, history[-1])
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("odd", ["weight", "gradient", "both"])
+def test_adan_of_every_layout(backend, dtype, layout, odd):
+    start, *grads = torch.randn(3, 2, 3, 4, 5).to(dtype)
+    lay_weight = LAYOUTS["contiguous" if odd == "gradient" else layout]
+    lay_grad = LAYOUTS["contiguous" if odd == "weight" else layout]
+    param, plain = lay_weight(start).requires_grad_(), start.clone().requires_grad_()
+    optimizer = Adan([param, plain], lr=0.1, weight_decay=0.1, max_grad_norm=1.0)
+    for grad in grads:
+        param.grad, plain.grad = lay_grad(grad), grad.clone()
+        optimizer.step()
+    assert not torch.equal(plain, start)
+    eps = torch.finfo(dtype).eps
+    torch.testing.assert_close(param.detach().as_subclass(torch.Tensor), plain.detach(), rtol=eps, atol=eps)
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("poison", [math.nan, math.inf, -math.inf])
+def test_a_skip_changes_no_bit(backend, dtype, poison):
+    params = [with_grad(torch.randn(size).to(dtype)) for size in (5, 40_000)]
+    optimizer = Adan(params, weight_decay=0.1, max_grad_norm=1.0)
+    optimizer.step()
+    params[1].grad[-1] = poison
+
+    def everything():
+        return [t.clone() for p in params for t in (p.detach(), p.grad, *optimizer.state[p].values())]
+
+    before = everything()
+    assert not clip_grad_norm_(params, 1.0).isfinite()
+    optimizer.step()
+    assert_identical(everything(), before)
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_the_largest_gradients_keep_adan_finite_and_moving(backend, dtype):
+    param = with_grad([1.0, -1.0], dtype)
+    optimizer = Adan([param], lr=0.01)
+    for size in (1.0, torch.finfo(dtype).max, -torch.finfo(dtype).max, 1.0):
+        before = optimizer.state[param].get("master_weight", param).detach().clone()
+        param.grad = torch.tensor([size, -size], dtype=dtype)
+        optimizer.step()
+        assert 0 < (optimizer.state[param].get("master_weight", param) - before).abs().max() < 0.05
+    assert all(value.isfinite().all() for value in optimizer.state[param].values())
+
+
+def test_an_unguarded_infinity_shows(backend):
+    param = with_grad([math.inf, 1.0])
+    Adan([param]).step()
+    assert param.isnan().tolist() == [True, False]
