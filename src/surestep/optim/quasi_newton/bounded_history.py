@@ -1,0 +1,150 @@
+"""The direction of L-BFGS-B: a Cauchy point chooses the variables to hold, and the model is minimised over the rest.
+
+Byrd, Lu, Nocedal and Zhu (1995), with the projection of Morales and Nocedal (2011). In units of `scale` the model's
+Hessian is B = I - Wᵀ·middle⁻¹·W, where W is Y stacked on S.
+"""
+
+import functools
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from surestep.optim.quasi_newton.curvature import Pair
+from surestep.optim.quasi_newton.history import History
+from surestep.optim.quasi_newton.products import combine_rows, dot_rows
+
+# The Cauchy point is nearly always among the first few breakpoints. Each stage costs one host read.
+_BREAKPOINT_STAGES = (64, 4096, math.inf)
+_BLOCK_COLUMNS = 8192
+
+
+@dataclass(eq=False, kw_only=True)
+class BoundedHistory(History):
+    """A history that also keeps S·Sᵀ, Y·Yᵀ and all of S·Yᵀ."""
+
+    move_gram: Tensor
+    change_gram: Tensor
+
+    @classmethod
+    def _square_fields(cls) -> list[str]:
+        return ["cross", "move_gram", "change_gram"]
+
+    def learn(self, pair: Pair) -> None:
+        self._store(pair)
+        count, row = self.count, self._newest
+        moves, changes = self.moves[:count], self.changes[:count]
+        self.cross[row, :count] = dot_rows(changes, pair.s)
+        self.cross[:count, row] = dot_rows(moves, pair.y)
+        self.cross[row, row] = pair.sy
+        self.move_gram[row, :count] = self.move_gram[:count, row] = dot_rows(moves, pair.s)
+        self.change_gram[row, :count] = self.change_gram[:count, row] = dot_rows(changes, pair.y)
+
+    def direction(self, gradient: Tensor, room: tuple[Tensor, Tensor] | None) -> Tensor:
+        assert room is not None
+        down, up = room
+        middle, gram = self._small_matrices()
+        cauchy = (gradient * -self._cauchy_time(gradient, room, middle)).clamp_(down, up)
+        held = (cauchy <= down) | (cauchy >= up)
+        held_columns = held.nonzero()[:, 0]
+        if len(held_columns) == 0:
+            minimum = super().direction(gradient, None)
+        else:
+            if 2 * len(held_columns) <= len(held):
+                free_gram = gram - self._gram_of(held_columns)
+            else:
+                free_gram = self._gram_of((~held).nonzero()[:, 0])
+            products = self._times(torch.where(held, cauchy, -gradient))
+            solution = torch.linalg.solve_ex(middle - free_gram, products)[0].to(gradient)
+            on_changes, on_moves = solution.chunk(2)
+            minimum = combine_rows(on_changes, self.changes[: self.count]).sub_(gradient)
+            minimum += combine_rows(on_moves, self.moves[: self.count])
+            minimum = torch.where(held, cauchy, minimum)
+
+        # If projecting the minimum turns the move uphill, go towards it only as far as the first bound.
+        projected = minimum.clamp(down, up)
+        onward = minimum - cauchy
+        fraction = torch.where(projected == minimum, 1, (projected - cauchy) / onward).min()
+        shortened = torch.addcmul(cauchy, onward, fraction).clamp_(down, up)
+        return torch.where(gradient.dot(projected) < 0, projected, shortened)
+
+    def _small_matrices(self) -> tuple[Tensor, Tensor]:
+        """`middle` and W·Wᵀ."""
+        count = self.count
+        cross, moves, changes = (_widen(m[:count, :count]) for m in (self.cross, self.move_gram, self.change_gram))
+        rank = (torch.arange(count, device=cross.device) - self.oldest) % count
+        newer = cross * (rank[:, None] > rank)
+        middle = _symmetric(-_widen(self.weights[:count]).diag(), newer, moves)
+        return middle, _symmetric(changes, cross, moves)
+
+    def _cauchy_time(self, gradient: Tensor, room: tuple[Tensor, Tensor], middle: Tensor) -> float:
+        """The first local minimum of the model along clamp(-t·gradient), which bends at each variable's breakpoint."""
+        times = (torch.where(gradient > 0, *room) / -gradient).masked_fill_(gradient == 0, math.inf)
+        inverse = torch.linalg.inv_ex(middle)[0]
+        for stage in _BREAKPOINT_STAGES:
+            ends, columns = times.topk(int(min(stage, len(times))), largest=False)
+            time, last_end = self._walk(gradient, ends, columns, inverse).tolist()
+            if time < math.inf or last_end == math.inf or len(columns) == len(times):
+                break
+        return min(time, last_end, torch.finfo(gradient.dtype).max)
+
+    def _walk(self, gradient: Tensor, ends: Tensor, columns: Tensor, inverse: Tensor) -> Tensor:
+        """Examine the segments that end at the given breakpoints. Return the minimum's time (or inf) and the last end.
+
+        On a segment the move is `stopped + t·velocity`, so the model's slope is linear in t. Running sums give the
+        coefficients of all segments at once.
+        """
+        # Summed from the far end, the speed suffers no cancellation when a few variables hold most of the gradient.
+        later_gradient = gradient.index_fill(0, columns, 0)
+        speed, velocity = _widen(later_gradient.square().sum()), -self._times(later_gradient)
+        ends, slopes = _widen(ends), _widen(gradient[columns])
+        blocks = [slice(start, start + _BLOCK_COLUMNS) for start in range(0, len(columns), _BLOCK_COLUMNS)]
+        velocities_after = [velocity]
+        for block in blocks[:0:-1]:
+            velocities_after.append(velocities_after[-1] - self._columns(columns[block]).T @ slopes[block])
+        speeds = speed + _suffix_sums(slopes.square())
+        starts = torch.cat([ends.new_zeros(1), ends[:-1]])
+
+        stopped_before = torch.zeros_like(velocity)
+        candidates = []
+        for block in blocks:
+            shares = self._columns(columns[block]) * -slopes[block, None]
+            velocities = velocities_after.pop() + _suffix_sums(shares)
+            travelled = shares * ends[block, None].nan_to_num(posinf=0)
+            stopped = torch.cat([stopped_before[None], travelled]).cumsum(0)
+            stopped_before = stopped[-1]
+            bent = velocities @ inverse
+            bend = (speeds[block] - (bent * velocities).sum(1)).maximum(torch.finfo(ends.dtype).eps * speeds[block])
+            flat_at = ((speeds[block] + (bent * stopped[:-1]).sum(1)) / bend).nan_to_num(nan=0).maximum(starts[block])
+            candidates.append(flat_at.masked_fill(flat_at >= ends[block], math.inf).min())
+        return torch.stack([torch.stack(candidates).min(), ends[-1]])
+
+    def _times(self, vector: Tensor) -> Tensor:
+        """W·vector."""
+        return _widen(torch.cat([dot_rows(rows[: self.count], vector) for rows in (self.changes, self.moves)]))
+
+    def _columns(self, columns: Tensor) -> Tensor:
+        """The given columns of W, as rows."""
+        return _widen(torch.cat([rows[: self.count].index_select(1, columns) for rows in (self.changes, self.moves)])).T
+
+    def _gram_of(self, columns: Tensor) -> Tensor:
+        blocks = map(self._columns, columns.split(_BLOCK_COLUMNS))
+        return functools.reduce(torch.add, (block.T @ block for block in blocks))
+
+
+def _symmetric(top_left: Tensor, bottom_left: Tensor, bottom_right: Tensor) -> Tensor:
+    return torch.cat([torch.cat([top_left, bottom_left.T], 1), torch.cat([bottom_left, bottom_right], 1)])
+
+
+def _suffix_sums(values: Tensor) -> Tensor:
+    return values.flip(0).cumsum(0).flip(0)
+
+
+def _widen(tensor: Tensor) -> Tensor:
+    """In float64, on the CPU if the tensor's device has none."""
+    return tensor.double() if _has_float64(tensor.device) else tensor.cpu().double()
+
+
+def _has_float64(device: torch.device) -> bool:
+    return device.type in ("cpu", "cuda")

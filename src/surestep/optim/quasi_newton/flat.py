@@ -1,0 +1,58 @@
+"""Parameters of any dtype, layout and device, seen as one real vector."""
+
+import functools
+from collections.abc import Iterable, Sequence
+
+import torch
+from torch import Tensor
+
+
+def real_size(parameter: Tensor) -> int:
+    return parameter.numel() * (2 if parameter.is_complex() else 1)
+
+
+def working_dtype(parameters: Iterable[Tensor]) -> torch.dtype:
+    """float64 if any parameter has that precision, else float32."""
+    return functools.reduce(torch.promote_types, (p.dtype.to_real() for p in parameters), torch.float32)
+
+
+class FlatView:
+    """Copies between parameters and vectors. Elements are in logical order, so memory layout plays no part."""
+
+    def __init__(self, parameters: Sequence[Tensor]) -> None:
+        self.parameters = parameters
+        self.sizes = [real_size(p) for p in parameters]
+        self.dtype = working_dtype(parameters)
+        self.device = parameters[0].device
+        self.all_float64 = all(p.dtype.to_real() == torch.float64 for p in parameters)
+        self._rounds = any(p.dtype.to_real() != self.dtype for p in parameters)
+
+    def flatten(self, tensors: Iterable[Tensor]) -> Tensor:
+        """A new vector from one tensor per parameter."""
+        real = (torch.view_as_real(t.resolve_conj()) if t.is_complex() else t for t in tensors)
+        return torch.cat([t.reshape(-1).to(self.device, self.dtype) for t in real])
+
+    def read(self) -> Tensor:
+        return self.flatten(self.parameters)
+
+    def read_gradient(self) -> Tensor:
+        return self.flatten(torch.zeros_like(p) if p.grad is None else p.grad.to_dense() for p in self.parameters)
+
+    def write(self, position: Tensor) -> Tensor:
+        """Set the parameters, and return the position as they hold it: narrower ones round."""
+        for parameter, piece in zip(self.parameters, position.split(self.sizes), strict=True):
+            _copy(parameter, piece)
+        torch.clear_autocast_cache()  # An enclosing autocast would go on using its copies of the old weights.
+        return self.read() if self._rounds else position
+
+    def write_gradient(self, gradient: Tensor) -> None:
+        for parameter, piece in zip(self.parameters, gradient.split(self.sizes), strict=True):
+            if parameter.grad is not None and parameter.grad.layout == torch.strided:
+                # A gradient set by hand may be expanded, or be the user's own tensor.
+                parameter.grad = _copy(torch.empty_like(parameter, dtype=parameter.grad.dtype), piece)
+
+
+def _copy(target: Tensor, piece: Tensor) -> Tensor:
+    if target.is_complex():
+        piece = torch.complex(piece[0::2], piece[1::2])
+    return target.copy_(piece.view(target.shape))
