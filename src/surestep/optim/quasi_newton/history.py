@@ -14,8 +14,6 @@ from surestep.optim.quasi_newton.products import combine_rows, dot_rows
 
 # A history_size beyond this often means "keep everything", so the matrices double from here as they fill.
 _FIRST_CAPACITY = 128
-UP=.1
-DOWN=.3
 
 
 @dataclass(eq=False, kw_only=True)
@@ -87,7 +85,7 @@ class History(Curvature):
     def _store(self, pair: Pair) -> None:
         # The usual scale, sᵀy/yᵀy, is timid in the directions that no pair covers. Lean towards |s|/|y| for as long
         # as the line search takes the steps that result.
-        self.boldness = max(0.0, self.boldness - DOWN) if pair.shortened else min(1.0, self.boldness + UP)
+        self.boldness = max(0.0, self.boldness - 0.5) if pair.shortened else min(1.0, self.boldness + 0.25)
         boost = (math.sqrt(pair.ss * pair.yy) / pair.sy) ** self.boldness
         scale = pair.scale / pair.final_curvature * boost
         shrink = self.scale / scale
@@ -96,7 +94,7 @@ class History(Curvature):
         if self.count == len(self.moves) < self.limit:
             self._reallocate(min(self.limit, 2 * self.count))
         if self.count:
-            self.weights.mul_(shrink)
+            self.weights.mul_(shrink).clamp_(max=1e30)
         if self.count < len(self.moves):
             self.count += 1
         else:
