@@ -13,7 +13,6 @@ import argparse
 import copy
 import itertools
 import math
-from dataclasses import dataclass, field
 from pathlib import Path
 
 import matplotlib.pyplot as plt
@@ -76,14 +75,18 @@ class Solution(nn.Module):
 
 
 class Training:
-    """A model, its collocation points, and its error over time."""
+    """A model, its collocation points, and its error against the exact solution over time."""
 
-    def __init__(self, model: Solution, points: int) -> None:
-        self.model = model
+    def __init__(self, points: int) -> None:
+        self.model = Solution()
         self.points = points
-        self.generator = torch.Generator().manual_seed(0)
+        self.generator = torch.Generator().manual_seed(torch.initial_seed())
+        self.grid = torch.meshgrid(
+            torch.linspace(-1, 1, 513, dtype=torch.float64), torch.linspace(0, 1, 51, dtype=torch.float64), indexing="ij"
+        )
+        self.exact = exact_solution(*self.grid)
         self.evaluations = 0
-        self.errors: list[tuple[int, float]] = []
+        self.errors: dict[int, float] = {}
         self.resample()
 
     @torch.no_grad()
@@ -103,17 +106,112 @@ class Training:
         return loss
 
     @torch.no_grad()
-    def record_error(self, reference: "Reference") -> float:
-        error = ((self.model(reference.x, reference.t) - reference.u).norm() / reference.u.norm()).item()
-        self.errors.append((self.evaluations, error))
-        return error
+    def deviation(self) -> Tensor:
+        return self.model(*self.grid) - self.exact
+
+    def record_error(self) -> float:
+        """The relative L2 error."""
+        self.errors[self.evaluations] = (self.deviation().norm() / self.exact.norm()).item()
+        return self.errors[self.evaluations]
 
 
-@dataclass
-class Reference:
-    x: Tensor
-    t: Tensor
-    u: Tensor = field(init=False)
+def run_adan(training: Training, steps: int, progress: Progress) -> None:
+    optimizer = Adan(training.model.parameters(), lr=5e-3)
+    for step in progress.track(range(1, steps + 1), description="Adan"):
+        training.closure()
+        optimizer.step()
+        if step % 50 == 0:
+            training.record_error()
 
-    def __post_init__(self) -> None:
-        self.u = exact_solution(self.x, self.t)
+
+def run_ssbroyden(training: Training, iterations: int, progress: Progress) -> list[int]:
+    """Return the count of evaluations after each step."""
+    optimizer = SSBroyden(training.model.parameters(), max_iter=ITERATIONS_PER_STEP, max_eval=5 * ITERATIONS_PER_STEP)
+    task = progress.add_task("SSBroyden", total=iterations)
+    counts = []
+    for step in range(math.ceil(iterations / ITERATIONS_PER_STEP)):
+        if step % STEPS_PER_SAMPLE == 0:
+            training.resample()
+        optimizer.step(training.closure)
+        counts.append(training.evaluations)
+        description = f"SSBroyden: loss {optimizer.result.loss:.1e}, error {training.record_error():.1e}"
+        progress.update(task, advance=ITERATIONS_PER_STEP, description=description)
+    return counts
+
+
+def run_torch_lbfgs(training: Training, counts: list[int], progress: Progress) -> None:
+    """Give torch's LBFGS as many evaluations as SSBroyden had, on each sample, and no reason to stop early."""
+    optimizer = torch.optim.LBFGS(
+        training.model.parameters(), max_iter=10**6, tolerance_grad=0, tolerance_change=0, line_search_fn="strong_wolfe"
+    )
+    for step, count in enumerate(progress.track(counts, description="torch LBFGS")):
+        if step % STEPS_PER_SAMPLE == 0:
+            training.resample()
+        while training.evaluations < count:
+            optimizer.param_groups[0]["max_eval"] = count - training.evaluations
+            optimizer.step(training.closure)
+        training.record_error()
+
+
+def plot(runs: dict[str, Training], adan_steps: int, path: Path) -> None:
+    best = runs["SSBroyden"]
+    x, t = best.grid
+    figure, (profiles, deviation, history) = plt.subplots(1, 3, figsize=(15, 4.2), layout="constrained")
+
+    solution = best.exact + best.deviation()
+    for column in (0, 12, 25, 50):
+        profiles.plot(x[:, 0], solution[:, column], label=f"t = {t[0, column]:.2f}")
+        exact = profiles.plot(x[::8, 0], best.exact[::8, column], "k.", markersize=3)
+    exact[0].set_label("Cole–Hopf")
+    profiles.set(title="Solution", xlabel="x", ylabel="u")
+    profiles.legend()
+
+    error = best.deviation().abs()
+    mesh = deviation.pcolormesh(t, x, error.clamp(min=error.max() / 1e4), norm="log")
+    deviation.set(title="Absolute error", xlabel="t", ylabel="x")
+    figure.colorbar(mesh)
+
+    for name, training in runs.items():
+        history.semilogy(*zip(*training.errors.items(), strict=True), label=name)
+    history.axvspan(0, adan_steps, color="0.9", label="Adan")
+    history.set(title="Relative L2 error", xlabel="Evaluations of the loss")
+    history.legend()
+    figure.savefig(path, dpi=110)
+    plt.close(figure)
+
+
+def main(arguments: list[str] | None = None) -> dict[str, float]:
+    """Return each optimizer's final error."""
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--quick", action="store_true", help="500 points, 100 Adan steps and 400 iterations")
+    parser.add_argument("--compare", action="store_true", help="also run torch's LBFGS")
+    parser.add_argument("--iterations", type=int, help="of SSBroyden (default: 5000)")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--plot", type=Path, default=Path("burgers_pinn.png"), help="default: %(default)s")
+    options = parser.parse_args(arguments)
+    if options.iterations is not None and options.iterations < 1:
+        parser.error("--iterations must be at least 1")
+    options.plot.parent.mkdir(parents=True, exist_ok=True)
+    points, adan_steps, iterations = (500, 100, 400) if options.quick else (8000, 1000, 5000)
+
+    torch.manual_seed(options.seed)
+    training = Training(points)
+    runs = {"SSBroyden": training}
+    with Progress() as progress:
+        run_adan(training, adan_steps, progress)
+        peer = copy.deepcopy(training)
+        counts = run_ssbroyden(training, options.iterations or iterations, progress)
+        if options.compare:
+            run_torch_lbfgs(peer, counts, progress)
+            runs["torch LBFGS"] = peer
+
+    errors = {name: run.record_error() for name, run in runs.items()}
+    for name, run in runs.items():
+        print(f"{name}: relative L2 error {errors[name]:.2e} after {run.evaluations - adan_steps:,} evaluations")
+    plot(runs, adan_steps, options.plot)
+    print(f"The plot is in {options.plot}")
+    return errors
+
+
+if __name__ == "__main__":
+    main()

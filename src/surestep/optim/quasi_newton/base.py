@@ -16,6 +16,7 @@ from surestep.optim.quasi_newton.flat import FlatView, real_size, working_dtype
 from surestep.optim.quasi_newton.objective import Objective, Point
 from surestep.optim.quasi_newton.options import check_options, check_parameters
 from surestep.optim.quasi_newton.result import Result, Status
+from surestep.runtime.eager import eager
 from surestep.runtime.precision import full_precision
 
 STATE_VERSION = 1
@@ -61,6 +62,7 @@ class QuasiNewton(torch.optim.Optimizer):
         for group in groups:
             check_parameters(group)
 
+    @eager
     @torch.no_grad()
     def step(self, closure: Callable[[], Any]) -> Any:  # type: ignore[override]
         """Run up to `max_iter` iterations, and return what the closure's first call returned.

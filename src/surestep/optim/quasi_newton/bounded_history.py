@@ -11,9 +11,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from surestep.kernels.backends import wide_dtype
 from surestep.optim.quasi_newton.curvature import Pair
 from surestep.optim.quasi_newton.history import History
-from surestep.optim.quasi_newton.products import combine_rows, dot_rows
+from surestep.optim.quasi_newton.products import add_rows_, dot_rows
 
 # The Cauchy point is nearly always among the first few breakpoints. Each stage costs one host read.
 _BREAKPOINT_STAGES = (64, 4096, math.inf)
@@ -49,7 +50,7 @@ class BoundedHistory(History):
         held = (cauchy <= down) | (cauchy >= up)
         held_columns = held.nonzero()[:, 0]
         if len(held_columns) == 0:
-            minimum = super().direction(gradient, None)
+            minimum = super().direction(gradient.clone(), None)
         else:
             if 2 * len(held_columns) <= len(held):
                 free_gram = gram - self._gram_of(held_columns)
@@ -58,9 +59,8 @@ class BoundedHistory(History):
             products = self._times(torch.where(held, cauchy, -gradient))
             solution = torch.linalg.solve_ex(middle - free_gram, products)[0].to(gradient)
             on_changes, on_moves = solution.chunk(2)
-            minimum = combine_rows(on_changes, self.changes[: self.count]).sub_(gradient)
-            minimum += combine_rows(on_moves, self.moves[: self.count])
-            minimum = torch.where(held, cauchy, minimum)
+            minimum = add_rows_(-gradient, on_changes, self.changes[: self.count])
+            minimum = torch.where(held, cauchy, add_rows_(minimum, on_moves, self.moves[: self.count]))
 
         # If projecting the minimum turns the move uphill, go towards it only as far as the first bound.
         projected = minimum.clamp(down, up)
@@ -143,8 +143,4 @@ def _suffix_sums(values: Tensor) -> Tensor:
 
 def _widen(tensor: Tensor) -> Tensor:
     """In float64, on the CPU if the tensor's device has none."""
-    return tensor.double() if _has_float64(tensor.device) else tensor.cpu().double()
-
-
-def _has_float64(device: torch.device) -> bool:
-    return device.type in ("cpu", "cuda")
+    return tensor.double() if wide_dtype(tensor.device) == torch.float64 else tensor.cpu().double()

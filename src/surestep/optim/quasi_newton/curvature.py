@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from surestep.optim.quasi_newton.flat import largest
+
 
 @dataclass(frozen=True)
 class Pair:
@@ -24,13 +26,13 @@ class Pair:
     # What the line search saw. Curvatures are along `s`, as multiples of the mean that `y` measures.
     predicted_curvature: float = 1.0  # by the model
     final_curvature: float = 1.0  # at the end of the move
-    shortened: bool = False  # the first trial went too far
 
     @classmethod
     def of(cls, move: Tensor, change: Tensor) -> "Pair":
-        s_size, y_size = move.abs().max(), change.abs().max()
-        s, y = move / s_size, change / y_size
-        return cls(s, y, *torch.stack([s_size, y_size, (s * s).sum(), (s * y).sum(), (y * y).sum()]).tolist())
+        """Overwrites its arguments."""
+        s_size, y_size = largest(move), largest(change)
+        s, y = move.div_(s_size), change.div_(y_size)
+        return cls(s, y, *torch.stack([s_size, y_size, s.dot(s), s.dot(y), y.dot(y)]).tolist())
 
     @property
     def scale(self) -> float:
@@ -72,7 +74,10 @@ class Curvature(abc.ABC):
 
     @abc.abstractmethod
     def direction(self, gradient: Tensor, room: tuple[Tensor, Tensor] | None) -> Tensor:
-        """The move to the model's minimum, over `scale`. `room` is how far down and up it may go, also over `scale`."""
+        """The move to the model's minimum, over `scale`. May overwrite `gradient`.
+
+        `room` is how far down and up the move may go, also over `scale`.
+        """
 
     @abc.abstractmethod
     def learn(self, pair: Pair) -> None:

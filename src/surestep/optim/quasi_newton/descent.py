@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from surestep.optim.quasi_newton.curvature import Curvature, Pair
+from surestep.optim.quasi_newton.flat import largest
 from surestep.optim.quasi_newton.line_search import Found, backtrack, strong_wolfe
 from surestep.optim.quasi_newton.objective import Line, Objective, Point, Trial
 from surestep.optim.quasi_newton.result import Status
@@ -108,7 +109,7 @@ class Descent:
         box = self._objective.box
         if box is None or not self._options.line_search:
             return False
-        return bool((box.high - box.low).max() <= 100 * self.point.position.abs().max().clamp(min=1))
+        return bool((box.high - box.low).max() <= 100 * largest(self.point.position).clamp(min=1))
 
     def _line(self, steepest: bool, across: bool) -> Line:
         point, box, stretch = self.point, self._objective.box, self._options.stretch
@@ -131,7 +132,7 @@ class Descent:
 
     def _first_length(self, gradient: Tensor) -> float:
         """With no curvature to go by, move by a distance of 1, or by enough to register on large weights."""
-        norm, extent = torch.stack([gradient.square().sum().sqrt(), self.point.position.abs().max()]).tolist()
+        norm, extent = torch.stack([gradient.square().sum().sqrt(), largest(self.point.position)]).tolist()
         return max(1.0, extent * math.sqrt(torch.finfo(gradient.dtype).eps)) / max(norm, 1e-30)
 
     def _expected_decrease(self, line: Line, steepest: bool) -> float:
@@ -176,7 +177,7 @@ class Descent:
         if tolerance is not None:
             distance = pair.s_size
             if self._options.stretch is not None:
-                distance = (after.position - before.position).abs().max().item()
+                distance = largest(after.position - before.position).item()
             if distance <= tolerance or abs(after.loss - before.loss) < tolerance:
                 return Status.CONVERGED, "The change in the weights or in the loss is within tolerance_change."
         return None
@@ -188,12 +189,7 @@ class Descent:
         final = 1.0
         if abs(trial.rise) > 1000 * line.noise:  # From the cubic through both losses and slopes (Biggs, 1971).
             final += 6 * ((trial.slope - 1) / 2 - trial.rise / trial.step) / bend
-        return replace(
-            pair,
-            predicted_curvature=trial.step / bend,
-            final_curvature=max(0.5, min(final, 2.0)),
-            shortened=trial.step < min(self._options.lr, 1),
-        )
+        return replace(pair, predicted_curvature=trial.step / bend, final_curvature=max(0.5, min(final, 2.0)))
 
     def _damped(self, before: Point, after: Point) -> Pair:
         """A pair that makes the next move along this line longer.

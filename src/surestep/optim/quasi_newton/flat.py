@@ -16,6 +16,12 @@ def working_dtype(parameters: Iterable[Tensor]) -> torch.dtype:
     return functools.reduce(torch.promote_types, (p.dtype.to_real() for p in parameters), torch.float32)
 
 
+def largest(vector: Tensor) -> Tensor:
+    """The largest magnitude, or NaN, without a temporary vector."""
+    low, high = vector.aminmax()
+    return torch.maximum(low.abs_(), high.abs_())
+
+
 class FlatView:
     """Copies between parameters and vectors. Elements are in logical order, so memory layout plays no part."""
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from surestep.optim.quasi_newton.curvature import Curvature, Pair
-from surestep.optim.quasi_newton.products import combine_rows, dot_rows
+from surestep.optim.quasi_newton.products import add_rows_, add_then_dot_rows_, dot_rows
 
 # A history_size beyond this often means "keep everything", so the matrices double from here as they fill.
 _FIRST_CAPACITY = 128
@@ -73,19 +73,19 @@ class History(Curvature):
         # The two loops of the usual recursion are two triangular solves, with the pairs in order of age.
         triangle = self.cross[:count, :count].roll((-shift, -shift), (0, 1))
         first = torch.linalg.solve_triangular(triangle, products.roll(-shift)[:, None], upper=True)[:, 0].roll(shift)
-        direction = combine_rows(first, changes).sub_(gradient)
-        residual = dot_rows(changes, direction).addcmul_(self.weights[:count], first)
+        residual = add_then_dot_rows_(gradient, -first, changes).addcmul_(self.weights[:count], first, value=-1)
         second = torch.linalg.solve_triangular(triangle, residual.roll(-shift)[None], upper=True, left=False)
-        return direction.sub_(combine_rows(second[0].roll(shift), moves))
+        return add_rows_(gradient, second[0].roll(shift), moves, beta=-1)
 
     @property
     def _newest(self) -> int:
         return (self.oldest - 1) % self.count
 
     def _store(self, pair: Pair) -> None:
-        # The usual scale, sᵀy/yᵀy, is timid in the directions that no pair covers. Lean towards |s|/|y| for as long
-        # as the line search takes the steps that result.
-        self.boldness = max(0.0, self.boldness - 0.5) if pair.shortened else min(1.0, self.boldness + 0.25)
+        # The usual scale, sᵀy/yᵀy, is often timid in the directions that no pair covers. Lean towards |s|/|y| while
+        # the model's steps fall well short of the minimum on their lines, and back when they do not.
+        shortfall = math.log(max(0.15, min(pair.predicted_curvature / 1.2, 2.7)))
+        self.boldness = max(0.0, min(self.boldness + 0.1 * shortfall, 1.0))
         boost = (math.sqrt(pair.ss * pair.yy) / pair.sy) ** self.boldness
         scale = pair.scale / pair.final_curvature * boost
         shrink = self.scale / scale

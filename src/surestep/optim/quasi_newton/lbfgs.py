@@ -100,7 +100,7 @@ class LBFGS(QuasiNewton):
         history = self._curvature(None, like, any(group["bounds"] is not None for group in self.param_groups))
         with full_precision():
             for move, change in zip(moves, changes, strict=True):
-                pair = Pair.of(move.to(like), change.to(like))
+                pair = Pair.of(move.to(like, copy=True), change.to(like, copy=True))
                 if pair.usable:
                     history.learn(pair)
             history.finish()

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from surestep.optim.quasi_newton.bounds import Box
-from surestep.optim.quasi_newton.flat import FlatView
+from surestep.optim.quasi_newton.flat import FlatView, largest
 from surestep.runtime.precision import full_precision
 
 # Losses that differ by fewer units in the last place than this say nothing about which point is lower.
@@ -69,7 +69,7 @@ class Objective:
         self._held = position = self.view.read()
         gradient = self.view.read_gradient()
         free = self._free_part(gradient, position)
-        return Point(position, loss, gradient, free, free.abs().max().item())
+        return Point(position, loss, gradient, free, largest(free).item())
 
     def probe(self, position: Tensor, direction: Tensor, unit: float) -> tuple[Point, float]:
         """Evaluate at `position`. Also return the derivative along `direction`, in gradient units of `unit`."""
@@ -79,15 +79,17 @@ class Objective:
         loss = self._evaluate()
         gradient = self.view.read_gradient()
         free = self._free_part(gradient, position)
-        measures = [free.abs().max(), self.slope(gradient, direction, unit)]
+        measures = [largest(free), self.slope(gradient, direction, unit)]
         steepness, slope = torch.stack(measures).tolist()
         return Point(position, loss, gradient, free, steepness), slope
 
     def slope(self, gradient: Tensor, direction: Tensor, unit: float) -> Tensor:
+        if self.box is None and 1e-12 < unit < 1e12:  # Far from overflow and underflow, the order makes no difference.
+            return gradient.dot(direction).div_(unit)
         scaled = gradient * (1 / unit)
         if self.box is not None:  # A blocked component can exceed the unit by any factor, and 0 × inf is NaN.
             scaled.masked_fill_(direction == 0, 0)
-        return scaled.mul_(direction).sum()
+        return scaled.dot(direction)
 
     def noise(self, loss: float) -> float:
         """How far rounding alone may move a loss of this size."""
@@ -127,8 +129,8 @@ class Line:
 
         measures = [
             objective.slope(start.gradient, direction, self._unit),
-            direction.abs().max(),
-            start.position.abs().max(),
+            largest(direction),
+            largest(start.position),
         ]
         if objective.box is not None:
             self._target, self._reach = objective.box.ahead(start.position, direction)
@@ -138,8 +140,8 @@ class Line:
         self.descends = 0 < self._descent < math.inf and 0 < length < math.inf
         if self.descends:
             # No weight may overflow, nor the factor itself, which torch takes in the vectors' dtype.
-            largest = torch.finfo(direction.dtype).max
-            self.longest = min((largest - min(extent, largest * 0.999)) / 2 / max(size, 1.0), *reach, math.inf) / length
+            headroom = (torch.finfo(direction.dtype).max - extent) / 2
+            self.longest = min([headroom / max(size, 1.0), *reach]) / length
             self.descends = self.longest > 0
             self.initial_slope = slope * length * self._unit
             self.noise = self._in_own_units(objective.noise(start.loss))

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from surestep._torch_private import is_dtensor
 from surestep.optim.quasi_newton.bounds import checked_bounds
 
 # The parameters of all groups form one problem, so only lr and bounds can differ between groups.
@@ -57,7 +58,7 @@ def check_options(groups: Sequence[dict[str, Any]]) -> None:
 def check_parameters(group: dict[str, Any]) -> None:
     """Raise if a group's parameters cannot be optimized or do not suit its bounds."""
     for parameter in group["params"]:
-        if _is_dtensor(parameter):
+        if is_dtensor(parameter):
             raise TypeError(
                 "Quasi-Newton optimizers need each parameter whole on every rank, but one is a DTensor. "
                 "Use DistributedDataParallel in place of FSDP or tensor parallelism, or a first-order optimizer."
@@ -73,8 +74,3 @@ def _require(name: str, value: Any, lowest: float) -> None:
     if not is_number or not value >= lowest:
         wanted = "a number" if lowest == -math.inf else f"a number of at least {lowest}"
         raise ValueError(f"{name} must be {wanted}, but got {value!r}.")
-
-
-def _is_dtensor(parameter: Tensor) -> bool:
-    # By name, because importing torch.distributed.tensor is slow and fails in builds without distributed support.
-    return any(cls.__name__ == "DTensor" for cls in type(parameter).__mro__)
