@@ -2,12 +2,16 @@
 
 import functools
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+from torch.utils._python_dispatch import TorchDispatchMode as DispatchMode  # noqa: F401
+
+# Where `torch.compile` and activation checkpointing keep the module that they wrap.
+WRAPPER_ATTRIBUTES = ("_orig_mod", "_checkpoint_wrapped_module")
 
 
 def layout_check(tensors: Sequence[Tensor]) -> Callable[..., bool]:
@@ -67,3 +71,96 @@ def is_dtensor(tensor: object) -> bool:
 def local_shard(tensor: Tensor) -> Tensor:
     """Return this rank's part of a DTensor, the same object on every call, or a plain tensor itself."""
     return tensor._local_tensor if is_dtensor(tensor) else tensor  # type: ignore[attr-defined]
+
+
+def takes_found_inf(optimizer: torch.optim.Optimizer) -> bool:
+    return bool(getattr(optimizer, "_step_supports_amp_scaling", False))
+
+
+def all_modules(roots: Sequence[nn.Module]) -> list[nn.Module]:
+    """Like `modules()`, in another order and several times faster."""
+    found, seen = list(roots), set(roots)
+    for module in found:
+        for child in module._modules.values():
+            if child is not None and child not in seen:
+                seen.add(child)
+                found.append(child)
+    return found
+
+
+def own_parameters(modules: Sequence[nn.Module]) -> list[Tensor]:
+    return [param for module in modules for param in module._parameters.values() if param is not None]
+
+
+def buffer_tables(modules: Sequence[nn.Module]) -> dict[int, dict[str, Tensor | None]]:
+    """Return each module's own live table of buffers, by the module's id."""
+    return {id(module): module._buffers for module in modules}
+
+
+def next_node_number() -> int:
+    """Return the number that the next autograd node made on this thread will get."""
+    return torch.autograd._get_sequence_nr()
+
+
+def running_node() -> tuple[int, str] | None:
+    """Return the number and name of the autograd node that is running backward, if one is."""
+    node = torch._C._current_autograd_node()
+    return None if node is None else (node._sequence_nr(), node.name())
+
+
+def averaged_targets(loss: Tensor) -> Tensor | None:
+    """If `loss` is a mean cross-entropy, return what torch divided its sum by."""
+    node: Any = loss.grad_fn
+    output = loss.output_nr
+    while node is not None and node.name() in ("ToCopyBackward0", "_DDPSinkBackward"):
+        node, output = node.next_functions[output]
+    if node is None or node.name() not in ("NllLossBackward0", "NllLoss2DBackward0") or node._saved_reduction != 1:
+        return None
+    if node._saved_weight is not None:
+        return node._saved_total_weight
+    ignored = node._saved_ignore_index
+    return (node._saved_target != (ignored - 2**64 if ignored >= 2**63 else ignored)).sum()  # It comes back unsigned.
+
+
+def ddp_reduced_parameters(ddp: Any) -> list[Tensor]:
+    return [param for bucket in ddp.reducer._get_zeros_like_grad_buckets() for param in bucket.parameters()]
+
+
+def ddp_ignored_parameters(ddp: Any) -> list[Tensor]:
+    return [param for name, param in ddp.module.named_parameters() if name in ddp.parameters_to_ignore]
+
+
+def ddp_reset(ddp: Any) -> None:
+    ddp.reducer._reset_state()
+
+
+def is_fsdp(module: nn.Module) -> bool:
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    return fsdp is not None and isinstance(module, fsdp.FSDPModule)
+
+
+def _fsdp_parameters(module: Any) -> Iterator[Any]:
+    state = module._get_fsdp_state()
+    groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
+    return (param for group in groups if group is not None for param in group.fsdp_params)
+
+
+def fsdp_unreduced_gradients(module: Any) -> list[Tensor]:
+    """Return the whole gradients that FSDP2 keeps out of sight while its gradient sync is off."""
+    held = (
+        grad
+        for param in _fsdp_parameters(module)
+        for grad in (param.unsharded_accumulated_grad, getattr(getattr(param, "_unsharded_param", None), "grad", None))
+    )
+    return [grad for grad in held if grad is not None]
+
+
+def fsdp_reset(module: Any) -> None:
+    """Forget a forward or backward that was cut short."""
+    if module._get_fsdp_state()._is_root and hasattr(module, "reset_iter_state"):
+        module.reset_iter_state()
+    module.reshard()
+    for param in _fsdp_parameters(module):
+        param.unsharded_accumulated_grad = None
+        if hasattr(param, "_unsharded_param"):
+            param._unsharded_param.grad = None

@@ -49,6 +49,8 @@ class Adan(torch.optim.Optimizer):
 
     # GradScaler then sets `grad_scale` and `found_inf` on the optimizer, and always calls `step`.
     _step_supports_amp_scaling = True
+    # TrainStep sets this in the same way, which spares a second read of the gradients.
+    _measured: Measured | None = None
 
     def __init__(
         self,
@@ -79,7 +81,6 @@ class Adan(torch.optim.Optimizer):
 
     def _forget(self) -> None:
         self._updates: dict[int, kernels.AdanUpdate] = {}
-        self._measured: Measured | None = None
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)

@@ -1,0 +1,147 @@
+"""The only code that calls collectives."""
+
+import collections
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from surestep._torch_private import is_dtensor, local_shard
+
+_Item = TypeVar("_Item")
+_BUCKET_BYTES = 2**25
+
+
+def world_size() -> int:
+    """Return the number of ranks, or 0 without a process group."""
+    return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 0
+
+
+class Ranks:
+    """A group of processes. Every method but the constructor must be called by all of them."""
+
+    def __init__(self, group: Any = None) -> None:
+        self.group = dist.group.WORLD if group is None else group
+        self.size: int = dist.get_world_size(self.group)
+        self.rank: int = dist.get_rank(self.group)
+
+    @property
+    def members(self) -> list[int]:
+        return dist.get_process_group_ranks(self.group)
+
+    @classmethod
+    def among(cls, members: Iterable[int]) -> "Ranks":
+        """Return the group of these global ranks, to be called by each of them."""
+        ordered = sorted(set(members))
+        if len(ordered) == world_size():
+            return cls()
+        return cls(dist.new_group(ordered, use_local_synchronization=True))
+
+    def sum_(self, tensor: Tensor) -> Tensor:
+        """Add in place over the ranks. Unlike a maximum, a sum never drops a NaN."""
+        if self.size > 1 and not tensor.is_meta:
+            dist.all_reduce(tensor, group=self.group)
+        return tensor
+
+    def stack(self, tensor: Tensor) -> Tensor:
+        """Return every rank's tensor along a new first dimension."""
+        slots = tensor.new_zeros(self.size, *tensor.shape)
+        slots[self.rank] = tensor
+        return self.sum_(slots)
+
+    def gather(self, item: _Item) -> list[_Item]:
+        """Return every rank's Python object. The host waits."""
+        items: list[Any] = [None] * self.size
+        with torch.device("cpu"):  # torch packs objects with factories that would follow a changed default device.
+            dist.all_gather_object(items, item, group=self.group)
+        return items
+
+    def together(self, action: Callable[[], _Item]) -> _Item:
+        """Run a local action. If it fails on any rank, raise on all, so that none waits for ever."""
+        try:
+            result = action()
+        except Exception as error:
+            self.gather((type(error) if type(error).__module__ == "builtins" else RuntimeError, str(error)))
+            raise
+        for rank, failure in enumerate(self.gather(None)):
+            if failure is not None:
+                kind, message = failure
+                raise kind(f"On rank {rank}: {message}")
+        return result
+
+    def copy_from_first_(self, tensors: Iterable[Tensor]) -> None:
+        for tensor in tensors:
+            dense = local_shard(tensor).detach().contiguous()
+            dist.broadcast(dense, self.members[0], group=self.group)
+            local_shard(tensor).detach().copy_(dense)
+
+    @torch.no_grad()
+    def sum_gradients_(self, params: Sequence[Tensor], *, divisor: int = 1) -> None:
+        """Replace gradients by their sum over the ranks, divided by `divisor`. One that no rank has stays None."""
+        buckets: dict[tuple[torch.device, torch.dtype], list[list[Tensor]]] = collections.defaultdict(lambda: [[]])
+        filled: collections.Counter[object] = collections.Counter()
+        for param in params:
+            kind = param.device, param.dtype
+            if filled[kind] >= _BUCKET_BYTES:
+                buckets[kind].append([])
+                filled[kind] = 0
+            buckets[kind][-1].append(param)
+            filled[kind] += local_shard(param).nbytes
+        for same_kind in buckets.values():
+            for bucket in same_kind:
+                self._sum_bucket_(bucket, divisor)
+
+    def _sum_bucket_(self, params: Sequence[Tensor], divisor: int) -> None:
+        missing = [param.grad is None for param in params]
+        grads = [torch.zeros_like(param) if param.grad is None else param.grad for param in params]
+        grads = [grad if grad.layout == torch.strided else grad.to_dense() for grad in grads]
+        shards = [local_shard(grad) for grad in grads]
+        present = shards[0].new_ones(len(params))
+        for index in (index for index, absent in enumerate(missing) if absent):
+            present[index].zero_()
+        flat = torch.cat([*(shard.reshape(-1) for shard in shards), present])
+        *sums, present = self.sum_(flat.div_(divisor)).split([*(shard.numel() for shard in shards), len(params)])
+        torch._foreach_copy_(shards, [total.view(shard.shape) for total, shard in zip(sums, shards, strict=True)])
+        used = (present != 0).tolist() if any(missing) else [True] * len(params)  # Only unused weights cost a read.
+        for param, grad, is_used in zip(params, grads, used, strict=True):
+            param.grad = grad if is_used else None
+
+
+def shard_groups(tensor: Any) -> tuple[Any, ...]:
+    """Return the process groups across which a tensor's elements are divided; none for a plain tensor."""
+    if not is_dtensor(tensor) or tensor.device_mesh.get_coordinate() is None:
+        return ()
+    divided = (dim for dim, place in enumerate(tensor.placements) if not (place.is_replicate() or place.is_partial()))
+    return tuple(map(tensor.device_mesh.get_group, divided))
+
+
+def shard_count(tensor: Any) -> int:
+    return math.prod(group.size() for group in shard_groups(tensor))
+
+
+def without_partial(tensor: Any) -> Tensor:
+    """Return a tensor whose shards hold true values: the ranks' terms of a `Partial` DTensor are added up."""
+    if not is_dtensor(tensor) or not any(place.is_partial() for place in tensor.placements):
+        return tensor
+    from torch.distributed.tensor import Replicate
+
+    return _redistributed(tensor, [Replicate() if place.is_partial() else place for place in tensor.placements])
+
+
+def placed_like(tensor: Any, pattern: Any) -> Tensor:
+    """Return a gradient sharded like its parameter."""
+    if not is_dtensor(tensor) or tensor.placements == pattern.placements:
+        return tensor
+    return _redistributed(tensor, pattern.placements)
+
+
+def _redistributed(tensor: Any, placements: Sequence[Any]) -> Tensor:
+    with torch.no_grad():
+        return tensor.redistribute(placements=placements, async_op=False)
+
+
+def run_together(ranks: Ranks | None, action: Callable[[], _Item]) -> _Item:
+    return action() if ranks is None else ranks.together(action)

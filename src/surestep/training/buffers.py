@@ -1,0 +1,142 @@
+"""Copies of a model's buffers, to judge what a step did to them and to undo it."""
+
+import collections
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from surestep import kernels
+from surestep._torch_private import buffer_tables, local_shard
+from surestep.kernels import layout, reference
+from surestep.kernels.reference.buckets import buckets
+from surestep.runtime.readout import reads_are_free
+
+
+def _is_writable_float(tensor: Tensor) -> bool:
+    return (tensor.is_floating_point() or tensor.is_complex()) and not tensor.is_inference()
+
+
+def _alike(first: Tensor | None, second: Tensor | None) -> bool:
+    if first is None or second is None:
+        return first is second
+    return (first.shape, first.dtype, first.device) == (second.shape, second.dtype, second.device)
+
+
+def _totals(tensors: Sequence[Tensor]) -> Tensor:
+    return kernels.TensorList(tensors).square_sums(per_tensor=True).sum(1)
+
+
+def _defects(tensors: Sequence[Tensor]) -> Tensor:
+    """Return for each tensor whether it holds anything non-finite, a NaN, and a +inf."""
+    totals = _totals(tensors)
+    values = [view if view.numel() else view.new_zeros(1) for view in map(layout.writable_values, tensors)]
+    values = [view.float() if view.dtype.itemsize == 1 else view for view in values]
+    peaks = torch.stack([peak.to(totals.device) for peak in torch._foreach_max(values)])
+    return torch.stack([~totals.isfinite(), totals.isnan(), peaks.isposinf()], dim=1)
+
+
+def holds_more_than_a_mask(tensor: Tensor) -> Tensor:
+    """Whether there is a NaN or +inf. Masks hold −inf on purpose."""
+    return ~(layout.writable_values(tensor.detach()) < torch.inf).all()
+
+
+def _by_kind(pairs: Sequence[tuple[Tensor, Tensor]]) -> Iterator[tuple[torch.device, list[tuple[Tensor, Tensor]]]]:
+    kinds = collections.defaultdict(list)
+    for pair in pairs:
+        kinds[pair[0].device, pair[0].dtype].append(pair)
+    return ((device, same) for (device, _), same in kinds.items())
+
+
+class BufferSnapshot:
+    """These modules' own buffers. All are copied, since batch norm and `.data` write without leaving a mark."""
+
+    def __init__(self, modules: Sequence[nn.Module]) -> None:
+        self._tables = buffer_tables(modules)
+        self._before = {key: dict(table) for key, table in self._tables.items() if table}
+        # Per buffer: the tensor, a view that remembers its memory and shape, and a copy of that view.
+        self._saved: dict[int, tuple[Tensor, Tensor, Tensor]] = {}
+        if self._before:
+            self._copy()
+
+    @torch.no_grad()
+    def _copy(self) -> None:
+        for table in self._before.values():
+            for tensor in table.values():
+                if tensor is not None and not tensor.is_inference():  # Training cannot write to those.
+                    self._saved[id(tensor)] = tensor, tensor.detach(), torch.empty_like(layout.writable_values(tensor))
+        for _, pairs in _by_kind(self._pairs()):
+            values, copies = zip(*pairs, strict=True)
+            torch._foreach_copy_(copies, values)
+
+    def _pairs(self) -> list[tuple[Tensor, Tensor]]:
+        return [(layout.writable_values(view), copy) for _, view, copy in self._saved.values()]
+
+    def _slots(self) -> Iterator[tuple[int, str, Tensor | None, Tensor | None]]:
+        """Yield each buffer's module id and name, a view of the tensor that was there, and the one that is."""
+        for key, table in self._tables.items():
+            for name, now in table.items() if table else ():
+                before = self._before.get(key, {}).get(name)
+                yield key, name, self._saved[id(before)][1] if id(before) in self._saved else before, now
+
+    def spoiled(self) -> tuple[list[tuple[int, str]], Tensor | None]:
+        """Return the buffers that may have turned non-finite, and for each whether it has."""
+        return self._spoiled() if any(self._tables.values()) else ([], None)
+
+    @torch.no_grad()
+    def _spoiled(self) -> tuple[list[tuple[int, str]], Tensor | None]:
+        floats = [slot for slot in self._slots() if slot[3] is not None and _is_writable_float(slot[3])]
+        current = [now for *_, now in floats if now is not None]
+        if not current or (reads_are_free(current[0].device) and _totals(current).sum().isfinite()):
+            return [], None
+        kept: dict[tuple[int, str], tuple[Tensor, Tensor]] = {}
+        fresh: dict[tuple[int, str], Tensor] = {}
+        for (key, name, before, _), now in zip(floats, current, strict=True):
+            saved = self._saved.get(id(self._before.get(key, {}).get(name)))
+            if saved is not None and _alike(before, now):
+                kept[key, name] = saved[2], now
+            else:
+                fresh[key, name] = holds_more_than_a_mask(now)[None]
+        flags = list(fresh.values())
+        if kept:
+            earlier, later = map(_defects, zip(*kept.values(), strict=True))
+            flags.append((later & ~earlier.to(later.device)).any(1))
+        return [*fresh, *kept], torch.cat([flag.to(flags[0].device) for flag in flags])
+
+    def reshaped(self) -> bool:
+        """Whether a buffer came or changed shape. No select on the device can undo that."""
+        for key, name, before, now in self._slots():
+            if not _alike(before, now):
+                return True
+            replaced = now is not self._before.get(key, {}).get(name)
+            if replaced and not all(
+                t is not None and layout.is_plain(t) and not t.is_inference() for t in (before, now)
+            ):
+                return True
+        return False
+
+    @torch.no_grad()
+    def restore(self) -> None:
+        for key, table in self._tables.items():
+            if table or key in self._before:
+                table.clear()
+                table.update(self._before.get(key, {}))
+        for tensor, view, copy in self._saved.values():
+            if local_shard(tensor) is tensor and tensor.layout == torch.strided and not tensor.is_meta:
+                tensor.data = view
+            layout.writable_values(view).copy_(copy)
+
+    @torch.no_grad()
+    def restore_if(self, skipped: Tensor) -> None:
+        """Undo the step by selects on the device. No buffer may have been `reshaped`."""
+        pairs = []
+        for key, name, _, now in self._slots():
+            saved = self._saved.get(id(self._before.get(key, {}).get(name)))
+            if saved is not None and now is not None:
+                if now is not saved[0]:  # The new tensor may be part of the caller's batch.
+                    now = self._tables[key][name] = now.detach().clone()
+                pairs.append((layout.writable_values(now), saved[2]))
+        for device, same in _by_kind(pairs):
+            flag = reference.moved(skipped, device, torch.bool)
+            for bucket in buckets(same, device):
+                bucket.write(0, torch.where(flag, bucket.read(1), bucket.read(0)))

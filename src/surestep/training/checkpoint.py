@@ -1,0 +1,40 @@
+"""Where a checkpoint lives: one file, or on several ranks a folder whose index file names the current shards."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from surestep.runtime.ranks import Ranks, run_together
+from surestep.training import checked_file, sharded_checkpoint
+from surestep.training.names import Names
+from surestep.training.sharded_checkpoint import INDEX
+from surestep.training.state import State, check_version
+
+
+def save(path: str | os.PathLike[str], state: State, names: Names, ranks: Ranks | None) -> None:
+    target = Path(path).resolve()  # A link keeps pointing at the checkpoint.
+    if ranks is not None:
+        sharded_checkpoint.save(target, state, names.parameter_keys(), ranks)
+    elif target.is_dir():
+        checked_file.write(target / INDEX, state)
+        sharded_checkpoint.remove_stale(target, keep=None)
+    else:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        checked_file.write(target, state)
+
+
+def _read_index(target: Path) -> Any:
+    file = target / INDEX if target.is_dir() else target
+    if not target.exists():
+        file = sharded_checkpoint.set_aside_name(target)
+    if not file.is_file():
+        raise FileNotFoundError(f"There is no checkpoint at {target}. Check the path, or start without one.")
+    index = checked_file.read(file)
+    check_version(index)
+    return index
+
+
+def load(path: str | os.PathLike[str], names: Names, ranks: Ranks | None) -> State:
+    target = Path(path).resolve()
+    index = run_together(ranks, lambda: _read_index(target))
+    return sharded_checkpoint.load(target, index, names, ranks) if "shards" in index else index

@@ -1,0 +1,190 @@
+"""Replays an overflowed batch to find where the overflow began, and leaves everything as it was."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from surestep._torch_private import all_modules, own_parameters, versions
+from surestep.runtime.random_state import RandomState
+from surestep.training.batches import map_tensors, tensors_in
+from surestep.training.buffers import BufferSnapshot
+from surestep.training.explanation import Explanation
+from surestep.training.tracer import Origin, Tracer, most_suspect
+
+if TYPE_CHECKING:
+    from surestep.training.guarded_step import GuardedStep
+
+_INPUT = "<input>"
+
+
+class Replay(NamedTuple):
+    """All that a step's forward and backward depended on, besides the model."""
+
+    work: Any
+    random: RandomState
+    scale: Tensor | None
+
+
+class Overflow(NamedTuple):
+    step: int
+    replay: Replay
+    batch_versions: list[int]
+    updates: int
+    weight_versions: list[int]
+    modes: list[bool]
+
+
+def remember(step: "GuardedStep", number: int, replay: Replay, batch_versions: list[int], updates: int) -> Overflow:
+    modes = [module.training for module in all_modules(step._modules)]
+    return Overflow(number, replay, batch_versions, updates, versions(step._parameters()), modes)
+
+
+@contextlib.contextmanager
+def _sandbox(step: "GuardedStep", overflow: Overflow) -> Iterator[BufferSnapshot]:
+    device, modules = step._device(), all_modules(step._modules)
+    leaves = [*step._parameters(), *own_parameters(modules)]
+    grads, modes = [leaf.grad for leaf in leaves], [module.training for module in modules]
+    random, buffers = RandomState.capture(device), BufferSnapshot(modules)
+    try:
+        for leaf in leaves:
+            leaf.grad = None
+        for module, mode in zip(modules, overflow.modes, strict=False):
+            module.training = mode
+        overflow.replay.random.restore(device)
+        with torch.compiler.set_stance("force_eager"), torch.enable_grad():
+            yield buffers
+    except BaseException:
+        step._recover()
+        raise
+    finally:
+        buffers.restore()
+        random.restore(device)
+        for module, mode in zip(modules, modes, strict=True):
+            module.training = mode
+        for leaf, grad in zip(leaves, grads, strict=True):
+            leaf.grad = grad
+
+
+def _trace(step: "GuardedStep", overflow: Overflow) -> tuple[bool, Origin | None]:
+    work, scale = map_tensors(_copied, overflow.replay.work), overflow.replay.scale
+    named = step._names.tensors()
+    tracer = Tracer([*named.items(), *((_INPUT, tensor) for tensor in tensors_in(work))])
+    names = step._names.modules()
+    with _sandbox(step, overflow) as buffers:
+        params = step._parameters()
+        with tracer.watching(names):
+            produced = step._produce(work, params, scale, step._precision, tracer)
+        origin = tracer.origin_of(produced.loss) if not produced.loss.isfinite() else None
+        measured = step._measure(produced, params, scale, buffers)
+        if origin is None and (spoiled := measured.evidence.spoiled_buffers(names)):
+            (buffer, *_) = spoiled  # Batch norm writes its statistics where no trace can see.
+            fallback = Origin(0, 0, buffer.rpartition(".")[0], f"the update of '{buffer}'", "forward", None, None)
+            origin = (tracer.origin_of(step._names.tensors()[buffer]) if buffer in named else None) or fallback
+        if origin is None:
+            bad = (p.grad for p in measured.evidence.bad_parameters() if p.grad is not None)
+            origin = most_suspect(map(tracer.origin_of, bad))
+        if origin is None or (origin.source == "" and step._ranks is not None):
+            origin = tracer.first_fault or origin
+        return bool(measured.overflowed()), origin
+
+
+class _Holder(nn.Module):
+    """Lets `functional_call` swap the model's tensors for the length of a forward and a backward."""
+
+    def __init__(self, modules: Sequence[nn.Module]) -> None:
+        super().__init__()
+        self.held = nn.ModuleList(modules)
+
+    def forward(self, action: Callable[[], bool]) -> bool:
+        return action()
+
+
+def _is_finite(step: "GuardedStep", overflow: Overflow, scale: Tensor | None, dtype: torch.dtype | None) -> bool:
+    """Replay under a loss scale and, given a `dtype`, without autocast and with no narrower tensor."""
+
+    def widened(tensor: Tensor) -> Tensor:
+        if dtype is None or not (tensor.is_floating_point() or tensor.is_complex()):
+            return tensor
+        return tensor.detach().to(torch.promote_types(tensor.dtype, dtype)).requires_grad_(tensor.requires_grad)
+
+    holder, copies, work = _Holder(step._modules), {}, map_tensors(_copied, overflow.replay.work)
+    state = dict((*holder.named_parameters(), *holder.named_buffers()))
+    if dtype is not None and step._ranks is None:  # Wrappers for many ranks own their tensors.
+        copies, work = {id(tensor): widened(tensor) for tensor in state.values()}, map_tensors(widened, work)
+    params = [copies.get(id(param), param) for param in step._parameters()]
+
+    def run() -> bool:
+        buffers = BufferSnapshot(all_modules(step._modules))
+        produced = step._produce(work, params, scale, step._precision if dtype is None else None)
+        return not step._measure(produced, params, scale, buffers).overflowed()
+
+    with _sandbox(step, overflow):
+        swaps = {name: copies[id(tensor)] for name, tensor in state.items() if copies}
+        return bool(torch.func.functional_call(holder, swaps, (run,)))
+
+
+def _precision_cure(step: "GuardedStep", overflow: Overflow) -> tuple[bool | None, str | None]:
+    narrowest = min(param.dtype.to_real().itemsize for param in step._parameters())
+    ladder = [torch.float32] if step._precision is not None or (narrowest < 4 and step._ranks is None) else []
+    if step._ranks is None and narrowest < 8:
+        ladder.append(torch.float64)
+    cures = False if narrowest == 8 else None
+    for dtype in ladder:
+        try:
+            if _is_finite(step, overflow, None, dtype):
+                return True, str(dtype).removeprefix("torch.")
+            cures = False
+        except (RuntimeError, TypeError):  # The model, or the device, is tied to a dtype.
+            if step._ranks is not None:
+                raise
+    return cures, None
+
+
+def _earliest(findings: Sequence[tuple[Origin | None, int]]) -> int | None:
+    """Return the rank to blame, given each one's origin and stage. A value without a source came from another rank."""
+    keys = [
+        (origin.source == "", origin.phase == "backward", -stage if origin.phase == "backward" else stage, rank)
+        for rank, (origin, stage) in enumerate(findings)
+        if origin is not None
+    ]
+    return min(keys)[-1] if keys else None
+
+
+def explain(step: "GuardedStep", overflow: Overflow | None, updates: int) -> Explanation:
+    if overflow is None:
+        return Explanation()
+    work, _, scale = overflow.replay
+    result = Explanation(
+        step=overflow.step,
+        weights_moved=updates != overflow.updates or versions(step._parameters()) != overflow.weight_versions,
+        batch_changed=versions(list(tensors_in(work))) != overflow.batch_versions,
+    )
+    reproduced, origin = _trace(step, overflow)
+    if not reproduced:
+        return result
+    rank = None
+    if step._ranks is not None:
+        findings = step._ranks.gather((origin, step._stage_index))
+        rank = _earliest(findings)
+        origin = None if rank is None else findings[rank][0]
+    result = dataclasses.replace(result, reproduced=True, rank=rank)
+    if origin is not None:
+        where = {key: getattr(origin, key) for key in ("module", "operation", "phase", "micro_batch")}
+        bad_input = origin.source == _INPUT
+        result = dataclasses.replace(
+            result, **where, bad_input=bad_input, bad_state=None if bad_input else origin.source or None
+        )
+        if origin.source:
+            return dataclasses.replace(result, higher_precision_cures=False)
+    cures, cured_by = _precision_cure(step, overflow)
+    lower = _is_finite(step, overflow, None, None) if scale is not None and scale > 1 else None
+    return dataclasses.replace(result, higher_precision_cures=cures, cured_by=cured_by, lower_scale_cures=lower)
+
+
+def _copied(tensor: Tensor) -> Tensor:
+    """Replays get copies of the batch, in case the model writes to its input."""
+    return tensor if isinstance(tensor, nn.Parameter) else tensor.detach().clone().requires_grad_(tensor.requires_grad)

@@ -1,0 +1,79 @@
+"""What `explain()` returns."""
+
+import dataclasses
+
+
+@dataclasses.dataclass(frozen=True)
+class Explanation:
+    """Where the latest overflow began. Print it.
+
+    Attributes:
+        step: The step that overflowed, counted from 1, or None if none did.
+        reproduced: Whether the replay overflowed too.
+        module: The qualified name of the module where the first non-finite value appeared. It is "" for the model's
+            own `forward`, and None outside the model.
+        operation: The torch operation, such as "addmm" or "sqrt".
+        phase: "forward" or "backward".
+        micro_batch: Its index, from 0.
+        bad_input: Whether the value came in with the batch.
+        bad_state: The parameter or buffer that already held the value, if one did.
+        cured_by: The lowest higher precision, "float32" or "float64", in which the batch is finite.
+        higher_precision_cures: Whether there is one; None if none could be tried.
+        lower_scale_cures: Whether the batch is finite without the loss scale; None if there was no scale above 1.
+        weights_moved: Whether the weights have changed since, so that the replay may differ from the step.
+        batch_changed: Whether the batch's tensors were overwritten since.
+        rank: On several ranks, the one where the value appeared.
+    """
+
+    step: int | None = None
+    reproduced: bool = False
+    module: str | None = None
+    operation: str | None = None
+    phase: str | None = None
+    micro_batch: int | None = None
+    bad_input: bool = False
+    bad_state: str | None = None
+    cured_by: str | None = None
+    higher_precision_cures: bool | None = None
+    lower_scale_cures: bool | None = None
+    weights_moved: bool = False
+    batch_changed: bool = False
+    rank: int | None = None
+
+    def __str__(self) -> str:
+        if self.step is None:
+            return "Nothing overflowed, so there is nothing to explain."
+        sentences = [self._finding(), *self._advice()] if self.reproduced else [self._no_finding()]
+        if self.weights_moved:
+            sentences.append("The weights have moved since that step, so the replay may differ from it.")
+        if self.batch_changed:
+            sentences.append("The batch's tensors were overwritten since that step, so the replay may differ from it.")
+        return " ".join(sentences)
+
+    def _no_finding(self) -> str:
+        return f"Step {self.step} overflowed, but its replay was finite."
+
+    def _finding(self) -> str:
+        if self.operation is None:
+            return f"In step {self.step}, the gradients overflowed while they were accumulated, reduced or unscaled."
+        place = {None: "the loss function", "": "the model's own forward"}.get(self.module, f"module '{self.module}'")
+        part = "" if self.micro_batch is None else f" of micro-batch {self.micro_batch}"
+        rank = "" if self.rank is None else f" on rank {self.rank}"
+        return (
+            f"In step {self.step}, the first non-finite value appeared in {place}, at {self.operation}, in the "
+            f"{self.phase} pass{part}{rank}."
+        )
+
+    def _advice(self) -> list[str]:
+        if self.bad_input:
+            return ["The input was already non-finite: check the data."]
+        if self.bad_state is not None:
+            return [f"'{self.bad_state}' was already non-finite: load an earlier checkpoint."]
+        advice = ["The input was finite."]
+        if self.lower_scale_cures:
+            advice.append("A lower loss scale cures it.")
+        if self.higher_precision_cures:
+            advice.append(f"Higher precision cures it: the batch is finite in {self.cured_by}.")
+        elif self.higher_precision_cures is not None:
+            advice.append("Higher precision does not cure it: look for a division by zero, or a log or root of zero.")
+        return advice

@@ -1,0 +1,92 @@
+"""The names under which a step's tensors appear in errors and checkpoints."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from surestep.training.buffers import holds_more_than_a_mask
+from surestep.training.wrappers import plain_name
+
+
+class Names:
+    """Names as the unwrapped model has them. `prefixes` tells pipeline stages apart whose names would clash."""
+
+    def __init__(self, modules: Sequence[nn.Module], optimizer: torch.optim.Optimizer) -> None:
+        self._modules, self._optimizer = modules, optimizer
+        self.prefixes = [""] * len(modules)
+        self.outside_prefix = ""
+        # A tied parameter goes by its first name in the whole model, which may be another rank's.
+        self.aliases: dict[int, str] = {}
+        tensors = self.tensors()
+        if lazy := [name for name, tensor in tensors.items() if nn.parameter.is_lazy(tensor)]:
+            raise ValueError(f"{lazy[0]} is not initialised yet. Run the model once before building the step.")
+        owned = {id(param) for module in modules for param in module.parameters()}
+        if owned and not any(id(param) in owned for param in self._trained()):
+            raise ValueError(
+                "The optimizer holds none of the model's parameters. Build it from this model, after moving or "
+                "sharding the model."
+            )
+        self._began_infinite = {
+            id(tensor): holds_more_than_a_mask(tensor)
+            for tensor in tensors.values()
+            if tensor.is_floating_point() and not tensor.requires_grad
+        }
+
+    def modules(self) -> dict[nn.Module, str]:
+        return {
+            module: (prefix + plain_name(root, name)).rstrip(".")
+            for prefix, root in zip(self.prefixes, self._modules, strict=True)
+            for name, module in root.named_modules()
+        }
+
+    def trained(self) -> dict[str, Tensor]:
+        return dict(zip(self.of(self._trained()), self._trained(), strict=True))
+
+    def began_infinite(self, tensor: Tensor) -> bool:
+        """Whether a buffer held +inf from the start, as a running minimum does."""
+        return bool(self._began_infinite.get(id(tensor), False))
+
+    def _trained(self) -> list[Tensor]:
+        return [param for group in self._optimizer.param_groups for param in group["params"]]
+
+    def _owned(self) -> Iterator[tuple[str, Tensor]]:
+        for prefix, root in zip(self.prefixes, self._modules, strict=True):
+            for name, tensor in (*root.named_parameters(), *root.named_buffers()):
+                yield prefix + plain_name(root, name), tensor
+
+    def _outside(self) -> dict[str, Tensor]:
+        """Return what the optimizer trains beside the model, such as a PDE's unknown coefficient."""
+        owned = {id(param) for module in self._modules for param in module.parameters()}
+        outside = [param for param in self._trained() if id(param) not in owned]
+        return {f"{self.outside_prefix}<optimizer's parameter {index}>": param for index, param in enumerate(outside)}
+
+    def tensors(self) -> dict[str, Tensor]:
+        return dict(self._owned()) | self._outside()
+
+    def of(self, params: Sequence[Tensor]) -> list[str]:
+        names = {id(tensor): name for name, tensor in reversed(self.tensors().items())} | self.aliases
+        return [names[id(param)] for param in params]
+
+    def model_state(self, *, keep_vars: bool = False) -> dict[str, Any]:
+        state = {
+            prefix + plain_name(root, key): value
+            for prefix, root in zip(self.prefixes, self._modules, strict=True)
+            for key, value in root.state_dict(keep_vars=keep_vars).items()
+        }
+        return state | {name: param if keep_vars else param.detach() for name, param in self._outside().items()}
+
+    def parameter_keys(self) -> set[str]:
+        state = self.model_state(keep_vars=True)
+        return {key for key, value in state.items() if isinstance(value, nn.Parameter)} | self._outside().keys()
+
+    @torch.no_grad()
+    def load_model_state(self, state: dict[str, Any]) -> None:
+        for prefix, root in zip(self.prefixes, self._modules, strict=True):
+            current = root.state_dict()  # Filling this one in keeps its record of the modules' versions.
+            for key in list(current):
+                current[key] = state[prefix + plain_name(root, key)]
+            root.load_state_dict(current)
+        for name, param in self._outside().items():
+            param.copy_(state[name])

@@ -1,0 +1,230 @@
+"""A step's state dict: collecting it, checking that it is finite and fits, and restoring it whole or not at all."""
+
+import copy
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from surestep import kernels
+from surestep._torch_private import is_dtensor
+from surestep.kernels import layout
+from surestep.runtime.random_state import RandomState
+from surestep.runtime.ranks import run_together
+from surestep.training.batches import map_tensors, tensors_in
+from surestep.training.buffers import holds_more_than_a_mask
+from surestep.training.divergence import DivergenceError, listing
+from surestep.training.wrappers import without_accelerate
+
+if TYPE_CHECKING:
+    from surestep.training.guarded_step import GuardedStep
+
+FORMAT_VERSION = 1
+
+State = dict[str, Any]
+_KEYS = {
+    "model",
+    "optimizer",
+    "optimizer_type",
+    "parameter_names",
+    "scheduler",
+    "scale",
+    "spikes",
+    "counters",
+    "random",
+}
+
+
+def _type_name(value: Any, attribute: str) -> str | None:
+    return None if value is None else type(without_accelerate(value, attribute)).__name__
+
+
+def collect(step: "GuardedStep") -> State:
+    device, scheduler = step._device(), step._ledger.scheduler
+    return {
+        "version": FORMAT_VERSION,
+        "model": step._names.model_state(),
+        "optimizer": step._optimizer.state_dict(),
+        "optimizer_type": _type_name(step._optimizer, "optimizer"),
+        "parameter_names": step._names.of(step._parameters()),
+        "scheduler": scheduler and {"type": _type_name(scheduler, "scheduler"), "state": scheduler.state_dict()},
+        "scale": step._scale and step._scale._state_dict(),
+        "spikes": {} if step._spikes is None else step._spikes.state,
+        "counters": step._ledger.state_dict(),
+        "random": RandomState.capture(device).state_dict(device),
+    }
+
+
+def _non_finite(named: Sequence[tuple[str, Tensor]]) -> list[str]:
+    floats = [(name, t.detach()) for name, t in named if (t.is_floating_point() or t.is_complex()) and not t.is_meta]
+    if not floats:
+        return []
+    finite = kernels.TensorList([tensor for _, tensor in floats]).square_sums(per_tensor=True).sum(1).isfinite()
+    return [name for (name, _), is_finite in zip(floats, finite.tolist(), strict=True) if not is_finite]
+
+
+def refuse_non_finite(step: "GuardedStep") -> None:
+    names, trained = step._names, {id(param) for param in step._parameters()}
+    tensors = {name: value for name, value in names.model_state(keep_vars=True).items() if isinstance(value, Tensor)}
+
+    def is_fault(name: str) -> bool:
+        tensor = tensors[name]
+        if id(tensor) in trained or tensor.requires_grad or layout.writable_values(tensor.detach()).isnan().any():
+            return True
+        return bool(holds_more_than_a_mask(tensor)) and not names.began_infinite(tensor)
+
+    bad = list(filter(is_fault, _non_finite(list(tensors.items()))))
+    params = [param for param in step._parameters() if param in step._optimizer.state]
+    bad += _non_finite(
+        [
+            (f"the optimizer's {key} for {name}", tensor)
+            for name, param in zip(names.of(params), params, strict=True)
+            for key, value in step._optimizer.state[param].items()
+            for tensor in tensors_in(value)
+        ]
+    )
+    if step._ranks is not None:
+        bad = [name for found in step._ranks.gather(bad) for name in found]
+    if bad := list(dict.fromkeys(bad)):
+        message = f"Nothing was saved, because these are non-finite: {listing(bad)}. Load the previous checkpoint."
+        raise DivergenceError(message, cause="state", parameters=bad)
+
+
+def check_version(state: Any) -> None:
+    if not isinstance(state, dict) or not isinstance(state.get("version"), int):
+        raise ValueError("This is not a surestep checkpoint: it has no format version. Write one with step.save().")
+    if state["version"] > FORMAT_VERSION:
+        raise ValueError(
+            f"The checkpoint has format version {state['version']}, newer than this surestep's ({FORMAT_VERSION}). "
+            "Upgrade surestep."
+        )
+
+
+def _mismatch(what: str) -> ValueError:
+    return ValueError(f"The checkpoint does not match this step: {what}. Build the step as it was when it was saved.")
+
+
+def _sharded_like(value: Any, pattern: Any) -> Any:
+    if not (isinstance(value, Tensor) and is_dtensor(pattern)) or is_dtensor(value) or value.shape != pattern.shape:
+        return value
+    from torch.distributed.tensor import distribute_tensor
+
+    return distribute_tensor(value.to(pattern.device), pattern.device_mesh, pattern.placements, src_data_rank=None)
+
+
+def _fitted_model(saved: State, current: State, everywhere: Iterable[str]) -> State:
+    if missing := [name for name in current if name not in saved]:
+        raise _mismatch(f"it lacks {listing(missing)}")
+    if unexpected := sorted(saved.keys() - everywhere):
+        raise _mismatch(f"the model lacks {listing(unexpected)}")
+    for name, tensor in current.items():
+        if isinstance(tensor, Tensor):
+            found, wanted = (
+                f"{getattr(t, 'dtype', None)} {list(getattr(t, 'shape', []))}" for t in (saved[name], tensor)
+            )
+            if found != wanted:
+                raise _mismatch(f"{name} was saved as {found}, but is {wanted}")
+    return {name: _sharded_like(saved[name], tensor) for name, tensor in current.items()}
+
+
+def _fitted_optimizer(state: State, step: "GuardedStep") -> State:
+    """Renumber the saved state by parameter name: another rank count or order gives other numbers."""
+    saved, names, groups = state["optimizer"], state["parameter_names"], step._optimizer.param_groups
+    numbered = [(number, group) for group in saved["param_groups"] for number in group["params"]]
+    by_name = dict(zip(names, numbered, strict=True))
+    fitted: State = {"state": {}, "param_groups": []}
+    count = 0
+    for index, group in enumerate(groups):
+        own = step._names.of(group["params"])
+        if missing := [name for name in own if name not in by_name]:
+            raise _mismatch(f"its optimizer did not train {listing(missing)}")
+        sources = [by_name[name][1] for name in own] or saved["param_groups"][index : index + 1] or [group]
+        if any(source is not sources[0] and _options(source) != _options(sources[0]) for source in sources):
+            raise _mismatch("its optimizer grouped the parameters differently")
+        if step._by_closure and own != [name for name in names if name in own]:
+            raise _mismatch("its optimizer had the parameters in another order")
+        fitted["param_groups"].append({**_options(sources[0]), "params": list(range(count, count + len(own)))})
+        for name, param in zip(own, group["params"], strict=True):
+            if (entry := saved["state"].get(by_name[name][0])) is not None:
+                copied = map_tensors(lambda tensor: tensor.detach().clone(), copy.copy(entry))
+                fitted["state"][count] = {key: _sharded_like(value, param) for key, value in copied.items()}
+            count += 1
+    if (step._team is None or step._team.stages == 1) and count != len(names):
+        raise _mismatch(f"its optimizer trained {len(names)} tensors, but this one trains {count}")
+    return fitted
+
+
+def _options(group: State) -> State:
+    return {key: value for key, value in group.items() if key not in ("params", "param_names")}
+
+
+def _fit(step: "GuardedStep", state: State, everywhere: set[str]) -> tuple[State, State]:
+    check_version(state)
+    if missing := _KEYS - state.keys():
+        raise ValueError(f"The checkpoint is incomplete: it lacks {listing(sorted(missing))}. Use another one.")
+    kinds = {
+        "optimizer": (state["optimizer_type"], _type_name(step._optimizer, "optimizer")),
+        "scheduler": (
+            state["scheduler"] and state["scheduler"]["type"],
+            _type_name(step._ledger.scheduler, "scheduler"),
+        ),
+        "loss scale": (state["scale"] and state["scale"]["type"], _type_name(step._scale, "")),
+    }
+    for part, (saved, current) in kinds.items():
+        if saved != current:
+            raise _mismatch(f"its {part} is {saved}, but the step's is {current}")
+    return _fitted_model(state["model"], step._names.model_state(), everywhere), _fitted_optimizer(state, step)
+
+
+def _load_optimizer(optimizer: torch.optim.Optimizer, fitted: State, params: Sequence[Tensor]) -> None:
+    optimizer.load_state_dict(fitted)
+    # torch casts all state to the weight's dtype, which rounds NAdam's and ASGD's float32 scalars.
+    if type(optimizer).load_state_dict is torch.optim.Optimizer.load_state_dict:
+        for number, entry in fitted["state"].items():
+            loaded = optimizer.state[params[number]]
+            for key, value in entry.items():
+                if isinstance(value, Tensor) and key != "step" and loaded[key].dtype != value.dtype:
+                    loaded[key] = value.to(loaded[key].device)
+
+
+def _load_small_parts(step: "GuardedStep", state: State) -> None:
+    device = step._device()
+    if step._ledger.scheduler is not None:
+        step._ledger.scheduler.load_state_dict(copy.deepcopy(state["scheduler"]["state"]))
+    if step._scale is not None:
+        step._scale._load_state_dict(state["scale"])
+    if step._spikes is not None:
+        step._spikes.state = dict(state["spikes"])
+    step._ledger.load_state_dict(state["counters"])
+    if state["random"] is not None:  # A rank that the saved run did not have keeps its own streams.
+        RandomState.from_state_dict(state["random"], device).restore(device)
+
+
+def restore(step: "GuardedStep", state: State) -> None:
+    step._settle()
+    ranks, optimizer = step._ranks, step._optimizer
+    keys = set(step._names.model_state())
+    everywhere = keys if ranks is None else set().union(*ranks.gather(keys))
+    before, old_optimizer = collect(step), {"state": optimizer.state, "param_groups": optimizer.param_groups}
+    before["scheduler"] = copy.deepcopy(before["scheduler"])
+
+    def load_all_but_the_model() -> State:
+        try:
+            model, fitted = _fit(step, state, everywhere)
+            _load_optimizer(optimizer, fitted, step._parameters())
+            _load_small_parts(step, state)
+        except (KeyError, IndexError, TypeError, AttributeError, RuntimeError) as error:
+            raise ValueError(f"The checkpoint is malformed ({error!r}). Use another one.") from error
+        return model
+
+    # The model comes last: its shapes have been checked, and the rest can be put back without a copy.
+    try:
+        model = run_together(ranks, load_all_but_the_model)
+    except BaseException:
+        if optimizer.state is not old_optimizer["state"]:
+            optimizer.__setstate__(old_optimizer)
+        _load_small_parts(step, before)
+        raise
+    step._names.load_model_state(model)
+    step._overflow = None

@@ -1,0 +1,60 @@
+import functools
+import math
+
+import pytest
+import torch
+
+from surestep import LBFGS, DynamicScale, SSBroyden, TrainStep
+from tests.support.steps import batches, column, mse, network, one_weight
+from tests.support.tensors import assert_identical
+
+pytestmark = pytest.mark.filterwarnings("error")
+KINDS = [LBFGS, SSBroyden, functools.partial(torch.optim.LBFGS, line_search_fn="strong_wolfe")]
+
+
+@pytest.mark.parametrize("make", KINDS)
+def test_closure_optimizers_see_true_unclipped_gradients(timing, make):
+    (x, y), models = batches(1, torch.float64, rows=7)[0], [network(dtype=torch.float64).eval() for _ in range(2)]
+    step = TrainStep(
+        models[0],
+        make(models[0].parameters(), max_iter=5),
+        mse,
+        loss_scale=DynamicScale(),
+        micro_batches=3,
+        max_grad_norm=1e-3,
+    )
+    optimizer = make(models[1].parameters(), max_iter=5)
+
+    def closure():
+        optimizer.zero_grad()
+        (loss := mse(models[1], x, y)).backward()
+        return loss.detach()
+
+    for _ in range(2):
+        assert step(x, y).loss.item() == pytest.approx(optimizer.step(closure).item(), rel=1e-8)
+    torch.testing.assert_close(models[0].state_dict(), models[1].state_dict())
+
+
+@pytest.mark.parametrize("make", KINDS)
+def test_evaluations_share_one_random_state_and_buffers_advance_once(make):
+    draws, states = [], []
+    for build in (make, torch.optim.SGD):
+        model = network(dropout=0.5)
+        step = TrainStep(
+            model, build(model.parameters()), lambda m, x, y: draws.append(torch.rand(()).item()) or mse(m, x, y)
+        )
+        step(*batches(1)[0])
+        states.append((list(model.buffers()), torch.get_rng_state()))
+    assert (len(draws) > 3, len(set(draws))) == (True, 1)
+    assert_identical(*states)
+
+
+def test_torchs_lbfgs_cannot_leave_nan_weights():
+    weight, step = one_weight(lambda model, x: (model(x) + 3).cosh().log().mean(), make=torch.optim.LBFGS)
+    assert (step(column(1)).overflow, weight, step.state_dict()["optimizer"]["state"]) == (True, 1, {})
+
+
+def test_an_overflowing_trial_is_backed_away_from():
+    weight, step = one_weight(lambda model, x: (model(x) - model(x).log()).mean(), make=LBFGS, loss_scale=1024)
+    assert not step(column(5)).skipped
+    assert math.isclose(weight.item(), 0.2, rel_tol=1e-3)

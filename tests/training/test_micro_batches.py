@@ -1,0 +1,190 @@
+import collections
+import dataclasses
+import weakref
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+
+from surestep import DynamicScale, TrainStep
+from tests.support.steps import column, one_weight
+from tests.support.tensors import FLOATS
+
+
+def gradient_of(model, loss_fn, run, **options):
+    step = TrainStep(model, torch.optim.SGD(model.parameters(), lr=0), loss_fn, max_grad_norm=None, **options)
+    return run(step).loss.item(), [param.grad for param in model.parameters()]
+
+
+def full_batch(model, loss):
+    grads = torch.autograd.grad(loss, list(model.parameters()), allow_unused=True)
+    return loss.item(), list(grads)
+
+
+def masked_sum(model, x, mask):
+    return (model(x).square() * mask).sum(), mask.sum()
+
+
+def test_uneven_rows():
+    weight, step = one_weight(micro_batches=2)
+    assert (step(column(0, 0, 3)).loss, weight.item()) == (1, pytest.approx(0.9))
+
+
+@given(st.lists(st.integers(0, 3), min_size=1, max_size=9).filter(any), st.integers(1, 11), st.booleans())
+def test_any_split_equals_the_full_batch(timing, counts, parts, by_count):
+    model = nn.Linear(2, 3).double()
+    x, mask = torch.randn(len(counts), 2).double(), torch.arange(3) < torch.tensor(counts)[:, None]
+    loss_fn = masked_sum if by_count else lambda model, x, mask: model(x).square().mean()
+    expected = full_batch(model, torch.div(*masked_sum(model, x, mask)) if by_count else loss_fn(model, x, mask))
+    found = gradient_of(model, loss_fn, lambda step: step(x, mask), micro_batches=parts, loss_scale=3)
+    torch.testing.assert_close(found, expected, rtol=1e-12, atol=1e-14)
+
+
+@pytest.mark.parametrize("by_count", [False, True])
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("value", [1e-4, 1.0, 3e4])
+def test_many_parts_lose_nothing_in_any_dtype(dtype, value, by_count):
+    loss_fn = (lambda model, x: (model(x).sum(), len(x))) if by_count else (lambda model, x: model(x).mean())
+    weight, step = one_weight(loss_fn, dtype=dtype, micro_batches=600)
+    x = torch.full((601, 1), value, dtype=dtype)
+    report = step(x)
+    tolerance = 1e-12 if dtype == torch.float64 else 2e-5
+    assert (weight.grad.item(), report.loss.item()) == pytest.approx((x[0].item(),) * 2, rel=tolerance)
+
+
+def test_a_part_without_tokens_adds_nothing(timing):
+    model, x, labels = nn.Linear(2, 3), torch.randn(4, 2, 2), torch.tensor([[0, -100], [1, 2], [-100, -100], [-100, 1]])
+
+    def mean(model, x, labels):
+        return nn.functional.cross_entropy(model(x).flatten(0, 1), labels.flatten())
+
+    def loss_fn(model, x, labels):
+        return mean(model, x, labels) * (labels >= 0).sum(), (labels >= 0).sum()
+
+    found = gradient_of(model, loss_fn, lambda step: step(x, labels), micro_batches=4)
+    torch.testing.assert_close(found, full_batch(model, mean(model, x, labels)), rtol=1e-6, atol=1e-6)
+
+
+@pytest.mark.parametrize("parts", [1, 2])
+@pytest.mark.parametrize("rows", [0, 2])
+def test_a_batch_that_counts_nothing_is_no_overflow(timing, parts, rows):
+    scale = DynamicScale(4, window=1)
+    weight, step = one_weight(masked_sum, micro_batches=parts, loss_scale=scale)
+    report = step(torch.ones(rows, 1), torch.zeros(rows, 1))
+    assert (report.skipped, report.overflow, report.loss, scale.value, weight) == (True, False, 0, 4, 1)
+
+
+def test_a_nan_count_is_an_overflow(timing):
+    weight, step = one_weight(lambda model, x: (model(x).sum(), torch.tensor(torch.nan)), micro_batches=2)
+    assert (step(column(1, 2)).overflow, weight) == (True, 1)
+
+
+def test_long_sequences_do_not_overflow_float16(timing):
+    model = nn.Linear(1, 1)
+    x, mask = torch.ones(2, 50_000, 1), torch.ones(2, 50_000, 1)
+    mask[0, 1:] = 0
+    found = gradient_of(
+        model,
+        lambda m, x, k: ((m(x).float() * k).sum(), k.sum()),
+        lambda step: step(x, mask),
+        precision="fp16",
+        loss_scale=1024,
+        micro_batches=2,
+    )
+    assert [grad.item() for grad in found[1]] == pytest.approx([1, 1], rel=2e-3)
+
+
+Pair = collections.namedtuple("Pair", "x name")
+
+
+@dataclasses.dataclass(frozen=True)
+class Record:
+    x: torch.Tensor
+
+
+def test_nested_arguments_keep_their_types():
+    x, seen = column(1, 2, 3), []
+    batch = collections.UserDict(pair=Pair(x, "a"), more=[Record(x), (x, None)], scalar=torch.tensor(2), row=x[:1])
+    _, step = one_weight(lambda model, batch, self: seen.append((batch, self)) or model(self).mean(), micro_batches=2)
+    assert step(batch, self=x).loss == 2
+    for (part, keyword), expected in zip(seen, ([1, 2], [3]), strict=True):
+        assert (type(part), part["pair"].name, part["scalar"], part["row"]) == (collections.UserDict, "a", 2, 1)
+        for tensor in (part["pair"].x, part["more"][0].x, part["more"][1][0], keyword):
+            assert tensor.flatten().tolist() == expected
+    assert batch["pair"].x is x
+
+
+@pytest.mark.parametrize(
+    ("loss_fn", "pack"),
+    [
+        (lambda model, x: model(x).mean(), lambda x: x),
+        (lambda model, x, y: model(x).mean(), lambda x: [x, None]),
+        (lambda model, x: model(x).mean(), lambda x: {"x": x}),
+        (lambda model, batch: model(batch["x"]).mean(), lambda x: {"x": x}),
+        (lambda model, batch: model(batch[0]).mean(), lambda x: (x, x)),
+    ],
+)
+def test_accumulate_weights_by_rows(loss_fn, pack):
+    weight, step = one_weight(loss_fn)
+    assert step.accumulate(pack(x) for x in (column(0, 0), column(), column(3))).loss == 1
+    assert weight.item() == pytest.approx(0.9)
+
+
+def test_one_graph_is_alive_at_a_time():
+    outputs = []
+
+    def loss_fn(model, x):
+        assert all(output() is None for output in outputs)
+        outputs.append(weakref.ref(hidden := model(x).exp()))
+        return hidden.square().mean()
+
+    one_weight(loss_fn, micro_batches=3)[1](column(1, 2, 3))
+    assert len(outputs) == 3
+
+
+@pytest.mark.parametrize("marked_before", [False, True])
+def test_losses_that_differentiate_the_model(marked_before):
+    model, x = nn.Sequential(nn.Linear(2, 4), nn.Tanh(), nn.Linear(4, 1)).double(), torch.randn(7, 2).double()
+
+    def forces(model, x):
+        x.requires_grad_()
+        return torch.autograd.grad(model(x).sum(), x, create_graph=True)[0].square().mean()
+
+    found = gradient_of(
+        model, forces, lambda step: step(x.requires_grad_(marked_before)), micro_batches=3, loss_scale=64
+    )
+    torch.testing.assert_close(found, full_batch(model, forces(model, x)))
+
+
+def test_compiled_models():
+    model, x, mask = nn.Linear(2, 3), torch.randn(4, 2), torch.rand(4, 3)
+    compiled = torch.compile(model, backend="aot_eager")
+    found = gradient_of(compiled, masked_sum, lambda step: step(x, mask), micro_batches=2)
+    torch.testing.assert_close(found, full_batch(model, torch.div(*masked_sum(model, x, mask))), rtol=1e-6, atol=1e-6)
+
+
+def test_without_a_loss_function_the_output_is_the_loss():
+    assert one_weight(None, micro_batches=2)[1](column(1, 3)).loss == 2
+
+
+@pytest.mark.parametrize(
+    ("error", "message", "loss_fn", "run"),
+    [
+        (ValueError, "first dimension", None, lambda step: step(column(1, 2), column(1, 2, 3))),
+        (ValueError, "no tensor with rows", None, lambda step: step("text")),
+        (ValueError, "no micro-batch", None, lambda step: step.accumulate([])),
+        (TypeError, "list of micro-batches", None, lambda step: step.accumulate(column(1))),
+        (ValueError, "one real number", None, lambda step: step(column(1, 2, 3))),
+        (TypeError, "scalar tensor", lambda m, x: 1.0, lambda step: step(column(1))),
+        (TypeError, "count must be one", lambda m, x: (m(x).sum(), x), lambda step: step(column(1, 2, 3))),
+        (ValueError, "zero or more", lambda m, x: (m(x).sum(), -1), lambda step: step(column(1))),
+        (RuntimeError, "any trainable", lambda m, x: x.sum(), lambda step: step(column(1))),
+    ],
+)
+def test_mistakes_are_named(error, message, loss_fn, run):
+    weight, step = one_weight(loss_fn, micro_batches=2)
+    with pytest.raises(error, match=message):
+        run(step)
+    assert (weight, step.steps) == (1, 0)

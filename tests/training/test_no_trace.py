@@ -1,0 +1,109 @@
+import math
+
+import pytest
+import torch
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+from torch import nn
+
+from surestep import Adan, DivergenceError, TrainStep
+from tests.support.steps import OPTIMIZERS, batches, build, column, lasting_state
+from tests.support.tensors import assert_identical
+
+POISONS = {
+    "nan": lambda x, y: (x * math.nan, y),
+    "overflow in the last part": lambda x, y: (x, torch.cat([y[1:], column(3e38)])),
+    "buffers only": lambda x, y: (x * 1e25, y),
+    "spike": lambda x, y: (x, y * 1e12),
+    "empty": lambda x, y: (x[:0], y[:0]),
+}
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+@settings(max_examples=3)
+@given(poisoned=st.dictionaries(st.integers(0, 3), st.sampled_from(list(POISONS)), min_size=1))
+@example(poisoned={0: "nan", 3: "buffers only"})
+def test_poisoned_batches_leave_no_trace(timing, name, poisoned):
+    clean, dirty, data = build(name, spike_threshold=1e6), build(name, spike_threshold=1e6), batches(4)
+    for index, batch in enumerate(data):
+        if index in poisoned:
+            assert dirty(*POISONS[poisoned[index]](*batch)).skipped
+        if index < 3:
+            assert not dirty(*batch).skipped
+            clean(*batch)
+    assert_identical(lasting_state(dirty), lasting_state(clean))
+
+
+@pytest.mark.parametrize("name", ["Adan", "SGD fused", "AdamW fused", "torch.optim.lbfgs.LBFGS"])
+def test_a_skipped_first_step_creates_no_state(timing, name):
+    step = build(name)
+    before = lasting_state(step)
+    step(*POISONS["nan"](*batches(1)[0]))
+    assert_identical(lasting_state(step), before)
+
+
+class Stateful(nn.Module):
+    def __init__(self, change):
+        super().__init__()
+        self.weight, self.change = nn.Parameter(torch.ones(1)), change
+        self.register_buffer("mask", torch.tensor([0, -math.inf]).expand(3, 2))
+        self.register_buffer("seen", torch.ones(1))
+        self.register_buffer("cache", None)
+
+    def forward(self, x):
+        self.change(self, x)
+        return self.weight.sum()
+
+
+CHANGES = {
+    "in place": lambda module, x: module.seen.add_(x),
+    "through data": lambda module, x: setattr(module.seen, "data", module.seen + x),
+    "assigned": lambda module, x: setattr(module, "seen", x),
+    "grown": lambda module, x: setattr(module, "seen", torch.cat([module.seen, x])),
+    "resized": lambda module, x: module.seen.resize_(len(module.seen) + 1).copy_(x),
+    "filled late": lambda module, x: setattr(module, "cache", torch.cat([x, -torch.full((1,), math.inf)])),
+    "registered late": lambda module, x: module.register_buffer("new", x.clone()),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.parametrize("poison", [math.nan, math.inf])
+def test_every_kind_of_buffer_change_is_judged_and_undone(timing, change, poison):
+    model = Stateful(CHANGES[change])
+    step = TrainStep(model, Adan(model.parameters()))
+    for _ in range(2):
+        before, batch = lasting_state(step), torch.tensor([poison])
+        assert step(batch).overflow
+        assert_identical((lasting_state(step), batch), (before, torch.tensor([poison])))
+        assert not step(torch.ones(1)).skipped
+
+
+def test_a_stop_names_the_buffer(timing):
+    step = build("Adan", max_skips=0)
+    before = lasting_state(step)
+    with pytest.raises(DivergenceError, match=r"buffer turned non-finite\.\nInvolved: 1\.running_var") as caught:
+        step(*POISONS["buffers only"](*batches(1)[0]))
+        step(*batches(1)[0])
+    assert caught.value.explanation.module == "1"
+    assert_identical(lasting_state(step), before)
+
+
+@pytest.mark.parametrize("name", ["Adan", "Adam", "torch.optim.lbfgs.LBFGS"])
+@pytest.mark.parametrize("error", [ValueError, KeyboardInterrupt])
+@pytest.mark.parametrize("place", ["forward", "backward"])
+def test_an_interruption_leaves_no_trace(timing, name, error, place):
+    clean, step, (first, second) = build(name), build(name), batches(2)
+    calls = iter(range(3 if "LBFGS" in name else 1))
+
+    def interrupt(*_):
+        if next(calls, None) is None:
+            raise error
+
+    step(*first)
+    layer = step._model[0 if place == "backward" else 4]
+    register = layer.weight.register_hook if place == "backward" else layer.register_forward_hook
+    with register(interrupt), pytest.raises(error):
+        step(*second)
+    step(*second)
+    clean(*first), clean(*second)
+    assert_identical((lasting_state(step), step.steps), (lasting_state(clean), 2))
