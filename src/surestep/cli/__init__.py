@@ -1,0 +1,26 @@
+"""The `surestep` command."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from surestep.cli import demo
+from surestep.cli.errors import CommandError
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="surestep", description="A training step that cannot silently go wrong.")
+    commands = parser.add_subparsers(dest="command", required=True)
+    for command in (demo,):
+        name = command.__name__.rpartition(".")[2]
+        subparser = commands.add_parser(name, help=command.__doc__, description=command.__doc__)
+        command.add_arguments(subparser)
+        subparser.set_defaults(run=command.run)
+    options = parser.parse_args(arguments)
+    try:
+        return int(options.run(options))
+    except CommandError as error:
+        print(f"surestep {options.command}: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130

@@ -1,0 +1,44 @@
+import json
+import re
+
+import pytest
+
+from surestep.cli import main
+
+
+def test_it_learns_and_skips_the_corrupted_step(tmp_path, capsys):
+    assert main(["demo", "--log", str(log := tmp_path / "log.jsonl")]) == 0
+    printed = capsys.readouterr().out
+    first, last = map(float, re.search(r"Held-out loss: (\S+) -> (\S+)", printed).groups())
+    assert last <= 0.6 * first
+    for expected in ("on purpose, and was skipped", "100/100", "Skipped steps: 1 of 100", "Backend: numba"):
+        assert expected in printed
+    rows = [json.loads(line) for line in log.read_text().splitlines()]
+    assert (len(rows), [row["step"] for row in rows if row["skipped"]]) == (100, [51])
+
+
+def test_the_shortest_binary_file_works(tmp_path, capsys):
+    (path := tmp_path / "[red]data").write_bytes(bytes(range(126, 256)) * 5)
+    assert main(["demo", "--text", str(path), "--steps", "2"]) == 0
+    assert "[red]data" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("--text missing", "No such file"),
+        ("--text .", "directory"),
+        ("--text empty", "is empty"),
+        ("--text short", "too short"),
+        ("--steps 0", "1 or more"),
+        ("--log .", "cannot write"),
+        ("--text long --log long", "into the text"),
+    ],
+)
+def test_bad_input_gets_one_line(tmp_path, monkeypatch, capsys, arguments, message):
+    monkeypatch.chdir(tmp_path)
+    for name, size in {"empty": 0, "short": 649, "long": 650}.items():
+        (tmp_path / name).write_text("a" * size)
+    assert main(["demo", *arguments.split()]) == 2
+    printed = capsys.readouterr()
+    assert (printed.out, len(printed.err.splitlines()), message in printed.err) == ("", 1, True)
