@@ -7,7 +7,8 @@ from surestep.cli import main
 
 
 def test_it_learns_and_skips_the_corrupted_step(tmp_path, capsys):
-    assert main(["demo", "--log", str(log := tmp_path / "log.jsonl")]) == 0
+    log = tmp_path / "log.jsonl"
+    assert main(["demo", "--log", str(log)]) == 0
     printed = capsys.readouterr().out
     first, last = map(float, re.search(r"Held-out loss: (\S+) -> (\S+)", printed).groups())
     assert last <= 0.6 * first

@@ -79,9 +79,8 @@ def run(options: argparse.Namespace) -> int:
             report = step(*sample(tokens[:-held_out_size], _ROWS, generator), corrupt=corrupt)
             skips += bool(report.skipped)
             if corrupt:
-                print(
-                    f"Step {number} was corrupted with NaN on purpose, and was {'skipped' if report.skipped else 'applied'}."
-                )
+                fate = "skipped" if report.skipped else "applied"
+                print(f"Step {number} was corrupted with NaN on purpose, and was {fate}.")
             progress.update(task, advance=1, description=f"loss {report.loss:.3f}")
     step.check()
     last_loss = held_out_loss()
