@@ -1,14 +1,19 @@
+import importlib.util
+
 import pytest
 import torch
-from hypothesis import HealthCheck, settings
 
 from surestep.kernels import backends
 from tests.support.modes import NoFloat64
+from tests.support.tensors import CPU_BACKENDS
 
-settings.register_profile(
-    "quick", derandomize=True, database=None, deadline=None, max_examples=30, suppress_health_check=list(HealthCheck)
-)
-settings.load_profile("quick")
+if importlib.util.find_spec("hypothesis"):  # `make gpu-check` runs without it.
+    from hypothesis import HealthCheck, settings
+
+    settings.register_profile(
+        "quick", derandomize=True, database=None, deadline=None, max_examples=30, suppress_health_check=list(HealthCheck)
+    )
+    settings.load_profile("quick")
 
 
 def pytest_runtest_setup(item):
@@ -21,7 +26,7 @@ def _seed():
     torch.manual_seed(0)
 
 
-@pytest.fixture(params=["torch", "numba"])
+@pytest.fixture(params=CPU_BACKENDS)
 def backend(request, monkeypatch):
     """Run the test once on each backend."""
     monkeypatch.setenv("SURESTEP_BACKEND", request.param)

@@ -1,6 +1,7 @@
 """Builders, exact references and bitwise comparison."""
 
 import decimal
+import os
 import subprocess
 import sys
 import textwrap
@@ -8,6 +9,9 @@ import textwrap
 import torch
 
 FLOATS = [torch.float64, torch.float32, torch.bfloat16, torch.float16]
+# Triton's interpreter is switched on for a whole process, and is slow: there, Triton is the only backend tested.
+INTERPRETING = os.environ.get("TRITON_INTERPRET") == "1"
+CPU_BACKENDS = ["triton"] if INTERPRETING else ["torch", "numba"]
 
 
 def with_grad(grad, dtype=None):

@@ -1,7 +1,7 @@
 """Arithmetic over whole lists of tensors, on the fastest backend that can take each of them."""
 
 from surestep.kernels.adan_update import AdanUpdate
-from surestep.kernels.backends import backend_name, compute_dtype, wide_dtype
+from surestep.kernels.backends import available_backends, backend_name, compute_dtype, explain_choice, wide_dtype
 from surestep.kernels.interface import ADAN_MASTER, ADAN_MOMENTS, NORM, SKIP, AdanOptions
 from surestep.kernels.tensor_list import TensorList
 
@@ -13,7 +13,9 @@ __all__ = [
     "AdanOptions",
     "AdanUpdate",
     "TensorList",
+    "available_backends",
     "backend_name",
     "compute_dtype",
+    "explain_choice",
     "wide_dtype",
 ]

@@ -12,6 +12,7 @@ unscales and clips them. There are two because one coefficient can be too small 
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -56,6 +57,14 @@ class Operands:
         return self._addresses
 
 
+def address_array(addresses: list[int], filled: np.ndarray) -> np.ndarray:
+    """Return the addresses of some tensors per parameter. `filled` tells which parameters have elements."""
+    array = np.array(addresses, np.int64)
+    if 0 in addresses and not array.reshape(len(filled), -1)[filled].all():
+        raise RuntimeError("A tensor has no memory: its storage was freed. Restore it before the step.")
+    return array
+
+
 class Kernels(Protocol):
     """A backend's kernels, prepared for real tensors of one device and dtype and of fixed sizes.
 
@@ -82,13 +91,19 @@ class Kernels(Protocol):
 class Backend(Protocol):
     """A module or object that makes kernels."""
 
-    def supports(self, device: torch.device, dtype: torch.dtype) -> bool: ...
+    def refusal(self, device: torch.device, dtype: torch.dtype) -> str | None:
+        """Return why the backend does not take such tensors, or None if it does."""
+
+    def load(self, device: torch.device, dtype: torch.dtype) -> None:
+        """Raise now if a kernel for such tensors would fail to compile later, half-way through a step."""
 
     def prepare(self, device: torch.device, dtype: torch.dtype, sizes: Sequence[int]) -> Kernels: ...
 
-    def assess(self, sums: Tensor, max_norm: float, grad_scale: Tensor | None, found_inf: Tensor | None) -> Tensor:
+    def assess(
+        self, sums: Tensor, max_norm: float | Tensor, grad_scale: Tensor | None, found_inf: Tensor | None
+    ) -> Tensor:
         """Turn contiguous square sums into a verdict.
 
         The gradients are `grad_scale` times too large. The verdict says skip if a gradient is not finite, or if
-        `found_inf` is anything but zero. Both tensors are scalars of the sums' device and dtype.
+        `found_inf` is anything but zero. Both tensors are scalars of any device and dtype.
         """

@@ -140,10 +140,10 @@ class TensorList:
         elif sums.dtype != plan.wide or sums.device != plan.device:
             sums = reference.moved(sums, plan.device, plan.wide)
         if grad_scale is not None:
-            grad_scale = reference.moved(grad_scale.reshape(()), plan.device, plan.wide)
+            grad_scale = grad_scale.reshape(())
         if found_inf is not None:
-            found_inf = reference.moved(found_inf.reshape(()), plan.device, plan.wide)
-        if plan.assessor is None or isinstance(max_norm, Tensor):
+            found_inf = found_inf.reshape(())
+        if plan.assessor is None:
             return reference.assess(sums, max_norm, grad_scale, found_inf)
         return plan.assessor.assess(sums.contiguous(), max_norm, grad_scale, found_inf)
 

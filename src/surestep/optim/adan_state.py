@@ -9,7 +9,7 @@ from torch import Tensor
 
 from surestep import kernels
 from surestep._torch_private import is_dtensor, share_version_counter
-from surestep.kernels import ADAN_MASTER, ADAN_MOMENTS
+from surestep.kernels import ADAN_MASTER, ADAN_MOMENTS, backends
 
 FORMAT_VERSION = 1
 
@@ -60,11 +60,18 @@ def prepare(param: Tensor, state: State, fused: bool | None) -> None:
     if param.layout != torch.strided:
         raise ValueError(f"Adan takes sparse gradients, but not a weight of layout {param.layout}. Make it dense.")
     if fused and kernels.backend_name(param.device, param.dtype) == "torch":
+        _, reason = kernels.explain_choice(param.device, param.dtype)
         raise RuntimeError(
-            f"fused=True, but no fused kernel is available for {param.dtype} on {param.device}. Pass fused=None to "
-            "fall back on torch operations, and check that SURESTEP_BACKEND does not force another backend."
+            f"fused=True, but {param.dtype} on {param.device} would get torch operations: {reason}. Pass fused=None "
+            "to accept them."
         )
-    state.update(_conformed(param, state, copy=False))
+    conformed = _conformed(param, state, copy=False)
+    if backends.capturing(param.device) and any(value is not state.get(key) for key, value in conformed.items()):
+        raise RuntimeError(
+            "Adan's state cannot be created inside a CUDA graph, because every replay would reset it. Before "
+            "capturing, run one step in which every parameter has a gradient."
+        )
+    state.update(conformed)
 
 
 def _conformed(param: Tensor, state: State, *, copy: bool) -> State:

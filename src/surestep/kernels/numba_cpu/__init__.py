@@ -9,7 +9,8 @@ import torch
 from numba.core.registry import cpu_target
 from torch import Tensor
 
-from surestep.kernels.interface import EPS_FLOOR, GRADIENT_LIMIT, AdanOptions, Operands
+from surestep.kernels import reference
+from surestep.kernels.interface import EPS_FLOOR, GRADIENT_LIMIT, AdanOptions, Operands, address_array
 from surestep.kernels.numba_cpu import loops
 from surestep.kernels.numba_cpu.threads import run
 
@@ -37,15 +38,27 @@ def _converts_float16() -> bool:
     return platform.machine().lower() in ("arm64", "aarch64") or "+f16c" in features.split(",")
 
 
-def supports(device: torch.device, dtype: torch.dtype) -> bool:
-    return device.type == "cpu" and dtype in _TAGS and (dtype != torch.float16 or _converts_float16())
+def refusal(device: torch.device, dtype: torch.dtype) -> str | None:
+    if dtype == torch.float16 and not _converts_float16():
+        return "this CPU has no instructions that convert float16"
+    return None if dtype in _TAGS else f"it has no kernels for {dtype}"
+
+
+def load(device: torch.device, dtype: torch.dtype) -> None:
+    """Leave each loop to compile on first use: Numba needs no tool outside its own wheel."""
 
 
 def _address(tensor: Tensor | None) -> int:
     return 0 if tensor is None else tensor.data_ptr()
 
 
-def assess(sums: Tensor, max_norm: float, grad_scale: Tensor | None, found_inf: Tensor | None) -> Tensor:
+def assess(sums: Tensor, max_norm: float | Tensor, grad_scale: Tensor | None, found_inf: Tensor | None) -> Tensor:
+    if isinstance(max_norm, Tensor):
+        return reference.assess(sums, max_norm, grad_scale, found_inf)
+    if grad_scale is not None:
+        grad_scale = reference.moved(grad_scale, _CPU, torch.float64)
+    if found_inf is not None:
+        found_inf = reference.moved(found_inf, _CPU, torch.float64)
     verdict = torch.empty_like(_VERDICT)
     scale, flag = _address(grad_scale), _address(found_inf)
     loops.assess(sums.data_ptr(), sums.numel() // 3, max_norm, scale, flag, verdict.data_ptr())
@@ -62,9 +75,7 @@ class _AddressTable:
     def __call__(self, operands: Operands) -> np.ndarray:
         addresses, (latest, table) = operands.addresses, self._latest
         if addresses is not latest and addresses != latest:
-            table = np.array(addresses, np.int64)
-            if 0 in addresses and not table.reshape(len(self._filled), -1)[self._filled].all():
-                raise RuntimeError("A tensor has no memory: its storage was freed. Restore it before the step.")
+            table = address_array(addresses, self._filled)
             self._latest = (addresses, table)
         return table
 

@@ -57,6 +57,7 @@ def verdict_for(
 
 
 def assess(sums: Tensor, max_norm: float | Tensor, grad_scale: Tensor | None, found_inf: Tensor | None) -> Tensor:
+    grad_scale, found_inf = (t if t is None else moved(t, sums.device, sums.dtype) for t in (grad_scale, found_inf))
     return verdict_for(*_root_and_unit(sums.sum(0)), max_norm, grad_scale, found_inf)
 
 

@@ -1,0 +1,141 @@
+"""The GPU backend: Triton kernels over a table of raw addresses, cut into chunks that programs share.
+
+With `TRITON_INTERPRET=1` the same kernels run on CPU tensors instead.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from surestep.kernels import reference
+from surestep.kernels.backends import capturing, compute_dtype
+from surestep.kernels.interface import EPS_FLOOR, GRADIENT_LIMIT, AdanOptions, Operands
+from surestep.kernels.triton_gpu import adan, norm
+from surestep.kernels.triton_gpu.launch import INTERPRETED
+from surestep.kernels.triton_gpu.tables import AddressTable, ChunkTable
+
+# Elements per chunk, and per block of the norm, which Adan halves. The interpreter's time goes by the number of blocks.
+_GPU_SHAPE = (2**13, 2**11)
+_SHAPE = (2**15, 2**14) if INTERPRETED else _GPU_SHAPE
+# Enough programs to fill any GPU, and few enough rows for one program to add. It fixes the order of summation.
+_NORM_PROGRAMS = 4096
+
+_STORED = {torch.float64: tl.float64, torch.float32: tl.float32, torch.bfloat16: tl.int16, torch.float16: tl.float16}
+_ASSESS = {"BLOCK": 1024, "num_warps": 8}
+_PER_TENSOR = {"BLOCK": 128, "num_warps": 4}
+
+
+def _constants(dtype: torch.dtype) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Return those of the norm and scale kernels, and Adan's. Each thread gets 16 bytes or more of each tensor."""
+    chunk, block = _SHAPE
+    shared = {"STORED": _STORED[dtype], "CHUNK": chunk}
+    streaming = {"BLOCK": block, "num_warps": 8 if dtype.itemsize == 8 else 4}
+    updating = {"COMPUTED": _STORED[compute_dtype(dtype)], "BLOCK": block // 2}
+    return shared | streaming, shared | updating | {"num_warps": 4 if dtype.itemsize == 2 else 8}
+
+
+def refusal(device: torch.device, dtype: torch.dtype) -> str | None:
+    if dtype not in _STORED:
+        return f"it has no kernels for {dtype}"
+    if INTERPRETED and device.type != "cpu":
+        return "with TRITON_INTERPRET=1 it takes CPU tensors only"
+    if not INTERPRETED and device.type != "cuda":
+        return "it takes CUDA tensors, or CPU tensors if TRITON_INTERPRET=1 is set before Triton is imported"
+    return None
+
+
+def load(device: torch.device, dtype: torch.dtype) -> None:
+    streaming, updating = _constants(dtype)
+    norm.square_sums.load(device, **streaming)
+    norm.add_chunks.load(device, **_PER_TENSOR)
+    norm.assess.load(device, **_ASSESS)
+    norm.scale.load(device, **streaming)
+    adan.start.load(device, **_PER_TENSOR)
+    adan.update.load(device, **updating)
+
+
+class _Scalar:
+    """A number or one-element tensor as a kernel takes it: a value, or the address and width of a float."""
+
+    def __init__(self, number: float | Tensor | None, device: torch.device) -> None:
+        self.value, self.place = 0.0, (0, 0)
+        if isinstance(number, Tensor):
+            if number.is_cpu and capturing(device):
+                raise RuntimeError(
+                    f"A CUDA graph cannot follow a learning rate or limit in a CPU tensor. Move it to {device}."
+                )
+            if number.device == device or not number.is_cpu:
+                dtype = torch.float32 if number.dtype == torch.float32 else torch.float64
+                self._alive = reference.moved(number, device, dtype).resolve_neg()
+                self.place = (self._alive.data_ptr(), dtype.itemsize)
+                return
+        if number is not None:
+            self.value = float(number)
+
+
+def assess(sums: Tensor, max_norm: float | Tensor, grad_scale: Tensor | None, found_inf: Tensor | None) -> Tensor:
+    device = sums.device
+    scale, flag = (t if t is None else reference.moved(t, device, t.dtype) for t in (grad_scale, found_inf))
+    limit, scale_at, flag_at = (_Scalar(number, device) for number in (max_norm, scale, flag))
+    verdict = torch.empty(4, dtype=torch.float64, device=device)
+    places = (*limit.place, *scale_at.place, *flag_at.place)
+    norm.assess(device, 1, sums.data_ptr(), sums.numel() // 3, verdict.data_ptr(), limit.value, *places, **_ASSESS)
+    return verdict
+
+
+class TritonKernels:
+    """See `Kernels`. Scratch memory is taken per call, so that streams, threads and graphs can share one object."""
+
+    def __init__(self, device: torch.device, dtype: torch.dtype, sizes: Sequence[int]) -> None:
+        self._device, self._count, self._computed = device, len(sizes), compute_dtype(dtype)
+        self._streaming, self._updating = _constants(dtype)
+        self._chunks = ChunkTable(device, sizes, self._streaming["CHUNK"])
+        self._values, self._params, self._state = (AddressTable(device, np.array(sizes)) for _ in range(3))
+
+    def _empty(self, rows: int, columns: int) -> Tensor:
+        return torch.empty(rows, columns, dtype=torch.float64, device=self._device)
+
+    def square_sums(self, tensors: Operands, per_tensor: bool) -> Tensor:
+        values, (_alive, spans, owners), chunks = self._values(tensors), self._chunks(), self._chunks.count
+        programs = max(1, chunks if per_tensor else min(chunks, _NORM_PROGRAMS))
+        partial = self._empty(programs, 3)
+        arguments = (spans, owners, chunks, values.data_ptr(), partial.data_ptr())
+        norm.square_sums(self._device, programs, *arguments, **self._streaming)
+        if not per_tensor:
+            return partial
+        sums = self._empty(self._count, 3)
+        norm.add_chunks(self._device, self._count, spans, partial.data_ptr(), sums.data_ptr(), **_PER_TENSOR)
+        return sums
+
+    def scale_(self, tensors: Operands, verdict: Tensor) -> None:
+        values, (_alive, spans, owners) = self._values(tensors), self._chunks()
+        arguments = (spans, owners, values.data_ptr(), verdict.data_ptr())
+        norm.scale(self._device, self._chunks.count, *arguments, **self._streaming)
+
+    def adan_(
+        self, params: Operands, grads: Operands, state: Operands, options: AdanOptions, verdict: Tensor | None
+    ) -> None:
+        tables = self._params(params), self._values(grads), self._state(state)
+        params_at, grads_at, state_at = (table.data_ptr() for table in tables)
+        _alive, spans, owners = self._chunks()
+        lr, per_step = _Scalar(options.lr, self._device), self._empty(self._count, adan.NUMBERS.value)
+        outcome = (0 if verdict is None else verdict.data_ptr(), per_step.data_ptr())
+        betas = (options.beta1, options.beta2, options.beta3)
+
+        rows = (state_at, len(state.tensors) // self._count, self._count)
+        logs = (math.log(beta) if beta else -math.inf for beta in betas)
+        settings = (lr.value, *lr.place, options.beta2, *logs, options.weight_decay, int(options.no_prox))
+        adan.start(self._device, -(-self._count // _PER_TENSOR["BLOCK"]), *rows, *outcome, *settings, **_PER_TENSOR)
+
+        memory = (spans, owners, params_at, grads_at, state_at)
+        limits = (max(options.eps, EPS_FLOOR[self._computed]), GRADIENT_LIMIT[self._computed])
+        adan.update(self._device, self._chunks.count, *memory, *outcome, *betas, *limits, **self._updating)
+
+
+def prepare(device: torch.device, dtype: torch.dtype, sizes: Sequence[int]) -> TritonKernels:
+    return TritonKernels(device, dtype, sizes)
