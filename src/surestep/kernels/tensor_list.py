@@ -143,7 +143,7 @@ class TensorList:
             grad_scale = grad_scale.reshape(())
         if found_inf is not None:
             found_inf = found_inf.reshape(())
-        if plan.assessor is None:
+        if plan.assessor is None or type(sums) is not Tensor:  # Subclasses may have no address.
             return reference.assess(sums, max_norm, grad_scale, found_inf)
         return plan.assessor.assess(sums.contiguous(), max_norm, grad_scale, found_inf)
 

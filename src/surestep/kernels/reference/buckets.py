@@ -1,5 +1,6 @@
 """Cuts large tensors and joins small ones into flat buckets: few operations, and temporaries of a bounded size."""
 
+import collections
 from collections.abc import Iterable, Iterator, Sequence
 
 import torch
@@ -47,6 +48,18 @@ class Bucket:
         return torch.cat([column.expand(-1, size) for column, size in zip(columns, self.sizes, strict=True)], dim=1)
 
 
+def _limit(device: torch.device) -> int:
+    return _CPU_BUCKET if device.type == "cpu" else _ACCELERATOR_BUCKET
+
+
+def _in_memory_order(row: Row) -> Row:
+    """Permute the dimensions so that flattening a channels-last or transposed tensor is a view, and no copy."""
+    if row[0].is_contiguous():
+        return row
+    order = sorted(range(row[0].dim()), key=row[0].stride, reverse=True)
+    return [tensor.permute(order) for tensor in row]
+
+
 def _cut(row: Row, limit: int) -> Iterator[Row]:
     size = row[0].numel()
     if size <= limit:
@@ -62,10 +75,10 @@ def _cut(row: Row, limit: int) -> Iterator[Row]:
 
 def buckets(rows: Iterable[Row], device: torch.device, *, join: bool = True) -> Iterator[Bucket]:
     """Yield every element once. Without `join`, a bucket holds a piece of one row."""
-    limit = _CPU_BUCKET if device.type == "cpu" else _ACCELERATOR_BUCKET
+    limit = _limit(device)
     bucket, filled = Bucket(), 0
     for index, row in enumerate(rows):
-        for piece in _cut(row, limit):
+        for piece in _cut(_in_memory_order(row), limit):
             if filled and (not join or filled + piece[0].numel() > limit):
                 yield bucket
                 bucket, filled = Bucket(), 0
@@ -73,3 +86,20 @@ def buckets(rows: Iterable[Row], device: torch.device, *, join: bool = True) -> 
             filled += piece[0].numel()
     if filled:
         yield bucket
+
+
+def padded_matrices(tensors: Sequence[Tensor], device: torch.device) -> Iterator[tuple[list[int], Tensor]]:
+    """Yield every element once, in matrices with a zero-padded piece of one tensor per row, and each row's tensor."""
+    limit, by_width = _limit(device), collections.defaultdict(list)
+    for index, tensor in enumerate(tensors):
+        for (piece,) in _cut(_in_memory_order([tensor]), limit):
+            by_width[1 << (piece.numel() - 1).bit_length()].append((index, piece))
+    for width, pieces in by_width.items():
+        for start in range(0, len(pieces), limit // width):
+            indices, batch = zip(*pieces[start : start + limit // width], strict=True)
+            if len(batch) == 1:
+                yield list(indices), batch[0].reshape(1, -1)
+            else:
+                zeros = batch[0].new_zeros(width // 2)
+                parts = [part for piece in batch for part in (piece.reshape(-1), zeros[: width - piece.numel()])]
+                yield list(indices), torch.cat(parts).view(-1, width)

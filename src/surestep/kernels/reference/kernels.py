@@ -1,12 +1,13 @@
 """Norm, scale and Adan in torch operations. Other backends follow this order of operations."""
 
 import math
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor
 
 from surestep.kernels.interface import BIN_UNIT, EPS_FLOOR, GRADIENT_LIMIT, AdanOptions, Operands
-from surestep.kernels.reference.buckets import buckets
+from surestep.kernels.reference.buckets import buckets, padded_matrices
 from surestep.kernels.reference.verdict import moved
 
 
@@ -14,15 +15,16 @@ def _compute_dtype(tensor: Tensor) -> torch.dtype:
     return torch.float64 if tensor.dtype == torch.float64 else torch.float32
 
 
-def _binned_square_sum(values: Tensor, wide: torch.dtype) -> Tensor:
+def _binned_square_sums(values: Tensor, wide: torch.dtype) -> Tensor:
+    """Return square sums for each row of a matrix."""
     if wide == torch.float64 and values.dtype != wide:  # These squares can neither overflow nor underflow.
-        return torch.nn.functional.pad(values.to(wide).square().sum()[None], (1, 1))
+        return torch.nn.functional.pad(values.to(wide).square().sum(1, keepdim=True), (1, 1))
     values, unit = values.to(wide), BIN_UNIT[wide]
-    peak = values.abs().amax()
+    peak = values.abs().amax(1, keepdim=True)
     high, low = peak > math.sqrt(unit), peak < 1 / math.sqrt(unit)
     one = torch.ones_like(peak)
-    total = (values * torch.where(high, one / unit, torch.where(low, one * unit, one))).square().sum()
-    return torch.where(torch.stack([low, ~(low | high), high]), total, one * 0)
+    total = (values * torch.where(high, one / unit, torch.where(low, one * unit, one))).square().sum(1, keepdim=True)
+    return torch.where(torch.cat([low, ~(low | high), high], dim=1), total, one * 0)
 
 
 def _adan_rule(
@@ -69,12 +71,18 @@ class TorchKernels:
 
     @torch.no_grad()
     def square_sums(self, tensors: Operands, per_tensor: bool) -> Tensor:
+        matrices: Iterable[tuple[list[int], Tensor]]
+        if per_tensor:
+            matrices = padded_matrices(tensors.tensors, self._device)
+        else:
+            matrices = (([0], bucket.read(0)[None]) for bucket in buckets(zip(tensors.tensors), self._device))
         found: list[list[Tensor]] = [[] for _ in range(len(tensors.tensors) if per_tensor else 1)]
-        for bucket in buckets(([tensor] for tensor in tensors.tensors), self._device, join=not per_tensor):
-            found[bucket.row_indices[0] if per_tensor else 0].append(_binned_square_sum(bucket.read(0), self._wide))
+        for indices, matrix in matrices:
+            for index, row in zip(indices, _binned_square_sums(matrix, self._wide).unbind(), strict=True):
+                found[index].append(row)
         sums = torch.zeros(len(found), 3, dtype=self._wide, device=self._device)
-        # Copying keeps the result a plain tensor when the inputs are subclasses.
-        sums.copy_(torch.stack([torch.stack(rows).sum(0) if rows else sums[0] for rows in found]))
+        totals = [torch.stack(rows).sum(0) if len(rows) > 1 else rows[0] if rows else sums[0] for rows in found]
+        sums.copy_(torch.stack(totals))  # Copying keeps the result a plain tensor when the inputs are subclasses.
         return sums
 
     @torch.no_grad()

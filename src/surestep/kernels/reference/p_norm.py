@@ -1,5 +1,6 @@
 """Overflow-safe norms of other orders than 2. They are rare, so only the reference backend has them."""
 
+import collections
 import math
 from collections.abc import Callable, Iterator, Sequence
 
@@ -12,11 +13,16 @@ from surestep.kernels.reference.verdict import moved
 Combine = Callable[[Tensor], Tensor]
 
 
-def _pieces(tensors: Sequence[Tensor], wide: torch.dtype) -> Iterator[tuple[int, Tensor]]:
+def _pieces(
+    tensors: Sequence[Tensor], weights: Sequence[float] | None, wide: torch.dtype
+) -> Iterator[tuple[float, Tensor]]:
+    kinds = collections.defaultdict(list)
     for index, tensor in enumerate(tensors):
-        for bucket in buckets([[tensor]], tensor.device):
+        kinds[tensor.device, tensor.dtype, 1.0 if weights is None else weights[index]].append([tensor])
+    for (device, _, weight), rows in kinds.items():
+        for bucket in buckets(rows, device):
             piece = bucket.read(0).resolve_conj()
-            yield index, torch.view_as_real(piece).to(wide) if piece.is_complex() else piece.to(wide)[:, None]
+            yield weight, torch.view_as_real(piece).to(wide) if piece.is_complex() else piece.to(wide)[:, None]
 
 
 @torch.no_grad()
@@ -37,13 +43,12 @@ def p_norm(
     def collect(values: list[Tensor]) -> Tensor:
         return torch.stack([zero, *(moved(value, device, wide) for value in values)])
 
-    peak = gather(collect([piece.abs().amax() for _, piece in _pieces(tensors, wide)]).amax()).amax()
+    peak = gather(collect([piece.abs().amax() for _, piece in _pieces(tensors, None, wide)]).amax()).amax()
     unit = torch.where(peak.isfinite() & (peak > 0), peak, zero + 1)
     terms = []
-    for index, piece in _pieces(tensors, wide):
+    for weight, piece in _pieces(tensors, weights, wide):
         ratios = piece / moved(unit, piece.device, wide)
         sizes = ratios[:, 0].abs() if ratios.size(1) == 1 else torch.hypot(*ratios.unbind(1))
-        weight = 1.0 if weights is None else weights[index]
         terms.append(sizes.amax() if order == math.inf else sizes.pow(order).sum() * weight)
     if order == math.inf:
         return gather(collect(terms).amax()).amax(), unit

@@ -12,7 +12,8 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from surestep.kernels import reference
+from surestep._torch_private import local_shard
+from surestep.kernels import layout
 from surestep.kernels.backends import capturing, compute_dtype
 from surestep.kernels.interface import EPS_FLOOR, GRADIENT_LIMIT, AdanOptions, Operands
 from surestep.kernels.triton_gpu import adan, norm
@@ -62,29 +63,26 @@ def load(device: torch.device, dtype: torch.dtype) -> None:
 class _Scalar:
     """A number or one-element tensor as a kernel takes it: a value, or the address and width of a float."""
 
-    def __init__(self, number: float | Tensor | None, device: torch.device) -> None:
-        self.value, self.place = 0.0, (0, 0)
-        if isinstance(number, Tensor):
-            if number.is_cpu and capturing(device):
-                raise RuntimeError(
-                    f"A CUDA graph cannot follow a learning rate or limit in a CPU tensor. Move it to {device}."
-                )
-            if number.device == device or not number.is_cpu:
-                dtype = torch.float32 if number.dtype == torch.float32 else torch.float64
-                self._alive = reference.moved(number, device, dtype).resolve_neg()
-                self.place = (self._alive.data_ptr(), dtype.itemsize)
-                return
-        if number is not None:
-            self.value = float(number)
+    def __init__(self, number: float | Tensor | None, device: torch.device, default: float = 0.0) -> None:
+        self._alive, value, address, width = None, default, 0, 0
+        if isinstance(number, Tensor) and (number.device == device or not number.is_cpu):
+            direct = number.device == device and number.dtype in (torch.float32, torch.float64)
+            if not (direct and layout.addressable(number)):
+                number = torch.empty((), dtype=torch.float64, device=device).copy_(local_shard(number).reshape(()))
+            self._alive, address, width = number, number.data_ptr(), number.itemsize
+        elif isinstance(number, Tensor) and capturing(device):
+            raise RuntimeError(f"A CUDA graph cannot follow a learning rate or scale on the CPU. Move it to {device}.")
+        elif number is not None:
+            value = float(number)
+        self.arguments = (value, address, width)
 
 
 def assess(sums: Tensor, max_norm: float | Tensor, grad_scale: Tensor | None, found_inf: Tensor | None) -> Tensor:
     device = sums.device
-    scale, flag = (t if t is None else reference.moved(t, device, t.dtype) for t in (grad_scale, found_inf))
-    limit, scale_at, flag_at = (_Scalar(number, device) for number in (max_norm, scale, flag))
+    limit, scale, flag = _Scalar(max_norm, device), _Scalar(grad_scale, device, 1.0), _Scalar(found_inf, device)
     verdict = torch.empty(4, dtype=torch.float64, device=device)
-    places = (*limit.place, *scale_at.place, *flag_at.place)
-    norm.assess(device, 1, sums.data_ptr(), sums.numel() // 3, verdict.data_ptr(), limit.value, *places, **_ASSESS)
+    scalars = (*limit.arguments, *scale.arguments, *flag.arguments)
+    norm.assess(device, 1, sums.data_ptr(), sums.numel() // 3, verdict.data_ptr(), *scalars, **_ASSESS)
     return verdict
 
 
@@ -129,7 +127,7 @@ class TritonKernels:
 
         rows = (state_at, len(state.tensors) // self._count, self._count)
         logs = (math.log(beta) if beta else -math.inf for beta in betas)
-        settings = (lr.value, *lr.place, options.beta2, *logs, options.weight_decay, int(options.no_prox))
+        settings = (*lr.arguments, options.beta2, *logs, options.weight_decay, int(options.no_prox))
         adan.start(self._device, -(-self._count // _PER_TENSOR["BLOCK"]), *rows, *outcome, *settings, **_PER_TENSOR)
 
         memory = (spans, owners, params_at, grads_at, state_at)

@@ -53,7 +53,7 @@ def start(
         tl.store(counters, steps, mask=inside)
 
         count, decay = steps.to(tl.float64), tl.full((), weight_decay, tl.float64)
-        rate = scalar(lr_address, lr_width, lr)
+        rate = scalar(lr, lr_address, lr_width)
         rate = tl.where(no_prox != 0, rate, rate / (1 + rate * decay))
         row = out.to(tl.int64).to(tl.pointer_type(tl.float64)) + tensor * NUMBERS
         tl.store(row, rate / _bias_correction(count, log_beta1), mask=inside)

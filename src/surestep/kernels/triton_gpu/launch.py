@@ -23,7 +23,8 @@ class Kernel:
     """Decorates a kernel whose arguments are all annotated `tl.int64`, `tl.float64` or `tl.constexpr`.
 
     Triton would otherwise round floats to float32, and compile again for integers that are 1, divisible by 16 or
-    wider than 32 bits. Tensors travel as addresses, so the caller keeps them alive until the launch is queued.
+    wider than 32 bits. Tensors travel as addresses, so the caller keeps them alive until the launch is queued. No
+    argument may be called `params`, `options` or `backend`: Triton's generated binder uses those names.
     """
 
     def __init__(self, function: Callable[..., None]) -> None:

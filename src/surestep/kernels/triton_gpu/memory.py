@@ -67,7 +67,7 @@ def rounded(values: tl.tensor, STORED: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def scalar(address: tl.tensor, width: tl.tensor, otherwise: tl.tensor) -> tl.tensor:
+def scalar(otherwise: tl.tensor, address: tl.tensor, width: tl.tensor) -> tl.tensor:
     """Return the float of `width` bytes at an address as float64, or `otherwise` if the width is 0."""
     value = tl.full((), otherwise, tl.float64)
     if width == 8:

@@ -105,19 +105,21 @@ def assess(
     sums: tl.int64,
     rows: tl.int64,
     out: tl.int64,
-    max_norm: tl.float64,
+    limit_value: tl.float64,
     limit_address: tl.int64,
     limit_width: tl.int64,
+    scale_value: tl.float64,
     scale_address: tl.int64,
     scale_width: tl.int64,
+    flag_value: tl.float64,
     flag_address: tl.int64,
     flag_width: tl.int64,
     BLOCK: tl.constexpr,
 ) -> None:
     """Write the verdict, in one program. In float64, `/` and `tl.sqrt` round correctly."""
     low, mid, high = _add_rows(sums.to(tl.int64), tl.full((), 0, tl.int64), rows, BLOCK)
-    limit = scalar(limit_address, limit_width, max_norm)
-    grad_scale = scalar(scale_address, scale_width, 1.0)
+    limit = scalar(limit_value, limit_address, limit_width)
+    grad_scale = scalar(scale_value, scale_address, scale_width)
     one, total = tl.full((), 1, tl.float64), low + mid + high
     finite = total < float("inf")
     square = tl.where(high > 0, high + mid / UNIT / UNIT, tl.where(mid > 0, mid + low / UNIT / UNIT, low))
@@ -131,7 +133,7 @@ def assess(
     tl.store(verdict + NORM, norm)
     tl.store(verdict + FIRST_FACTOR, tl.where(clip, tl.where(single, coefficient, half), one / grad_scale))
     tl.store(verdict + SECOND_FACTOR, tl.where(clip, tl.where(single, one, half), one))
-    tl.store(verdict + SKIP, tl.where(finite & (scalar(flag_address, flag_width, 0.0) == 0), 0.0, one))
+    tl.store(verdict + SKIP, tl.where(finite & (scalar(flag_value, flag_address, flag_width) == 0), 0.0, one))
 
 
 @triton.jit
