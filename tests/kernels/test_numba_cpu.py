@@ -8,6 +8,11 @@ from surestep import Adan, clip_grad_norm_, kernels
 from tests.support.tensors import FLOATS, assert_identical, run_python, with_grad
 
 
+@pytest.fixture(autouse=True)
+def _default_backend(monkeypatch):
+    monkeypatch.delenv("SURESTEP_BACKEND", raising=False)
+
+
 def run(dtype, **options):
     generator = torch.Generator().manual_seed(0)
     params = [with_grad(torch.randn(size, generator=generator).to(dtype)) for size in (3, 300_001, 50_000)]

@@ -4,12 +4,25 @@ import math
 
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 
 from surestep import Adan, clip_grad_norm_, kernels
 from surestep.kernels import reference
-from tests.support.tensors import FLOATS, assert_identical, exact_norm, with_grad
+from tests.support.clipping import assert_clips_rightly, exponent_range
+from tests.support.tensors import CPU_BACKENDS, FLOATS, assert_identical, exact_norm, with_grad
+
+
+@pytest.fixture(
+    params=[
+        *(f"{name}-cpu" for name in CPU_BACKENDS),
+        *(pytest.param(f"{name}-cuda", marks=pytest.mark.cuda) for name in ("triton", "torch")),
+    ]
+)
+def backend(request, monkeypatch):
+    """Run the test on each backend, with new tensors on each device that it takes."""
+    name, device = request.param.split("-")
+    monkeypatch.setenv("SURESTEP_BACKEND", name)
+    with torch.device(device):
+        yield name
 
 
 class Subclass(torch.Tensor):
@@ -42,7 +55,7 @@ def formula(weight, grads, lr, betas=(0.98, 0.92, 0.99), eps=1e-8, weight_decay=
 
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_the_forced_backend_is_used(backend, dtype):
-    assert kernels.backend_name(torch.device("cpu"), dtype) == backend
+    assert kernels.backend_name(torch.empty(0).device, dtype) == backend
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
@@ -75,25 +88,12 @@ def test_every_finite_16_bit_value_rounds_like_torch(backend, dtype):
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
-@given(data=st.data())
-def test_any_finite_gradients_clip_rightly(backend, dtype, data):
-    info = torch.finfo(dtype)
-    top, bottom = math.frexp(info.max)[1], math.frexp(info.tiny * info.eps)[1]
-    number = st.builds(math.ldexp, st.floats(-0.99, 0.99), st.integers(bottom, top))
-    lists = data.draw(st.lists(st.lists(number, max_size=5), min_size=1, max_size=3))
-    limit = math.ldexp(1.0, data.draw(st.integers(bottom + 12, top - 1)))
-    params = [with_grad(values, dtype) for values in lists]
-    before = [p.grad.clone() for p in params]
-    norm = exact_norm(before)
-
-    assert clip_grad_norm_(params, limit).item() == pytest.approx(float(norm), rel=1e-14, abs=1e-323)
-    if norm <= limit:
-        assert_identical([p.grad for p in params], before)
-    else:
-        exact = type(norm)
-        expected = [float(exact(x) * exact(limit) / norm) for grad in before for x in grad.tolist()]
-        found = [x for p in params for x in p.grad.tolist()]
-        assert found == pytest.approx(expected, rel=4 * info.eps, abs=info.tiny * info.eps)
+def test_clip_between_the_ends_of_the_range(backend, dtype):
+    bottom, top = exponent_range(dtype)
+    for size in (bottom + 14, bottom // 3, 0, top // 3 - 1, top):
+        lists = [[math.ldexp(0.9, size), math.ldexp(-0.7, size - 1)], [math.ldexp(0.6, size - 3), 0.0]]
+        for limit in (bottom + 12, size - 2):
+            assert_clips_rightly(lists, math.ldexp(1.0, limit), dtype)
 
 
 @pytest.mark.parametrize("dtype", FLOATS)

@@ -1,0 +1,40 @@
+"""Runs of pytest that need a process of their own."""
+
+import importlib.util
+import os
+import re
+import subprocess
+import sys
+
+import pytest
+
+from tests.support.tensors import INTERPRETING
+
+pytestmark = pytest.mark.skipif(INTERPRETING, reason="this is that process")
+
+DEVELOPMENT = "accelerate hypothesis lightning matplotlib pytorch_optimizer rich scipy timm transformers".split()  # noqa: SIM905
+
+
+def run_pytest(request, *arguments, prelude="", **variables):
+    code = f"import sys, pytest; {prelude}\nsys.exit(pytest.main(sys.argv[1:]))"
+    command = [sys.executable, "-c", code, "-q", "-p", "no:cacheprovider", *arguments]
+    environment = os.environ | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "PYTEST_ADDOPTS": ""} | variables
+    run = subprocess.run(command, cwd=request.config.rootpath, env=environment, capture_output=True, text=True)
+    assert run.returncode == 0, run.stdout + run.stderr
+    return run.stdout
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
+@pytest.mark.parametrize("files", [["test_table.py"], ["test_properties.py", "test_triton_results.py"]], ids=" ".join)
+def test_triton_in_the_interpreter(request, files):
+    paths = [f"tests/kernels/{name}" for name in files]
+    printed = run_pytest(request, "-m", "not cuda", *paths, SURESTEP_BACKEND="triton", TRITON_INTERPRET="1")
+    assert re.search(r"\d+ passed, \d+ deselected", printed), printed
+
+
+def test_gpu_check_finds_every_cuda_test_without_development_packages(request):
+    hide = f"sys.modules.update(dict.fromkeys({DEVELOPMENT}))"
+    printed = run_pytest(request, "--collect-only", "-m", "cuda", "--cuda-files", "tests", prelude=hide)
+    marked = {item.nodeid for item in request.session.items if item.get_closest_marker("cuda")}
+    assert marked <= set(printed.splitlines())
+    assert "tests/gpu/" in printed
