@@ -30,7 +30,7 @@ _CALLS = 10
 
 
 class BatchedAdan:
-    """Adan as `foreach` implementations have it: one in-place pass per term, and one temporary."""
+    """Adan in `foreach` operations, as many as timm's takes. timm itself may not be installed beside a GPU."""
 
     def __init__(self, params, states, lr=1e-3, betas=(0.98, 0.92, 0.99), eps=1e-8, weight_decay=0.01):
         self.params, self.options, self.count = params, (lr, *betas, eps, weight_decay), int(states[0]["step"])
@@ -43,7 +43,8 @@ class BatchedAdan:
         grads, self.count = [param.grad for param in self.params], self.count + 1
         torch._foreach_add_(scratch, grads)  # From −(previous gradient) to the difference.
         torch._foreach_lerp_(means, grads, 1 - beta1)
-        torch._foreach_lerp_(mean_diffs, scratch, 1 - beta2)
+        torch._foreach_mul_(mean_diffs, beta2)
+        torch._foreach_add_(mean_diffs, scratch, alpha=1 - beta2)
         torch._foreach_mul_(scratch, beta2)
         torch._foreach_add_(scratch, grads)
         torch._foreach_mul_(mean_squares, beta3)

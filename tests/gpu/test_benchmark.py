@@ -7,7 +7,9 @@ import pytest
 import torch
 
 from benchmarks import gpu
+from benchmarks.peers import timm_adan
 from surestep import Adan
+from tests.support.operations import Operations
 from tests.support.tensors import with_grad
 
 
@@ -27,6 +29,19 @@ def test_the_batched_peer_computes_adan():
         ours.step()
         peer.step()
     torch.testing.assert_close(twin, param, rtol=0, atol=1e-15)
+
+
+def test_the_batched_peer_takes_no_more_passes_than_timms():
+    param = with_grad(torch.ones(3))
+    ours, timm = Adan([param]), timm_adan()([param], weight_decay=0.01, foreach=True)
+    ours.step()
+    timm.step()
+    passes = []
+    for optimizer in (gpu.BatchedAdan([param], [ours.state[param]]), timm):
+        with Operations() as operations:
+            optimizer.step()
+        passes.append(sum(name.startswith("_foreach") for name in operations.names))
+    assert 0 < passes[0] <= passes[1]
 
 
 def test_it_prints_each_size_or_why_not(monkeypatch, capsys):
