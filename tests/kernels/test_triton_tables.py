@@ -78,3 +78,14 @@ def test_state_is_not_created_inside_a_graph(monkeypatch):
     with pytest.raises(RuntimeError, match="Before capturing, run one step"):
         optimizer.step()
     assert (warm.item(), optimizer.state[cold]) == (pytest.approx(-1), {})
+
+
+def test_a_cpu_scalar_is_passed_by_value_except_to_a_graph(monkeypatch):
+    from surestep.kernels import triton_gpu
+
+    lr, device = torch.tensor(0.25), torch.device("cuda", 0)
+    monkeypatch.setattr(triton_gpu, "capturing", lambda device: False)
+    assert triton_gpu._Scalar(lr, device).arguments == (0.25, 0, 0)
+    monkeypatch.setattr(triton_gpu, "capturing", lambda device: True)
+    with pytest.raises(RuntimeError, match="Move it to cuda:0"):
+        triton_gpu._Scalar(lr, device)
