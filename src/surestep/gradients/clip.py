@@ -57,7 +57,7 @@ def clip_grad_norm_(
 
     gradients = kernels.TensorList(grads)
     if stable and order == 2:
-        verdict = gradients.assess(global_square_sums([gradients]), limit)
+        verdict = gradients.assess(global_square_sums(gradients), limit)
     elif stable and order > 0:
         verdict = p_norm_verdict(grads, order, limit)
     else:

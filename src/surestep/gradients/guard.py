@@ -8,6 +8,7 @@ from torch import Tensor
 
 from surestep import kernels
 from surestep._torch_private import local_shard
+from surestep.gradients.norm import global_square_sums
 
 NamedParameters = Iterable[tuple[str, Tensor]]
 
@@ -66,7 +67,7 @@ def _diagnosis(named_parameters: NamedParameters, when: str) -> str:
     named = [(name, parameter.grad) for name, parameter in named_parameters if parameter.grad is not None]
     lines = []
     if named:
-        sums = kernels.TensorList([grad for _, grad in named]).square_sums(per_tensor=True)
+        sums = global_square_sums(kernels.TensorList([grad for _, grad in named]), per_tensor=True)
         for (name, grad), total in zip(named, sums.sum(1).tolist(), strict=True):
             if total - total != 0:
                 lines.append(f"\n  {name}: shape {list(grad.shape)}, holds {'NaN' if total != total else 'inf'}")

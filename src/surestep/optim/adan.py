@@ -13,6 +13,7 @@ from surestep._torch_private import with_hooks_on_demand
 from surestep.gradients.norm import global_square_sums
 from surestep.optim import adan_state
 from surestep.runtime.eager import eager
+from surestep.runtime.ranks import placed_like
 
 
 class Measured(NamedTuple):
@@ -136,7 +137,7 @@ class Adan(torch.optim.Optimizer):
             if len(grads) < len(params):
                 params = [param for param in params if param.grad is not None]
             if grads:
-                gradients.append(kernels.TensorList(grads, fused=group["fused"] is not False))
+                gradients.append(_listed(params, grads, group["fused"] is not False))
                 limit = group["max_grad_norm"]
                 guarded = guarded or bool(limit)
                 work.append(
@@ -148,7 +149,7 @@ class Adan(torch.optim.Optimizer):
         grad_scale, found_inf = self.__dict__.get("grad_scale"), self.__dict__.get("found_inf")
         if not isinstance(found_inf, Tensor):  # GradScaler passes a plain 0 when it saw no gradient.
             found_inf = None
-        sums, outer_limit = self._measured or (global_square_sums(gradients) if guarded else None, math.inf)
+        sums, outer_limit = self._measured or (global_square_sums(_joined(gradients)) if guarded else None, math.inf)
         verdict, assessed_limit = None, None
         for update, options, limit in work:  # Each group has its own limit on the one global norm.
             if limit != assessed_limit and not (sums is None and grad_scale is None and found_inf is None):
@@ -169,6 +170,20 @@ class Adan(torch.optim.Optimizer):
                 adan_state.prepare(param, state, group["fused"])
             update = self._updates[index] = kernels.AdanUpdate(params, grads, states, foreach)
         return update
+
+
+def _listed(params: list[Tensor], grads: list[Tensor], fused: bool) -> kernels.TensorList:
+    listed = kernels.TensorList(grads, fused=fused)
+    if listed.plain_layout is not None:
+        return listed
+    # Tensor parallelism can leave a gradient unreduced, or sharded otherwise than its weight.
+    return kernels.TensorList(list(map(placed_like, grads, params)), fused=fused)
+
+
+def _joined(lists: list[kernels.TensorList]) -> kernels.TensorList:
+    if len(lists) == 1:
+        return lists[0]
+    return kernels.TensorList([tensor for part in lists for tensor in part.tensors], fused=lists[0].fused)
 
 
 def _options(group: dict[str, Any]) -> kernels.AdanOptions:

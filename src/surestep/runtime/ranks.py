@@ -40,6 +40,12 @@ class Ranks:
             return cls()
         return cls(dist.new_group(ordered, use_local_synchronization=True))
 
+    def on_host(self) -> "Ranks":
+        """Return the same ranks in a group for CPU tensors, whose collectives don't wait for an accelerator."""
+        if "gloo" in dist.get_backend(self.group):
+            return self
+        return Ranks(dist.new_group(self.members, backend="gloo", use_local_synchronization=self.size < world_size()))
+
     def sum_(self, tensor: Tensor) -> Tensor:
         """Add in place over the ranks. Unlike a maximum, a sum never drops a NaN."""
         if self.size > 1 and not tensor.is_meta:
@@ -72,6 +78,30 @@ class Ranks:
                 raise kind(f"On rank {rank}: {message}")
         return result
 
+    def _exchange(self, tensor: Tensor, holders: Sequence[int]) -> list[Tensor]:
+        """Return each holder's tensor. Only the holders call this, and they need no group of their own."""
+        own, members = tensor.contiguous(), self.members
+        found = [own if holder == self.rank else torch.empty_like(own) for holder in holders]
+        transfers = [
+            dist.P2POp(operation, payload, members[holder], self.group)
+            for holder, theirs in zip(holders, found, strict=True)
+            if holder != self.rank
+            for operation, payload in ((dist.isend, own), (dist.irecv, theirs))
+        ]
+        for work in dist.batch_isend_irecv(transfers):
+            work.wait()
+        return found
+
+    def copy_among_(self, tensor: Tensor, holders: Sequence[int]) -> None:
+        shard = local_shard(tensor).detach()
+        shard.copy_(self._exchange(shard, holders)[0])
+
+    @torch.no_grad()
+    def sum_gradient_among_(self, param: Tensor, holders: Sequence[int]) -> None:
+        grad = param.grad = _dense_gradient(param)
+        first, *others = self._exchange(local_shard(grad), holders)
+        local_shard(grad).copy_(sum(others, first))  # The same order gives the same bits on every holder.
+
     def copy_from_first_(self, tensors: Iterable[Tensor]) -> None:
         for tensor in tensors:
             dense = local_shard(tensor).detach().contiguous()
@@ -96,8 +126,7 @@ class Ranks:
 
     def _sum_bucket_(self, params: Sequence[Tensor], divisor: int) -> None:
         missing = [param.grad is None for param in params]
-        grads = [torch.zeros_like(param) if param.grad is None else param.grad for param in params]
-        grads = [grad if grad.layout == torch.strided else grad.to_dense() for grad in grads]
+        grads = list(map(_dense_gradient, params))
         shards = [local_shard(grad) for grad in grads]
         present = shards[0].new_ones(len(params))
         for index in (index for index, absent in enumerate(missing) if absent):
@@ -110,7 +139,35 @@ class Ranks:
             param.grad = grad if is_used else None
 
 
-def shard_groups(tensor: Any) -> tuple[Any, ...]:
+def _dense_gradient(param: Tensor) -> Tensor:
+    if param.grad is None:
+        return torch.zeros_like(param)
+    return param.grad if param.grad.layout == torch.strided else param.grad.to_dense()
+
+
+class Shards:
+    """The groups across which a list of tensors, plain ones among them, is divided.
+
+    Adding a value per tensor over all these groups counts it once per copy. `weights` cancel that.
+    """
+
+    def __init__(self, tensors: Sequence[Tensor]) -> None:
+        self._groups = list(map(Ranks, dict.fromkeys(group for tensor in tensors for group in _shard_groups(tensor))))
+        total = math.prod(ranks.size for ranks in self._groups)
+        self.weights = tuple(shard_count(tensor) / total for tensor in tensors)
+
+    def sum_(self, tensor: Tensor) -> Tensor:
+        for ranks in self._groups:
+            ranks.sum_(tensor)
+        return tensor
+
+    def stack(self, tensor: Tensor) -> Tensor:
+        for ranks in self._groups:
+            tensor = ranks.stack(tensor)
+        return tensor
+
+
+def _shard_groups(tensor: Any) -> tuple[Any, ...]:
     """Return the process groups across which a tensor's elements are divided; none for a plain tensor."""
     if not is_dtensor(tensor) or tensor.device_mesh.get_coordinate() is None:
         return ()
@@ -119,7 +176,7 @@ def shard_groups(tensor: Any) -> tuple[Any, ...]:
 
 
 def shard_count(tensor: Any) -> int:
-    return math.prod(group.size() for group in shard_groups(tensor))
+    return math.prod(group.size() for group in _shard_groups(tensor))
 
 
 def without_partial(tensor: Any) -> Tensor:

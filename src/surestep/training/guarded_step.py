@@ -147,7 +147,9 @@ class GuardedStep:
     def _measure(
         self, produced: Produced, params: Sequence[Tensor], scale: Tensor | None, buffers: BufferSnapshot
     ) -> Measurement:
-        may_grow = self._scale is not None and self._scale._lowest < 1
+        may_grow = (self._scale is not None and self._scale._lowest < 1) or (
+            produced.relative and self._max_norm == math.inf
+        )
         return Measurement(produced, params, scale, may_grow, buffers, self._team, self._local_norms is not None)
 
     @eager

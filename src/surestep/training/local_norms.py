@@ -6,7 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from surestep.kernels import reference
-from surestep.training.measurement import Measurement, constant
+from surestep.runtime.constants import constant
+from surestep.training.measurement import Measurement
 
 
 class LocalNorms:

@@ -1,18 +1,18 @@
 """One read of the gradients, and one small sum over ranks, give all that the verdict needs."""
 
-import functools
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from surestep import kernels
 from surestep.kernels import layout, reference
+from surestep.runtime.constants import constant
 from surestep.runtime.ranks import Ranks, placed_like, shard_count
 from surestep.training.buffers import BufferSnapshot
-from surestep.training.losses import Weight, ratio
+from surestep.training.losses import Weight
 
 _LARGEST_NAMED = 3
 
@@ -20,13 +20,13 @@ _LARGEST_NAMED = 3
 class Produced(NamedTuple):
     """What a forward and backward left, besides the gradients.
 
-    Over ranks, the loss is the mean of `loss`, and the count the mean of `count`. With `divided_by`, loss and gradients
-    were divided by that number where they should have been by the count.
+    Over ranks, the loss is the mean of `loss`, and the count the mean of `count`. If `relative`, all three of loss,
+    gradients and count were divided by one estimate of the count.
     """
 
     loss: Tensor
     count: Weight  # type: ignore[assignment]
-    divided_by: float | None = None
+    relative: bool = False
 
 
 class Team(NamedTuple):
@@ -40,11 +40,15 @@ class Team(NamedTuple):
     ties: dict[int, int] = {}  # noqa: RUF012
 
 
-@functools.lru_cache(maxsize=32)
-def constant(values: tuple[Any, ...], device: torch.device, dtype: torch.dtype) -> Tensor:
-    """Return a tensor that is uploaded once, without making the host wait. Do not write to it."""
-    with torch.inference_mode(False):
-        return torch.tensor(values, dtype=dtype, device="cpu").to(device, non_blocking=device.type == "cuda")
+def _fullness(grads: Sequence[Tensor], like: Tensor) -> Tensor:
+    """Return the largest share of its dtype's range that a gradient takes. The norm can't tell if unscaling fits."""
+    values = ((grad.dtype, layout.real_view(layout.summed_values(grad, like.dtype))) for grad in grads)
+    filled = [(torch.finfo(dtype).max, value) for dtype, value in values if value.numel()]
+    if not filled:
+        return torch.zeros_like(like)
+    limits, tensors = zip(*filled, strict=True)
+    peaks = [reference.moved(peak, like.device, like.dtype) for peak in torch._foreach_norm(tensors, math.inf)]
+    return (torch.stack(peaks) / constant(limits, like.device, like.dtype)).amax()
 
 
 class Measurement:
@@ -76,26 +80,14 @@ class Measurement:
         slots, spoiled = buffers.spoiled()
         self.evidence = Evidence(self._live, self._rows, slots, spoiled)
         self.bad_buffers = None if spoiled is None else reference.moved(spoiled.any(), device, wide)
-        self.too_large = None
-        if may_grow and scale is not None and grads:
-            self.too_large = self._exceed_their_dtype(grads, scale)
+        self._fullness = _fullness(grads, self.loss) if may_grow else None
         self._all_rows: Tensor | None = None
         if team is not None:
             self._agree(team, per_parameter)
-        if produced.divided_by is not None:
-            correction = ratio(self.count, produced.divided_by)
-            correction = torch.where(self.count == 0, 1.0, correction)  # type: ignore[arg-type]
+        if produced.relative:
+            assert isinstance(self.count, Tensor)
+            correction = self.count.masked_fill(self.count == 0, 1)
             self.loss, self.divisor = self.loss / correction, correction if scale is None else correction * scale
-
-    def _exceed_their_dtype(self, grads: Sequence[Tensor], scale: Tensor) -> Tensor:
-        """Whether unscaling would overflow, which the norm cannot tell."""
-        values = [layout.real_view(layout.summed_values(grad, scale.dtype)) for grad in grads]
-        limits = [torch.finfo(grad.dtype).max for grad, value in zip(grads, values, strict=True) if value.numel()]
-        if not limits:
-            return torch.zeros_like(scale)
-        peaks = torch._foreach_norm([value for value in values if value.numel()], math.inf)
-        largest = torch.stack([reference.moved(peak, scale.device, scale.dtype) for peak in peaks]) / scale
-        return (largest > constant(tuple(limits), scale.device, scale.dtype)).any().to(scale.dtype)
 
     def _spread(self, rows: Tensor) -> Tensor:
         """Add rows of zeros for the parameters without a gradient."""
@@ -113,17 +105,21 @@ class Measurement:
         if team.ties and self._live:
             untied = rows / constant(tuple(team.ties.get(id(param), 1) for param in self._live), device, wide)[:, None]
         zero = torch.zeros_like(self.loss)
-        flags = [zero if flag is None else flag for flag in (self.bad_buffers, self.too_large)]
-        pieces = [untied.sum(0), torch.stack([self.loss / size, (zero + self.count) / size, *flags])]
+        scalars = [self.loss / size, (zero + self.count) / size, zero if self.bad_buffers is None else self.bad_buffers]
+        pieces = [untied.sum(0), torch.stack(scalars)]
+        if self._fullness is not None:  # A slot per rank turns the sum into a maximum.
+            pieces.append(torch.nn.functional.pad(self._fullness[None], (team.ranks.rank, size - team.ranks.rank - 1)))
         if per_parameter := per_parameter and size > team.stages:
             width = max(team.width, len(self._params))
             before, after = team.stage * width, (team.stages - team.stage) * width - len(self._params)
             pieces.append(torch.nn.functional.pad(self._spread(rows), (0, 0, before, after)).flatten())
-        agreed = team.ranks.sum_(torch.cat(pieces))
-        self.sums = agreed[None, :3]
-        self.loss, self.count, self.bad_buffers, self.too_large = agreed[3:7].unbind()
+        sums, agreed, *others = team.ranks.sum_(torch.cat(pieces)).split([len(piece) for piece in pieces])
+        self.sums = sums[None]
+        self.loss, self.count, self.bad_buffers = agreed.unbind()
+        if self._fullness is not None:
+            self._fullness = others[0].amax()
         if per_parameter:
-            self._all_rows = agreed[7:].view(-1, 3)[before : before + len(self._params)]
+            self._all_rows = others[-1].view(-1, 3)[before : before + len(self._params)]
 
     def rows(self) -> Tensor:
         """Return the square sums of each parameter's whole gradient."""
@@ -131,9 +127,10 @@ class Measurement:
 
     def verdict(self, max_norm: float) -> Tensor:
         faults = self.loss - self.loss  # NaN, unless the loss is finite.
-        for flag in (self.bad_buffers, self.too_large):
-            if flag is not None:
-                faults = faults + flag
+        if self.bad_buffers is not None:
+            faults = faults + self.bad_buffers
+        if self._fullness is not None and self.divisor is not None:
+            faults = faults + (self._fullness > self.divisor)
         return self.grads.assess(self.sums, max_norm, self.divisor, faults)
 
     def overflowed(self) -> Tensor:

@@ -22,7 +22,8 @@ class Replicas:
         self._model = model
         self._ddp = [module for module in model.modules() if isinstance(module, DistributedDataParallel)]
         self.fsdp = fsdp_modules(model)
-        meshes = {param.device_mesh for param in model.parameters() if private.is_dtensor(param)}  # type: ignore[attr-defined]
+        params: Iterator[Any] = filter(private.is_dtensor, model.parameters())
+        meshes = list(dict.fromkeys(param.device_mesh for param in params))
         self.sharded = bool(meshes)
         if any(type(module).__name__ == "FullyShardedDataParallel" for module in model.modules()):
             raise ValueError("The first FSDP is not supported. Shard with torch.distributed.fsdp.fully_shard instead.")
@@ -33,7 +34,10 @@ class Replicas:
         self.ranks = self._ddp_ranks
         if meshes:
             members = {rank for mesh in meshes for rank in mesh.mesh.flatten().tolist()}
-            self.ranks = Ranks.among(range(world_size()) if self._ddp else members)
+            lines = [mesh for mesh in meshes if mesh.ndim == 1 and mesh.size() == len(members) and not self._ddp]
+            self.ranks = (
+                Ranks(lines[0].get_group()) if lines else Ranks.among(range(world_size()) if self._ddp else members)
+            )
 
     def begin(self, params: Sequence[Tensor]) -> None:
         """DDP reduces the parameters that were trainable when it wrapped the model. If that changed, we reduce."""

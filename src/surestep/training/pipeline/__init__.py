@@ -1,0 +1,1 @@
+"""The guarded step over `torch.distributed.pipelining`."""

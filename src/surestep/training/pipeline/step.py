@@ -1,0 +1,252 @@
+"""The guarded step for a model that is cut into stages over several ranks."""
+
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from surestep._torch_private import all_modules, fsdp_reset, is_dtensor
+from surestep.kernels import reference, wide_dtype
+from surestep.runtime.random_state import RandomState
+from surestep.training.accumulation import WideGradients, needs_wide_sums
+from surestep.training.arguments import whole_number
+from surestep.training.batches import Batch, map_tensors, rows_of, split, tensors_in
+from surestep.training.buffers import BufferSnapshot
+from surestep.training.guarded_step import GuardedStep, autocast
+from surestep.training.log import LogTarget
+from surestep.training.losses import Weight, contribution, ratio, read_loss
+from surestep.training.measurement import Produced, Team
+from surestep.training.pipeline import wire
+from surestep.training.pipeline.planner import Parts, Planner
+from surestep.training.pipeline.topology import Ties, Topology, name_stages_apart
+from surestep.training.replicas import fsdp_modules
+from surestep.training.report import StepReport
+from surestep.training.scales import LossScale
+from surestep.training.tracer import Tracer
+from surestep.training.wrappers import unwrapped
+
+if TYPE_CHECKING:
+    from surestep.training.pipeline.engine import Engine
+
+_SCHEDULES = ("gpipe", "1f1b", "interleaved", "zero-bubble")
+_ENGINES_KEPT = 4
+
+
+class PipelineStep(GuardedStep):
+    """`TrainStep` over `torch.distributed.pipelining`: one global norm, one verdict and one report on all ranks.
+
+    Args:
+        stages: This rank's module, or its list of modules: rank r of n holds stages r, r + n, and so on. A stage
+            returns a tensor or a tuple of them, and may be wrapped by DDP or FSDP2.
+        optimizer: An optimizer of this rank's parameters.
+        loss_fn: `loss_fn(output, target)` returns the mean over the rows, or `(sum, count)`. With None, the last
+            stage's output is the loss.
+        schedule: "gpipe" or "1f1b" for one stage per rank; "interleaved" or "zero-bubble" for any number.
+        mesh: A `DeviceMesh` with a dimension named "pp"; the others hold replicas. Default: one pipeline of all ranks.
+        tied: Groups of parameter names that are one weight across stages. `split_sequential`'s stages need none.
+
+    The other options are `TrainStep`'s.
+    """
+
+    def __init__(
+        self,
+        stages: nn.Module | Sequence[nn.Module],
+        optimizer: torch.optim.Optimizer,
+        loss_fn: Callable[[Any, Any], Any] | None,
+        *,
+        schedule: str = "1f1b",
+        mesh: Any = None,
+        tied: Iterable[Sequence[str]] = (),
+        precision: str = "fp32",
+        max_grad_norm: float | None = 1.0,
+        loss_scale: LossScale | float | Tensor | None = None,
+        micro_batches: int = 1,
+        scheduler: Any = None,
+        spike_threshold: float | str | None = None,
+        max_skips: int | None = 10,
+        local_norm: bool | str = False,
+        log: LogTarget | None = None,
+    ) -> None:
+        modules: list[Any] = list(stages) if isinstance(stages, list | tuple | nn.ModuleList) else [stages]
+        if not modules or not all(isinstance(module, nn.Module) for module in modules):
+            raise TypeError(f"stages must be this rank's module, or a list of its modules, not {stages!r}.")
+        if schedule not in _SCHEDULES:
+            raise ValueError(f"schedule must be one of {', '.join(map(repr, _SCHEDULES))}, not {schedule!r}.")
+        self._loss_fn, self._schedule = loss_fn, schedule
+        self._micro_batches = whole_number("micro_batches", micro_batches)
+        self._topology = topology = Topology(mesh)
+        everyone, pipeline = topology.everyone, topology.pipeline
+        team = Team(everyone, pipeline.size, pipeline.rank)
+
+        def set_up_locally() -> None:
+            GuardedStep.__init__(
+                self,
+                modules,
+                optimizer,
+                team,
+                precision=precision,
+                max_grad_norm=max_grad_norm,
+                loss_scale=loss_scale,
+                scheduler=scheduler,
+                spike_threshold=spike_threshold,
+                max_skips=max_skips,
+                local_norm=local_norm,
+                log=log,
+            )
+            self._check_stages()
+
+        everyone.together(set_up_locally)
+        counts, widths = zip(*everyone.gather((len(modules), len(self._parameters()))), strict=True)
+        if len(set(counts)) > 1:
+            raise ValueError(f"Every rank must hold equally many stages, but they hold {list(counts)}.")
+        self._last = len(modules) * pipeline.size - 1
+        self._stages = {pipeline.rank + i * pipeline.size: _without_ddp(module) for i, module in enumerate(modules)}
+        self._fsdp = [sharded for module in modules for sharded in fsdp_modules(module)]
+        name_stages_apart(self._names, modules, list(self._stages), pipeline)
+        self._ties = Ties(modules, self._names, tied, pipeline)
+        self._team = team._replace(width=max(widths), ties=self._ties.holders)
+        for ranks in topology.copies:
+            ranks.copy_from_first_(param for param in self._parameters() if not is_dtensor(param))
+        self._ties.equalise_()
+        self._planner = Planner(topology, self._last + 1)
+        self._engines: dict[Any, Engine] = {}
+
+    def _check_stages(self) -> None:
+        if self._by_closure:
+            raise ValueError(
+                f"{type(self._optimizer).__name__} needs all parameters on each rank. Use TrainStep with DDP."
+            )
+        if len(self._modules) > 1 and self._schedule in ("gpipe", "1f1b"):
+            raise ValueError(
+                f'schedule={self._schedule!r} runs one stage per rank. Use "interleaved" or "zero-bubble".'
+            )
+        self._topology.check_sharding(self._parameters())
+        for module in all_modules(self._modules):
+            if isinstance(module, DistributedDataParallel) and module.process_group.size() != self._topology.replicas:
+                raise ValueError(
+                    'DDP spans other ranks than this stage\'s replicas. Pass a mesh, and wrap over its "dp".'
+                )
+
+    def __call__(self, *inputs: Any, target: Any = None) -> StepReport:
+        """Take one step. The first stage's rank needs `inputs`, the last one's `target`, and every rank may pass both.
+
+        With replicas, each pipeline trains on the batch that its own ranks pass.
+        """
+        batch = Batch(inputs, {"target": target})
+        return self._run(split(batch, self._micro_batches if any(t.dim() for t in tensors_in(batch)) else 1))
+
+    def accumulate(self, batches: Iterable[Sequence[Any]]) -> StepReport:
+        """Take one step on micro-batches of any shapes, each a tuple `(*inputs, target)`."""
+        items = list(batches)
+        if not items or not all(isinstance(item, tuple | list) and item for item in items):
+            raise ValueError("accumulate takes a list of micro-batches, each a tuple (*inputs, target).")
+        return self._run([(Batch(tuple(item[:-1]), {"target": item[-1]}), rows_of(item)) for item in items])
+
+    def _arguments(self, index: int, received: tuple[Tensor, ...], batch: Batch) -> tuple[Any, ...]:
+        if index == 0:
+            return batch.args
+        # The layers of a Sequential hand a tuple on as one value.
+        return (
+            (received,) if len(received) > 1 and isinstance(unwrapped(self._stages[index]), nn.Sequential) else received
+        )
+
+    def _forward(self, index: int, received: tuple[Tensor, ...], batch: Batch) -> Any:
+        arguments = map_tensors(lambda tensor: tensor.to(self._device()), self._arguments(index, received, batch))
+        output = self._stages[index](*arguments)
+        if index == self._last:
+            target = map_tensors(lambda tensor: tensor.to(self._device()), batch.kwargs["target"])
+            return output if self._loss_fn is None else self._loss_fn(output, target)
+        tensors = tuple(output) if isinstance(output, tuple | list) else (output,)
+        if not tensors or not all(isinstance(tensor, Tensor) and not is_dtensor(tensor) for tensor in tensors):
+            raise TypeError(
+                f"Stage {index} must return a plain tensor or a tuple of them, not {type(output).__name__}."
+            )
+        return tensors
+
+    def _probe(
+        self, parts: Parts, precision: torch.dtype | None, index: int, part: int, specs: wire.Specs
+    ) -> wire.Specs:
+        device = self._device()
+        buffers, random = BufferSnapshot(all_modules(self._modules)), RandomState.capture(device)
+        try:
+            with autocast(device, precision):
+                received = tuple(blank.clone() for blank in wire.blanks(specs, device))
+                batch = map_tensors(Tensor.clone, parts[part if part < len(parts) else 0][0])
+                return wire.specs_of(self._forward(index, received, batch))
+        finally:
+            for module in self._fsdp:
+                fsdp_reset(module)
+            buffers.restore()
+            random.restore(device)
+
+    def _engine(self, wires: tuple[wire.Specs, ...], micro_batches: int) -> "Engine":
+        from surestep.training.pipeline.engine import Engine
+
+        # Every rank of a pipeline keeps the same engines, since they are built together.
+        found = self._engines.pop((wires, micro_batches), None)
+        if found is None:
+            found = Engine(self._stages, wires, micro_batches, self._schedule, self._topology.pipeline, self._device())
+        self._engines[wires, micro_batches] = found
+        if len(self._engines) > _ENGINES_KEPT:
+            del self._engines[next(iter(self._engines))]
+        return found
+
+    def _produce(
+        self,
+        work: Parts,
+        params: Sequence[Tensor],
+        scale: Tensor | None,
+        precision: torch.dtype | None,
+        tracer: Tracer | None = None,
+    ) -> Produced:
+        device = self._device()
+        plan, mean_targets = self._planner.plan(work, precision, functools.partial(self._probe, work, precision))
+        wires = tuple(map(wire.wire_for, plan.boundaries))
+        wide = WideGradients(params) if len(plan.rows) > 1 and not self._fsdp and needs_wide_sums(params) else None
+        loss_share = torch.zeros((), dtype=wide_dtype(device), device=device)
+        count_share: Weight = 0.0
+
+        def forward(index: int, part: int, arrived: Sequence[Tensor]) -> Any:
+            nonlocal loss_share, count_share
+            if tracer is not None:
+                tracer.begin_micro_batch(part)
+            received = wire.unpack(arrived, plan.boundaries[index - 1][part]) if index else ()
+            with autocast(device, precision):
+                result = self._forward(index, received, work[part if part < len(work) else 0][0])
+            if index < self._last:
+                if wire.specs_of(result) != plan.boundaries[index][part]:
+                    raise ValueError(f"The shapes that stage {index} returns must depend on its inputs' shapes alone.")
+                return wire.pack(result, wires[index])
+            # Earlier stages can't be told the count in time. The verdict corrects this estimate, which they share.
+            loss, rows = read_loss(result, device), float(plan.rows[part])
+            estimate = plan.mean_rows if loss.count is None else mean_targets or plan.mean_rows
+            count = loss.count if rows and loss.count is not None else rows
+            loss_share = loss_share + contribution(loss, count, estimate, device)
+            count_share = count_share + ratio(count, estimate)
+            seed = ratio(ratio(count, count) if loss.is_sum else count, estimate) * (1.0 if scale is None else scale)
+            return loss.value * (reference.moved(seed, device, loss.value.dtype) if isinstance(seed, Tensor) else seed)
+
+        self._engine(wires, len(plan.rows)).run(forward, lambda: wide and wide.absorb(1.0))
+        if wide is not None:
+            wide.release()
+        self._topology.average_(params)
+        self._ties.sum_gradients_()
+        # The verdict takes the mean over all ranks, of which only the last stage's have a loss.
+        stages = self._topology.pipeline.size
+        return Produced(loss_share * stages, count_share * stages, relative=True)
+
+    def _recover(self) -> None:
+        self._engines.clear()
+        for module in self._fsdp:
+            fsdp_reset(module)
+
+
+def _without_ddp(module: nn.Module) -> nn.Module:
+    if isinstance(module, DistributedDataParallel):
+        return module.module
+    return (
+        unwrapped(module) if any(isinstance(inner, DistributedDataParallel) for inner in module.modules()) else module
+    )

@@ -1,0 +1,53 @@
+"""Lets micro-batches of differing shapes cross a stage boundary.
+
+torch fixes one shape per boundary. Tensors therefore cross it flat, padded to the largest micro-batch, and each stage
+sees only its true shape: no row is invented, and batch statistics stay exact.
+"""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+# The shape and dtype of each tensor that crosses a boundary.
+Specs = tuple[tuple[tuple[int, ...], torch.dtype], ...]
+
+
+def specs_of(tensors: Sequence[Tensor]) -> Specs:
+    return tuple((tuple(tensor.shape), tensor.dtype) for tensor in tensors)
+
+
+def wire_for(micro_batches: Sequence[Specs]) -> Specs:
+    """Return flat specs that can carry any of these."""
+    if len({tuple(dtype for _, dtype in specs) for specs in micro_batches}) > 1:
+        raise ValueError("A stage must return as many tensors, of the same dtypes, for every micro-batch.")
+    slots = zip(*micro_batches, strict=True)
+    return tuple(((max(1, *(math.prod(shape) for shape, _ in slot)),), slot[0][1]) for slot in slots)
+
+
+def _carries_gradient(dtype: torch.dtype) -> bool:
+    return dtype.is_floating_point or dtype.is_complex
+
+
+def blanks(specs: Specs, device: torch.device | str) -> tuple[Tensor, ...]:
+    return tuple(
+        torch.zeros(s, dtype=dtype, device=device, requires_grad=_carries_gradient(dtype)) for s, dtype in specs
+    )
+
+
+def pack(tensors: Sequence[Tensor], wire: Specs) -> tuple[Tensor, ...]:
+    packed = []
+    for tensor, ((size,), dtype) in zip(tensors, wire, strict=True):
+        flat = tensor.contiguous().view(-1)
+        flat = flat if len(flat) == size else torch.cat([flat, flat.new_zeros(size - len(flat))])
+        # A frozen stage must still take part in backward.
+        packed.append(flat if flat.requires_grad or not _carries_gradient(dtype) else flat.detach().requires_grad_())
+    return tuple(packed)
+
+
+def unpack(packed: Sequence[Tensor], specs: Specs) -> tuple[Tensor, ...]:
+    # The copy lets a stage begin with an in-place operation.
+    return tuple(
+        flat.narrow(0, 0, math.prod(shape)).view(shape).clone() for flat, (shape, _) in zip(packed, specs, strict=True)
+    )

@@ -1,0 +1,198 @@
+import math
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from surestep import LBFGS, DivergenceError, DynamicScale, PipelineStep, TrainStep, split_sequential
+from surestep.compat import MFPipelineWithLossScaleCell
+from tests.ranks import common
+from tests.ranks.common import adan, language_model, mesh, on_model, text, timing, token_loss, wrapped
+from tests.ranks.replicas import own_rows
+from tests.support.steps import batches, network
+
+
+def own_stages(model, schedule="1f1b", line=None):
+    line = line or mesh()
+    count = line.size() if schedule in ("gpipe", "1f1b") else max(4, line.size())
+    return split_sequential(model, count)[line.get_local_rank() :: line.size()]
+
+
+def pair(schedule="1f1b", loss=token_loss, how=None, tied=False, make=language_model, **options):
+    """Return a pipeline and a single-process step of the same model, each with its modules."""
+    grid = mesh("pp", "dp") if how else None
+    stages = own_stages(make(tied), schedule, grid and grid["pp"])
+    stages, reference = [wrapped(stage, how, grid and grid["dp"]) for stage in stages], make(tied)
+
+    def settings(modules):
+        optimizer = adan(modules)
+        scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 2, 0.5)
+        shared = {
+            "max_grad_norm": 0.3,
+            "local_norm": True,
+            "micro_batches": 4,
+            "loss_scale": DynamicScale(256, window=2),
+        }
+        return {"optimizer": optimizer, "scheduler": scheduler, **shared, **options}
+
+    step = PipelineStep(stages, loss_fn=loss, schedule=schedule, mesh=grid, **settings(stages))
+    return step, stages, TrainStep(reference, loss_fn=on_model(loss), **settings([reference])), reference
+
+
+def matches_one_process(schedule, loss, how, tied, late):
+    step, stages, single, reference = pair(schedule, getattr(common, loss), how, tied)
+    index = {id(p): i for i, p in enumerate(reference.parameters())}
+    by_name = {name: index[id(p)] for name, p in reference.named_parameters(remove_duplicate=False)}
+    own = list(
+        dict.fromkeys(
+            by_name[name] for stage in stages for name, _ in getattr(stage, "module", stage).named_parameters()
+        )
+    )
+    with timing(late):
+        for seed, (rows, length) in enumerate([(8, 4), (16, 4), (10, 6), (3, 2), (8, 4), (5, 1), (1, 3)]):
+            x, y = batch = text(rows, length, seed)
+            x, y = own_rows(batch, mesh("pp", "dp")["dp"]) if how else batch
+            report, expected = step(x, target=y), single(*batch)
+            common.assert_same_report(report, expected)
+            torch.testing.assert_close(report.local_norms, expected.local_norms[own], rtol=1e-4, atol=1e-7)
+    common.assert_same_weights(stages, reference)
+
+
+def only_the_ends_need_the_batch():
+    step, stages, single, reference = pair()
+    first, last = dist.get_rank() == 0, dist.get_rank() == dist.get_world_size() - 1
+    for rows in (8, 10, 8):
+        x, y = text(rows)
+        common.assert_same_report(step(*[x] * first, target=y if last else None), single(x, y))
+    parts = [text(2, 3), text(5, 1)]
+    common.assert_same_report(step.accumulate(parts), single.accumulate(parts))
+    common.assert_same_weights(stages, reference)
+
+
+def the_verdict_is_one_collective():
+    step, *_ = pair(tied=True)
+    x, y = text(8)
+    step(x, target=y)
+    with common.collectives() as seen:
+        step(x, target=y)
+    assert seen == {"c10d::allreduce_": 1}
+
+
+def all_stages_skip_together(late):
+    step, stages, single, reference = pair(loss_scale=None, max_skips=1)
+    scaled, scaled_stages, *_ = pair(precision="fp16")
+    x, y = text(8)
+    poison = [math.inf if dist.get_rank() == 0 else 1]
+    for stage in (stages[0], scaled_stages[0]):
+        next(stage.parameters()).register_hook(lambda grad: grad * poison[0])
+    with timing(late):
+        assert [(report.overflow, report.loss_scale) for report in [scaled(x, target=y) for _ in range(2)]] == [
+            (True, 256),
+            (True, 128),
+        ]
+        step(x, target=y)
+        with pytest.raises(DivergenceError, match=r"Involved: 0\.weight") as caught:
+            step(x, target=y)
+            step.check()
+        assert (caught.value.explanation.rank, caught.value.explanation.phase) == (0, "backward")
+        poison[0] = 1
+        empty = step(x, target=torch.full_like(y, -100))
+        assert (empty.skipped, empty.overflow) == (True, False)
+        expected = single(x, y)
+        common.assert_same_report(step(x, target=y), expected)
+        assert scaled(x, target=y).grad_norm.item() == pytest.approx(expected.grad_norm.item(), rel=1e-2)
+    common.assert_same_weights(stages, reference)
+
+
+def batch_norm_sees_true_rows_and_no_poison():
+    step, stages, single, reference = pair(loss=nn.functional.mse_loss, make=lambda _: network(), loss_scale=None)
+    for index, (x, y) in enumerate(batches(3, rows=10)):
+        x = x * math.nan if index == 1 else x
+        common.assert_same_report(step(x, target=y), single(x, y))
+    common.assert_same_weights(stages, reference)
+    found = step.explain()
+    assert (found.module, found.bad_input, found.micro_batch) == ("0", True, 0)
+
+
+class Embed(nn.Embedding):
+    def forward(self, tokens):
+        return super().forward(tokens).transpose(0, 1), tokens > 1
+
+
+class Head(nn.Linear):
+    def forward(self, hidden, mask):
+        return super().forward(hidden.relu_().transpose(0, 1)) * mask[..., None]
+
+
+def tuples_frozen_stages_and_stated_ties(schedule):
+    def both():
+        torch.manual_seed(0)
+        return Embed(7, 5), Head(5, 7)
+
+    stage, reference = both()[dist.get_rank()], nn.ModuleList(both())
+    reference[1].weight = reference[0].weight
+    with pytest.raises(ValueError, match="no stage has"):
+        PipelineStep(stage, adan([stage]), token_loss, tied=[("weight", "wieght")])
+    step = PipelineStep(
+        stage, adan([stage]), token_loss, schedule=schedule, micro_batches=2, tied=[("stage0.weight", "stage1.weight")]
+    )
+    single = TrainStep(reference, adan(reference), lambda m, x, y: token_loss(m[1](*m[0](x)), y))
+    for trainable in (True, False, True):
+        stage.weight.requires_grad_(trainable), reference[0].weight.requires_grad_(trainable)
+        x, y = text(5)
+        common.assert_same_report(step(x, target=y), single(x, y))
+    common.assert_same_weights([stage], reference[dist.get_rank()])
+
+
+def sixteen_bit_weights_lose_nothing():
+    stage = nn.Linear(1, 1, bias=False, dtype=torch.bfloat16)
+    nn.init.ones_(stage.weight)
+    step = PipelineStep(
+        stage, torch.optim.SGD(stage.parameters(), lr=0), lambda y, _: y.mean(), micro_batches=512, max_grad_norm=None
+    )
+    step(torch.ones(512, 1, dtype=torch.bfloat16))
+    assert stage.weight.grad == 1
+
+
+def mistakes_are_raised_on_all_ranks():
+    stage, rank = nn.Linear(2, 2), dist.get_rank()
+    for message, stages, make, options in [
+        ("schedule", stage, adan, {"schedule": "fast"}),
+        ("one stage per rank", [stage] * (1 + rank), adan, {}),
+        ("equally many", [stage] * (1 + rank), adan, {"schedule": "interleaved"}),
+        ("DDP", stage, lambda modules: LBFGS(modules[0].parameters()), {}),
+        ('named "pp"', stage, adan, {"mesh": mesh("dp", "tp")}),
+        ("DDP spans", wrapped(stage, "ddp"), adan, {}),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            PipelineStep(stages, make([stage]), None, **options)
+    step = PipelineStep(stage, adan([stage]), lambda output, _: output.mean())
+    with pytest.raises(RuntimeError, match="shapes"):
+        step(torch.ones(1, 3))
+    assert not step(torch.ones(1, 2)).skipped
+
+
+class LastStage(nn.Module):
+    def __init__(self, layers):
+        super().__init__()
+        self.layers = layers
+
+    def forward(self, hidden, labels):
+        return common.row_loss(self.layers(hidden), labels)
+
+
+def mindformers_adapter():
+    for clip, local in ((True, False), (False, True)):
+        (stage,), reference = own_stages(language_model()), language_model()
+        cell = MFPipelineWithLossScaleCell(
+            LastStage(stage) if dist.get_rank() else stage, adan([stage]), clip, 0.3, torch.tensor([8.0]), 2, local
+        )
+        expected = TrainStep(
+            reference, adan([reference]), on_model(common.row_loss), max_grad_norm=0.3 if clip else None
+        )(*text(5))
+        loss, overflow, scale, lr, norm, *rest = cell(*text(5))
+        assert (loss.item(), overflow, scale, lr) == (pytest.approx(expected.loss.item()), False, 8, 0.05)
+        assert norm.item() == pytest.approx(expected.grad_norm.item()) if clip else norm is None
+        assert [len(part) for part in rest] == [len(list(stage.parameters()))] * 2 * local
+        common.assert_same_weights([stage], reference)

@@ -1,0 +1,161 @@
+import math
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import Replicate, Shard
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, SequenceParallel, parallelize_module
+from torch.nn.parallel import DistributedDataParallel
+
+from surestep import LBFGS, DivergenceError, DynamicScale, SSBroyden, TrainStep
+from tests.ranks import common
+from tests.ranks.common import adan, language_model, mesh, on_model, text, timing, token_loss, whole, wrapped
+from tests.support.steps import batches, column, mse, network
+from tests.support.tensors import assert_identical
+
+OPTIONS = {"max_grad_norm": 0.3, "local_norm": True}
+
+
+def own_rows(batch, line=None):
+    """Uneven shares: rank 0 has one row, or none if there are few."""
+    line = line or mesh()
+    edges = [0, *range(int(len(batch[0]) > 4), len(batch[0]), 2)][: line.size()]
+    edges += [len(batch[0])] * (line.size() + 1 - len(edges))
+    return [tensor[edges[line.get_local_rank()] : edges[line.get_local_rank() + 1]] for tensor in batch]
+
+
+def compare(model, loss, line=None, micro_batches=3, rows=(9, 12, 4, 10, 9)):
+    reference = language_model()
+    single = TrainStep(reference, adan([reference]), on_model(loss), loss_scale=DynamicScale(window=2), **OPTIONS)
+    step = TrainStep(
+        model, adan([model]), on_model(loss), loss_scale=DynamicScale(window=2), micro_batches=micro_batches, **OPTIONS
+    )
+    for seed, count in enumerate(rows):
+        batch = text(count, seed=seed)
+        report, expected = step(*own_rows(batch, line)), single(*batch)
+        common.assert_same_report(report, expected)
+        torch.testing.assert_close(
+            (report.local_norms, report.sizes), (expected.local_norms, expected.sizes), rtol=1e-4, atol=1e-7
+        )
+    common.assert_same_weights([model], reference)
+
+
+def matches_one_process(how, loss, late):
+    with timing(late):
+        compare(wrapped(language_model(), how), getattr(common, loss))
+
+
+def tensor_parallel(with_fsdp):
+    grid, model = mesh("tp", "dp"), language_model()
+    plan = {
+        "1": ColwiseParallel(use_local_output=False),
+        "3": RowwiseParallel(output_layouts=Shard(1)),
+        "4": SequenceParallel(),
+        "5": ColwiseParallel(input_layouts=Shard(1), output_layouts=Replicate(), use_local_output=False),
+    }
+    parallelize_module(model, grid["tp"], plan)
+    if with_fsdp:
+        fully_shard(model, mesh=grid["dp"])
+    model.register_forward_hook(lambda _, __, output: output.to_local())
+    compare(model, token_loss, grid["dp"], rows=(9, 12, 10))
+
+
+def gradients_are_reduced_once(how):
+    counts = []
+    for parts in (1, 3):
+        model = wrapped(language_model(), how)
+        step = TrainStep(model, adan([model]), on_model(token_loss), micro_batches=parts)
+        step(*text(6)), step(*text(6))
+        with common.collectives() as seen:
+            step(*text(6))
+        counts.append({name: count for name, count in seen.items() if "gather" not in name})
+    assert counts[0] == counts[1] != {}
+
+
+def sixteen_bit_weights_under_ddp():
+    model = nn.Linear(1, 1, bias=False, dtype=torch.bfloat16)
+    step = TrainStep(
+        wrapped(model, "ddp"),
+        torch.optim.SGD(model.parameters(), lr=0),
+        lambda m, x: m(x).mean(),
+        micro_batches=300,
+        max_grad_norm=None,
+    )
+    step(torch.ones(300, 1, dtype=torch.bfloat16))
+    assert model.weight.grad.item() == pytest.approx(1, abs=2**-7)
+
+
+def ranks_may_accumulate_different_counts(how):
+    model, reference, batch = wrapped(language_model(), how), language_model(), text(9)
+    report = TrainStep(model, adan([model]), on_model(token_loss)).accumulate(
+        zip(*(t.split(1) for t in own_rows(batch)), strict=True)
+    )
+    common.assert_same_report(report, TrainStep(reference, adan([reference]), on_model(token_loss))(*batch))
+    common.assert_same_weights([model], reference)
+
+
+def one_bad_rank_stops_all(how, late):
+    models = [wrapped(network(), how) for _ in range(2)]
+    path = Path(f"log-{how}-{late}.jsonl")
+    clean, step = (
+        TrainStep(m, adan([m]), mse, max_skips=1, micro_batches=2, log=log)
+        for m, log in zip(models, (None, path), strict=True)
+    )
+    (x, y), bad = batches(1)[0], math.nan if dist.get_rank() == 1 else 1
+    x = x + dist.get_rank()
+    with timing(late):
+        clean(x, y), step(x, y)
+        assert step(x, y * bad).overflow
+        with pytest.raises(DivergenceError, match="on rank 1") as caught:
+            step(x * bad, y)
+            step.check()
+        assert (caught.value.step, caught.value.explanation.bad_input, step.steps) == (2, True, 3)
+        with pytest.raises(ZeroDivisionError), models[1].register_forward_hook(lambda *_: 1 / 0):
+            step(x, y)
+        clean(x, y), step(x, y), step.check()
+    assert_identical(*([whole(t) for t in model.state_dict().values()] for model in models))
+    dist.barrier()
+    assert len(path.read_text().splitlines()) == 4
+
+
+def freezing_and_unfreezing(find_unused):
+    models = language_model(), language_model()
+    for model in models:
+        model[1].requires_grad_(False)
+    single = TrainStep(models[0], adan(models[:1]), on_model(token_loss))
+    ddp = DistributedDataParallel(models[1], find_unused_parameters=find_unused)
+    step = TrainStep(ddp, adan(models[1:]), on_model(token_loss), micro_batches=2)
+    for seed, frozen in enumerate([[1], [], [1], [1], [1, 3], [3], [1]]):
+        for model in models:
+            for index, layer in enumerate(model):
+                layer.requires_grad_(index not in frozen)
+        common.assert_same_report(step(*own_rows(text(9, seed=seed))), single(*text(9, seed=seed)))
+    common.assert_same_weights([ddp], models[0])
+
+
+def quasi_newton_under_ddp():
+    size, target = dist.get_world_size(), column(4.0 * dist.get_rank())
+    for kind in (LBFGS, SSBroyden):
+        for by_hand in (False, True):
+            model = wrapped(nn.Linear(1, 1, bias=False), "ddp")
+            optimizer = kind(model.parameters())
+
+            def closure(model=model, optimizer=optimizer):
+                optimizer.zero_grad()
+                (loss := mse(model, column(1), target)).backward()
+                return loss
+
+            optimizer.step(closure) if by_hand else TrainStep(model, optimizer, mse, loss_scale=8)(column(1), target)
+            assert common.gathered(model.module.weight.item()) == [pytest.approx(2 * (size - 1), rel=1e-3)] * size
+            assert len(set(common.gathered(model.module.weight.item()))) == 1
+    alone = nn.Linear(1, 1, bias=False)
+    TrainStep(alone, LBFGS(alone.parameters()), mse)(column(1), target)
+    assert alone.weight.item() == pytest.approx(target.item(), abs=1e-4)
+    sharded = wrapped(nn.Linear(2, 2), "fsdp")
+    with pytest.raises(ValueError, match="DDP"):
+        LBFGS(sharded.parameters())
+    with pytest.raises(ValueError, match="DDP"):
+        TrainStep(sharded, torch.optim.LBFGS(sharded.parameters()))

@@ -1,0 +1,134 @@
+"""Each scenario runs on real ranks, and asserts there."""
+
+import subprocess
+import sys
+
+import pytest
+
+from tests.ranks import checkpoints
+from tests.support.launch import ROOT, Launch, environment, start
+
+pytestmark = pytest.mark.xdist_group("ranks")
+
+
+def cases(module, function, *arguments):
+    return [(f"tests.ranks.{module}", function, tuple(each)) for each in arguments or [()]]
+
+
+WRAPPERS = [["ddp"], ["fsdp"]]
+ON_BOTH = [
+    *cases("norms", "huge_gradients_with_an_empty_shard"),
+    *cases("norms", "mixed_tensors_count_once"),
+    *cases("norms", "partial_gradients_are_added_before_squaring"),
+    *cases("norms", "every_rank_names_the_culprit"),
+    *cases("norms", "fused_adan_on_shards"),
+    *cases("replicas", "matches_one_process", ["ddp", "token_loss", False], ["fsdp", "token_loss", True]),
+    *cases("replicas", "quasi_newton_under_ddp"),
+    *cases("pipelines", "matches_one_process", ["1f1b", "token_loss", None, True, False]),
+    *cases("pipelines", "only_the_ends_need_the_batch"),
+    *cases("pipelines", "the_verdict_is_one_collective"),
+]
+SCENARIOS = {
+    2: [
+        *cases("checkpoints", "save_after_two_steps", *([how, f"from-{how}"] for how in ("ddp", "fsdp", "pipeline"))),
+        *ON_BOTH,
+        *cases("replicas", "matches_one_process", ["ddp", "row_loss", True], ["fsdp", "row_loss", False]),
+        *cases("replicas", "tensor_parallel", [False]),
+        *cases("replicas", "gradients_are_reduced_once", *WRAPPERS),
+        *cases("replicas", "sixteen_bit_weights_under_ddp"),
+        *cases("replicas", "ranks_may_accumulate_different_counts", *WRAPPERS),
+        *cases("replicas", "one_bad_rank_stops_all", *([how, late] for (how,) in WRAPPERS for late in (False, True))),
+        *cases("replicas", "freezing_and_unfreezing", [False], [True]),
+        *cases(
+            "pipelines",
+            "matches_one_process",
+            ["gpipe", "row_loss", None, False, True],
+            ["interleaved", "token_loss", None, True, True],
+            ["zero-bubble", "token_loss", None, True, False],
+        ),
+        *cases("pipelines", "all_stages_skip_together", [False], [True]),
+        *cases("pipelines", "batch_norm_sees_true_rows_and_no_poison"),
+        *cases("pipelines", "tuples_frozen_stages_and_stated_ties", ["1f1b"], ["zero-bubble"]),
+        *cases("pipelines", "sixteen_bit_weights_lose_nothing"),
+        *cases("pipelines", "mistakes_are_raised_on_all_ranks"),
+        *cases("pipelines", "mindformers_adapter"),
+        *cases("checkpoints", "resuming_is_bit_for_bit", *WRAPPERS, ["pipeline"]),
+        *cases("checkpoints", "a_folder_replaces_a_file"),
+        *cases("checkpoints", "faults_on_one_rank_are_raised_on_all"),
+    ],
+    4: [
+        *ON_BOTH,
+        *cases("replicas", "tensor_parallel", [True]),
+        *cases(
+            "pipelines",
+            "matches_one_process",
+            *(
+                [schedule, "token_loss", how, schedule in ("1f1b", "zero-bubble"), how == "fsdp"]
+                for schedule in ("gpipe", "1f1b", "interleaved", "zero-bubble")
+                for how in ("ddp", "fsdp")
+            ),
+            ["1f1b", "row_loss", "plain", False, False],
+        ),
+        *cases(
+            "checkpoints",
+            "resume_for_two_steps",
+            *([how, f"from-{saved}"] for how in ("ddp", "fsdp", "pipeline") for saved in ("fsdp", "pipeline")),
+        ),
+    ],
+}
+
+
+@pytest.fixture(scope="module")
+def launches(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("ranks")
+    launched = {size: Launch(size, scenarios, folder) for size, scenarios in SCENARIOS.items()}
+    launched[2].check(SCENARIOS[2][0])  # Others read its checkpoints.
+    return launched
+
+
+@pytest.mark.parametrize(
+    ("size", "scenario"),
+    [
+        pytest.param(size, s, id=f"{size}-{s[0].split('.')[-1]}.{s[1]}{list(s[2])}")
+        for size in SCENARIOS
+        for s in SCENARIOS[size]
+    ],
+)
+def test_scenario(launches, size, scenario):
+    launches[size].check(scenario)
+
+
+@pytest.mark.parametrize("how", ["ddp", "fsdp", "pipeline"])
+def test_a_checkpoint_of_two_ranks_resumes_on_one(launches, how):
+    checkpoints.resume_for_two_steps(None, launches[2].folder / f"from-{how}")
+
+
+def test_the_stored_sharded_version_1_resumes():
+    checkpoints.resume_for_two_steps(None, ROOT / "tests" / "samples" / "sharded_checkpoint_v1")
+
+
+@pytest.mark.parametrize(("how", "moment"), [("pipeline", "step"), ("fsdp", "save")])
+def test_a_killed_rank_ends_the_others_and_spares_the_checkpoint(tmp_path, how, moment):
+    codes, outputs = start(cases("checkpoints", "rank_1_is_killed", [how, moment]), 2, tmp_path)
+    assert (codes, "Connection" in outputs[0]) == ([1, -9], True), outputs
+    checkpoints.resume_for_two_steps(None, tmp_path / "killed")
+
+
+def torchrun(*arguments, cwd):
+    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
+    command += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1", *arguments]
+    run = subprocess.run(
+        command, env=environment(CUDA_VISIBLE_DEVICES=""), cwd=cwd, capture_output=True, text=True, timeout=300
+    )
+    assert run.returncode == 0, run.stdout + run.stderr
+    return run.stdout
+
+
+def test_accelerate_under_torchrun(tmp_path):
+    assert torchrun("-m", "tests.ranks.with_accelerate", cwd=tmp_path).count("matches") == 2
+
+
+def test_the_pipeline_example(tmp_path):
+    printed = torchrun(ROOT / "examples" / "pipeline_lm.py", "--steps=4", "--rows=4", cwd=tmp_path)
+    first, last = map(float, printed.split("Loss: ")[1].split()[0:3:2])
+    assert last < first

@@ -1,0 +1,80 @@
+"""Runs scenarios on real ranks over gloo on the loopback interface. A launch is slow, so it runs many."""
+
+import datetime
+import importlib
+import json
+import os
+import subprocess
+import sys
+import traceback
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+
+ROOT = Path(__file__).parents[2]
+
+
+def environment(**variables):
+    loopback = "lo0" if sys.platform == "darwin" else "lo"
+    path = os.pathsep.join(map(str, (ROOT / "src", ROOT)))
+    return os.environ | {"PYTHONPATH": path, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": loopback, **variables}
+
+
+def start(scenarios, size, folder):
+    """Run scenarios, each `(module, function, arguments)`. Return the ranks' exit codes and output."""
+    store, logs = folder / f"store-{os.urandom(4).hex()}", [folder / f"output-{rank}" for rank in range(size)]
+    processes = []
+    for rank, log in enumerate(logs):
+        with log.open("w") as output:
+            command = [sys.executable, "-m", __name__, json.dumps([rank, size, str(store), str(folder), scenarios])]
+            processes.append(subprocess.Popen(command, env=environment(), stdout=output, stderr=subprocess.STDOUT))
+    try:
+        return [process.wait(400) for process in processes], [log.read_text() for log in logs]
+    finally:
+        for process in processes:
+            process.kill()
+
+
+class Launch:
+    """Reports each scenario as its own test. A failure leaves the ranks out of step, so the rest start afresh."""
+
+    def __init__(self, size, scenarios, folder):
+        self.size, self.waiting, self.folder, self.results = size, list(scenarios), folder, {}
+
+    def check(self, scenario):
+        while scenario not in self.results:
+            codes, outputs = start(self.waiting, self.size, self.folder)
+            passed = min(output.count("SCENARIO PASSED") for output in outputs)
+            self.results |= dict.fromkeys(self.waiting[:passed])
+            if passed < len(self.waiting):
+                tails = (
+                    output.split("SCENARIO PASSED\n")[min(passed, output.count("SCENARIO PASSED"))]
+                    for output in outputs
+                )
+                self.results[self.waiting[passed]] = f"exit codes {codes}\n" + "\n--- next rank ---\n".join(tails)
+            del self.waiting[: passed + 1]
+        if self.results[scenario] is not None:
+            pytest.fail(self.results[scenario], pytrace=False)
+
+
+def _run_rank(rank, size, store, folder, scenarios):
+    timeout = datetime.timedelta(seconds=90)
+    dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=size, timeout=timeout)
+    os.chdir(folder)
+    for module, function, arguments in scenarios:
+        torch.manual_seed(0)
+        getattr(importlib.import_module(module), function)(*arguments)
+        dist.barrier()
+        print("SCENARIO PASSED", flush=True)
+    dist.barrier()
+
+
+if __name__ == "__main__":
+    try:
+        _run_rank(*json.loads(sys.argv[1]))
+    except BaseException:
+        traceback.print_exc()
+        os._exit(1)
+    os._exit(0)  # gloo's own shutdown races with its peers'.
