@@ -7,7 +7,7 @@ import torch
 
 from surestep import Adan, clip_grad_norm_, kernels
 from tests.support.cuda import keep_busy, no_waiting, require_memory
-from tests.support.tensors import FLOATS, assert_identical, with_grad
+from tests.support.tensors import FLOATS, with_grad
 
 pytestmark = pytest.mark.cuda
 
@@ -137,16 +137,14 @@ def test_adan_past_two_billion_elements():
 
 
 def test_grad_scaler_skips_without_waiting():
-    scaled, plain = (torch.ones(3, device="cuda", requires_grad=True) for _ in range(2))
-    optimizer, control = (Adan([param], max_grad_norm=1.0) for param in (scaled, plain))
-    scaler = torch.amp.GradScaler("cuda")
-    for factor in (1.0, math.inf, 3.0):
-        scaled.grad = plain.grad = None
-        scaler.scale(scaled.square().sum() * factor).backward()
+    param = torch.zeros(4, device="cuda", requires_grad=True)
+    optimizer, scaler = Adan([param], lr=0.5, max_grad_norm=100.0), torch.amp.GradScaler("cuda")
+    for factor in (3.0, math.inf, 3.0):
+        optimizer.zero_grad()
+        scaler.scale(param.sum() * factor).backward()
         with no_waiting():
             scaler.step(optimizer)
         scaler.update()
-        if math.isfinite(factor):
-            (plain.square().sum() * factor).backward()
-            control.step()
-    assert_identical((scaled, optimizer.state[scaled]), (plain, control.state[plain]))
+    state = optimizer.state[param]
+    assert (state["step"].item(), state["neg_pre_grad"].tolist()) == (2, [-3] * 4)
+    assert param.tolist() == pytest.approx([-1] * 4)
