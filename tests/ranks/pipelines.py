@@ -196,3 +196,26 @@ def mindformers_adapter():
         assert norm.item() == pytest.approx(expected.grad_norm.item()) if clip else norm is None
         assert [len(part) for part in rest] == [len(list(stage.parameters()))] * 2 * local
         common.assert_same_weights([stage], reference)
+
+
+class Branch(nn.Linear):
+    def forward(self, x):
+        return x @ self.weight, self.bias.exp()
+
+
+class Join(nn.Module):
+    def forward(self, pair):
+        return pair[0] * pair[1]
+
+
+def zero_bubble_reaches_weights_beside_the_input():
+    def make():
+        torch.manual_seed(0)
+        return nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 3), Branch(3, 3), Join(), nn.Linear(3, 1))
+
+    model, reference, (x, y) = make(), make(), batches(1)[0]
+    stages = [model[:1], model[1:2], model[2:3], model[3:]][dist.get_rank() :: 2]
+    step = PipelineStep(stages, adan(stages), nn.functional.mse_loss, schedule="zero-bubble", micro_batches=2)
+    single = TrainStep(reference, adan([reference]), on_model(nn.functional.mse_loss))
+    common.assert_same_report(step(x, target=y), single(x, y))
+    common.assert_same_weights(stages, reference)

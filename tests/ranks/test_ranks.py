@@ -49,6 +49,7 @@ SCENARIOS = {
         *cases("pipelines", "all_stages_skip_together", [False], [True]),
         *cases("pipelines", "batch_norm_sees_true_rows_and_no_poison"),
         *cases("pipelines", "tuples_frozen_stages_and_stated_ties", ["1f1b"], ["zero-bubble"]),
+        *cases("pipelines", "zero_bubble_reaches_weights_beside_the_input"),
         *cases("pipelines", "sixteen_bit_weights_lose_nothing"),
         *cases("pipelines", "mistakes_are_raised_on_all_ranks"),
         *cases("pipelines", "mindformers_adapter"),

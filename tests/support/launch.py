@@ -60,7 +60,7 @@ class Launch:
 
 
 def _run_rank(rank, size, store, folder, scenarios):
-    timeout = datetime.timedelta(seconds=90)
+    timeout = datetime.timedelta(seconds=60)
     dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=size, timeout=timeout)
     os.chdir(folder)
     for module, function, arguments in scenarios:

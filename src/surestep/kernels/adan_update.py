@@ -68,7 +68,7 @@ class AdanUpdate:
     """
 
     def __init__(self, params: Sequence[Tensor], grads: TensorList, states: Sequence[State], foreach: bool) -> None:
-        self._foreach = foreach
+        self._foreach, self._given_params = foreach, params
         self._plain = grads.plain_layout is not None and all(map(layout.is_plain, params))
         self._grad_layout = grads.plain_layout
         self._settings = (len(params), grads.fused, backends.settings())
@@ -94,6 +94,7 @@ class AdanUpdate:
         """Take the tensors for the next `apply`. Return False if they need a new plan."""
         if self._freed or foreach != self._foreach:
             return False
+        self._given_params = params
         try:
             if not (self._plain and grads.plain_layout is self._grad_layout):
                 if self._settings != (len(params), grads.fused, backends.settings()):
@@ -124,6 +125,8 @@ class AdanUpdate:
                 local = reference.moved(verdict, part.device, backends.wide_dtype(part.device))
             part.kernels.adan_(params, grads, state, options, local)
             increment_version([*params.tensors, *map(state.tensors.__getitem__, counted)])
+        if not self._plain:  # A DTensor counts apart from its shard.
+            increment_version(self._given_params)
 
 
 def _split(

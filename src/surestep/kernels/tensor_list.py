@@ -157,6 +157,8 @@ class TensorList:
         for part, operands in bound:
             part.kernels.scale_(operands, reference.moved(verdict, part.device, backends.wide_dtype(part.device)))
             increment_version(operands.tensors)
+        if self._plain is None:  # A DTensor counts apart from its shard.
+            increment_version(self.tensors)
 
 
 def _distinct(operands: Operands) -> bool:

@@ -17,10 +17,11 @@ from surestep.runtime.ranks import placed_like
 
 
 class Measured(NamedTuple):
-    """Square sums that the caller has of the gradients, and the norm that it wants them clipped to."""
+    """Square sums that the caller has of the gradients, and the norm that it wants, and its verdict if that is final."""
 
     sums: Tensor
     max_norm: float
+    verdict: Tensor | None
 
 
 class Adan(torch.optim.Optimizer):
@@ -149,14 +150,13 @@ class Adan(torch.optim.Optimizer):
         grad_scale, found_inf = self.__dict__.get("grad_scale"), self.__dict__.get("found_inf")
         if not isinstance(found_inf, Tensor):  # GradScaler passes a plain 0 when it saw no gradient.
             found_inf = None
-        sums, outer_limit = self._measured or (global_square_sums(_joined(gradients)) if guarded else None, math.inf)
-        verdict, assessed_limit = None, None
-        for update, options, limit in work:  # Each group has its own limit on the one global norm.
-            if limit != assessed_limit and not (sums is None and grad_scale is None and found_inf is None):
-                verdict, assessed_limit = (
-                    gradients[0].assess(sums, min(limit, outer_limit), grad_scale, found_inf),
-                    limit,
-                )
+        sums, outer_limit, verdict = self._measured or (global_square_sums(_joined(gradients)) if guarded else None, math.inf, None)
+        needed = sums is not None or grad_scale is not None or found_inf is not None
+        assessed_limit = None if verdict is None else outer_limit
+        for update, options, own_limit in work:  # Each group has its own limit on the one global norm.
+            limit = min(own_limit, outer_limit)
+            if needed and limit != assessed_limit:
+                verdict, assessed_limit = gradients[0].assess(sums, limit, grad_scale, found_inf), limit
             update.apply(options, verdict)
         return loss
 

@@ -1,11 +1,28 @@
 """The global random streams that a forward pass may draw from."""
 
+import ctypes
 import random
 import sys
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+
+
+_MT19937_BYTES = 625 * 4  # 624 words and a position.
+_latest_numpy: tuple[bytes, dict[str, Any]] = (b"", {})
+
+
+def _numpy_state(module: Any) -> dict[str, Any]:
+    """NumPy's getter takes a tenth of a small step, so it runs only when the generator's bytes have changed."""
+    global _latest_numpy
+    generator = module.get_bit_generator()
+    if type(generator) is not module.MT19937:
+        return module.get_state(legacy=False)
+    current, (latest, state) = ctypes.string_at(generator.ctypes.state_address, _MT19937_BYTES), _latest_numpy
+    if current != latest or state["has_gauss"]:  # A spare normal value is used up without moving the generator.
+        _latest_numpy = current, (state := module.get_state(legacy=False))
+    return state
 
 
 class RandomState(NamedTuple):
@@ -21,7 +38,7 @@ class RandomState(NamedTuple):
             torch.get_rng_state(),
             None if device.type in ("cpu", "meta") else torch.get_device_module(device).get_rng_state(device),
             random.getstate(),
-            None if numpy is None else numpy.get_state(legacy=False),
+            None if numpy is None else _numpy_state(numpy),
         )
 
     def restore(self, device: torch.device) -> None:

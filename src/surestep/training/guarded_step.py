@@ -80,7 +80,7 @@ class GuardedStep:
         self._names = Names(modules, self._optimizer)
         step_log = None if log is None or (self._ranks is not None and self._ranks.rank) else StepLog(log)
         self._ledger = Ledger(scheduler, step_log, max_skips, math.inf if self._by_closure else self._max_norm)
-        self._pending: tuple[Callable[[], dict[str, float]], Callable[[str], list[str]]] | None = None
+        self._pending: tuple[Callable[[], dict[str, float]], Callable[[str], Callable[[], list[str]]]] | None = None
         self._overflow: Overflow | None = None
 
     def _produce(
@@ -251,7 +251,7 @@ class GuardedStep:
 
     def _on_skip(
         self, replay: Replay, evidence: Evidence, undo: Callable[[], None] | None = None
-    ) -> Callable[[str], list[str]]:
+    ) -> Callable[[str], Callable[[], list[str]]]:
         return functools.partial(self._note_skip, replay, versions(list(tensors_in(replay.work))), evidence, undo)
 
     def _note_skip(
@@ -261,13 +261,16 @@ class GuardedStep:
         evidence: Evidence,
         undo: Callable[[], None] | None,
         cause: str,
-    ) -> list[str]:
+    ) -> Callable[[], list[str]]:
         if undo is not None:
             undo()
         if cause not in ("spike", "empty"):
             updates = self._ledger.steps - self._ledger.skips - 1
             self._overflow = remember(self, self._ledger.steps, replay, batch_versions, updates)
-        if self._ledger.streak is not None or cause in ("empty", "update"):
+        return functools.partial(self._culprits, evidence, cause)
+
+    def _culprits(self, evidence: Evidence, cause: str) -> list[str]:
+        if cause in ("empty", "update"):
             return []
         buffers = evidence.spoiled_buffers(self._names.modules())
         params = evidence.bad_parameters()
@@ -285,6 +288,7 @@ class GuardedStep:
         streak = self._ledger.streak
         if streak is None or not self._ledger.is_due():
             return
+        self._ledger.name_culprits()
         self._ledger.streak = None  # Whoever catches the error may go on, or save.
         names = streak.names
         if self._ranks is not None:

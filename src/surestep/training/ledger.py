@@ -62,22 +62,24 @@ class Ledger:
         self.needs_values = log is not None or self._wants_loss
         self.steps = self.skips = 0
         self.streak: Streak | None = None
+        self._culprits: Callable[[], list[str]] | None = None
 
-    def enter(self, values: dict[str, float], on_skip: Callable[[str], list[str]] | None) -> None:
+    def enter(self, values: dict[str, float], on_skip: Callable[[str], Callable[[], list[str]]] | None) -> None:
         """Book the next step. Its values may be left out if it was applied and nothing `needs_values`.
 
-        `on_skip(cause)` returns the names of the culprits.
+        `on_skip(cause)` returns a function that names the culprits. It makes the host wait, so it is put off.
         """
         cause = _cause(values) if values else None
         self.steps += 1
         if cause is None:
-            self.streak = None
+            self.streak = self._culprits = None
             if self.scheduler is not None:
                 self.scheduler.step(*([values["loss"]] if self._wants_loss else []))
         else:
-            names = [] if on_skip is None else on_skip(cause)
+            culprits = None if on_skip is None else on_skip(cause)
             self.skips += 1
-            self.streak = self.streak or Streak(self.steps, cause, names)
+            if self.streak is None:
+                self.streak, self._culprits = Streak(self.steps, cause, []), culprits
             self.streak.length += 1
             self.streak.overflowed |= bool(values["overflow"])
             # A scale above its floor is still searching for its level.
@@ -89,10 +91,16 @@ class Ledger:
     def is_due(self) -> bool:
         return self.streak is not None and self.max_skips is not None and self.streak.counted > self.max_skips
 
+    def name_culprits(self) -> None:
+        if self.streak is not None and self._culprits is not None:
+            self.streak.names, self._culprits = self._culprits(), None
+
     def state_dict(self) -> dict[str, Any]:
+        self.name_culprits()
         return {"steps": self.steps, "skips": self.skips, "streak": self.streak and dataclasses.asdict(self.streak)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._culprits = None
         self.steps, self.skips, self.streak = (
             state["steps"],
             state["skips"],

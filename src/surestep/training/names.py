@@ -56,14 +56,14 @@ class Names:
             for name, tensor in (*root.named_parameters(), *root.named_buffers()):
                 yield prefix + plain_name(root, name), tensor
 
-    def _outside(self) -> dict[str, Tensor]:
+    def outside(self) -> dict[str, Tensor]:
         """Return what the optimizer trains beside the model, such as a PDE's unknown coefficient."""
         owned = {id(param) for module in self._modules for param in module.parameters()}
         outside = [param for param in self._trained() if id(param) not in owned]
         return {f"{self.outside_prefix}<optimizer's parameter {index}>": param for index, param in enumerate(outside)}
 
     def tensors(self) -> dict[str, Tensor]:
-        return dict(self._owned()) | self._outside()
+        return dict(self._owned()) | self.outside()
 
     def of(self, params: Sequence[Tensor]) -> list[str]:
         names = {id(tensor): name for name, tensor in reversed(self.tensors().items())} | self.aliases
@@ -75,11 +75,11 @@ class Names:
             for prefix, root in zip(self.prefixes, self._modules, strict=True)
             for key, value in root.state_dict(keep_vars=keep_vars).items()
         }
-        return state | {name: param if keep_vars else param.detach() for name, param in self._outside().items()}
+        return state | {name: param if keep_vars else param.detach() for name, param in self.outside().items()}
 
     def parameter_keys(self) -> set[str]:
         state = self.model_state(keep_vars=True)
-        return {key for key, value in state.items() if isinstance(value, nn.Parameter)} | self._outside().keys()
+        return {key for key, value in state.items() if isinstance(value, nn.Parameter)} | self.outside().keys()
 
     @torch.no_grad()
     def load_model_state(self, state: dict[str, Any]) -> None:
@@ -88,5 +88,5 @@ class Names:
             for key in list(current):
                 current[key] = state[prefix + plain_name(root, key)]
             root.load_state_dict(current)
-        for name, param in self._outside().items():
+        for name, param in self.outside().items():
             param.copy_(state[name])

@@ -41,6 +41,8 @@ class Replicas:
 
     def begin(self, params: Sequence[Tensor]) -> None:
         """DDP reduces the parameters that were trainable when it wrapped the model. If that changed, we reduce."""
+        for ddp in self._ddp:
+            ddp.require_forward_param_sync = True  # A step that ended under `no_sync` left the buffers' broadcast off.
         if self._ddp:
             trainable = {id(param) for param in (*self._model.parameters(), *params) if param.requires_grad}
             self._by_hand = trainable - self._ddp_ignored != self._ddp_owned
@@ -65,8 +67,6 @@ class Replicas:
         """Average the gradients that no wrapper has."""
         if self._by_hand and self._ddp_ranks is not None:
             ranks, loose = self._ddp_ranks, [param for param in params if id(param) not in self._ddp_ignored]
-            for ddp in self._ddp:
-                ddp.require_forward_param_sync = True  # `no_sync` has also turned off the broadcast of buffers.
         elif self.fsdp and self.ranks is not None:
             ranks, loose = self.ranks, [param for param in params if not private.is_dtensor(param)]
         else:

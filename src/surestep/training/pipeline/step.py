@@ -105,6 +105,10 @@ class PipelineStep(GuardedStep):
         self._last = len(modules) * pipeline.size - 1
         self._stages = {pipeline.rank + i * pipeline.size: _without_ddp(module) for i, module in enumerate(modules)}
         self._fsdp = [sharded for module in modules for sharded in fsdp_modules(module)]
+        if schedule == "zero-bubble":
+            # The split backward looks for weights among the module's parameters, and silently misses resharded ones.
+            for sharded in self._fsdp:
+                sharded.set_reshard_after_forward(False, recurse=False)
         name_stages_apart(self._names, modules, list(self._stages), pipeline)
         self._ties = Ties(modules, self._names, tied, pipeline)
         self._team = team._replace(width=max(widths), ties=self._ties.holders)
@@ -123,6 +127,8 @@ class PipelineStep(GuardedStep):
             raise ValueError(
                 f'schedule={self._schedule!r} runs one stage per rank. Use "interleaved" or "zero-bubble".'
             )
+        if self._schedule == "zero-bubble" and self._names.outside():
+            raise ValueError('schedule="zero-bubble" trains only the stages\' own parameters. Move the others into a stage.')
         self._topology.check_sharding(self._parameters())
         for module in all_modules(self._modules):
             if isinstance(module, DistributedDataParallel) and module.process_group.size() != self._topology.replicas:
@@ -214,12 +220,13 @@ class PipelineStep(GuardedStep):
             if tracer is not None:
                 tracer.begin_micro_batch(part)
             received = wire.unpack(arrived, plan.boundaries[index - 1][part]) if index else ()
+            anchor = wire.anchor_in(arrived) if index and self._schedule == "zero-bubble" else None
             with autocast(device, precision):
                 result = self._forward(index, received, work[part if part < len(work) else 0][0])
             if index < self._last:
                 if wire.specs_of(result) != plan.boundaries[index][part]:
                     raise ValueError(f"The shapes that stage {index} returns must depend on its inputs' shapes alone.")
-                return wire.pack(result, wires[index])
+                return wire.pack(result, wires[index], anchor)
             # Earlier stages can't be told the count in time. The verdict corrects this estimate, which they share.
             loss, rows = read_loss(result, device), float(plan.rows[part])
             estimate = plan.mean_rows if loss.count is None else mean_targets or plan.mean_rows

@@ -36,11 +36,23 @@ def blanks(specs: Specs, device: torch.device | str) -> tuple[Tensor, ...]:
     )
 
 
-def pack(tensors: Sequence[Tensor], wire: Specs) -> tuple[Tensor, ...]:
+def anchor_in(arrived: Sequence[Tensor]) -> Tensor:
+    """Return nothing, as a tensor that depends on a stage's input.
+
+    A split backward silently leaves out weights whose path to the outputs meets no path from the inputs.
+    """
+    for tensor in arrived:
+        if tensor.requires_grad:
+            return tensor[:0].real
+    raise ValueError('With schedule="zero-bubble", every stage must send a floating-point tensor. Use "interleaved".')
+
+
+def pack(tensors: Sequence[Tensor], wire: Specs, anchor: Tensor | None) -> tuple[Tensor, ...]:
     packed = []
     for tensor, ((size,), dtype) in zip(tensors, wire, strict=True):
-        flat = tensor.contiguous().view(-1)
-        flat = flat if len(flat) == size else torch.cat([flat, flat.new_zeros(size - len(flat))])
+        # Always a copy: schedules that split backward detach their outputs in place, which a view refuses.
+        pieces = [tensor.reshape(-1), tensor.new_zeros(size - tensor.numel())]
+        flat = torch.cat(pieces if anchor is None else [*pieces, anchor.to(dtype)])
         # A frozen stage must still take part in backward.
         packed.append(flat if flat.requires_grad or not _carries_gradient(dtype) else flat.detach().requires_grad_())
     return tuple(packed)
