@@ -5,7 +5,7 @@ import sys
 
 import torch
 
-NAMES = ["update", "step"]
+NAMES = ["update", "step", "pipeline"]
 
 if unknown := set(sys.argv[1:]) - set(NAMES):
     sys.exit(f"No benchmark is called {unknown.pop()!r}. Choose from: {', '.join(NAMES)}.")

@@ -139,9 +139,9 @@ class TensorList:
             sums = torch.zeros(1, 3, dtype=plan.wide, device=plan.device)
         elif sums.dtype != plan.wide or sums.device != plan.device:
             sums = reference.moved(sums, plan.device, plan.wide)
-        if grad_scale is not None:
+        if grad_scale is not None and grad_scale.dim():
             grad_scale = grad_scale.reshape(())
-        if found_inf is not None:
+        if found_inf is not None and found_inf.dim():
             found_inf = found_inf.reshape(())
         if plan.assessor is None or type(sums) is not Tensor:  # Subclasses may have no address.
             return reference.assess(sums, max_norm, grad_scale, found_inf)

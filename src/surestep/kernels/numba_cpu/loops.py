@@ -66,9 +66,16 @@ def _square_sums(tag: Array, chunks: Array, addresses: Array, partial: Array, wo
     start, stop = _share(chunks, worker, workers)
     for chunk in range(start, stop):
         values, length = stored_at(tag, addresses[chunks[chunk, 0]], chunks[chunk, 1]), chunks[chunk, 2]
-        low = mid = high = 0.0
-        for i in range(length):
+        low = mid = high = second = third = fourth = 0.0
+        quarter = length // 4
+        for i in range(quarter):  # Four streams keep more loads, and more additions, in flight than one.
             mid = _add_square(mid, np.float64(widen(tag, values[i])))
+            second = _add_square(second, np.float64(widen(tag, values[quarter + i])))
+            third = _add_square(third, np.float64(widen(tag, values[2 * quarter + i])))
+            fourth = _add_square(fourth, np.float64(widen(tag, values[3 * quarter + i])))
+        mid = (mid + second) + (third + fourth)
+        for i in range(4 * quarter, length):
+            mid += np.float64(widen(tag, values[i])) * widen(tag, values[i])
         # Squares of narrower types always fit. A chunk of float64 that doesn't is still in the cache.
         if stored_bits(tag) == 64 and (mid > _UNIT or mid < 1 / _UNIT):
             factor, total = 1 / _UNIT if mid > _UNIT else _UNIT, 0.0
@@ -166,7 +173,7 @@ def _adan(
 ) -> None:
     has_master = stored_bits(tag) == 16
     start, stop = _share(chunks, worker, workers)
-    for chunk in range(start, stop):
+    for chunk in range(stop - 1, start - 1, -1):  # This also leaves the first layers in the cache for the next forward.
         tensor, offset = chunks[chunk, 0], chunks[chunk, 1]
         row, at = numbers[tensor], tensor * (6 if has_master else 5)
         weights, stored_grads = stored_at(tag, params[tensor], offset), stored_at(tag, grads[tensor], offset)
