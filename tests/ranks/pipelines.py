@@ -76,7 +76,7 @@ def the_verdict_is_one_collective():
     step(x, target=y)
     with common.collectives() as seen:
         step(x, target=y)
-    assert seen == {"c10d::allreduce_": 1}
+    assert seen.total() == 1
 
 
 def all_stages_skip_together(late):

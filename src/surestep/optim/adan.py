@@ -150,7 +150,11 @@ class Adan(torch.optim.Optimizer):
         grad_scale, found_inf = self.__dict__.get("grad_scale"), self.__dict__.get("found_inf")
         if not isinstance(found_inf, Tensor):  # GradScaler passes a plain 0 when it saw no gradient.
             found_inf = None
-        sums, outer_limit, verdict = self._measured or (global_square_sums(_joined(gradients)) if guarded else None, math.inf, None)
+        sums, outer_limit, verdict = self._measured or (
+            global_square_sums(_joined(gradients)) if guarded else None,
+            math.inf,
+            None,
+        )
         needed = sums is not None or grad_scale is not None or found_inf is not None
         assessed_limit = None if verdict is None else outer_limit
         for update, options, own_limit in work:  # Each group has its own limit on the one global norm.

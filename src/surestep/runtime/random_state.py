@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-
 _MT19937_BYTES = 625 * 4  # 624 words and a position.
 _latest_numpy: tuple[bytes, dict[str, Any]] = (b"", {})
 

@@ -13,6 +13,7 @@ from surestep._torch_private import is_dtensor, local_shard
 
 _Item = TypeVar("_Item")
 _BUCKET_BYTES = 2**25
+_DIRECT_EXCHANGE_RANKS = 8
 
 
 def world_size() -> int:
@@ -51,6 +52,15 @@ class Ranks:
         if self.size > 1 and not tensor.is_meta:
             dist.all_reduce(tensor, group=self.group)
         return tensor
+
+    def total(self, vector: Tensor) -> Tensor:
+        """Return the sum over the ranks of a short vector, whose cost is all latency."""
+        if vector.is_cpu and 1 < self.size <= _DIRECT_EXCHANGE_RANKS:
+            # gloo's reduction passes several messages in turn. Here the last rank to arrive waits for one.
+            outgoing = vector.expand(self.size, -1).contiguous()
+            dist.all_to_all_single(incoming := torch.empty_like(outgoing), outgoing, group=self.group)
+            return incoming.sum(0)
+        return self.sum_(vector)
 
     def stack(self, tensor: Tensor) -> Tensor:
         """Return every rank's tensor along a new first dimension."""

@@ -10,6 +10,9 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+# Built-in types first: testing for an abstract one is slow.
+_SEQUENCES, _MAPPINGS = (tuple, list), (dict, Mapping)
+
 
 class Batch(NamedTuple):
     args: tuple[Any, ...]
@@ -19,8 +22,11 @@ class Batch(NamedTuple):
 def tensors_in(value: Any) -> Iterator[Tensor]:
     if isinstance(value, Tensor):
         yield value
-    elif isinstance(value, tuple | list | Mapping):
-        for item in value.values() if isinstance(value, Mapping) else value:
+    elif isinstance(value, _SEQUENCES):
+        for item in value:
+            yield from tensors_in(item)
+    elif isinstance(value, _MAPPINGS):
+        for item in value.values():
             yield from tensors_in(item)
     elif dataclasses.is_dataclass(value) and not isinstance(value, type):
         yield from tensors_in([getattr(value, field.name) for field in dataclasses.fields(value)])
@@ -30,6 +36,10 @@ def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
     """Rebuild nested containers around mapped tensors, keeping the containers' types."""
     if isinstance(value, Tensor):
         return function(value)
+    if type(value) is tuple:
+        return tuple([map_tensors(function, item) for item in value])
+    if type(value) is Batch:
+        return Batch(map_tensors(function, value.args), {k: map_tensors(function, v) for k, v in value.kwargs.items()})
     if next(tensors_in(value), None) is None:
         return value
     if isinstance(value, Mapping):

@@ -101,19 +101,21 @@ class Measurement:
         device, wide, size = self.loss.device, self.loss.dtype, team.ranks.size
         # Every rank adds all that it holds, divided by the number of ranks that hold the same elements.
         shares = tuple(shard_count(param) * team.stages / size for param in self._live) or (0.0,)
-        rows = untied = self._rows * constant(shares, device, wide)[:, None]
+        rows = untied = self._rows if set(shares) == {1} else self._rows * constant(shares, device, wide)[:, None]
         if team.ties and self._live:
             untied = rows / constant(tuple(team.ties.get(id(param), 1) for param in self._live), device, wide)[:, None]
-        zero = torch.zeros_like(self.loss)
-        scalars = [self.loss / size, (zero + self.count) / size, zero if self.bad_buffers is None else self.bad_buffers]
-        pieces = [untied.sum(0), torch.stack(scalars)]
+        scalars = (self.loss, self.count, 0.0 if self.bad_buffers is None else self.bad_buffers)
+        means = torch.stack([s if isinstance(s, Tensor) else torch.full_like(self.loss, s) for s in scalars]) / size
+        pieces = [untied.sum(0), means]
         if self._fullness is not None:  # A slot per rank turns the sum into a maximum.
             pieces.append(torch.nn.functional.pad(self._fullness[None], (team.ranks.rank, size - team.ranks.rank - 1)))
         if per_parameter := per_parameter and size > team.stages:
             width = max(team.width, len(self._params))
             before, after = team.stage * width, (team.stages - team.stage) * width - len(self._params)
             pieces.append(torch.nn.functional.pad(self._spread(rows), (0, 0, before, after)).flatten())
-        sums, agreed, *others = team.ranks.sum_(torch.cat(pieces)).split([len(piece) for piece in pieces])
+        sums, agreed, *others = team.ranks.total(torch.cat(pieces)).split_with_sizes(
+            [piece.numel() for piece in pieces]
+        )
         self.sums = sums[None]
         self.loss, self.count, self.bad_buffers = agreed.unbind()
         if self._fullness is not None:

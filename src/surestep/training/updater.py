@@ -33,7 +33,10 @@ def update(
     if skipped is not None:
         extras.update(found_inf=skipped.float(), grad_scale=None)
     if isinstance(optimizer, Adan):
-        extras.update(_measured=Measured(measured.sums, max_norm, verdict if skipped is None else None), grad_scale=measured.divisor)
+        extras.update(
+            _measured=Measured(measured.sums, max_norm, verdict if skipped is None else None),
+            grad_scale=measured.divisor,
+        )
     else:
         # torch's fused optimizers could take a divisor, but only one that float32 can hold.
         measured.grads.scale_(verdict)

@@ -17,7 +17,7 @@ from surestep.training.batches import Batch, map_tensors, rows_of, split, tensor
 from surestep.training.buffers import BufferSnapshot
 from surestep.training.guarded_step import GuardedStep, autocast
 from surestep.training.log import LogTarget
-from surestep.training.losses import Weight, contribution, ratio, read_loss
+from surestep.training.losses import Loss, Weight, contribution, ratio, read_loss
 from surestep.training.measurement import Produced, Team
 from surestep.training.pipeline import wire
 from surestep.training.pipeline.planner import Parts, Planner
@@ -128,7 +128,9 @@ class PipelineStep(GuardedStep):
                 f'schedule={self._schedule!r} runs one stage per rank. Use "interleaved" or "zero-bubble".'
             )
         if self._schedule == "zero-bubble" and self._names.outside():
-            raise ValueError('schedule="zero-bubble" trains only the stages\' own parameters. Move the others into a stage.')
+            raise ValueError(
+                'schedule="zero-bubble" trains only the stages\' own parameters. Move the others into a stage.'
+            )
         self._topology.check_sharding(self._parameters())
         for module in all_modules(self._modules):
             if isinstance(module, DistributedDataParallel) and module.process_group.size() != self._topology.replicas:
@@ -159,12 +161,10 @@ class PipelineStep(GuardedStep):
             (received,) if len(received) > 1 and isinstance(unwrapped(self._stages[index]), nn.Sequential) else received
         )
 
-    def _forward(self, index: int, received: tuple[Tensor, ...], batch: Batch) -> Any:
-        arguments = map_tensors(lambda tensor: tensor.to(self._device()), self._arguments(index, received, batch))
-        output = self._stages[index](*arguments)
+    def _forward(self, index: int, received: tuple[Tensor, ...], batch: Batch, device: torch.device) -> Any:
+        output = self._stages[index](*_moved(self._arguments(index, received, batch), device))
         if index == self._last:
-            target = map_tensors(lambda tensor: tensor.to(self._device()), batch.kwargs["target"])
-            return output if self._loss_fn is None else self._loss_fn(output, target)
+            return output if self._loss_fn is None else self._loss_fn(output, _moved(batch.kwargs["target"], device))
         tensors = tuple(output) if isinstance(output, tuple | list) else (output,)
         if not tensors or not all(isinstance(tensor, Tensor) and not is_dtensor(tensor) for tensor in tensors):
             raise TypeError(
@@ -181,7 +181,7 @@ class PipelineStep(GuardedStep):
             with autocast(device, precision):
                 received = tuple(blank.clone() for blank in wire.blanks(specs, device))
                 batch = map_tensors(Tensor.clone, parts[part if part < len(parts) else 0][0])
-                return wire.specs_of(self._forward(index, received, batch))
+                return wire.specs_of(self._forward(index, received, batch, device))
         finally:
             for module in self._fsdp:
                 fsdp_reset(module)
@@ -210,19 +210,18 @@ class PipelineStep(GuardedStep):
     ) -> Produced:
         device = self._device()
         plan, mean_targets = self._planner.plan(work, precision, functools.partial(self._probe, work, precision))
-        wires = tuple(map(wire.wire_for, plan.boundaries))
+        split_backward = self._schedule == "zero-bubble"
+        wires = tuple(wire.wire_for(boundary, always_flat=split_backward) for boundary in plan.boundaries)
         wide = WideGradients(params) if len(plan.rows) > 1 and not self._fsdp and needs_wide_sums(params) else None
-        loss_share = torch.zeros((), dtype=wide_dtype(device), device=device)
-        count_share: Weight = 0.0
+        terms: list[tuple[Loss, Weight, float]] = []
 
         def forward(index: int, part: int, arrived: Sequence[Tensor]) -> Any:
-            nonlocal loss_share, count_share
             if tracer is not None:
                 tracer.begin_micro_batch(part)
             received = wire.unpack(arrived, plan.boundaries[index - 1][part]) if index else ()
-            anchor = wire.anchor_in(arrived) if index and self._schedule == "zero-bubble" else None
+            anchor = wire.anchor_in(arrived) if index and split_backward else None
             with autocast(device, precision):
-                result = self._forward(index, received, work[part if part < len(work) else 0][0])
+                result = self._forward(index, received, work[part if part < len(work) else 0][0], device)
             if index < self._last:
                 if wire.specs_of(result) != plan.boundaries[index][part]:
                     raise ValueError(f"The shapes that stage {index} returns must depend on its inputs' shapes alone.")
@@ -231,8 +230,7 @@ class PipelineStep(GuardedStep):
             loss, rows = read_loss(result, device), float(plan.rows[part])
             estimate = plan.mean_rows if loss.count is None else mean_targets or plan.mean_rows
             count = loss.count if rows and loss.count is not None else rows
-            loss_share = loss_share + contribution(loss, count, estimate, device)
-            count_share = count_share + ratio(count, estimate)
+            terms.append((loss._replace(value=loss.value.detach()), count, estimate))
             seed = ratio(ratio(count, count) if loss.is_sum else count, estimate) * (1.0 if scale is None else scale)
             return loss.value * (reference.moved(seed, device, loss.value.dtype) if isinstance(seed, Tensor) else seed)
 
@@ -243,7 +241,9 @@ class PipelineStep(GuardedStep):
         self._ties.sum_gradients_()
         # The verdict takes the mean over all ranks, of which only the last stage's have a loss.
         stages = self._topology.pipeline.size
-        return Produced(loss_share * stages, count_share * stages, relative=True)
+        zero = torch.zeros((), dtype=wide_dtype(device), device=device)
+        loss = sum((contribution(loss, count, estimate / stages, device) for loss, count, estimate in terms), zero)
+        return Produced(loss, sum(ratio(count, estimate / stages) for _, count, estimate in terms), relative=True)
 
     def _recover(self) -> None:
         self._engines.clear()
@@ -256,4 +256,12 @@ def _without_ddp(module: nn.Module) -> nn.Module:
         return module.module
     return (
         unwrapped(module) if any(isinstance(inner, DistributedDataParallel) for inner in module.modules()) else module
+    )
+
+
+def _moved(value: Any, device: torch.device) -> Any:
+    return (
+        value
+        if device.type == "cpu"
+        else map_tensors(lambda tensor: tensor.to(device, non_blocking=tensor.is_pinned()), value)
     )

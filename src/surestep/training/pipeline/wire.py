@@ -1,6 +1,6 @@
 """Lets micro-batches of differing shapes cross a stage boundary.
 
-torch fixes one shape per boundary. Tensors therefore cross it flat, padded to the largest micro-batch, and each stage
+torch fixes one shape per boundary. Such tensors cross it flat, padded to the largest micro-batch, and each stage
 sees only its true shape: no row is invented, and batch statistics stay exact.
 """
 
@@ -18,8 +18,10 @@ def specs_of(tensors: Sequence[Tensor]) -> Specs:
     return tuple((tuple(tensor.shape), tensor.dtype) for tensor in tensors)
 
 
-def wire_for(micro_batches: Sequence[Specs]) -> Specs:
-    """Return flat specs that can carry any of these."""
+def wire_for(micro_batches: Sequence[Specs], always_flat: bool) -> Specs:
+    """Return specs that can carry any of these: their own if all are alike, else flat ones."""
+    if not always_flat and len(set(micro_batches)) == 1 and all(math.prod(shape) for shape, _ in micro_batches[0]):
+        return micro_batches[0]
     if len({tuple(dtype for _, dtype in specs) for specs in micro_batches}) > 1:
         raise ValueError("A stage must return as many tensors, of the same dtypes, for every micro-batch.")
     slots = zip(*micro_batches, strict=True)
@@ -49,10 +51,12 @@ def anchor_in(arrived: Sequence[Tensor]) -> Tensor:
 
 def pack(tensors: Sequence[Tensor], wire: Specs, anchor: Tensor | None) -> tuple[Tensor, ...]:
     packed = []
-    for tensor, ((size,), dtype) in zip(tensors, wire, strict=True):
-        # Always a copy: schedules that split backward detach their outputs in place, which a view refuses.
-        pieces = [tensor.reshape(-1), tensor.new_zeros(size - tensor.numel())]
-        flat = torch.cat(pieces if anchor is None else [*pieces, anchor.to(dtype)])
+    for tensor, (shape, dtype) in zip(tensors, wire, strict=True):
+        if tensor.shape == shape and anchor is None:
+            flat = tensor.contiguous()
+        else:  # A split backward detaches its outputs in place, which a view would refuse.
+            pieces = [tensor.reshape(-1), tensor.new_zeros(shape[0] - tensor.numel())]
+            flat = torch.cat(pieces if anchor is None else [*pieces, anchor.to(dtype)])
         # A frozen stage must still take part in backward.
         packed.append(flat if flat.requires_grad or not _carries_gradient(dtype) else flat.detach().requires_grad_())
     return tuple(packed)
@@ -61,5 +65,6 @@ def pack(tensors: Sequence[Tensor], wire: Specs, anchor: Tensor | None) -> tuple
 def unpack(packed: Sequence[Tensor], specs: Specs) -> tuple[Tensor, ...]:
     # The copy lets a stage begin with an in-place operation.
     return tuple(
-        flat.narrow(0, 0, math.prod(shape)).view(shape).clone() for flat, (shape, _) in zip(packed, specs, strict=True)
+        (flat if flat.dim() != 1 else flat.narrow(0, 0, math.prod(shape)).view(shape)).clone()
+        for flat, (shape, _) in zip(packed, specs, strict=True)
     )
