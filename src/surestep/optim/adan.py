@@ -17,7 +17,7 @@ from surestep.runtime.ranks import placed_like
 
 
 class Measured(NamedTuple):
-    """Square sums that the caller has of the gradients, and the norm that it wants, and its verdict if that is final."""
+    """The caller's square sums of the gradients, the norm that it wants, and its verdict if that is final."""
 
     sums: Tensor
     max_norm: float

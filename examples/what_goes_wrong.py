@@ -1,0 +1,89 @@
+"""Run the same inputs through plain PyTorch and through surestep, and print the README's table."""
+
+import math
+import warnings
+
+import torch
+from torch import nn
+
+import surestep
+
+
+def one_weight():
+    model = nn.Linear(1, 1, bias=False)
+    nn.init.ones_(model.weight)
+    return model, torch.optim.SGD(model.parameters(), lr=0.1)
+
+
+def mean_output(model, x):
+    return model(x).mean()
+
+
+def huge_gradient(library):
+    """Gradient `[3e19, 4e19]`, clipped to norm 1"""
+    weight = nn.Parameter(torch.zeros(2))
+    weight.grad = torch.tensor([3e19, 4e19])
+    (library or nn.utils).clip_grad_norm_(weight, 1.0)
+    return "`[{:.1f}, {:.1f}]`".format(*weight.grad)
+
+
+def collapsing_scale(library):
+    """200 NaN batches in float16, then a good one"""
+    model, optimizer = one_weight()
+    scaler = torch.amp.GradScaler("cpu")
+    step = library and library.TrainStep(model, optimizer, mean_output, precision="fp16", max_skips=None)
+    for value in [math.nan] * 200 + [1.0]:
+        x = torch.full((1, 1), value)
+        if step:
+            step(x)
+        else:
+            optimizer.zero_grad()
+            with torch.autocast("cpu", torch.float16):
+                loss = mean_output(model, x)
+            scaler.scale(loss).backward()
+            scaler.step(optimizer)
+            scaler.update()
+    return f"weight {model.weight.item():.2g}"
+
+
+def poisoned_batch_norm(library):
+    """One overflowing batch through BatchNorm"""
+    model, x = nn.BatchNorm1d(1), torch.tensor([[math.inf], [0.0]])
+    if library:
+        library.TrainStep(model, torch.optim.SGD(model.parameters()), mean_output)(x)
+    else:
+        model(x)  # Skipping the update does not undo this.
+    return f"running variance {model.running_var.item():.2g}"
+
+
+def uneven_micro_batches(library):
+    """Rows `[0, 0, 3]` in 2 micro-batches; their mean is 1"""
+    (model, optimizer), x = one_weight(), torch.tensor([[0.0], [0.0], [3.0]])
+    if library:
+        library.TrainStep(model, optimizer, mean_output, micro_batches=2, max_grad_norm=None)(x)
+    else:
+        for part in x.chunk(2):
+            (mean_output(model, part) / 2).backward()
+    return f"gradient {model.weight.grad.item():.2g}"
+
+
+def overshooting_lbfgs(library):
+    """L-BFGS on log cosh x, from 4"""
+    x = nn.Parameter(torch.tensor(4.0))
+    optimizer = (library or torch.optim).LBFGS([x])
+
+    def closure():
+        optimizer.zero_grad()
+        loss = x.cosh().log()
+        loss.backward()
+        return loss
+
+    optimizer.step(closure)
+    return f"x = {abs(x.item()):.2f}"
+
+
+if __name__ == "__main__":
+    warnings.simplefilter("ignore")
+    print("| Input | Plain PyTorch | surestep |\n|---|---|---|")
+    for case in (huge_gradient, collapsing_scale, poisoned_batch_norm, uneven_micro_batches, overshooting_lbfgs):
+        print(f"| {case.__doc__} | {case(None)} | {case(surestep)} |".replace("nan", "NaN"))
