@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from torch import Tensor
 from surestep.optim.quasi_newton.bounds import Box, limits
 from surestep.optim.quasi_newton.curvature import Curvature
 from surestep.optim.quasi_newton.descent import Carry, Descent, Options
-from surestep.optim.quasi_newton.flat import FlatView, real_size, working_dtype
+from surestep.optim.quasi_newton.flat import FlatView, largest, real_size, working_dtype
 from surestep.optim.quasi_newton.objective import Objective, Point
 from surestep.optim.quasi_newton.options import check_options, check_parameters
 from surestep.optim.quasi_newton.result import Result, Status
@@ -52,10 +52,13 @@ class QuasiNewton(torch.optim.Optimizer):
         """Add a group. Only `lr` and `bounds` may differ from the other groups'."""
         super().add_param_group(param_group)
         try:
-            self._check_groups(self.param_groups)
+            self._check_new_group()
         except Exception:
             self.param_groups.pop()
             raise
+
+    def _check_new_group(self) -> None:
+        self._check_groups(self.param_groups)
 
     def _check_groups(self, groups: list[dict[str, Any]]) -> None:
         check_options(groups)
@@ -71,7 +74,7 @@ class QuasiNewton(torch.optim.Optimizer):
         must be a function of the weights alone. `result` then tells where the step ended, and why.
 
         Raises:
-            RuntimeError: The loss or the gradient is not finite at the start. Nothing is changed.
+            RuntimeError: The loss, the gradient or a weight is not finite at the start. Nothing is changed.
         """
         if not callable(closure):
             raise TypeError(f"{type(self).__name__}.step needs a closure that recomputes the loss and its gradients.")
@@ -94,7 +97,7 @@ class QuasiNewton(torch.optim.Optimizer):
             loss = self._loss_value(returned)
             moving = [p for p in rates if p.grad is not None]
             if not moving:
-                _require_finite(loss)
+                _require_finite({"loss": loss})
                 status = Status.CONVERGED if rates else Status.BUDGET_SPENT
                 self.result = Result(loss, 0, 1, status, "No parameter has a gradient and may move.")
                 return returned
@@ -109,7 +112,7 @@ class QuasiNewton(torch.optim.Optimizer):
                 protected=protected,
             )
             start = objective.start(loss)
-            _require_finite(loss, start.steepness)
+            _require_finite({"loss": loss, "gradient": start.steepness, "weights": largest(start.position).item()})
             state, model = self._resume(view, start, objective.box is not None)
         self._descend(objective, start, self._options(view, rates), state, model)
         return returned
@@ -184,7 +187,7 @@ class QuasiNewton(torch.optim.Optimizer):
             for state in filter(None, saved["state"].values()):
                 loaded[self._parameters()[0]] = self._checked_state(state)
             pairs = list(zip(self.param_groups, saved["param_groups"], strict=True))
-            groups = [{name: own[name] for name in self.defaults} | group for own, group in pairs]
+            groups = [{name: own[name] for name in self.defaults if name in own} | group for own, group in pairs]
             self._check_groups([new | {"params": own["params"]} for (own, _), new in zip(pairs, groups, strict=True)])
             return saved | {"state": {}, "param_groups": groups}
 
@@ -214,7 +217,7 @@ class QuasiNewton(torch.optim.Optimizer):
 
 
 @contextlib.contextmanager
-def _projected(bounds: dict[Tensor, tuple[Tensor, Tensor]]) -> Any:
+def _projected(bounds: dict[Tensor, tuple[Tensor, Tensor]]) -> Iterator[None]:
     """Move the parameters inside their bounds, and put them back if the block raises."""
     originals = {p: p.clone() for p in bounds}
     try:
@@ -228,10 +231,10 @@ def _projected(bounds: dict[Tensor, tuple[Tensor, Tensor]]) -> Any:
         raise
 
 
-def _require_finite(loss: float, steepness: float = 0.0) -> None:
-    if not (math.isfinite(loss) and math.isfinite(steepness)):
+def _require_finite(sizes: dict[str, float]) -> None:
+    if faults := [f"{size} in the {name}" for name, size in sizes.items() if not math.isfinite(size)]:
         raise RuntimeError(
-            f"The step cannot start from a non-finite point: the loss is {loss} and the largest gradient {steepness}. "
+            f"The step cannot start from a non-finite point: found {' and '.join(faults)}. "
             "Nothing was changed. Check the data and the initial weights; torch.autograd.detect_anomaly() can find "
             "the operation at fault."
         )

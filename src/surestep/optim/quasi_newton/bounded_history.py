@@ -23,14 +23,15 @@ _BLOCK_COLUMNS = 8192
 
 @dataclass(eq=False, kw_only=True)
 class BoundedHistory(History):
-    """A history that also keeps S·Sᵀ, Y·Yᵀ and all of S·Yᵀ."""
+    """A history that also keeps S·Yᵀ, S·Sᵀ and Y·Yᵀ."""
 
+    cross: Tensor
     move_gram: Tensor
     change_gram: Tensor
 
     @classmethod
     def _square_fields(cls) -> list[str]:
-        return ["cross", "move_gram", "change_gram"]
+        return ["inverse", "cross", "move_gram", "change_gram"]
 
     def learn(self, pair: Pair) -> None:
         self._store(pair)
@@ -39,6 +40,7 @@ class BoundedHistory(History):
         self.cross[row, :count] = dot_rows(changes, pair.s)
         self.cross[:count, row] = dot_rows(moves, pair.y)
         self.cross[row, row] = pair.sy
+        self._extend_inverse(self.cross[:count, row], pair)
         self.move_gram[row, :count] = self.move_gram[:count, row] = dot_rows(moves, pair.s)
         self.change_gram[row, :count] = self.change_gram[:count, row] = dot_rows(changes, pair.y)
 
@@ -81,15 +83,15 @@ class BoundedHistory(History):
     def _cauchy_time(self, gradient: Tensor, room: tuple[Tensor, Tensor], middle: Tensor) -> float:
         """The first local minimum of the model along clamp(-t·gradient), which bends at each variable's breakpoint."""
         times = (torch.where(gradient > 0, *room) / -gradient).masked_fill_(gradient == 0, math.inf)
-        inverse = torch.linalg.inv_ex(middle)[0]
+        middle_inverse = torch.linalg.inv_ex(middle)[0]
         for stage in _BREAKPOINT_STAGES:
             ends, columns = times.topk(int(min(stage, len(times))), largest=False)
-            time, last_end = self._walk(gradient, ends, columns, inverse).tolist()
+            time, last_end = self._walk(gradient, ends, columns, middle_inverse).tolist()
             if time < math.inf or last_end == math.inf or len(columns) == len(times):
                 break
         return min(time, last_end, torch.finfo(gradient.dtype).max)
 
-    def _walk(self, gradient: Tensor, ends: Tensor, columns: Tensor, inverse: Tensor) -> Tensor:
+    def _walk(self, gradient: Tensor, ends: Tensor, columns: Tensor, middle_inverse: Tensor) -> Tensor:
         """Examine the segments that end at the given breakpoints. Return the minimum's time (or inf) and the last end.
 
         On a segment the move is `stopped + t·velocity`, so the model's slope is linear in t. Running sums give the
@@ -114,7 +116,7 @@ class BoundedHistory(History):
             travelled = shares * ends[block, None].nan_to_num(posinf=0)
             stopped = torch.cat([stopped_before[None], travelled]).cumsum(0)
             stopped_before = stopped[-1]
-            bent = velocities @ inverse
+            bent = velocities @ middle_inverse
             bend = (speeds[block] - (bent * velocities).sum(1)).maximum(torch.finfo(ends.dtype).eps * speeds[block])
             flat_at = ((speeds[block] + (bent * stopped[:-1]).sum(1)) / bend).nan_to_num(nan=0).maximum(starts[block])
             candidates.append(flat_at.masked_fill(flat_at >= ends[block], math.inf).min())

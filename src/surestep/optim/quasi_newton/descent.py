@@ -14,7 +14,7 @@ from surestep.optim.quasi_newton.objective import Line, Objective, Point, Trial
 from surestep.optim.quasi_newton.result import Status
 
 # When no move helps, a gradient that has fallen this far is called converged. This names the end and never causes it.
-_VANISHED = 1e-10
+_VANISHED = 1e-8
 # Iterations in a row that may lower neither the loss nor the gradient.
 _MAX_IDLE = 10
 
@@ -96,7 +96,7 @@ class Descent:
         # A leap onto a plateau, such as all factors of a product at 0, would be a trap.
         if found.trial is not None and not (across and found.trial.step >= 1 and abs(found.trial.slope) < 1e-6):
             pair = self._pair(found.trial.point)
-            if pair.s_size > 0:
+            if 0 < pair.s_size < math.inf:
                 return self._accept(found.trial, line, pair, steepest)
         if found.untried is not None:
             carry.untried = found.untried
@@ -114,7 +114,7 @@ class Descent:
     def _line(self, steepest: bool, across: bool) -> Line:
         point, box, stretch = self.point, self._objective.box, self._options.stretch
         with self._objective.exact_arithmetic():
-            gradient = point.free_gradient * (1 / point.unit)
+            gradient = point.free_gradient.clone() if point.unit == 1 else point.free_gradient * (1 / point.unit)
             if stretch is not None:
                 gradient *= stretch
             length = self._first_length(gradient) * (1e4 if across else 1) if steepest else self._model.scale
@@ -138,14 +138,17 @@ class Descent:
     def _expected_decrease(self, line: Line, steepest: bool) -> float:
         """-gᵀd for the direction that torch would take: without a history, that is -g itself."""
         if not steepest:
-            return -line.initial_slope
+            return line.expected_decrease
         unit = self.point.unit
         return (self.point.free_gradient / unit).square().sum().item() * unit * unit
 
     def _pair(self, after: Point) -> Pair:
         before, box, stretch = self.point, self._objective.box, self._options.stretch
         move = after.position - before.position
-        change = (after.gradient * (1 / before.unit)).sub_(before.gradient, alpha=1 / before.unit)
+        if before.unit == 1:
+            change = after.gradient - before.gradient
+        else:
+            change = (after.gradient * (1 / before.unit)).sub_(before.gradient, alpha=1 / before.unit)
         if box is not None:  # Curvature that involves resting variables would distort the scale of the others.
             change.masked_fill_(box.resting(before.position, after.position), 0)
         if stretch is not None:
@@ -202,12 +205,10 @@ class Descent:
         return replace(Pair.of((after.position - before.position) / stretch, change), measured=False)
 
     def _at_the_limit(self) -> Stop:
-        options = self._options
-        unconstrained = options.tolerance_grad is None
-        if unconstrained and self.point.steepness <= _VANISHED * self._carry.first_steepness:
+        if self._options.tolerance_grad is None and self.point.steepness <= _VANISHED * self._carry.first_steepness:
             return Status.CONVERGED, "The gradient has vanished, and no lower loss can be found."
         if self._objective.loss_dtype == torch.float64 and self._objective.view.all_float64:
-            advice = "float64. If that is too early, check that the closure is deterministic and its gradient right."
+            advice = "That is float64 already: if it seems early, check the gradient and that the closure is repeatable."
         else:
-            advice = "precision. To go further, use float64 for the model and its data."
-        return Status.STALLED, f"No lower loss can be found: stalled at the limit of {advice}"
+            advice = "To go further, use float64 for the model and its data."
+        return Status.STALLED, f"Stalled at the limit of precision: no lower loss can be found. {advice}"

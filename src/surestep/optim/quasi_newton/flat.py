@@ -17,9 +17,11 @@ def working_dtype(parameters: Iterable[Tensor]) -> torch.dtype:
 
 
 def largest(vector: Tensor) -> Tensor:
-    """The largest magnitude, or NaN, without a temporary vector."""
+    """The largest magnitude, or NaN."""
+    if vector.shape[0] < 2**15:  # Beyond, a temporary vector costs more than two further calls.
+        return vector.abs().max()
     low, high = vector.aminmax()
-    return torch.maximum(low.abs_(), high.abs_())
+    return torch.maximum(low.neg_(), high)
 
 
 class FlatView:
@@ -36,7 +38,7 @@ class FlatView:
     def flatten(self, tensors: Iterable[Tensor]) -> Tensor:
         """A new vector from one tensor per parameter."""
         real = (torch.view_as_real(t.resolve_conj()) if t.is_complex() else t for t in tensors)
-        return torch.cat([t.reshape(-1).to(self.device, self.dtype) for t in real])
+        return torch.cat([t.flatten().to(self.device, self.dtype) for t in real])
 
     def read(self) -> Tensor:
         return self.flatten(self.parameters)
@@ -46,7 +48,7 @@ class FlatView:
 
     def write(self, position: Tensor) -> Tensor:
         """Set the parameters, and return the position as they hold it: narrower ones round."""
-        for parameter, piece in zip(self.parameters, position.split(self.sizes), strict=True):
+        for parameter, piece in zip(self.parameters, position.split_with_sizes(self.sizes), strict=True):
             _copy(parameter, piece)
         torch.clear_autocast_cache()  # An enclosing autocast would go on using its copies of the old weights.
         return self.read() if self._rounds else position

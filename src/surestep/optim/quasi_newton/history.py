@@ -22,7 +22,7 @@ class History(Curvature):
 
     moves: Tensor  # S
     changes: Tensor  # Y
-    cross: Tensor  # sᵢ·yⱼ, wherever pair i is no newer than pair j
+    inverse: Tensor  # R⁻¹, where R holds sᵢ·yⱼ if pair i is no newer than pair j, and else 0
     weights: Tensor  # sᵢ·yᵢ times the ratio of sizes that normalising took from the pair, over `scale`
     limit: int
     count: int = 0
@@ -42,7 +42,7 @@ class History(Curvature):
 
     @classmethod
     def _square_fields(cls) -> list[str]:
-        return ["cross"]
+        return ["inverse"]
 
     def set_limit(self, limit: int) -> None:
         if limit != self.limit:
@@ -52,6 +52,7 @@ class History(Curvature):
     def forget(self) -> None:
         super().forget()
         self.count = self.oldest = 0
+        self.inverse.zero_()
         self._last_products = self._column_due = None
 
     def learn(self, pair: Pair) -> None:
@@ -61,21 +62,27 @@ class History(Curvature):
 
     def finish(self) -> None:
         if self._column_due is not None:
-            self._set_column(dot_rows(self.moves[: self.count], self._column_due.y))
+            self._extend_inverse(dot_rows(self.moves[: self.count], self._column_due.y), self._column_due)
 
     def direction(self, gradient: Tensor, room: tuple[Tensor, Tensor] | None) -> Tensor:
-        count, shift = self.count, self.oldest
-        moves, changes = self.moves[:count], self.changes[:count]
+        moves, changes, inverse = self.moves[: self.count], self.changes[: self.count], self._inverse_in_use
         products = dot_rows(moves, gradient)
         self._derive_column(products)
         self._last_products = products, self.unit
 
-        # The two loops of the usual recursion are two triangular solves, with the pairs in order of age.
-        triangle = self.cross[:count, :count].roll((-shift, -shift), (0, 1))
-        first = torch.linalg.solve_triangular(triangle, products.roll(-shift)[:, None], upper=True)[:, 0].roll(shift)
-        residual = add_then_dot_rows_(gradient, -first, changes).addcmul_(self.weights[:count], first, value=-1)
-        second = torch.linalg.solve_triangular(triangle, residual.roll(-shift)[None], upper=True, left=False)
-        return add_rows_(gradient, second[0].roll(shift), moves, beta=-1)
+        # Each loop of the usual two-loop recursion is one product with R⁻¹.
+        first = inverse.mv(products)
+        direction = gradient.neg_()
+        residual = add_then_dot_rows_(direction, first, changes).addcmul_(self.weights[: self.count], first)
+        return add_rows_(direction, inverse.T.mv(residual).neg_(), moves)
+
+    @property
+    def _inverse_in_use(self) -> Tensor:
+        return self.inverse if self.count == self._capacity else self.inverse[: self.count, : self.count]
+
+    @property
+    def _capacity(self) -> int:
+        return self.moves.shape[0]
 
     @property
     def _newest(self) -> int:
@@ -91,11 +98,11 @@ class History(Curvature):
         shrink = self.scale / scale
         if not 1e-20 < shrink < 1e20:  # The old pairs describe another problem, and their weights would overflow.
             self.forget()
-        if self.count == len(self.moves) < self.limit:
+        if self.count == self._capacity < self.limit:
             self._reallocate(min(self.limit, 2 * self.count))
         if self.count:
             self.weights.mul_(shrink).clamp_(max=1e30)
-        if self.count < len(self.moves):
+        if self.count < self._capacity:
             self.count += 1
         else:
             self.oldest = (self.oldest + 1) % self.count
@@ -108,18 +115,20 @@ class History(Curvature):
     def _derive_column(self, products: Tensor) -> None:
         """Get S·y as the change in S·g, which spares a pass over S."""
         pair = self._column_due
-        if pair is None or self._last_products is None or not pair.measured:
-            self.finish()
-            return
-        before, unit = self._last_products
-        column = products * (self.unit / unit)
-        column[: len(before)] -= before
-        self._set_column(column.div_(pair.y_size))
+        if pair is not None and pair.measured and self._last_products is not None:
+            before, unit = self._last_products
+            if before.shape != products.shape:
+                before = torch.nn.functional.pad(before, (0, 1))
+            after = products if unit == self.unit else products * (self.unit / unit)
+            self._extend_inverse((after - before).div_(pair.y_size), pair)
+        self.finish()
 
-    def _set_column(self, column: Tensor) -> None:
-        assert self._column_due is not None
-        column[self._newest] = self._column_due.sy
-        self.cross[: self.count, self._newest] = column
+    def _extend_inverse(self, column: Tensor, pair: Pair) -> None:
+        """Give R⁻¹ the newest pair, whose column of R is S·y. Dropping the oldest only clears its row."""
+        inverse, row = self._inverse_in_use, self._newest
+        inverse[row].zero_()
+        inverse[:, row] = torch.addmv(column, inverse, column, beta=0, alpha=-1 / pair.sy)
+        inverse[row, row] = 1 / pair.sy
         self._last_products = self._column_due = None
 
     def _reallocate(self, rows: int) -> None:
@@ -132,6 +141,6 @@ class History(Curvature):
             fresh[name] = old.new_zeros(rows, *old.shape[1:])
             torch.index_select(old, 0, kept, out=fresh[name][:count])
         for name in self._square_fields():
-            fresh[name] = self.cross.new_zeros(rows, rows)
+            fresh[name] = self.inverse.new_zeros(rows, rows)
             fresh[name][:count, :count] = getattr(self, name)[kept][:, kept]
         vars(self).update(fresh, count=count, oldest=0, _last_products=None)

@@ -12,6 +12,8 @@ _DECREASE = 1e-4
 _CURVATURE = 0.9
 _MAX_TRIALS = 40
 _MAX_TRIALS_IN_NOISE = 3
+# The loss may fall all the way to the edge of where it is defined, and the next line does better from a distance.
+_MAX_APPROACHES = 2
 
 
 class Found(NamedTuple):
@@ -25,7 +27,7 @@ def strong_wolfe(line: Line, step: float) -> Found:
     high: Trial | None = None  # a minimum lies between it and `low`
     growth, floor = 4.0, 0.1
     width = math.inf
-    trials_in_noise = 0
+    trials_in_noise = approaches = 0
     untried = None
     for _ in range(_MAX_TRIALS):
         step = min(step, line.longest)
@@ -48,6 +50,10 @@ def strong_wolfe(line: Line, step: float) -> Found:
             step = _extrapolate(previous, low, growth)
             growth *= 4
             continue
+        if high.rise == math.inf and low is trial:
+            approaches += 1
+            if approaches >= _MAX_APPROACHES and low.point.loss < line.origin.point.loss:
+                break
         near, far = sorted((low.step, high.step))
         trials_in_noise += far - near <= line.noise
         if trials_in_noise >= _MAX_TRIALS_IN_NOISE or (unmoved and far <= 10 * step):

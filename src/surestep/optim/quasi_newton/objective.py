@@ -30,12 +30,12 @@ class Point:
 
     @property
     def unit(self) -> float:
-        """A power of two near the gradient's size.
+        """A power of two within a factor of 2¹⁶ of the gradient's size. For most losses it is 1, which costs nothing.
 
         Gradients are divided by it before any product is formed, so the loss's scale cannot overflow or underflow one.
         """
         limit = 1021 if self.gradient.dtype == torch.float64 else 125
-        return math.ldexp(1.0, max(-limit, min(limit, math.frexp(self.steepness)[1])))
+        return math.ldexp(1.0, max(-limit, min(limit, 32 * round(math.frexp(self.steepness)[1] / 32))))
 
 
 class Objective:
@@ -84,8 +84,8 @@ class Objective:
         return Point(position, loss, gradient, free, steepness), slope
 
     def slope(self, gradient: Tensor, direction: Tensor, unit: float) -> Tensor:
-        if self.box is None and 1e-12 < unit < 1e12:  # Far from overflow and underflow, the order makes no difference.
-            return gradient.dot(direction).div_(unit)
+        if self.box is None and unit == 1:
+            return gradient.dot(direction)
         scaled = gradient * (1 / unit)
         if self.box is not None:  # A blocked component can exceed the unit by any factor, and 0 × inf is NaN.
             scaled.masked_fill_(direction == 0, 0)
@@ -117,7 +117,10 @@ class Trial:
 
 
 class Line:
-    """The feasible points `start + step · length · direction`."""
+    """The feasible points `start + step · length · direction`, for steps up to `longest`.
+
+    A point whose loss is lost in rounding may count as lower than the start, but never if it is above `ceiling`.
+    """
 
     def __init__(self, objective: Objective, start: Point, direction: Tensor, length: float, ceiling: float) -> None:
         self.objective = objective
@@ -126,24 +129,20 @@ class Line:
         self._length = length
         self._ceiling = ceiling
         self._unit = start.unit
+        self._slack = 8 * torch.finfo(direction.dtype).eps
 
-        measures = [
-            objective.slope(start.gradient, direction, self._unit),
-            largest(direction),
-            largest(start.position),
-        ]
-        if objective.box is not None:
+        slope = objective.slope(start.gradient, direction, self._unit)
+        longest = torch.finfo(direction.dtype).max / 2  # torch takes the factor in the vectors' dtype.
+        if objective.box is None:
+            self._descent = -slope.item()
+        else:
             self._target, self._reach = objective.box.ahead(start.position, direction)
-            measures.append(self._reach.min())
-        slope, size, extent, *reach = torch.stack(measures).tolist()
-        self._descent = -slope
-        self.descends = 0 < self._descent < math.inf and 0 < length < math.inf
+            self._descent, nearest = torch.stack([-slope, self._reach.min()]).tolist()
+            longest = min(longest, length if math.isclose(nearest, length, rel_tol=self._slack / 2) else nearest)
+        self.descends = 0 < self._descent < math.inf and 0 < length < math.inf and longest > 0
         if self.descends:
-            # No weight may overflow, nor the factor itself, which torch takes in the vectors' dtype.
-            headroom = (torch.finfo(direction.dtype).max - extent) / 2
-            self.longest = min([headroom / max(size, 1.0), *reach]) / length
-            self.descends = self.longest > 0
-            self.initial_slope = slope * length * self._unit
+            self.longest = min(longest / length, 1e300)
+            self.expected_decrease = self._descent * length * self._unit
             self.noise = self._in_own_units(objective.noise(start.loss))
 
     def at(self, step: float) -> Trial:
@@ -151,7 +150,7 @@ class Line:
         factor = step * self._length
         position = torch.add(start.position, self._direction, alpha=factor)
         if box is not None:  # Rounding must neither cross a bound nor stop just short of it.
-            arrived = self._reach <= factor * (1 + 4 * torch.finfo(position.dtype).eps)
+            arrived = self._reach <= factor * (1 + self._slack)
             position = torch.where(arrived, self._target, position).clamp_(box.low, box.high)
         point, slope = self.objective.probe(position, self._direction, self._unit)
         slope /= self._descent
@@ -160,7 +159,9 @@ class Line:
         rise = self._in_own_units(point.loss - start.loss)
         if abs(rise) <= self.noise and point.loss <= self._ceiling:
             # The losses cannot tell the two points apart, but the slopes can: use the trapezoid rule.
-            rise = max(-self.noise, min(self.noise, step * (slope - 1) / 2))
+            estimate = step * (slope - 1) / 2
+            # An exact tie suggests cancellation, as in log(1 + tiny), which hides far more than `noise`.
+            rise = estimate if rise == 0 else max(-self.noise, min(estimate, self.noise))
         return Trial(step, rise, slope, point)
 
     def _in_own_units(self, loss: float) -> float:

@@ -61,8 +61,10 @@ class SSBroyden(QuasiNewton):
             "full_precision": full_precision,
         }
         super().__init__(params, defaults)
-        moving = list(self._learning_rates())
-        if moving:
+
+    def _check_new_group(self) -> None:
+        super()._check_new_group()
+        if moving := [p for p in self._learning_rates() if p.requires_grad]:
             _require_room(sum(map(real_size, moving)), working_dtype(moving), moving[0].device)
 
     def _check_groups(self, groups: list[dict[str, Any]]) -> None:
@@ -93,14 +95,14 @@ class InverseHessian(Curvature):
         image = dot_rows(self.matrix, pair.y)
         bend = image.dot(pair.y).item()
         shrink = self.scale / pair.scale
-        if not (0 < bend < math.inf and 1e-20 < shrink < 1e20):  # Rounding has cost the matrix its definiteness.
+        if not (0 < bend < math.inf and 1e-15 < shrink < 1e15):  # Rounding, or a new loss, has made the matrix useless.
             self.forget()
             self.learn(pair)
             return
         tau, phi = self_scaling(b=predicted, h=shrink * bend / pair.yy, size=len(image))
 
         # The update for the new `scale`, as a sum of signed squares so that the matrix stays exactly symmetric.
-        keep = shrink / tau
+        keep = shrink / max(tau, 1e-15)
         terms = [
             (image, -keep / bend),
             (pair.s / pair.sy - image / bend, keep * phi * bend),

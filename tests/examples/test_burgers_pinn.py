@@ -1,0 +1,40 @@
+import math
+
+import pytest
+import torch
+
+from examples import burgers_pinn
+from examples.burgers_pinn import NU
+
+
+def residual_by_autograd(solution, x, t):
+    x, t = x.clone().requires_grad_(), t.clone().requires_grad_()
+    u = solution(x, t)
+    u_x, u_t = torch.autograd.grad(u.sum(), (x, t), create_graph=True)
+    return u_t + u * u_x - NU * torch.autograd.grad(u_x.sum(), x)[0]
+
+
+@pytest.fixture
+def points():
+    x, t = torch.rand(2, 300, dtype=torch.float64)
+    return (2 * x - 1) ** 5, t  # crowded at the shock
+
+
+def test_the_residual_matches_autograd(points):
+    model = burgers_pinn.Solution()
+    torch.testing.assert_close(model.residual(*points), residual_by_autograd(model, *points), rtol=0, atol=1e-12)
+
+
+def test_the_exact_solution_solves_the_problem(points):
+    x, t = points
+    exact = burgers_pinn.exact_solution
+    assert residual_by_autograd(exact, x, t).abs().max() < 1e-9
+    torch.testing.assert_close(exact(x, 0 * t), -torch.sin(math.pi * x), rtol=0, atol=1e-14)
+    assert exact(x.sign(), t).abs().max() < 1e-14
+
+
+def test_quick_mode(tmp_path, capsys):
+    errors = burgers_pinn.main(["--quick", "--plot", str(tmp_path / "plot.png")])
+    assert errors["SSBroyden"] < 0.05
+    assert "relative L2 error" in capsys.readouterr().out
+    assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")

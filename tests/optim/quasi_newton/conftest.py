@@ -1,0 +1,12 @@
+import functools
+
+import pytest
+
+from surestep.optim.quasi_newton import LBFGS, SSBroyden
+
+_SOLVERS = {"lbfgs": LBFGS, "lbfgs_no_search": functools.partial(LBFGS, line_search_fn=None), "ssbroyden": SSBroyden}
+
+
+@pytest.fixture(params=_SOLVERS)
+def solver(request):
+    return _SOLVERS[request.param]
