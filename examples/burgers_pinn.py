@@ -25,7 +25,7 @@ from surestep.optim.quasi_newton import SSBroyden
 
 NU = 0.01 / math.pi
 ITERATIONS_PER_STEP = 50
-STEPS_PER_SAMPLE = 10
+SAMPLES = 10  # how often a quasi-Newton run draws new collocation points
 
 
 def exact_solution(x: Tensor, t: Tensor) -> Tensor:
@@ -81,9 +81,8 @@ class Training:
         self.model = Solution()
         self.points = points
         self.generator = torch.Generator().manual_seed(torch.initial_seed())
-        self.grid = torch.meshgrid(
-            torch.linspace(-1, 1, 513, dtype=torch.float64), torch.linspace(0, 1, 51, dtype=torch.float64), indexing="ij"
-        )
+        x, t = torch.linspace(-1, 1, 513, dtype=torch.float64), torch.linspace(0, 1, 51, dtype=torch.float64)
+        self.grid = torch.meshgrid(x, t, indexing="ij")
         self.exact = exact_solution(*self.grid)
         self.evaluations = 0
         self.errors: dict[int, float] = {}
@@ -129,8 +128,9 @@ def run_ssbroyden(training: Training, iterations: int, progress: Progress) -> li
     optimizer = SSBroyden(training.model.parameters(), max_iter=ITERATIONS_PER_STEP, max_eval=5 * ITERATIONS_PER_STEP)
     task = progress.add_task("SSBroyden", total=iterations)
     counts = []
-    for step in range(math.ceil(iterations / ITERATIONS_PER_STEP)):
-        if step % STEPS_PER_SAMPLE == 0:
+    steps = math.ceil(iterations / ITERATIONS_PER_STEP)
+    for step in range(steps):
+        if step % math.ceil(steps / SAMPLES) == 0:
             training.resample()
         optimizer.step(training.closure)
         counts.append(training.evaluations)
@@ -145,7 +145,7 @@ def run_torch_lbfgs(training: Training, counts: list[int], progress: Progress) -
         training.model.parameters(), max_iter=10**6, tolerance_grad=0, tolerance_change=0, line_search_fn="strong_wolfe"
     )
     for step, count in enumerate(progress.track(counts, description="torch LBFGS")):
-        if step % STEPS_PER_SAMPLE == 0:
+        if step % math.ceil(len(counts) / SAMPLES) == 0:
             training.resample()
         while training.evaluations < count:
             optimizer.param_groups[0]["max_eval"] = count - training.evaluations
@@ -163,7 +163,7 @@ def plot(runs: dict[str, Training], adan_steps: int, path: Path) -> None:
         profiles.plot(x[:, 0], solution[:, column], label=f"t = {t[0, column]:.2f}")
         exact = profiles.plot(x[::8, 0], best.exact[::8, column], "k.", markersize=3)
     exact[0].set_label("Cole–Hopf")
-    profiles.set(title="Solution", xlabel="x", ylabel="u")
+    profiles.set(title="Solution", xlabel="x", ylabel="u", xticks=[-1, -0.5, 0, 0.5, 1])
     profiles.legend()
 
     error = best.deviation().abs()
@@ -180,10 +180,9 @@ def plot(runs: dict[str, Training], adan_steps: int, path: Path) -> None:
     plt.close(figure)
 
 
-def main(arguments: list[str] | None = None) -> dict[str, float]:
-    """Return each optimizer's final error."""
+def main(arguments: list[str] | None = None) -> dict[str, Training]:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--quick", action="store_true", help="500 points, 100 Adan steps and 400 iterations")
+    parser.add_argument("--quick", action="store_true", help="1000 points, 200 Adan steps and 300 iterations")
     parser.add_argument("--compare", action="store_true", help="also run torch's LBFGS")
     parser.add_argument("--iterations", type=int, help="of SSBroyden (default: 5000)")
     parser.add_argument("--seed", type=int, default=0)
@@ -192,7 +191,7 @@ def main(arguments: list[str] | None = None) -> dict[str, float]:
     if options.iterations is not None and options.iterations < 1:
         parser.error("--iterations must be at least 1")
     options.plot.parent.mkdir(parents=True, exist_ok=True)
-    points, adan_steps, iterations = (500, 100, 400) if options.quick else (8000, 1000, 5000)
+    points, adan_steps, iterations = (1000, 200, 300) if options.quick else (8000, 1000, 5000)
 
     torch.manual_seed(options.seed)
     training = Training(points)
@@ -205,12 +204,11 @@ def main(arguments: list[str] | None = None) -> dict[str, float]:
             run_torch_lbfgs(peer, counts, progress)
             runs["torch LBFGS"] = peer
 
-    errors = {name: run.record_error() for name, run in runs.items()}
     for name, run in runs.items():
-        print(f"{name}: relative L2 error {errors[name]:.2e} after {run.evaluations - adan_steps:,} evaluations")
+        print(f"{name}: relative L2 error {run.record_error():.2e} after {run.evaluations - adan_steps:,} evaluations")
     plot(runs, adan_steps, options.plot)
     print(f"The plot is in {options.plot}")
-    return errors
+    return runs
 
 
 if __name__ == "__main__":

@@ -34,7 +34,11 @@ def test_the_exact_solution_solves_the_problem(points):
 
 
 def test_quick_mode(tmp_path, capsys):
-    errors = burgers_pinn.main(["--quick", "--plot", str(tmp_path / "plot.png")])
-    assert errors["SSBroyden"] < 0.05
+    runs = burgers_pinn.main(["--quick", "--compare", "--plot", str(tmp_path / "plot.png")])
+    ours, theirs = runs["SSBroyden"], runs["torch LBFGS"]
+    assert ours.evaluations <= theirs.evaluations <= ours.evaluations + 2
+    # So few points pin the shock only roughly, so the loss says more than the error.
+    assert ours.record_error() < 0.7 * ours.errors[200]
+    assert ours.closure() < theirs.closure() / 3
     assert "relative L2 error" in capsys.readouterr().out
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")

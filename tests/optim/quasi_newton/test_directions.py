@@ -74,23 +74,22 @@ def cauchy_point(hessian, gradient, down, up):
     return torch.where(gradient > 0, down, up)
 
 
-@given(seed=st.integers(0, 10**6), size=st.integers(2, 40), width=st.sampled_from([0.05, 1, 100]))
-def test_bounded_direction_is_the_subspace_minimum_at_the_cauchy_point(seed, size, width):
+@given(seed=st.integers(0, 10**6), size=st.integers(2, 40), width=st.sampled_from([0.05, 1, 5, 100]))
+def test_bounded_direction_is_the_subspace_minimum_at_the_cauchy_point(monkeypatch, seed, size, width):
+    monkeypatch.setattr(bounded_history, "_BREAKPOINT_STAGES", (2, 9, math.inf))
+    monkeypatch.setattr(bounded_history, "_BLOCK_COLUMNS", 4)
+    monkeypatch.setattr(bounded_history, "_FEW_COLUMNS", 3)
     torch.manual_seed(seed)
-    gradient, pairs = randn(size), [random_pair(size) for _ in range(7)]
-    history = BoundedHistory.allocate(gradient, 4)
-    for s, y in pairs:
-        history.learn(Pair.of(s.clone(), y.clone()))
+    history, pairs = BoundedHistory.allocate(randn(size), 4), []
     down, up = -width * randn(size).abs(), width * randn(size).abs()
     down[0], up[0] = -math.inf, math.inf
-
-    hessian = dense_bfgs(pairs[-4:], history.scale).inverse() * history.scale
-    expected = cauchy_point(hessian, gradient, down, up)
-    free = (down < expected) & (expected < up)
-    expected[free] -= torch.linalg.solve(hessian[free][:, free], (gradient + hessian @ expected)[free])
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(bounded_history, "_BREAKPOINT_STAGES", (2, 9, math.inf))
-        patch.setattr(bounded_history, "_BLOCK_COLUMNS", 4)
+    for _ in range(7):
+        pairs.append(random_pair(size))
+        history.learn(Pair.of(*map(torch.clone, pairs[-1])))
+        gradient, hessian = randn(size), dense_bfgs(pairs[-4:], history.scale).inverse() * history.scale
+        expected = cauchy_point(hessian, gradient, down, up)
+        free = (down < expected) & (expected < up)
+        expected[free] -= torch.linalg.solve(hessian[free][:, free], (gradient + hessian @ expected)[free])
         torch.testing.assert_close(history.direction(gradient, (down, up)), expected.clamp(down, up))
 
 

@@ -170,8 +170,9 @@ def test_going_on_in_float64_after_a_stall(solver):
 def test_dtensors_are_refused(solver):
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.tensor import distribute_tensor
+    from torch.testing._internal.distributed.fake_pg import FakeStore
 
-    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=1)
     try:
         parameter = nn.Parameter(distribute_tensor(torch.ones(2), init_device_mesh("cpu", (1,))))
         with pytest.raises(TypeError, match=r"DTensor.*DistributedDataParallel"):

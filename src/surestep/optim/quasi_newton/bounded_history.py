@@ -4,12 +4,12 @@ Byrd, Lu, Nocedal and Zhu (1995), with the projection of Morales and Nocedal (20
 Hessian is B = I - Wᵀ·middle⁻¹·W, where W is Y stacked on S.
 """
 
-import functools
 import math
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from surestep.kernels.backends import wide_dtype
 from surestep.optim.quasi_newton.curvature import Pair
@@ -19,6 +19,7 @@ from surestep.optim.quasi_newton.products import add_rows_, dot_rows
 # The Cauchy point is nearly always among the first few breakpoints. Each stage costs one host read.
 _BREAKPOINT_STAGES = (64, 4096, math.inf)
 _BLOCK_COLUMNS = 8192
+_FEW_COLUMNS = 256
 
 
 @dataclass(eq=False, kw_only=True)
@@ -33,6 +34,18 @@ class BoundedHistory(History):
     def _square_fields(cls) -> list[str]:
         return ["inverse", "cross", "move_gram", "change_gram"]
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._last_free: tuple[Tensor, Tensor] | None = None  # the last free variables, and W·Wᵀ over their columns
+
+    def forget(self) -> None:
+        super().forget()
+        self._last_free = None
+
+    def _reallocate(self, rows: int) -> None:
+        super()._reallocate(rows)
+        self._last_free = None
+
     def learn(self, pair: Pair) -> None:
         self._store(pair)
         count, row = self.count, self._newest
@@ -43,6 +56,13 @@ class BoundedHistory(History):
         self._extend_inverse(self.cross[:count, row], pair)
         self.move_gram[row, :count] = self.move_gram[:count, row] = dot_rows(moves, pair.s)
         self.change_gram[row, :count] = self.change_gram[:count, row] = dot_rows(changes, pair.y)
+        if self._last_free is not None:
+            free, gram = self._last_free
+            growth = count - len(gram) // 2
+            gram = pad(gram.view(2, count - growth, 2, -1), (0, growth, 0, 0, 0, growth)).view(2 * count, -1)
+            for index, vector in ((row, pair.y), (count + row, pair.s)):
+                gram[index] = gram[:, index] = self._times(vector * free)
+            self._last_free = free, gram
 
     def direction(self, gradient: Tensor, room: tuple[Tensor, Tensor] | None) -> Tensor:
         assert room is not None
@@ -50,14 +70,10 @@ class BoundedHistory(History):
         middle, gram = self._small_matrices()
         cauchy = (gradient * -self._cauchy_time(gradient, room, middle)).clamp_(down, up)
         held = (cauchy <= down) | (cauchy >= up)
-        held_columns = held.nonzero()[:, 0]
-        if len(held_columns) == 0:
+        free_gram = self._free_gram(~held, gram)
+        if free_gram is gram:
             minimum = super().direction(gradient.clone(), None)
         else:
-            if 2 * len(held_columns) <= len(held):
-                free_gram = gram - self._gram_of(held_columns)
-            else:
-                free_gram = self._gram_of((~held).nonzero()[:, 0])
             products = self._times(torch.where(held, cauchy, -gradient))
             solution = torch.linalg.solve_ex(middle - free_gram, products)[0].to(gradient)
             on_changes, on_moves = solution.chunk(2)
@@ -130,9 +146,20 @@ class BoundedHistory(History):
         """The given columns of W, as rows."""
         return _widen(torch.cat([rows[: self.count].index_select(1, columns) for rows in (self.changes, self.moves)])).T
 
-    def _gram_of(self, columns: Tensor) -> Tensor:
-        blocks = map(self._columns, columns.split(_BLOCK_COLUMNS))
-        return functools.reduce(torch.add, (block.T @ block for block in blocks))
+    def _free_gram(self, free: Tensor, whole: Tensor) -> Tensor:
+        """W·Wᵀ over the free columns; `whole` itself if all are. Only those that changed sides need be visited."""
+        was_free, gram = self._last_free or (torch.ones_like(free), whole)
+        free_count, changed_count = torch.stack([free.sum(), (free != was_free).sum()]).tolist()
+        if free_count == len(free):
+            self._last_free = None
+            return whole
+        if free_count <= max(changed_count, _FEW_COLUMNS):  # Summing afresh is cheap, and free of cancellation.
+            was_free, gram = torch.zeros_like(free), torch.zeros_like(whole)
+        for columns in (free != was_free).nonzero()[:, 0].split(_BLOCK_COLUMNS):
+            block = self._columns(columns)
+            gram = gram.addmm(block.T * (2 * _widen(free[columns]) - 1), block)
+        self._last_free = (free, gram) if free_count > _FEW_COLUMNS else None
+        return gram
 
 
 def _symmetric(top_left: Tensor, bottom_left: Tensor, bottom_right: Tensor) -> Tensor:
