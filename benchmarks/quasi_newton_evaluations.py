@@ -12,7 +12,7 @@ import torch
 
 from benchmarks.quasi_newton_problems import BOUNDED, UNCONSTRAINED, Problem
 from benchmarks.timing import print_table
-from surestep.optim.quasi_newton import LBFGS, SSBroyden
+from surestep import LBFGS, SSBroyden
 
 SCALES = (1e-12, 1e-6, 1.0, 1e6, 1e12)
 BUDGET = 1500

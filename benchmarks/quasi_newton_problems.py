@@ -73,7 +73,7 @@ def powell_singular(x):
 
 
 def wood(x):
-    a, b, c, d = x
+    _, b, c, d = x
     return rosenbrock(x[:2]) + squares(90**0.5 * (d - c**2), 1 - c, 10**0.5 * (b + d - 2), (b - d) / 10**0.5)
 
 

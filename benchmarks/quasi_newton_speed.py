@@ -9,7 +9,7 @@ import time
 import torch
 
 from benchmarks.timing import duration, print_table
-from surestep.optim.quasi_newton import LBFGS
+from surestep import LBFGS
 
 HISTORY = 100
 CASES = [(10**4, torch.float32), (10**4, torch.float64), (3 * 10**5, torch.float32), (3 * 10**5, torch.float64)]

@@ -20,8 +20,7 @@ import torch
 from rich.progress import Progress
 from torch import Tensor, nn
 
-from surestep import Adan
-from surestep.optim.quasi_newton import SSBroyden
+from surestep import Adan, SSBroyden
 
 NU = 0.01 / math.pi
 ITERATIONS_PER_STEP = 50

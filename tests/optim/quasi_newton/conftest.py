@@ -2,7 +2,7 @@ import functools
 
 import pytest
 
-from surestep.optim.quasi_newton import LBFGS, SSBroyden
+from surestep import LBFGS, SSBroyden
 
 _SOLVERS = {"lbfgs": LBFGS, "lbfgs_no_search": functools.partial(LBFGS, line_search_fn=None), "ssbroyden": SSBroyden}
 

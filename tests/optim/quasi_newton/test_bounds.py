@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from benchmarks.quasi_newton_evaluations import run_scipy
 from benchmarks.quasi_newton_problems import BOUNDED
-from surestep.optim.quasi_newton import LBFGS, SSBroyden
+from surestep import LBFGS, SSBroyden
 from tests.support.closures import minimize, rosenbrock, variable
 
 line_searches = pytest.mark.parametrize("line_search_fn", ["strong_wolfe", None])

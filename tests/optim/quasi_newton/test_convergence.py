@@ -8,7 +8,7 @@ import torch
 
 from benchmarks.quasi_newton_evaluations import evaluations_to_solve
 from benchmarks.quasi_newton_problems import BOUNDED, UNCONSTRAINED
-from surestep.optim.quasi_newton import LBFGS
+from surestep import LBFGS
 from tests.support.closures import minimize, rosenbrock, variable
 from tests.support.tf32 import EmulatedTF32, fit_curve, tf32_allowed
 

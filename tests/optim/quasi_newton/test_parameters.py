@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from surestep.optim.quasi_newton import LBFGS
+from surestep import LBFGS
 from tests.support.closures import minimize, rosenbrock, variable
 
 
@@ -46,7 +46,11 @@ def test_a_group_added_later(solver):
 
 @pytest.mark.parametrize("dtype", [torch.complex64, torch.complex128])
 def test_complex_beside_real(solver, dtype):
-    real, z, target = variable([3.0], dtype.to_real()), variable([[0, 0], [0, 0]], dtype), torch.randn(2, 2, dtype=dtype)
+    real, z, target = (
+        variable([3.0], dtype.to_real()),
+        variable([[0, 0], [0, 0]], dtype),
+        torch.randn(2, 2, dtype=dtype),
+    )
     minimize(solver([real, z]), lambda: (z.conj() - target).abs().square().sum() + (real**2).sum())
     torch.testing.assert_close(z, target.conj())
 
@@ -67,7 +71,9 @@ def test_16_bit_weights(solver, dtype, loss_dtype):
 
 def test_mixed_dtypes(solver):
     parameters = [variable([3.0], dtype) for dtype in (torch.bfloat16, torch.float32, torch.float64)]
-    minimize(solver(parameters, max_iter=100), lambda: sum(n * (p.double() - 1) ** 2 for n, p in enumerate(parameters, 1)))
+    minimize(
+        solver(parameters, max_iter=100), lambda: sum(n * (p.double() - 1) ** 2 for n, p in enumerate(parameters, 1))
+    )
     assert [p.item() for p in parameters] == pytest.approx([1, 1, 1], abs=1e-6)
 
 
@@ -78,7 +84,9 @@ def test_layouts(solver):
         parameters = [arrange(torch.randn(shape)).requires_grad_() for shape in shapes]
         before = [(p.stride(), p.data_ptr()) for p in parameters]
         targets = [torch.randn(shape) for shape in shapes]
-        minimize(solver(parameters), lambda: sum((p - t).cosh().sum() for p, t in zip(parameters, targets, strict=True)))
+        minimize(
+            solver(parameters), lambda: sum((p - t).cosh().sum() for p, t in zip(parameters, targets, strict=True))
+        )
         assert [(p.stride(), p.data_ptr()) for p in parameters] == before
         torch.testing.assert_close(parameters, targets, rtol=0, atol=1e-3)
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch.utils._pytree import tree_leaves
 
-from surestep.optim.quasi_newton import LBFGS, SSBroyden
+from surestep import LBFGS, SSBroyden
 from tests.support.closures import minimize, rosenbrock, variable
 
 SAMPLES = Path(__file__).parents[2] / "samples"

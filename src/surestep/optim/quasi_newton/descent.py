@@ -192,7 +192,8 @@ class Descent:
         final = 1.0
         if abs(trial.rise) > 1000 * line.noise:  # From the cubic through both losses and slopes (Biggs, 1971).
             final += 6 * ((trial.slope - 1) / 2 - trial.rise / trial.step) / bend
-        return replace(pair, predicted_curvature=trial.step / bend, final_curvature=max(0.5, min(final, 2.0)))
+        predicted = max(1e-30, min(trial.step / bend, 1e30))
+        return replace(pair, predicted_curvature=predicted, final_curvature=max(0.5, min(final, 2.0)))
 
     def _damped(self, before: Point, after: Point) -> Pair:
         """A pair that makes the next move along this line longer.
@@ -208,7 +209,9 @@ class Descent:
         if self._options.tolerance_grad is None and self.point.steepness <= _VANISHED * self._carry.first_steepness:
             return Status.CONVERGED, "The gradient has vanished, and no lower loss can be found."
         if self._objective.loss_dtype == torch.float64 and self._objective.view.all_float64:
-            advice = "That is float64 already: if it seems early, check the gradient and that the closure is repeatable."
+            advice = (
+                "That is float64 already: if it seems early, check the gradient and that the closure is repeatable."
+            )
         else:
             advice = "To go further, use float64 for the model and its data."
         return Status.STALLED, f"Stalled at the limit of precision: no lower loss can be found. {advice}"

@@ -55,9 +55,10 @@ class FlatView:
 
     def write_gradient(self, gradient: Tensor) -> None:
         for parameter, piece in zip(self.parameters, gradient.split(self.sizes), strict=True):
-            if parameter.grad is not None and parameter.grad.layout == torch.strided:
-                # A gradient set by hand may be expanded, or be the user's own tensor.
-                parameter.grad = _copy(torch.empty_like(parameter, dtype=parameter.grad.dtype), piece)
+            grad = parameter.grad
+            if grad is not None and grad.layout == torch.strided:
+                # In place, since DDP and CUDA graphs hold on to the tensor, unless it was set by hand and expanded.
+                parameter.grad = _copy(grad.contiguous() if 0 in grad.stride() else grad, piece)
 
 
 def _copy(target: Tensor, piece: Tensor) -> Tensor:
