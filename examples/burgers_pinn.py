@@ -4,7 +4,7 @@
 
     python examples/burgers_pinn.py            # SSBroyden
     python examples/burgers_pinn.py --compare  # then torch's LBFGS from the same weights, with as many evaluations
-    python examples/burgers_pinn.py --quick    # a few seconds
+    python examples/burgers_pinn.py --quick    # a rough solution in seconds
 
 The plot needs matplotlib: pip install "surestep[plot]".
 """
@@ -154,7 +154,7 @@ def run_torch_lbfgs(training: Training, counts: list[int], progress: Progress) -
 
 def plot(runs: dict[str, Training], adan_steps: int, path: Path) -> None:
     best = runs["SSBroyden"]
-    x, t = best.grid
+    x, t = (axis.numpy() for axis in best.grid)
     figure, (profiles, deviation, history) = plt.subplots(1, 3, figsize=(15, 4.2), layout="constrained")
 
     solution = best.exact + best.deviation()

@@ -17,6 +17,8 @@ from surestep.optim.quasi_newton.result import Status
 _VANISHED = 1e-8
 # Iterations in a row that may lower neither the loss nor the gradient.
 _MAX_IDLE = 10
+# The widest bounds, relative to the weights, that are taken as a hint of where the solution lies.
+_SMALL_BOX = 100
 
 Stop = tuple[Status, str]
 
@@ -109,7 +111,7 @@ class Descent:
         box = self._objective.box
         if box is None or not self._options.line_search:
             return False
-        return bool((box.high - box.low).max() <= 100 * largest(self.point.position).clamp(min=1))
+        return bool((box.high - box.low).max() <= _SMALL_BOX * largest(self.point.position).clamp(min=1))
 
     def _line(self, steepest: bool, across: bool) -> Line:
         point, box, stretch = self.point, self._objective.box, self._options.stretch
@@ -117,7 +119,9 @@ class Descent:
             gradient = point.free_gradient.clone() if point.unit == 1 else point.free_gradient * (1 / point.unit)
             if stretch is not None:
                 gradient *= stretch
-            length = self._first_length(gradient) * (1e4 if across else 1) if steepest else self._model.scale
+            length = self._first_length(gradient) if steepest else self._model.scale
+            if across:
+                length *= _SMALL_BOX**2  # enough for all but the faintest components to reach their bounds
             room = None
             if box is not None:
                 divisor = length if stretch is None else length * stretch
@@ -186,6 +190,7 @@ class Descent:
         return None
 
     def _annotated(self, pair: Pair, trial: Trial, line: Line) -> Pair:
+        """Add what the line search saw of the curvature."""
         bend = trial.slope + 1
         if not 0 < bend < math.inf:
             return pair
@@ -209,9 +214,7 @@ class Descent:
         if self._options.tolerance_grad is None and self.point.steepness <= _VANISHED * self._carry.first_steepness:
             return Status.CONVERGED, "The gradient has vanished, and no lower loss can be found."
         if self._objective.loss_dtype == torch.float64 and self._objective.view.all_float64:
-            advice = (
-                "That is float64 already: if it seems early, check the gradient and that the closure is repeatable."
-            )
+            advice = "That is float64 already. If it seems early, check the gradient and look for randomness."
         else:
             advice = "To go further, use float64 for the model and its data."
         return Status.STALLED, f"Stalled at the limit of precision: no lower loss can be found. {advice}"

@@ -27,7 +27,7 @@ class History(Curvature):
     limit: int
     count: int = 0
     oldest: int = 0
-    boldness: float = 0.0
+    boldness: float = 0.0  # where `scale` lies between sᵀy/yᵀy (0) and |s|/|y| (1)
 
     def __post_init__(self) -> None:
         self._last_products: tuple[Tensor, float] | None = None  # S·g of the last direction, and g's unit

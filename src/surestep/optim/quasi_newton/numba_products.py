@@ -63,7 +63,9 @@ def _serial(addresses: tuple[int, int, int], columns: int, dot: bool, sums: Arra
     vector = numba.carray(computed_at(sums, addresses[1], 0), columns)
     coefficients = numba.carray(computed_at(sums, addresses[2], 0), rows)
     width, last = _PANEL_BYTES // sums.itemsize, columns * (worker + 1) // workers
-    for start in range(columns * worker // workers, last, width):
+    starts = np.arange(columns * worker // workers, last, width)
+    # A sweep that only reads follows one that added the same rows, whose end may still be in cache.
+    for start in starts[:: 1 if addresses[2] else -1]:
         part = vector[start : min(start + width, last)]
         if addresses[2]:
             _add_panel(matrix, part, coefficients, start)

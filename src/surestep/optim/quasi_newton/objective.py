@@ -1,5 +1,6 @@
 """The closure as a function of one vector, and its restriction to a line."""
 
+import functools
 import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -28,7 +29,7 @@ class Point:
     def finite(self) -> bool:
         return math.isfinite(self.loss) and math.isfinite(self.steepness)
 
-    @property
+    @functools.cached_property
     def unit(self) -> float:
         """A power of two within a factor of 2¹⁶ of the gradient's size. For most losses it is 1, which costs nothing.
 
