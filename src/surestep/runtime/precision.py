@@ -12,6 +12,7 @@ from dataclasses import dataclass
 import torch
 
 from surestep.runtime import private_flags
+from surestep.runtime.eager import eager
 from surestep.runtime.private_flags import Flag, get_precision, set_precision
 
 _PARENTS: list[Flag] = [("generic", "all"), ("cuda", "all"), ("mkldnn", "all")]
@@ -30,6 +31,7 @@ class _Settings:
     onednn_allow_tf32: bool | None
 
 
+@eager
 def _force_ieee() -> _Settings:
     """Set every flag to IEEE, and return what was there."""
     stored = {}
@@ -60,6 +62,7 @@ def _force_ieee() -> _Settings:
     return found
 
 
+@eager
 def _restore(found: _Settings) -> None:
     # The old settings go first, since they overwrite leaves.
     torch.set_float32_matmul_precision(found.matmul_precision)

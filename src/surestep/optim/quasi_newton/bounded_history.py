@@ -75,7 +75,7 @@ class BoundedHistory(History):
             minimum = super().direction(gradient.clone(), None)
         else:
             products = self._times(torch.where(held, cauchy, -gradient))
-            solution = torch.linalg.solve_ex(middle - free_gram, products)[0].to(gradient)
+            solution = torch.linalg.solve_ex(middle - free_gram, products)[0].to(gradient.dtype).to(gradient.device)
             on_changes, on_moves = solution.chunk(2)
             minimum = add_rows_(-gradient, on_changes, self.changes[: self.count])
             minimum = torch.where(held, cauchy, add_rows_(minimum, on_moves, self.moves[: self.count]))
