@@ -17,9 +17,11 @@ def working_dtype(parameters: Iterable[Tensor]) -> torch.dtype:
 
 
 def largest(vector: Tensor) -> Tensor:
-    """The largest magnitude, or NaN, without a temporary vector."""
+    """The largest magnitude, or NaN."""
+    if vector.shape[0] < 2**15:  # Beyond, a temporary vector costs more than two further calls.
+        return vector.abs().max()
     low, high = vector.aminmax()
-    return torch.maximum(low.abs_(), high.abs_())
+    return torch.maximum(low.neg_(), high)
 
 
 class FlatView:
@@ -36,7 +38,7 @@ class FlatView:
     def flatten(self, tensors: Iterable[Tensor]) -> Tensor:
         """A new vector from one tensor per parameter."""
         real = (torch.view_as_real(t.resolve_conj()) if t.is_complex() else t for t in tensors)
-        return torch.cat([t.reshape(-1).to(self.device, self.dtype) for t in real])
+        return torch.cat([t.flatten().to(self.device, self.dtype) for t in real])
 
     def read(self) -> Tensor:
         return self.flatten(self.parameters)
@@ -46,16 +48,17 @@ class FlatView:
 
     def write(self, position: Tensor) -> Tensor:
         """Set the parameters, and return the position as they hold it: narrower ones round."""
-        for parameter, piece in zip(self.parameters, position.split(self.sizes), strict=True):
+        for parameter, piece in zip(self.parameters, position.split_with_sizes(self.sizes), strict=True):
             _copy(parameter, piece)
         torch.clear_autocast_cache()  # An enclosing autocast would go on using its copies of the old weights.
         return self.read() if self._rounds else position
 
     def write_gradient(self, gradient: Tensor) -> None:
         for parameter, piece in zip(self.parameters, gradient.split(self.sizes), strict=True):
-            if parameter.grad is not None and parameter.grad.layout == torch.strided:
-                # A gradient set by hand may be expanded, or be the user's own tensor.
-                parameter.grad = _copy(torch.empty_like(parameter, dtype=parameter.grad.dtype), piece)
+            grad = parameter.grad
+            if grad is not None and grad.layout == torch.strided:
+                # In place, since DDP and CUDA graphs hold on to the tensor, unless it was set by hand and expanded.
+                parameter.grad = _copy(grad.contiguous() if 0 in grad.stride() else grad, piece)
 
 
 def _copy(target: Tensor, piece: Tensor) -> Tensor:
