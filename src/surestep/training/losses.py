@@ -1,17 +1,17 @@
 """Reads what a loss function returned."""
 
+import inspect
 import numbers
-from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from surestep._torch_private import averaged_targets, is_dtensor
 from surestep.kernels import reference, wide_dtype
 from surestep.runtime.readout import reads_are_free
-
-_IGNORED_LABEL = -100
+from surestep.training import labels
+from surestep.training.batches import Batch
 
 # A weight stays a Python number wherever the host knows it, which is faster.
 Weight = float | Tensor
@@ -39,14 +39,23 @@ def contribution(loss: Loss, count: Weight, total: Weight, device: torch.device)
     return torch.zeros_like(value) if count == 0 else value * factor
 
 
-def read_loss(result: Any, device: torch.device, labels: Any = None, model: Any = None) -> Loss:
-    """Accept a mean, `(sum, count)`, or an output with a `.loss`."""
+def read_loss(
+    result: Any,
+    device: torch.device,
+    batch: Batch | None = None,
+    model: nn.Module | None = None,
+    signature: inspect.Signature | None = None,
+) -> Loss:
+    """Accept a mean, `(sum, count)`, or an output with a `.loss`. `signature` names the batch's arguments."""
     if isinstance(result, Tensor):
         return Loss(_scalar(result), None, False)
-    value = result.get("loss") if isinstance(result, Mapping) else getattr(result, "loss", None)
-    if isinstance(value, Tensor):
-        count = _counted_labels(value, labels, model)
-        return Loss(_scalar(value), None if count is None else _count(count, device), False)
+    if isinstance(value := labels.field(result, "loss"), Tensor):
+        count, is_sum = averaged_targets(value), False
+        if count is None and batch is not None and model is not None:
+            pretrained = labels.pretrained_model(model)
+            count = labels.counted_labels(result, labels.named_inputs(batch, signature), pretrained)
+            is_sum = labels.sums_rows(pretrained)
+        return Loss(_scalar(value), None if count is None else _count(count, device), is_sum)
     if isinstance(result, tuple | list) and len(result) == 2 and isinstance(result[0], Tensor):
         return Loss(_scalar(result[0]), _count(result[1], device), True)
     raise TypeError(
@@ -79,17 +88,3 @@ def _count(count: Any, device: torch.device) -> Weight:
         raise ValueError(f"In (sum, count), the count must be zero or more, not {number}.")
     # Weights that came out non-finite belong to a bad batch, which the tensor path turns into a skip.
     return number if number - number == 0 else torch.full((), torch.nan, dtype=wide_dtype(device), device=device)
-
-
-def _counted_labels(loss: Tensor, labels: Any, model: Any) -> Tensor | None:
-    """Return how many labels a Hugging Face style loss is the mean of, or None if it is a mean over rows."""
-    if (count := averaged_targets(loss)) is not None:
-        return count
-    if not isinstance(labels, Tensor) or labels.is_floating_point():
-        return None
-    # The graph is compiled, or the loss has more terms. Decoder-only models predict each label from the one before.
-    names = [kind.__name__ for kind in type(getattr(model, "get_base_model", lambda: model)()).__mro__]
-    generates = any(mark in name for name in names for mark in ("CausalLM", "LMHead", "ConditionalGeneration"))
-    if generates and not getattr(getattr(model, "config", None), "is_encoder_decoder", False):
-        labels = labels[..., 1:]
-    return (labels != _IGNORED_LABEL).sum()

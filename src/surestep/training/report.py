@@ -45,5 +45,6 @@ class StepReport:
         if self.loss.is_meta:
             return "StepReport(on the meta device)"
         values = self.as_dict()
-        numbers = ", ".join(f"{name}={values[name]:.5g}" for name in ("loss", "grad_norm", "lr", "loss_scale"))
+        digits = {"loss": 5, "grad_norm": 5, "lr": 5, "loss_scale": 8}  # A scale is a power of two, best seen whole.
+        numbers = ", ".join(f"{name}={values[name]:.{count}g}" for name, count in digits.items())
         return f"StepReport({numbers}, skipped={values['skipped']}, overflow={values['overflow']})"
