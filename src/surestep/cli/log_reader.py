@@ -1,0 +1,193 @@
+"""Reads the log of a live, killed or resumed run into columns."""
+
+import codecs
+import dataclasses
+import io
+import itertools
+import json
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from surestep.cli.errors import CommandError
+from surestep.training.log import FORMAT_VERSION
+from surestep.training.report import SCALARS
+
+_COLUMNS = ("step", *SCALARS, "max_grad_norm")
+_REQUIRED = frozenset(("step", "loss", "skipped"))
+_BLOCK_LINES = 1000
+_REMEDY = "Give the file that TrainStep(..., log=FILE) wrote."
+# UTF-32's little-endian mark begins with UTF-16's.
+_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
+_SIGNATURES = {b"PK": "a checkpoint or a zip archive", b"\x1f\x8b": "compressed with gzip", b"\x89PNG": "a picture"}
+
+Row = dict[str, Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class Run:
+    """The steps that stand, in order. A value that was not finite, or not logged, is NaN."""
+
+    columns: dict[str, np.ndarray]
+    # For each cause that occurred, which steps it skipped.
+    causes: dict[str, np.ndarray]
+    # The steps that the run went back to, and how many rows that replaced.
+    resumed_at: np.ndarray
+    replaced: int
+    ignored_lines: list[int]
+
+    @property
+    def skipped(self) -> np.ndarray:
+        return self.columns["skipped"] > 0
+
+
+class _Block(NamedTuple):
+    values: np.ndarray  # A row for each of the columns.
+    causes: list[str]  # One for each skipped step.
+
+
+class _NotALog(Exception):
+    """Its message completes a sentence that begins with the file's name."""
+
+
+def read_log(path: Path) -> Run:
+    try:
+        with path.open("rb") as file, io.TextIOWrapper(file, _encoding(file.peek()), errors="replace") as lines:
+            return _read(lines)
+    except OSError as error:
+        raise CommandError(f"cannot read {path}: {error.strerror}. {_REMEDY}") from error
+    except _NotALog as error:
+        raise CommandError(f"{path} {error}") from error
+
+
+def _encoding(head: bytes) -> str:
+    encoding = next((name for mark, name in _MARKS.items() if head.startswith(mark)), "utf-8-sig")
+    text = head.decode(encoding, errors="replace")
+    kind = next((name for signature, name in _SIGNATURES.items() if head.startswith(signature)), None)
+    if kind is None and "\0" in text and '"step"' not in text:  # A power cut can leave zeros in a real log.
+        kind = "a binary file"
+    if kind is None and re.match(r"\s*\[\s*[{\]]", text):
+        kind = "a JSON array"
+    if kind is not None:
+        raise _NotALog(f"is {kind}, not a log with one JSON object a line. {_REMEDY}")
+    return encoding
+
+
+def _read(file: Iterable[str]) -> Run:
+    numbered = ((number, line) for number, line in enumerate(file, start=1) if not line.isspace())
+    blocks: list[_Block] = []
+    ignored: list[int] = []
+    while chunk := list(itertools.islice(numbered, _BLOCK_LINES)):
+        rows = _parse_together([line for _, line in chunk])
+        numbers = [number for number, _ in chunk]
+        if rows is None:
+            rows, numbers = _parse_apart(chunk, ignored)
+        if rows:
+            blocks.append(_as_block(rows, numbers))
+        elif not blocks:
+            raise _NotALog(_diagnosis(chunk))
+    if not blocks:
+        raise _NotALog("is empty. If the run has just begun, try again after its first steps.")
+    return _standing(blocks, ignored)
+
+
+def _decoded(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        return None
+
+
+def _is_row(value: Any) -> bool:
+    return type(value) is dict and value.keys() >= _REQUIRED
+
+
+def _parse_together(lines: Sequence[str]) -> list[Row] | None:
+    """One call of the decoder for many lines takes half as long as one for each."""
+    rows = _decoded(f"[{','.join(lines)}]")
+    return rows if rows is not None and len(rows) == len(lines) and all(map(_is_row, rows)) else None
+
+
+def _parse_apart(chunk: Sequence[tuple[int, str]], ignored: list[int]) -> tuple[list[Row], list[int]]:
+    rows, numbers = [], []
+    for number, line in chunk:
+        row = _decoded(line.strip().lstrip("\ufeff"))
+        if not _is_row(row):
+            if isinstance(row, dict) and "step" in row:
+                _check_version(row.get("version"), number)
+            ignored.append(number)
+            if row is None:  # A resumed run may have written straight on from a torn row.
+                row = _decoded(line[line.rfind("{") :])
+        if _is_row(row):
+            rows.append(row)
+            numbers.append(number)
+    return rows, numbers
+
+
+def _check_version(version: Any, number: int) -> None:
+    if isinstance(version, int | float) and version > FORMAT_VERSION:
+        raise _NotALog(
+            f"has log format version {version} on line {number}, but this surestep reads up to version "
+            f"{FORMAT_VERSION}. Upgrade surestep."
+        )
+
+
+def _diagnosis(chunk: Sequence[tuple[int, str]]) -> str:
+    number, line = chunk[0]
+    if isinstance(row := _decoded(line), dict):
+        return f"is not a step log: line {number} has no {' or '.join(map(repr, sorted(_REQUIRED - row.keys())))}. {_REMEDY}"
+    if len(chunk) == 1 and line.lstrip().startswith("{"):
+        return "has no complete row. If the run has just begun, try again after its first steps."
+    return f"is not a step log: line {number} is not a JSON object, but {line.strip()[:40]!r}. {_REMEDY}"
+
+
+def _column(rows: Sequence[Row], numbers: Sequence[int], name: str) -> np.ndarray:
+    values = [row.get(name) for row in rows]
+    try:
+        return np.fromiter(values, np.float64, len(values))
+    except (TypeError, ValueError, OverflowError) as error:
+        if len(rows) == 1:
+            raise _NotALog(
+                f"has {repr(values[0])[:40]} as {name!r} on line {numbers[0]}. Make it a number, true, false or null."
+            ) from error
+    return np.concatenate([_column([row], [number], name) for row, number in zip(rows, numbers, strict=True)])
+
+
+def _as_block(rows: Sequence[Row], numbers: Sequence[int]) -> _Block:
+    for index in np.flatnonzero(_column(rows, numbers, "version") > FORMAT_VERSION):
+        _check_version(rows[index]["version"], numbers[index])
+    values = np.stack([_column(rows, numbers, name) for name in _COLUMNS])
+    values[~np.isfinite(values)] = np.nan
+    columns = dict(zip(_COLUMNS, values, strict=True))
+    for index in np.flatnonzero((columns["step"] % 1 != 0) | (np.abs(columns["step"]) > 2**53)):
+        found = repr(rows[index]["step"])[:40]
+        raise _NotALog(f"has {found} as 'step' on line {numbers[index]}. Make it a whole number.")
+    # Rows made from `StepReport.as_dict()` name no cause.
+    unapplied = np.where(columns["grad_norm"] == 0, "empty", "spike")
+    guesses = np.where(columns["overflow"] > 0, np.where(np.isnan(columns["loss"]), "loss", "gradient"), unapplied)
+    skips = np.flatnonzero(columns["skipped"] > 0).tolist()
+    return _Block(values, [str(rows[index].get("cause") or guesses[index]) for index in skips])
+
+
+def _standing(blocks: Sequence[_Block], ignored: list[int]) -> Run:
+    """Going back to a step abandons its earlier row and all that followed it."""
+    columns = dict(zip(_COLUMNS, np.concatenate([block.values for block in blocks], axis=1), strict=True))
+    steps = columns["step"] = columns["step"].astype(np.int64)
+    lowest_from_here = np.minimum.accumulate(steps[::-1])[::-1]
+    stands = np.append(steps[:-1] < lowest_from_here[1:], True)
+    resumed = np.append(False, steps[1:] <= steps[:-1])
+
+    codes: dict[str, int] = {}
+    coded = np.full(len(steps), -1)
+    coded[columns["skipped"] > 0] = [codes.setdefault(cause, len(codes)) for block in blocks for cause in block.causes]
+    causes = {cause: mask for cause, code in codes.items() if (mask := coded[stands] == code).any()}
+    kept = {name: column[stands] for name, column in columns.items()}
+    return Run(kept, causes, steps[resumed], int((~stands).sum()), ignored)

@@ -1,0 +1,143 @@
+"""Draws a run: its skips by cause, then loss, gradient norm, loss scale and learning rate."""
+
+import io
+from typing import Any
+
+import numpy as np
+from matplotlib import ticker
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from surestep.cli.log_reader import Run
+from surestep.cli.summary import CAUSES
+
+# Colours that the colour-blind can tell apart, and a shape for each besides.
+_STYLES = {
+    "loss": ("#D55E00", "X"),
+    "gradient": ("#E69F00", "v"),
+    "buffer": ("#009E73", "s"),
+    "update": ("#56B4E9", "P"),
+    "spike": ("#CC79A7", "^"),
+    "empty": ("#666666", "o"),
+}
+_OTHER_STYLE = ("#000000", "D")
+_CURVE = "#0B5C94"
+_BINS = 1000  # About one for each column of pixels.
+_MOST_GUIDES = 60
+_LIMIT = 1e100  # matplotlib's margins and ticks overflow near the ends of float64.
+
+
+class _Timeline:
+    """Sorts steps into bins, so that a million of them draw as quickly as a thousand."""
+
+    def __init__(self, steps: np.ndarray) -> None:
+        self.steps = steps
+        self._bins = (steps - steps[0]) // ((steps[-1] - steps[0]) // _BINS + 1)
+
+    def draw(self, axes: Axes, values: np.ndarray, **style: Any) -> None:
+        """Draw each bin's mean, and its range as a band, so that no outlier is lost."""
+        known = ~np.isnan(values)
+        steps, values = self.steps[known], values[known]
+        if not len(values):
+            return
+        starts = np.flatnonzero(np.diff(self._bins[known], prepend=-1))
+        sizes = np.diff(starts, append=len(values))
+        x, y = (np.add.reduceat(series, starts) / sizes for series in (steps, values))
+        style = {
+            "color": _CURVE,
+            "linewidth": 1.1,
+            "marker": "." if len(self.steps) < 30 or len(x) == 1 else "",
+        } | style
+        axes.plot(x, y, **style)
+        if len(starts) < len(values):
+            low, high = np.minimum.reduceat(values, starts), np.maximum.reduceat(values, starts)
+            axes.fill_between(x, low, high, color=style["color"], alpha=0.25, linewidth=0.5)
+
+    def thinned(self, mask: np.ndarray) -> np.ndarray:
+        """Return the position of one marked step in each bin that has any."""
+        positions = np.flatnonzero(mask)
+        return positions[np.diff(self._bins[positions], prepend=-1) > 0]
+
+
+def _positive(values: np.ndarray) -> np.ndarray:
+    return np.where(values > 0, values.clip(1 / _LIMIT), np.nan)
+
+
+def _logarithmic(axes: Axes, *series: np.ndarray, base: int = 10) -> None:
+    if not np.isnan(series).all():
+        axes.set_yscale("log", base=base)
+        axes.yaxis.set_major_locator(ticker.LogLocator(base, numticks=5))
+
+
+def _draw_loss(axes: Axes, timeline: _Timeline, loss: np.ndarray) -> None:
+    known = loss[~np.isnan(loss)]
+    if len(known) and 0 < 50 * known.min() < known.max():
+        loss = _positive(loss)
+        _logarithmic(axes, loss)
+    timeline.draw(axes, loss)
+
+
+def _draw_norm(axes: Axes, timeline: _Timeline, run: Run, columns: dict[str, np.ndarray]) -> None:
+    norm, limit = _positive(columns["grad_norm"]), _positive(columns["max_grad_norm"])
+    _logarithmic(axes, norm, limit)
+    timeline.draw(axes, np.where(run.skipped, np.nan, norm))
+    timeline.draw(axes, limit, color="black", linestyle="--", linewidth=0.9, marker="", label="clip limit")
+    for cause, mask in run.causes.items():
+        color, marker = _STYLES.get(cause, _OTHER_STYLE)
+        shown = timeline.thinned(mask & ~np.isnan(norm))
+        axes.plot(timeline.steps[shown], norm[shown], marker, color=color, markersize=5.5)
+    if not np.isnan(limit).all():
+        axes.legend(loc="lower right", bbox_to_anchor=(1, 1), frameon=False, borderpad=0, borderaxespad=0.2)
+
+
+def _draw_skips(strip: Axes, panels: list[Axes], timeline: _Timeline, run: Run) -> None:
+    for row, (cause, mask) in enumerate(run.causes.items()):
+        color, marker = _STYLES.get(cause, _OTHER_STYLE)
+        steps = timeline.steps[timeline.thinned(mask)]
+        strip.plot(steps, np.full(len(steps), row), marker, color=color, markersize=6)
+        if len(steps) <= _MOST_GUIDES:
+            for axes in panels:
+                axes.vlines(steps, 0, 1, color, transform=axes.get_xaxis_transform(), alpha=0.4, lw=0.8, zorder=1)
+    names = [f"{CAUSES.get(cause, cause)[:24]} ({mask.sum():,})" for cause, mask in run.causes.items()]
+    strip.set_yticks(range(len(names)), names, parse_math=False)
+    strip.set_ylim(max(len(names), 1) - 0.4, -0.6)
+    strip.tick_params(axis="y", length=0)
+
+
+def draw(run: Run) -> Figure:
+    timeline, skipped = _Timeline(run.columns["step"]), run.skipped
+    columns = {name: values.clip(-_LIMIT, _LIMIT) for name, values in run.columns.items() if name != "step"}
+    heights = [0.2 * len(run.causes) + 0.1, 1.6, 1.4, 0.9, 0.9]
+    figure = Figure(figsize=(10, sum(heights) + 2), layout="constrained")
+    strip, *panels = figure.subplots(len(heights), sharex=True, height_ratios=heights)
+    loss, norm, scale, rate = panels
+
+    _draw_loss(loss, timeline, np.where(skipped, np.nan, columns["loss"]))
+    _draw_norm(norm, timeline, run, columns)
+    _logarithmic(scale, _positive(columns["loss_scale"]), base=2)
+    timeline.draw(scale, _positive(columns["loss_scale"]), drawstyle="steps-post")
+    timeline.draw(rate, columns["lr"])
+    for axes in panels:
+        if not any(len(np.asarray(line.get_xdata())) for line in axes.lines):
+            axes.set_yticks([])
+            axes.text(0.5, 0.5, "no values", color="gray", ha="center", va="center", transform=axes.transAxes)
+    _draw_skips(strip, panels, timeline, run)
+
+    skips = f"Skipped steps: {skipped.sum():,} of {len(skipped):,}"
+    for axes, title in zip(figure.axes, (skips, "Loss", "Gradient norm", "Loss scale", "Learning rate"), strict=True):
+        axes.set_title(title, loc="left", fontsize=10.5, fontweight="bold", pad=4)
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.grid(axis="y", color="#E8E8E8", linewidth=0.7)
+        axes.set_axisbelow(True)
+    first, last = timeline.steps[[0, -1]]
+    margin = max((last - first) / 80, 0.5)
+    rate.set(xlabel="step", xlim=(first - margin, last + margin))
+    rate.xaxis.set_major_locator(ticker.MaxNLocator(8, integer=True, steps=[1, 2, 5, 10], min_n_ticks=1))
+    rate.xaxis.set_major_formatter(ticker.StrMethodFormatter("{x:,.0f}"))
+    return figure
+
+
+def render(run: Run, file_format: str) -> bytes:
+    file = io.BytesIO()
+    draw(run).savefig(file, format=file_format, dpi=120)
+    return file.getvalue()

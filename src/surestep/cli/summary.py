@@ -1,0 +1,84 @@
+"""A run in a few lines of text."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from surestep.cli.log_reader import Run
+
+CAUSES = {
+    "loss": "non-finite loss",
+    "gradient": "non-finite gradient",
+    "buffer": "non-finite buffer",
+    "update": "non-finite update",
+    "spike": "gradient spike",
+    "empty": "nothing counted",
+}
+_MOST_LISTED = 5
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def _listed(noun: str, numbers: np.ndarray | Sequence[int]) -> str:
+    more = f" and {len(numbers) - _MOST_LISTED:,} more" if len(numbers) > _MOST_LISTED else ""
+    return f"{noun}{'' if len(numbers) == 1 else 's'} {', '.join(map(str, numbers[:_MOST_LISTED]))}{more}"
+
+
+def _skips(run: Run) -> Iterator[tuple[str, str]]:
+    steps, skipped = run.columns["step"], run.skipped
+    starts, ends = np.flatnonzero(np.diff(skipped, prepend=False, append=False)).reshape(-1, 2).T
+    if not len(starts):
+        yield "Skipped", "0"
+        return
+    total = f"{skipped.sum():,} ({100 * skipped.mean():.3g}%), at most {(ends - starts).max():,} in a row"
+    yield "Skipped", total + (f"; the log ends on {_count(ends[-1] - starts[-1], 'skip')}" if skipped[-1] else "")
+    for cause, mask in run.causes.items():
+        yield "", f"{CAUSES.get(cause, cause)}: {mask.sum():,}, at {_listed('step', steps[mask])}"
+
+
+def _known(run: Run, name: str, among: np.ndarray | bool = True) -> tuple[np.ndarray, np.ndarray]:
+    known = ~np.isnan(run.columns[name]) & among
+    return run.columns["step"][known], run.columns[name][known]
+
+
+def _course(values: np.ndarray, digits: int) -> str:
+    first, last, low, high = (f"{value:.{digits}g}" for value in (values[0], values[-1], values.min(), values.max()))
+    return f"{first} throughout" if low == high else f"first {first}, last {last}, range {low} to {high}"
+
+
+def _measures(run: Run) -> Iterator[tuple[str, str]]:
+    steps, losses = _known(run, "loss", ~run.skipped)
+    if len(losses):
+        lowest = f"lowest {losses.min():.5g} at step {steps[losses.argmin()]}"
+        yield "Loss", f"first {losses[0]:.5g}, last {losses[-1]:.5g}, {lowest}"
+    steps, norms = _known(run, "grad_norm", ~run.skipped)
+    if len(norms):
+        yield (
+            "Gradient norm",
+            f"median {np.median(norms):.4g}, highest {norms.max():.4g} at step {steps[norms.argmax()]}",
+        )
+        if len(limits := _known(run, "max_grad_norm")[1]):
+            clipped = np.sum(~run.skipped & (run.columns["grad_norm"] > run.columns["max_grad_norm"]))
+            yield "Clipped", f"{clipped:,} of {_count(len(norms), 'applied step')}; limit {_course(limits, 4)}"
+    for title, name, digits in (("Loss scale", "loss_scale", 8), ("Learning rate", "lr", 4)):
+        if len(values := _known(run, name)[1]):
+            yield title, _course(values, digits)
+
+
+def _lines(run: Run) -> Iterator[tuple[str, str]]:
+    steps = run.columns["step"]
+    absent = int(steps[-1] - steps[0]) + 1 - len(steps)
+    gaps = f"; {absent:,} between them not in the log" if absent else ""
+    yield "Steps", f"{len(steps):,} ({steps[0]} to {steps[-1]}){gaps}"
+    yield from _skips(run)
+    yield from _measures(run)
+    if len(run.resumed_at):
+        yield "Resumed", f"at {_listed('step', run.resumed_at)}, replacing {_count(run.replaced, 'earlier row')}"
+    if run.ignored_lines:
+        yield "Ignored", f"torn or foreign text on {_listed('line', run.ignored_lines)}"
+
+
+def summary(run: Run) -> str:
+    return "\n".join(f"{title:<15}{text}" for title, text in _lines(run))
