@@ -143,7 +143,9 @@ def _check_version(version: Any, number: int) -> None:
 def _diagnosis(chunk: Sequence[tuple[int, str]]) -> str:
     number, line = chunk[0]
     if isinstance(row := _decoded(line), dict):
-        return f"is not a step log: line {number} has no {' or '.join(map(repr, sorted(_REQUIRED - row.keys())))}. {_REMEDY}"
+        _check_version(row.get("version"), number)
+        missing = " or ".join(map(repr, sorted(_REQUIRED - row.keys())))
+        return f"is not a step log: line {number} has no {missing}. {_REMEDY}"
     if len(chunk) == 1 and line.lstrip().startswith("{"):
         return "has no complete row. If the run has just begun, try again after its first steps."
     return f"is not a step log: line {number} is not a JSON object, but {line.strip()[:40]!r}. {_REMEDY}"
@@ -171,8 +173,8 @@ def _as_block(rows: Sequence[Row], numbers: Sequence[int]) -> _Block:
         found = repr(rows[index]["step"])[:40]
         raise _NotALog(f"has {found} as 'step' on line {numbers[index]}. Make it a whole number.")
     # Rows made from `StepReport.as_dict()` name no cause.
-    unapplied = np.where(columns["grad_norm"] == 0, "empty", "spike")
-    guesses = np.where(columns["overflow"] > 0, np.where(np.isnan(columns["loss"]), "loss", "gradient"), unapplied)
+    signs = [np.isnan(columns["loss"]), columns["overflow"] > 0, columns["grad_norm"] == 0]
+    guesses = np.select(signs, ["loss", "gradient", "empty"], "spike")
     skips = np.flatnonzero(columns["skipped"] > 0).tolist()
     return _Block(values, [str(rows[index].get("cause") or guesses[index]) for index in skips])
 

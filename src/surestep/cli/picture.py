@@ -64,9 +64,21 @@ def _positive(values: np.ndarray) -> np.ndarray:
 
 
 def _logarithmic(axes: Axes, *series: np.ndarray, base: int = 10) -> None:
-    if not np.isnan(series).all():
-        axes.set_yscale("log", base=base)
-        axes.yaxis.set_major_locator(ticker.LogLocator(base, numticks=5))
+    if np.isnan(series).all():
+        return
+    low, high = np.nanmin(series), np.nanmax(series)
+    if base == 10 and high < 4 * low:
+        return
+    axes.set_yscale("log", base=base)
+    axes.yaxis.set_minor_locator(ticker.NullLocator())
+    if base == 10 and high < 200 * low:
+        axes.yaxis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5), numticks=10))
+    else:
+        axes.yaxis.set_major_locator(ticker.LogLocator(base, numticks=6))
+    if base == 10:
+        axes.yaxis.set_major_formatter(ticker.StrMethodFormatter("{x:g}"))
+    else:
+        axes.set_ylim(low / 2, high * 2)
 
 
 def _draw_loss(axes: Axes, timeline: _Timeline, loss: np.ndarray) -> None:
@@ -108,7 +120,8 @@ def draw(run: Run) -> Figure:
     timeline, skipped = _Timeline(run.columns["step"]), run.skipped
     columns = {name: values.clip(-_LIMIT, _LIMIT) for name, values in run.columns.items() if name != "step"}
     heights = [0.2 * len(run.causes) + 0.1, 1.6, 1.4, 0.9, 0.9]
-    figure = Figure(figsize=(10, sum(heights) + 2), layout="constrained")
+    figure = Figure(figsize=(10, sum(heights) + 2))
+    figure.set_layout_engine("constrained", w_pad=0.1, h_pad=0.05)
     strip, *panels = figure.subplots(len(heights), sharex=True, height_ratios=heights)
     loss, norm, scale, rate = panels
 

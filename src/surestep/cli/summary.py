@@ -57,7 +57,7 @@ def _measures(run: Run) -> Iterator[tuple[str, str]]:
     if len(norms):
         yield (
             "Gradient norm",
-            f"median {np.median(norms):.4g}, highest {norms.max():.4g} at step {steps[norms.argmax()]}",
+            f"median {np.quantile(norms, 0.5):.4g}, highest {norms.max():.4g} at step {steps[norms.argmax()]}",
         )
         if len(limits := _known(run, "max_grad_norm")[1]):
             clipped = np.sum(~run.skipped & (run.columns["grad_norm"] > run.columns["max_grad_norm"]))

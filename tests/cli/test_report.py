@@ -1,0 +1,217 @@
+import gzip
+import json
+import math
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from surestep.cli import log_reader, main, picture
+from surestep.cli.log_reader import read_log
+from surestep.cli.summary import summary
+from tests.support.steps import column, one_weight
+
+SAMPLES = Path(__file__).parents[1] / "samples"
+SAMPLE = (SAMPLES / "log_v1.jsonl").read_text()
+SUMMARY = """\
+Steps          4 (1 to 4)
+Skipped        3 (75%), at most 3 in a row; the log ends on 3 skips
+               non-finite loss: 1, at step 2
+               gradient spike: 1, at step 3
+               nothing counted: 1, at step 4
+Loss           first 1, last 1, lowest 1 at step 1
+Gradient norm  median 1, highest 1 at step 1
+Clipped        0 of 1 applied step; limit 2 throughout
+Loss scale     1 throughout
+Learning rate  0.1 throughout"""
+
+
+def row(step, **values):
+    fields = {"loss": 1.0, "overflow": False, "skipped": False, "loss_scale": 1.0, "lr": 0.1, "grad_norm": 1.0}
+    return json.dumps({"step": step, **fields, **values}) + "\n"
+
+
+@pytest.fixture
+def log(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def write(content, name="run.jsonl"):
+        Path(name).write_bytes(content if isinstance(content, bytes) else content.encode())
+        return Path(name)
+
+    return write
+
+
+@pytest.mark.parametrize(
+    ("arguments", "name", "start"),
+    [([], "run.png", b"\x89PNG"), (["-o", "new/run.SVG"], "new/run.SVG", b"<?xml")],
+)
+def test_the_stored_sample_is_summed_up_and_drawn(log, capsys, arguments, name, start):
+    assert main(["report", str(log(SAMPLE)), *arguments]) == 0
+    assert capsys.readouterr().out == f"{SUMMARY}\nPicture        {Path(name)}\n"
+    assert Path(name).read_bytes().startswith(start)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
+@pytest.mark.parametrize("end", ["\n", "\r\n", "\r", "\r\r\n", " \n\t\n\n"])
+def test_line_ends_marks_and_blank_lines_change_nothing(log, encoding, end):
+    for text in (end + SAMPLE.replace("\n", end), SAMPLE.strip().replace("\n", end)):
+        assert summary(read_log(log(text.encode(encoding)))) == SUMMARY
+
+
+def test_a_row_torn_at_any_byte_costs_only_itself(log):
+    first, second, third = row(1), row(2, loss=7.0), row(2, loss=3.0)
+    for length in range(1, len(second) - 1):
+        torn = first + second[:length]
+        for text, losses in ((torn, [1]), (f"{torn}\n{third}", [1, 3]), (torn + third, [1, 3])):
+            run = read_log(log(text))
+            assert (run.columns["loss"].tolist(), run.ignored_lines) == (losses, [2])
+
+
+def test_foreign_lines_are_named_and_replace_no_row(log):
+    text = "Loading…\n" + row(1) + row(2) + '{"step": 1, "eval_loss": 5}\n' + "\0" * 9 + row(3) + "\ufeff" + row(9)
+    printed = summary(read_log(log(text)))
+    assert "4 (1 to 9); 5 between them not in the log" in printed
+    assert printed.endswith("on lines 1, 4, 5")
+
+
+def test_a_really_resumed_run_drops_its_abandoned_future(log):
+    _, step = one_weight(log="run.jsonl")
+    for number, value in enumerate([1, 1, 1, math.nan, 1, 1], start=1):
+        step(column(value))
+        if number == 2:
+            step.save("checkpoint")
+    with open("run.jsonl", "a") as file:
+        file.write('{"step": 7, "lo')
+    _, step = one_weight(log="run.jsonl")
+    step.load("checkpoint")
+    step(column(2))
+    run = read_log(Path("run.jsonl"))
+    assert (run.columns["loss"].tolist(), run.causes) == (pytest.approx([1, 0.9, 1.6]), {})
+    assert "at step 3, replacing 4 earlier rows" in summary(run)
+
+
+@given(st.lists(st.tuples(st.integers(1, 8), st.sampled_from([None, "loss", "spike"]), st.booleans()), min_size=1))
+def test_the_rows_that_stand_are_those_of_a_replay(tmp_path_factory, entries):
+    standing, text = [], ""
+    for index, (step, cause, torn) in enumerate(entries):
+        standing = [entry for entry in standing if entry[0] < step] + [(step, index, cause)]
+        text += row(step, loss=index, skipped=bool(cause), cause=cause) + '{"st\n' * torn
+    (path := tmp_path_factory.getbasetemp() / "replay.jsonl").write_text(text)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(log_reader, "_BLOCK_LINES", 3)
+        run = read_log(path)
+    causes = [next((cause for cause, mask in run.causes.items() if mask[i]), None) for i in range(len(run.skipped))]
+    assert list(zip(run.columns["step"], run.columns["loss"], causes, strict=True)) == standing
+
+
+def test_rows_of_only_the_reports_fields_get_their_causes(log):
+    def loss_fn(model, x):
+        return model(x).sqrt().sum(), (x != 5).sum()
+
+    _, step = one_weight(loss_fn, spike_threshold=10)
+    reports = [step(column(value)).as_dict() for value in (1, math.nan, 0, 1e6, 5)]
+    run = read_log(log("".join(json.dumps({"step": i, **report}) + "\n" for i, report in enumerate(reports))))
+    found = {cause: np.flatnonzero(mask).tolist() for cause, mask in run.causes.items()}
+    assert found == {"loss": [1], "gradient": [2], "spike": [3], "empty": [4]}
+    assert "Clipped" not in summary(run)
+
+
+def test_the_summary_counts_clipped_steps_and_leaves_skipped_values_out(log):
+    values = [(4, 3, False), (-9, 99, True), (1, 0.5, False), (2, 2, False)]
+    rows = (row(i, loss=loss, grad_norm=g, skipped=s, max_grad_norm=1) for i, (loss, g, s) in enumerate(values, 1))
+    printed = summary(read_log(log("".join(rows))))
+    for expected in ("first 4, last 2, lowest 1 at step 3", "median 2, highest 3 at step 1", "2 of 3 applied steps"):
+        assert expected in printed
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("", "is empty"),
+        ("\ufeff\n \n", "is empty"),
+        ('{"step": 1, "lo', "no complete row"),
+        ("step,loss\n1,2.5\n", "line 1 is not a JSON object, but 'step,loss'"),
+        ('\n{"text": "a data set"}\n', "line 2 has no 'loss' or 'skipped' or 'step'"),
+        (json.dumps(json.loads(row(1)), indent=2), "not a JSON object"),
+        (f"[\n{row(1)},{row(2)}]", "a JSON array"),
+        pytest.param('{"a":' * 100_000 + "\n1", "not a JSON object", id="deep"),
+        pytest.param((SAMPLES / "checkpoint_v1.pt").read_bytes(), "a checkpoint", id="checkpoint"),
+        pytest.param(gzip.compress(SAMPLE.encode()), "gzip", id="gzip"),
+        pytest.param(bytes(range(256)), "binary", id="binary"),
+        (row(1) + row(2, version=2), "version 2 on line 2"),
+        ('{"version": 3, "at": 1}\n', "Upgrade surestep"),
+        (row(1) + row(2, lr=[0.1, 0.2]), "[0.1, 0.2] as 'lr' on line 2"),
+        (row(1) + row(1.5), "1.5 as 'step' on line 2"),
+        (row(None), "None as 'step' on line 1"),
+    ],
+)
+def test_another_kind_of_file_gets_one_line(log, capsys, content, message):
+    assert main(["report", str(log(content))]) == 2
+    printed = capsys.readouterr()
+    assert (printed.out, len(printed.err.splitlines())) == ("", 1)
+    assert message in printed.err
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("missing", "No such file"),
+        (".", "cannot read"),
+        ("run.jsonl -o run.jsonl", "overwrite the log"),
+        ("run.jsonl -o link.png", "overwrite the log"),
+        ("log.png", "overwrite the log"),
+        ("run.jsonl -o run.doc", "ends in .png"),
+        ("run.jsonl -o run.jsonl/run.png", "cannot write"),
+    ],
+)
+def test_bad_paths_get_one_line_and_the_log_survives(log, capsys, arguments, message):
+    logs = [log(SAMPLE), log(SAMPLE, "log.png")]
+    Path("link.png").hardlink_to("run.jsonl")
+    assert main(["report", *arguments.split()]) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line
+    assert [path.read_text() for path in logs] == [SAMPLE] * 2
+
+
+@pytest.mark.parametrize(("arguments", "code"), [([], 0), (["-o", "run.png"], 2)])
+def test_without_matplotlib_it_still_sums_up(log, capsys, monkeypatch, arguments, code):
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
+    assert main(["report", str(log(SAMPLE)), *arguments]) == code
+    printed = capsys.readouterr()
+    assert printed.out.startswith(SUMMARY)
+    assert 'pip install "surestep[plot]"' in printed.out + printed.err
+
+
+def test_a_long_run_is_thinned_without_losing_an_outlier_or_a_skip(log):
+    special = {7_001: {"loss": 9.0}, 12_345: {"skipped": True, "cause": "spike", "grad_norm": 50.0}}
+    text = "".join(row(step, max_grad_norm=2, **special.get(step, {})) for step in range(1, 20_001))
+    skips, loss, norm, scale, rate = picture.draw(read_log(log(text))).axes
+    assert [label.get_text() for label in skips.get_yticklabels()] == ["gradient spike (1)"]
+    assert skips.lines[0].get_xdata().tolist() == [12_345]
+    assert len(loss.lines[0].get_xdata()) <= 1000
+    assert loss.collections[0].get_paths()[0].vertices[:, 1].max() == 9
+    assert [set(line.get_ydata()) for line in norm.lines] == [{1}, {2}, {50}]
+    assert np.allclose(scale.lines[0].get_ydata(), 1) and np.allclose(rate.lines[0].get_ydata(), 0.1)
+
+
+LARGEST = torch.finfo(torch.float64).max
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    "text",
+    [
+        row(1, loss=None, grad_norm=None, lr=None, loss_scale=None, skipped=True, cause="$\\new$"),
+        row(0, loss=0, grad_norm=0, lr=0, loss_scale=0) + row(10**15, loss=-1, grad_norm=0, lr=math.inf),
+        row(1, loss=LARGEST, grad_norm=LARGEST) + row(2, loss=5e-324, grad_norm=LARGEST, loss_scale=5e-324),
+    ],
+    ids=["nothing finite", "zeros", "extremes"],
+)
+def test_odd_values_are_drawn_without_a_warning(log, text):
+    assert main(["report", str(log(text))]) == 0
+    assert Path("run.png").stat().st_size > 10_000
