@@ -103,3 +103,9 @@ def test_quasi_newton_finds_the_least_squares_fit(kind, precision, tolerance):
     exact = torch.linalg.lstsq(nn.functional.pad(X, (0, 1), value=1.0).double(), Y.double()).solution.flatten()
     found = weights(fit(Regression(kind), 2, [(X, Y)], precision=precision))
     torch.testing.assert_close(found.double(), exact, rtol=0, atol=tolerance)
+
+
+@pytest.mark.parametrize("kind", [LBFGS, SSBroyden])
+def test_quasi_newton_under_a_grad_scaler_fails_loudly(kind):
+    with pytest.raises(TypeError, match="closure"):
+        fit(Regression(kind), 1, [(X / 8, Y / 8)], precision="16-mixed")

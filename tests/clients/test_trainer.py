@@ -32,6 +32,8 @@ def train(folder, by_class, resume=None, **options):
     trainer = hf.Trainer(model, arguments, train_dataset=rows, **optimizer)
     trainer.train(resume_from_checkpoint=resume)
     assert isinstance(trainer.optimizer.optimizer, Adan)
+    assert [group["initial_lr"] for group in trainer.optimizer.param_groups] == [5e-2] * (1 + by_class)
+    assert trainer.optimizer.param_groups[0]["weight_decay"] == (0.02 if by_class else 0)
     losses = [row["loss"] for row in trainer.state.log_history if "loss" in row]
     return losses, model.state_dict(), trainer.optimizer.state_dict()["state"]
 
