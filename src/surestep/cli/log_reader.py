@@ -164,12 +164,12 @@ def _column(rows: Sequence[Row], numbers: Sequence[int], name: str) -> np.ndarra
 
 
 def _as_block(rows: Sequence[Row], numbers: Sequence[int]) -> _Block:
-    for index in np.flatnonzero(_column(rows, numbers, "version") > FORMAT_VERSION):
+    for index in np.flatnonzero(_column(rows, numbers, "version") > FORMAT_VERSION).tolist():
         _check_version(rows[index]["version"], numbers[index])
     values = np.stack([_column(rows, numbers, name) for name in _COLUMNS])
     values[~np.isfinite(values)] = np.nan
     columns = dict(zip(_COLUMNS, values, strict=True))
-    for index in np.flatnonzero((columns["step"] % 1 != 0) | (np.abs(columns["step"]) > 2**53)):
+    for index in np.flatnonzero((columns["step"] % 1 != 0) | (np.abs(columns["step"]) > 2**53)).tolist():
         found = repr(rows[index]["step"])[:40]
         raise _NotALog(f"has {found} as 'step' on line {numbers[index]}. Make it a whole number.")
     # Rows made from `StepReport.as_dict()` name no cause.

@@ -43,11 +43,9 @@ class _Timeline:
         starts = np.flatnonzero(np.diff(self._bins[known], prepend=-1))
         sizes = np.diff(starts, append=len(values))
         x, y = (np.add.reduceat(series, starts) / sizes for series in (steps, values))
-        style = {
-            "color": _CURVE,
-            "linewidth": 1.1,
-            "marker": "." if len(self.steps) < 30 or len(x) == 1 else "",
-        } | style
+        style.setdefault("color", _CURVE)
+        style.setdefault("linewidth", 1.1)
+        style.setdefault("marker", "." if len(self.steps) < 30 or len(x) == 1 else "")
         axes.plot(x, y, **style)
         if len(starts) < len(values):
             low, high = np.minimum.reduceat(values, starts), np.maximum.reduceat(values, starts)
