@@ -41,7 +41,9 @@ def test_links_lead_somewhere(page):
 @pytest.mark.parametrize("name", PUBLIC)
 def test_public_names_are_documented(name):
     public = PUBLIC[name]
-    methods = [m for key, m in inspect.getmembers(public, inspect.isfunction) if key[0] != "_" and "surestep" in m.__module__]
+    methods = [
+        m for key, m in inspect.getmembers(public, inspect.isfunction) if key[0] != "_" and "surestep" in m.__module__
+    ]
     assert all(map(operator.attrgetter("__doc__"), [public, *methods]))
     for example in doctest.DocTestFinder(recurse=False).find(public):
         assert doctest.DocTestRunner().run(example).failed == 0

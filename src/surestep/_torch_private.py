@@ -108,18 +108,19 @@ def running_node() -> tuple[int, str] | None:
     return None if node is None else (node._sequence_nr(), node.name())
 
 
-def averaged_targets(loss: Tensor) -> Tensor | None:
-    """If `loss` is a mean cross-entropy, return what torch divided its sum by."""
+def averaged_targets(loss: Tensor) -> tuple[Tensor, int] | None:
+    """If `loss` is a mean cross-entropy, return what torch divided its sum by, and the number of targets."""
     node: Any = loss.grad_fn
     output = loss.output_nr
     while node is not None and node.name() in ("ToCopyBackward0", "_DDPSinkBackward"):
         node, output = node.next_functions[output]
     if node is None or node.name() not in ("NllLossBackward0", "NllLoss2DBackward0") or node._saved_reduction != 1:
         return None
+    targets, ignored = node._saved_target, node._saved_ignore_index
     if node._saved_weight is not None:
-        return node._saved_total_weight
-    ignored = node._saved_ignore_index
-    return (node._saved_target != (ignored - 2**64 if ignored >= 2**63 else ignored)).sum()  # It comes back unsigned.
+        return node._saved_total_weight, targets.numel()
+    ignored -= 2**64 * (ignored >= 2**63)  # It comes back unsigned.
+    return (targets != ignored).sum(), targets.numel()
 
 
 def ddp_reduced_parameters(ddp: Any) -> list[Tensor]:
@@ -164,3 +165,40 @@ def fsdp_reset(module: Any) -> None:
         param.unsharded_accumulated_grad = None
         if hasattr(param, "_unsharded_param"):
             param._unsharded_param.grad = None
+
+
+# The float32 precision flags. The public attributes do not reach each of them: `torch.backends.mkldnn.fp32_precision`
+# writes the generic flag, and all of them raise once `torch.backends.disable_global_flags()` was called.
+Flag = tuple[str, str]  # backend, operation
+
+
+def get_precision(flag: Flag) -> str:
+    """The flag's value, or its parent's where it has none."""
+    return torch._C._get_fp32_precision_getter(*flag)
+
+
+def set_precision(flag: Flag, value: str) -> None:
+    torch._C._set_fp32_precision_setter(*flag, value)
+
+
+def get_cudnn_allow_tf32() -> bool:
+    """Raises RuntimeError if cuDNN's conv and rnn flags say otherwise."""
+    return torch._C._get_cudnn_allow_tf32()
+
+
+def set_cudnn_allow_tf32(allow: bool) -> None:
+    """Also overwrites cuDNN's conv and rnn flags."""
+    torch._C._set_cudnn_allow_tf32(allow)
+
+
+def get_onednn_allow_tf32() -> bool | None:
+    """None in builds without Intel GPU support."""
+    return torch._C._get_onednn_allow_tf32()
+
+
+def set_onednn_allow_tf32(allow: bool) -> None:
+    torch._C._set_onednn_allow_tf32(allow)
+
+
+def autocast_device_types() -> list[str]:
+    return torch._C._autocast_supported_devices()

@@ -139,8 +139,9 @@ def freezing_and_unfreezing(find_unused):
 def quasi_newton_under_ddp():
     size, target = dist.get_world_size(), column(4.0 * dist.get_rank())
     for kind in (LBFGS, SSBroyden):
-        for by_hand in (False, True):
+        for by_hand in (False, True, "compiled"):
             model = wrapped(nn.Linear(1, 1, bias=False), "ddp")
+            model = torch.compile(model, backend="eager") if by_hand == "compiled" else model
             optimizer = kind(model.parameters())
 
             def closure(model=model, optimizer=optimizer):
@@ -155,7 +156,7 @@ def quasi_newton_under_ddp():
     TrainStep(alone, LBFGS(alone.parameters()), mse)(column(1), target)
     assert alone.weight.item() == pytest.approx(target.item(), abs=1e-4)
     sharded = wrapped(nn.Linear(2, 2), "fsdp")
-    with pytest.raises(ValueError, match="DDP"):
+    with pytest.raises(ValueError, match="DistributedDataParallel"):
         LBFGS(sharded.parameters())
     with pytest.raises(ValueError, match="DDP"):
         TrainStep(sharded, torch.optim.LBFGS(sharded.parameters()))

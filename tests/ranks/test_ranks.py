@@ -54,7 +54,10 @@ SCENARIOS = {
         *cases("pipelines", "mistakes_are_raised_on_all_ranks"),
         *cases("pipelines", "mindformers_adapter"),
         *cases("checkpoints", "resuming_is_bit_for_bit", *WRAPPERS, ["pipeline"]),
-        *(("tests.support.manual", "run_examples", (f"docs/{page}.md", "ranks: 2")) for page in ("ranks", "moving-over")),
+        *(
+            ("tests.support.manual", "run_examples", (f"docs/{page}.md", "ranks: 2"))
+            for page in ("ranks", "moving-over")
+        ),
         *cases("checkpoints", "a_folder_replaces_a_file"),
         *cases("checkpoints", "faults_on_one_rank_are_raised_on_all"),
     ],

@@ -8,7 +8,7 @@ import threading
 import pytest
 import torch
 
-from surestep.runtime import private_flags
+from surestep import _torch_private as private
 from surestep.runtime.precision import full_precision
 from tests.support.tf32 import EmulatedTF32, tf32_allowed
 
@@ -234,11 +234,11 @@ def test_many_threads():
 
 def test_private_flags_are_the_public_ones():
     with full_precision():
-        private_flags.set_precision(("cuda", "matmul"), "tf32")
-        assert private_flags.get_precision(("cuda", "matmul")) == matmul_flag() == "tf32"
+        private.set_precision(("cuda", "matmul"), "tf32")
+        assert private.get_precision(("cuda", "matmul")) == matmul_flag() == "tf32"
         for allow in (True, False):
-            private_flags.set_cudnn_allow_tf32(allow)
-            assert private_flags.get_cudnn_allow_tf32() is backends.cudnn.allow_tf32 is allow
-    assert private_flags.get_onednn_allow_tf32() is backends.mkldnn.allow_tf32
+            private.set_cudnn_allow_tf32(allow)
+            assert private.get_cudnn_allow_tf32() is backends.cudnn.allow_tf32 is allow
+    assert private.get_onednn_allow_tf32() is backends.mkldnn.allow_tf32
     assert hasattr(torch._C, "_set_onednn_allow_tf32")
-    assert {"cpu", "cuda", "mps", "xpu"} <= set(private_flags.autocast_device_types())
+    assert {"cpu", "cuda", "mps", "xpu"} <= set(private.autocast_device_types())

@@ -188,3 +188,14 @@ def test_mistakes_are_named(error, message, loss_fn, run):
     with pytest.raises(error, match=message):
         run(step)
     assert (weight, step.steps) == (1, 0)
+
+
+@pytest.mark.parametrize("weight", [None, torch.tensor([1.0, 5.0, 0.5])])
+def test_a_bare_cross_entropy_with_ignored_targets_equals_the_full_batch(timing, weight):
+    model, x, labels = nn.Linear(2, 3), torch.randn(4, 2, 2), torch.tensor([[-100, -100], [1, 2], [0, -100], [-100, 1]])
+
+    def loss_fn(model, x, labels):
+        return nn.functional.cross_entropy(model(x).flatten(0, 1), labels.flatten(), weight)
+
+    found = gradient_of(model, loss_fn, lambda step: step(x, labels), micro_batches=4)
+    torch.testing.assert_close(found, full_batch(model, loss_fn(model, x, labels)), rtol=1e-6, atol=1e-6)

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 
 from surestep import kernels
+from surestep._torch_private import get_precision
 from surestep.cli import checks
 from surestep.cli.errors import CommandError
-from surestep.runtime.private_flags import get_precision
 
 FORMAT_VERSION = 1
 

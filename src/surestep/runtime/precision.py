@@ -11,9 +11,9 @@ from dataclasses import dataclass
 
 import torch
 
-from surestep.runtime import private_flags
+from surestep import _torch_private as private
+from surestep._torch_private import Flag, get_precision, set_precision
 from surestep.runtime.eager import eager
-from surestep.runtime.private_flags import Flag, get_precision, set_precision
 
 _PARENTS: list[Flag] = [("generic", "all"), ("cuda", "all"), ("mkldnn", "all")]
 _CUDNN: list[Flag] = [("cuda", "conv"), ("cuda", "rnn")]
@@ -47,18 +47,18 @@ def _force_ieee() -> _Settings:
             set_precision(flag, "ieee")
 
     try:
-        cudnn_allow_tf32 = private_flags.get_cudnn_allow_tf32()
+        cudnn_allow_tf32 = private.get_cudnn_allow_tf32()
     except RuntimeError:  # It disagrees with IEEE.
         cudnn_allow_tf32 = True
-    onednn_allow_tf32 = private_flags.get_onednn_allow_tf32()
+    onednn_allow_tf32 = private.get_onednn_allow_tf32()
     found = _Settings(stored, untouched, torch.get_float32_matmul_precision(), cudnn_allow_tf32, onednn_allow_tf32)
 
     # The old settings follow, because Inductor and cudnn.flags() still read them.
     torch.set_float32_matmul_precision("highest")
     if not untouched:
-        private_flags.set_cudnn_allow_tf32(False)
+        private.set_cudnn_allow_tf32(False)
     if onednn_allow_tf32:
-        private_flags.set_onednn_allow_tf32(False)
+        private.set_onednn_allow_tf32(False)
     return found
 
 
@@ -67,12 +67,12 @@ def _restore(found: _Settings) -> None:
     # The old settings go first, since they overwrite leaves.
     torch.set_float32_matmul_precision(found.matmul_precision)
     if found.onednn_allow_tf32 is not None:
-        private_flags.set_onednn_allow_tf32(found.onednn_allow_tf32)
+        private.set_onednn_allow_tf32(found.onednn_allow_tf32)
     for flag in _PARENTS:
         set_precision(flag, "none")
     untouched = found.untouched
     if not untouched or any(get_precision(flag) != "tf32" for flag in untouched):  # The block may have written them.
-        private_flags.set_cudnn_allow_tf32(found.cudnn_allow_tf32)
+        private.set_cudnn_allow_tf32(found.cudnn_allow_tf32)
         untouched = []
     for flag, value in found.stored.items():
         if flag not in untouched:
@@ -115,7 +115,7 @@ _holders = _Holders()
 @contextlib.contextmanager
 def _autocast_suspended() -> Iterator[None]:
     # Entering autocast(enabled=False) would keep an inner autocast from dropping its cached copies of the weights.
-    enabled = [device for device in private_flags.autocast_device_types() if torch.is_autocast_enabled(device)]
+    enabled = [device for device in private.autocast_device_types() if torch.is_autocast_enabled(device)]
     for device in enabled:
         torch.set_autocast_enabled(device, False)
     try:

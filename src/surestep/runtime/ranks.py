@@ -1,6 +1,7 @@
 """The only code that calls collectives."""
 
 import collections
+import contextlib
 import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
@@ -8,6 +9,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
 
 from surestep._torch_private import is_dtensor, local_shard
 
@@ -212,3 +214,25 @@ def _redistributed(tensor: Any, placements: Sequence[Any]) -> Tensor:
 
 def run_together(ranks: Ranks | None, action: Callable[[], _Item]) -> _Item:
     return action() if ranks is None else ranks.together(action)
+
+
+class ReplicaFinder:
+    """Notices whether a closure runs some parameters through DDP, which averages gradients but not the loss."""
+
+    def __init__(self, params: Iterable[Tensor]) -> None:
+        self._params = set(map(id, params))
+        self._ranks: Ranks | None = None
+
+    def _inspect(self, module: torch.nn.Module, _: Any) -> None:
+        if isinstance(module, DistributedDataParallel) and not self._params.isdisjoint(map(id, module.parameters())):
+            self._ranks = Ranks(module.process_group)
+
+    def watching(self) -> contextlib.AbstractContextManager[Any]:
+        if world_size() < 2:
+            return contextlib.nullcontext()
+        return torch.nn.modules.module.register_module_forward_pre_hook(torch.compiler.disable(self._inspect))
+
+    def mean(self, loss: float) -> float:
+        if self._ranks is None:
+            return loss
+        return sum(self._ranks.gather(loss)) / self._ranks.size

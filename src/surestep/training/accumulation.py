@@ -13,11 +13,7 @@ from torch import Tensor
 from surestep import kernels
 from surestep.kernels import reference
 from surestep.runtime.ranks import Ranks
-from surestep.training.losses import Loss, Weight, contribution, ratio
-
-
-def _is_one(weight: Weight) -> bool:
-    return not isinstance(weight, Tensor) and weight == 1
+from surestep.training.losses import Loss, Weight, contribution, counted_rows, is_one, ratio
 
 
 class WideGradients:
@@ -33,7 +29,7 @@ class WideGradients:
             if (grad := param.grad) is not None:
                 param.grad = None
                 term = grad.to(kernels.compute_dtype(grad.dtype))
-                if not _is_one(weight):
+                if not is_one(weight):
                     term = term * (weight.to(term.device) if isinstance(weight, Tensor) else weight)
                 self.sums[index] = self.sums[index].add_(term) if index in self.sums else term
 
@@ -66,8 +62,8 @@ class Accumulation:
         self._rows, self._scale, self._device = rows, scale, device
         self._held, self._wide, self._ranks = held, wide, ranks
         self._estimate: Weight = 0.0
-        self._by_rows: bool | None = None
-        self._added = 0
+        self._sums: bool | None = None
+        self._added = self._rows_seen = 0
         self.count: Weight = 0.0
         self._loss: Tensor | None = None
 
@@ -84,12 +80,18 @@ class Accumulation:
     def add(self, loss: Loss) -> None:
         rows, last = self._rows[self._added], self._added == len(self._rows) - 1
         self._added += 1
-        if self._by_rows not in (None, loss.count is None):
+        if self._sums not in (None, loss.is_sum):
             raise ValueError("loss_fn returned a mean for one micro-batch and (sum, count) for another. Choose one.")
-        self._by_rows = loss.count is None
-        count = float(rows) if loss.count is None else loss.count if rows or self._ranks is None else 0.0
+        self._sums = loss.is_sum
+        if loss.count is not None:
+            count = loss.count if rows or self._ranks is None else 0.0
+        else:
+            alone = self._ranks is None and len(self._rows) == 1
+            count = float(rows) if alone else counted_rows(loss, rows, self._device)
         self.count = self.count + count
-        estimate = float(sum(self._rows)) if self._by_rows else self.count * (len(self._rows) / self._added)
+        self._rows_seen += rows
+        # The remaining rows are taken to count like those so far. That is exact for a plain mean, and in the end.
+        estimate = self.count if last else ratio(self.count * sum(self._rows), self._rows_seen)
         if last and self._ranks is not None:
             estimate = self._ranks.sum_(self._tensor(self.count) / self._ranks.size)
             self.count = estimate
@@ -105,7 +107,7 @@ class Accumulation:
             self._wide.release()
 
     def _correct(self, factor: Weight) -> None:
-        if _is_one(factor):
+        if is_one(factor):
             return
         self._loss = self.loss * factor
         if held := (self._held() if self._wide is None else list(self._wide.sums.values())):
@@ -127,7 +129,7 @@ class Accumulation:
         if loss.is_sum:
             seed = ratio(seed, count)
         if self._scale is not None:
-            seed = self._scale if _is_one(seed) else self._scale * seed
+            seed = self._scale if is_one(seed) else self._scale * seed
         if isinstance(seed, Tensor):
             value.backward(reference.moved(seed, value.device, value.dtype))
         else:

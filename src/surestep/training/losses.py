@@ -23,6 +23,10 @@ class Loss(NamedTuple):
     is_sum: bool
 
 
+def is_one(weight: Weight) -> bool:
+    return not isinstance(weight, Tensor) and weight == 1
+
+
 def ratio(top: Weight, bottom: Weight) -> Weight:
     """Divide, giving 0 where nothing was counted."""
     if isinstance(bottom, Tensor):
@@ -36,7 +40,18 @@ def contribution(loss: Loss, count: Weight, total: Weight, device: torch.device)
     factor = ratio(1.0 if loss.is_sum else count, total)
     if isinstance(count, Tensor):
         return torch.where(count == 0, 0.0, value * factor) + (count - count)  # A count of NaN must show.
-    return torch.zeros_like(value) if count == 0 else value * factor
+    if count == 0:
+        return torch.zeros_like(value)
+    return value if is_one(factor) else value * factor
+
+
+def counted_rows(loss: Loss, rows: int, device: torch.device) -> Weight:
+    """Return a mean's weight: its rows, less the share of targets that a cross-entropy left out."""
+    averaged = averaged_targets(loss.value) if rows else None
+    if averaged is None:
+        return float(rows)
+    count, targets = averaged
+    return ratio(_count(count, device) * rows, targets)
 
 
 def read_loss(
@@ -50,7 +65,7 @@ def read_loss(
     if isinstance(result, Tensor):
         return Loss(_scalar(result), None, False)
     if isinstance(value := labels.field(result, "loss"), Tensor):
-        count, is_sum = averaged_targets(value), False
+        (count, _), is_sum = averaged_targets(value) or (None, 0), False
         if count is None and batch is not None and model is not None:
             pretrained = labels.pretrained_model(model)
             count = labels.counted_labels(result, labels.named_inputs(batch, signature), pretrained)

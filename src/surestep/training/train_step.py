@@ -135,7 +135,7 @@ class TrainStep(GuardedStep):
             result = (
                 self._model(*args, **kwargs) if self._loss_fn is None else self._loss_fn(self._model, *args, **kwargs)
             )
-        return read_loss(result, device, kwargs.get("labels"), self._inner)
+        return read_loss(result, device, batch, self._inner, self._signature)
 
     def _produce(
         self,

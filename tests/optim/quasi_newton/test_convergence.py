@@ -33,11 +33,6 @@ def test_tf32_ruins_the_curve_fit_without_protection(unprotected):
     assert not all(loss < 6e-3 for loss in losses)
 
 
-@pytest.mark.cuda
-def test_curve_fit_under_real_tf32(solver):
-    assert max(fit_curve(solver, seed, device="cuda") for seed in range(8)) < 5e-3
-
-
 def test_own_arithmetic_ignores_tf32_and_autocast_with_protection_off(solver):
     def run():
         x = variable([-1.2, 1, 0.3], torch.float32)

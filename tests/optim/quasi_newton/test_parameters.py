@@ -183,7 +183,7 @@ def test_dtensors_are_refused(solver):
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=1)
     try:
         parameter = nn.Parameter(distribute_tensor(torch.ones(2), init_device_mesh("cpu", (1,))))
-        with pytest.raises(TypeError, match=r"DTensor.*DistributedDataParallel"):
+        with pytest.raises(ValueError, match=r"DTensor.*DistributedDataParallel"):
             solver([parameter])
     finally:
         dist.destroy_process_group()

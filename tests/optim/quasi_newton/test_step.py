@@ -248,24 +248,6 @@ def test_the_loss_and_the_weights_may_change_between_steps(solver, factor):
         torch.testing.assert_close(x, target)
 
 
-def test_agreed_losses_keep_ranks_in_lockstep():
-    """Two ranks with targets 0 and 4 see their own loss and the mean gradient."""
-
-    def path(own, other):
-        class Agreeing(LBFGS):
-            def _agree_on_loss(self, loss):
-                return (loss + (x.detach() - other).cosh().sum()) / 2
-
-        x = variable([-3.0])
-        optimizer = Agreeing([x])
-        closure = Closure(optimizer, lambda: ((x - 0).cosh() + (x - 4).cosh()).sum() / 2)
-        optimizer.step(lambda: (closure(), (x - own).cosh().sum())[1])
-        return torch.cat(closure.points).tolist()
-
-    assert path(0, 4) == path(4, 0)
-    assert path(0, 4)[-1] == pytest.approx(2)
-
-
 def test_defaults_of_device_and_dtype_play_no_part(solver):
     def run(context):
         x = variable([-1.2, 1], torch.float32)

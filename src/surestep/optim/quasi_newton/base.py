@@ -18,6 +18,7 @@ from surestep.optim.quasi_newton.options import check_options, check_parameters
 from surestep.optim.quasi_newton.result import Result, Status
 from surestep.runtime.eager import eager
 from surestep.runtime.precision import full_precision
+from surestep.runtime.ranks import ReplicaFinder
 
 STATE_VERSION = 1
 
@@ -43,10 +44,6 @@ class QuasiNewton(torch.optim.Optimizer):
             f"This state dict was not saved by surestep's {type(self).__name__}: it holds {sorted(state)}. "
             "Load the model's weights only, and let the optimizer start afresh."
         )
-
-    def _agree_on_loss(self, loss: Any) -> Any:
-        """The loss to go by, given what the closure returned. Ranks stay in lockstep only if it is the same on all."""
-        return loss
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Add a group. Only `lr` and `bounds` may differ from the other groups'."""
@@ -92,9 +89,11 @@ class QuasiNewton(torch.optim.Optimizer):
             for p in group["params"]
             if p in rates
         }
+        replicas = ReplicaFinder(rates)  # Ranks stay in lockstep only if they go by the same loss.
         with _projected(bounds):
-            returned = closure()
-            loss = self._loss_value(returned)
+            with replicas.watching():
+                returned = closure()
+            loss = replicas.mean(self._loss_value(returned))
             moving = [p for p in rates if p.grad is not None]
             if not moving:
                 _require_finite({"loss": loss})
@@ -104,7 +103,7 @@ class QuasiNewton(torch.optim.Optimizer):
             view = FlatView(moving)
             max_eval = self.param_groups[0]["max_eval"]
             objective = Objective(
-                lambda: self._loss_value(closure()),
+                lambda: replicas.mean(self._loss_value(closure())),
                 view,
                 Box(view, bounds) if any(p in bounds for p in moving) else None,
                 budget=math.inf if max_eval is None else max(2, max_eval),  # Moving at all takes two evaluations.
@@ -174,7 +173,7 @@ class QuasiNewton(torch.optim.Optimizer):
         if returned is None or (isinstance(returned, Tensor) and (returned.numel() != 1 or returned.is_complex())):
             got = "None" if returned is None else f"a {returned.dtype} tensor of shape {tuple(returned.shape)}"
             raise TypeError(f"The closure must return the loss as one real number, but returned {got}.")
-        return float(self._agree_on_loss(returned.detach() if isinstance(returned, Tensor) else returned))
+        return float(returned.detach() if isinstance(returned, Tensor) else returned)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load a copy of a saved state, at the precision it was saved in. If it does not fit, change nothing."""

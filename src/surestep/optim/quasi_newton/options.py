@@ -59,7 +59,7 @@ def check_parameters(group: dict[str, Any]) -> None:
     """Raise if a group's parameters cannot be optimized or do not suit its bounds."""
     for parameter in group["params"]:
         if is_dtensor(parameter):
-            raise TypeError(
+            raise ValueError(
                 "Quasi-Newton optimizers need each parameter whole on every rank, but one is a DTensor. "
                 "Use DistributedDataParallel in place of FSDP or tensor parallelism, or a first-order optimizer."
             )

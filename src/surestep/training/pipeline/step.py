@@ -17,7 +17,7 @@ from surestep.training.batches import Batch, map_tensors, rows_of, split, tensor
 from surestep.training.buffers import BufferSnapshot
 from surestep.training.guarded_step import GuardedStep, autocast
 from surestep.training.log import LogTarget
-from surestep.training.losses import Loss, Weight, contribution, ratio, read_loss
+from surestep.training.losses import Loss, Weight, contribution, counted_rows, ratio, read_loss
 from surestep.training.measurement import Produced, Team
 from surestep.training.pipeline import wire
 from surestep.training.pipeline.planner import Parts, Planner
@@ -227,9 +227,9 @@ class PipelineStep(GuardedStep):
                     raise ValueError(f"The shapes that stage {index} returns must depend on its inputs' shapes alone.")
                 return wire.pack(result, wires[index], anchor)
             # Earlier stages can't be told the count in time. The verdict corrects this estimate, which they share.
-            loss, rows = read_loss(result, device), float(plan.rows[part])
+            loss, rows = read_loss(result, device), plan.rows[part]
             estimate = plan.mean_rows if loss.count is None else mean_targets or plan.mean_rows
-            count = loss.count if rows and loss.count is not None else rows
+            count = counted_rows(loss, rows, device) if loss.count is None or not rows else loss.count
             terms.append((loss._replace(value=loss.value.detach()), count, estimate))
             seed = ratio(ratio(count, count) if loss.is_sum else count, estimate) * (1.0 if scale is None else scale)
             return loss.value * (reference.moved(seed, device, loss.value.dtype) if isinstance(seed, Tensor) else seed)
