@@ -124,7 +124,33 @@ def averaged_targets(loss: Tensor) -> tuple[Tensor, int] | None:
 
 
 def ddp_reduced_parameters(ddp: Any) -> list[Tensor]:
-    return [param for bucket in ddp.reducer._get_zeros_like_grad_buckets() for param in bucket.parameters()]
+    try:
+        return [param for bucket in ddp.reducer._get_zeros_like_grad_buckets() for param in bucket.parameters()]
+    except RuntimeError:  # Sparse gradients have no bucket, so only their number can be checked.
+        trainable, _ = ddp._build_parameters_for_reducer()
+        return trainable if len(trainable) == len(ddp.reducer.get_backward_stats()) else []
+
+
+def ddp_expect_forward(ddp: Any) -> None:
+    # Every forward writes a bool here, so an int of the same truth shows that none has run.
+    ddp.require_forward_param_sync = int(ddp.require_forward_param_sync)
+
+
+def ddp_ran_forward(ddp: Any) -> bool:
+    return isinstance(ddp.require_forward_param_sync, bool)
+
+
+def ddp_finished(ddp: Any) -> bool:
+    try:
+        ddp._check_reducer_finalized()
+    except RuntimeError:
+        return False
+    return True
+
+
+def ddp_broadcast_buffers(ddp: Any) -> None:
+    if ddp.will_sync_module_buffers():
+        ddp._sync_buffers()
 
 
 def ddp_ignored_parameters(ddp: Any) -> list[Tensor]:
@@ -154,6 +180,16 @@ def fsdp_unreduced_gradients(module: Any) -> list[Tensor]:
         for grad in (param.unsharded_accumulated_grad, getattr(getattr(param, "_unsharded_param", None), "grad", None))
     )
     return [grad for grad in held if grad is not None]
+
+
+def fsdp_widen_gradients(module: Any) -> None:
+    """Move 16-bit unreduced gradients into the float32 sums that FSDP2 keeps for a float32 `reduce_dtype`."""
+    for param in _fsdp_parameters(module):
+        grad = getattr(getattr(param, "_unsharded_param", None), "grad", None)
+        if grad is not None and grad.dtype.itemsize == 2:
+            total = param.unsharded_accumulated_grad
+            param.unsharded_accumulated_grad = grad.float() if total is None else total.add_(grad)
+            param._unsharded_param.grad = None
 
 
 def fsdp_reset(module: Any) -> None:

@@ -21,9 +21,12 @@ class _SharedInputsStep(PipelineStep):
     def _arguments(self, index: int, received: tuple[Tensor, ...], batch: Batch) -> tuple[Any, ...]:
         inputs, parameters = batch.args, inspect.signature(unwrapped(self._stages[index]).forward).parameters.values()
         positional = [p for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
-        if index == 0:
-            return inputs if any(p.kind == p.VAR_POSITIONAL for p in parameters) else inputs[: len(positional)]
         required = sum(p.default is p.empty for p in positional) - len(received)
+        if index == 0:
+            if any(p.kind == p.VAR_POSITIONAL for p in parameters):
+                return inputs
+            # An optional argument, such as a mask, must not get the labels.
+            return inputs[: max(required, min(len(positional), len(inputs) - (index != self._last)))]
         optional = min(len(positional) - len(received), len(inputs) - 1) if index == self._last else 0
         extra = max(required, optional)
         return (*received, *inputs[-extra:]) if extra > 0 else super()._arguments(index, received, batch)

@@ -172,3 +172,18 @@ def test_a_compiled_caller():
     param = with_grad([3.0, 4.0])
     norm = torch.compile(lambda: clip_grad_norm_([param], 2.5) * 2, backend="eager")()
     assert (norm.item(), norm.requires_grad, param.grad.tolist()) == (10, False, [1.5, 2])
+
+
+@pytest.mark.parametrize("step", [1, 2])
+def test_partly_overlapping_gradients_are_scaled_once(backend, step):
+    memory = torch.ones(12)
+    params = [with_grad(view) for view in (memory[:8:step], memory[2:4], memory[6:], torch.ones(1))]
+    clip_grad_norm_(params, sum(p.numel() for p in params) ** 0.5 / 2)
+    assert torch.cat([p.grad for p in params]).unique().tolist() == pytest.approx([0.5])
+
+
+def test_sparse_gradients_that_autograd_made_overlap(backend):
+    tables, rows = [torch.nn.Embedding(5, 2, sparse=True) for _ in range(3)], torch.arange(4)
+    (torch.cat([tables[0](rows[:2]), tables[1](rows[:2])]) + tables[2](rows)).square().sum().backward()
+    clip_grad_norm_([table.weight for table in tables], 1.0)
+    assert torch.cat([table.weight.grad.to_dense() for table in tables]).norm().item() == pytest.approx(1)

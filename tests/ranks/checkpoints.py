@@ -81,6 +81,10 @@ def a_folder_replaces_a_file():
         save_after_two_steps(None, "was-a-file")
     dist.barrier()
     resume_for_two_steps("fsdp", "was-a-file")
+    step = build("ddp")[0]
+    torch.manual_seed(100 + dist.get_rank())
+    step.load("was-a-file")
+    assert len(set(common.gathered(torch.rand(()).item()))) == 2
     resume_for_two_steps("pipeline", "was-a-file")
     save_after_two_steps("ddp", "was-a-file")
     resume_for_two_steps("ddp", "was-a-file")
@@ -135,3 +139,19 @@ def rank_1_is_killed(how, moment):
         die() if moment == "step" else mock.patch.object(checked_file, "checksum", die).start()
     train(0)
     step.save("killed")
+
+
+def a_new_cut_keeps_each_groups_schedule():
+    def make(schedule):
+        stages = own_stages(language_model(), schedule)
+        layers = [(int(name), layer) for stage in stages for name, layer in stage.named_children()]
+        optimizer = torch.optim.SGD([{"params": layer.parameters(), "lr": 2.0**-i} for i, layer in layers if i != 2])
+        scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda _: 1)
+        return optimizer, PipelineStep(stages, optimizer, token_loss, schedule=schedule, scheduler=scheduler)
+
+    make("1f1b")[1].save("recut")
+    optimizer, step = make("interleaved")
+    rates = [group["lr"] for group in optimizer.param_groups]
+    step.load("recut")
+    step(text(4)[0], target=text(4)[1])
+    assert [group["lr"] for group in optimizer.param_groups] == rates

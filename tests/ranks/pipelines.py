@@ -219,3 +219,24 @@ def zero_bubble_reaches_weights_beside_the_input():
     single = TrainStep(reference, adan([reference]), on_model(nn.functional.mse_loss))
     common.assert_same_report(step(x, target=y), single(x, y))
     common.assert_same_weights(stages, reference)
+
+
+def ties_that_would_drift_are_refused():
+    (stage,), rank = own_stages(language_model(tied=True)), dist.get_rank()
+    with pytest.raises(ValueError, match="optimized alike"):
+        PipelineStep(stage, torch.optim.AdamW(stage.parameters(), weight_decay=0.1 * rank), token_loss)
+    with pytest.raises(ValueError, match="groups of names"):
+        PipelineStep(stage, adan([stage]), token_loss, tied=("0.weight", "5.weight"))
+    step = PipelineStep(stage, adan([stage]), token_loss)
+    stage.requires_grad_(rank == 1)
+    with pytest.raises(ValueError, match="frozen on only some"):
+        step(text(4)[0], target=text(4)[1])
+
+
+def a_stage_may_have_nothing_to_train():
+    stage = nn.Tanh() if dist.get_rank() else nn.Linear(3, 1)
+    optimizer = torch.optim.SGD([{"params": stage.parameters()}], lr=0.1 + dist.get_rank())
+    step, (x, y) = PipelineStep(stage, optimizer, nn.functional.mse_loss, local_norm=True), batches(1)[0]
+    first, second = step(x, target=y), step(x, target=y)
+    assert (second.loss < first.loss, second.lr, len(second.sizes)) == (True, 0.1, 2 - 2 * dist.get_rank())
+    step.save("idle-stage"), step.load("idle-stage")

@@ -27,11 +27,16 @@ def own_rows(batch, line=None):
     return [tensor[edges[line.get_local_rank()] : edges[line.get_local_rank() + 1]] for tensor in batch]
 
 
-def compare(model, loss, line=None, micro_batches=3, rows=(9, 12, 4, 10, 9)):
+def compare(model, loss, line=None, micro_batches=3, rows=(9, 12, 4, 10, 9), call=lambda model, x: model(x)):
     reference = language_model()
     single = TrainStep(reference, adan([reference]), on_model(loss), loss_scale=DynamicScale(window=2), **OPTIONS)
     step = TrainStep(
-        model, adan([model]), on_model(loss), loss_scale=DynamicScale(window=2), micro_batches=micro_batches, **OPTIONS
+        model,
+        adan([model]),
+        lambda m, x, y: loss(call(m, x), y),
+        loss_scale=DynamicScale(window=2),
+        micro_batches=micro_batches,
+        **OPTIONS,
     )
     for seed, count in enumerate(rows):
         batch = text(count, seed=seed)
@@ -75,17 +80,17 @@ def gradients_are_reduced_once(how):
     assert counts[0] == counts[1] != {}
 
 
-def sixteen_bit_weights_under_ddp():
+def sixteen_bit_weights_lose_nothing(how):
     model = nn.Linear(1, 1, bias=False, dtype=torch.bfloat16)
     step = TrainStep(
-        wrapped(model, "ddp"),
+        wrapped(model, how),
         torch.optim.SGD(model.parameters(), lr=0),
         lambda m, x: m(x).mean(),
         micro_batches=300,
         max_grad_norm=None,
     )
     step(torch.ones(300, 1, dtype=torch.bfloat16))
-    assert model.weight.grad.item() == pytest.approx(1, abs=2**-7)
+    assert whole(model.weight.grad).item() == pytest.approx(1, abs=2**-7)
 
 
 def ranks_may_accumulate_different_counts(how):
@@ -160,3 +165,49 @@ def quasi_newton_under_ddp():
         LBFGS(sharded.parameters())
     with pytest.raises(ValueError, match="DDP"):
         TrainStep(sharded, torch.optim.LBFGS(sharded.parameters()))
+
+
+def ddp_that_is_bypassed_or_cannot_finish():
+    model = wrapped(language_model(), "ddp")
+    compare(model, token_loss, call=lambda model, x: model.module(x))
+    model = language_model()
+    model.unused = nn.Parameter(torch.ones(1))
+    step = TrainStep(wrapped(model, "ddp"), adan([model]), on_model(token_loss))
+    for _ in range(2):
+        with pytest.raises(RuntimeError, match="find_unused_parameters"):
+            step(*own_rows(text(9)))
+    assert_identical(model[0].weight, language_model()[0].weight)
+    static = DistributedDataParallel(language_model(), static_graph=True)
+    with pytest.raises(ValueError, match="static_graph"):
+        TrainStep(static, adan([static]), on_model(token_loss), micro_batches=2)(*text(4))
+
+
+def sparse_and_outside_parameters_under_ddp():
+    table = wrapped(nn.Embedding(4, 1, sparse=True), "ddp")
+    outside = torch.full((1,), 1.0 + dist.get_rank(), requires_grad=True)
+    for params in ([*table.parameters()], [*table.parameters(), outside]):
+        step = TrainStep(table, torch.optim.SGD(params, lr=0.1), lambda m, rows: (m(rows) * outside).mean())
+        assert not step(torch.tensor([dist.get_rank()])).skipped
+    assert len(set(common.gathered(repr((table.module.weight.tolist(), outside.item()))))) == 1
+
+
+class Experts(nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.first, self.second = nn.Linear(1, 1), nn.Linear(1, 1)
+
+    def forward(self, x, expert):
+        return (self.second if expert else self.first)(x).square().mean()
+
+
+def fsdp_ranks_may_use_different_parameters():
+    model, reference = fully_shard(Experts(), mesh=mesh()), Experts()
+    optimizer = adan([model])
+    with torch.no_grad():
+        model(column(1), 0)  # This leaves the parameters unsharded.
+    report = TrainStep(model, optimizer)(column(1), dist.get_rank())
+    common.assert_same_report(
+        report, TrainStep(reference, adan([reference])).accumulate([(column(1), 0), (column(1), 1)])
+    )
+    common.assert_same_weights([model], reference)

@@ -221,3 +221,53 @@ def test_the_stored_version_1_resumes():
     assert step.load(SAMPLES / "checkpoint_v1.pt") == {"epoch": 7}
     report = step(column(1))
     assert (step.steps, report.lr, report.loss_scale, weight.item()) == (3, 0.125, 4, pytest.approx(0.625))
+
+
+def test_reordered_groups_keep_their_own_schedules(path):
+    def make(order):
+        model, schedulers = network(), torch.optim.lr_scheduler
+        optimizer = Adan([{"params": model[i].parameters(), "lr": 10.0**-i} for i in order])
+        phases = [schedulers.MultiStepLR(optimizer, np.array([1])), schedulers.LambdaLR(optimizer, lambda _: 0.5)]
+        return TrainStep(model, optimizer, mse, scheduler=schedulers.SequentialLR(optimizer, phases, [3]))
+
+    trained(make([1, 4])).save(path)
+    (resumed := make([4, 1])).load(path)
+    assert [group["lr"] for group in trained(resumed)._optimizer.param_groups] == pytest.approx([5e-5, 0.05])
+
+
+def test_an_optimizers_own_entries_are_kept(path):
+    step, resumed = trained(full("SGD")), full("SGD")
+    step._optimizer.state["count"] = 7
+    step.save(path)
+    with torch.inference_mode():
+        resumed.load(path)
+    assert trained(resumed)._optimizer.state["count"] == 7
+
+
+class Picky(nn.Linear):
+    """Resizes its buffer as it loads, and refuses another vocabulary."""
+
+    def __init__(self, vocabulary, size):
+        super().__init__(1, 1)
+        self.vocabulary = vocabulary
+        self.register_buffer("table", torch.rand(size))
+        self.register_load_state_dict_pre_hook(lambda module, state, *_: module.table.resize_as_(state["table"]))
+
+    def get_extra_state(self):
+        return self.vocabulary
+
+    def set_extra_state(self, vocabulary):
+        if vocabulary != self.vocabulary:
+            raise RuntimeError("another vocabulary")
+
+
+def test_a_modules_own_loading_code_may_resize_or_refuse(path):
+    saved, same, other = (TrainStep(m, Adan(m.parameters())) for m in (Picky("a", 3), Picky("a", 1), Picky("b", 1)))
+    saved(column(1))
+    saved.save(path)
+    same.load(path)
+    assert_identical(lasting_state(same), lasting_state(saved))
+    before = copy.deepcopy(other.state_dict())
+    with pytest.raises(ValueError, match="another vocabulary"):
+        other.load(path)
+    assert_identical(other.state_dict(), before)

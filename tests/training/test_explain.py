@@ -110,7 +110,10 @@ def test_a_mask_is_not_blamed_for_an_overflow_that_meets_it():
         lambda pair: (pair[1] + pair[0]).softmax(1)[:, :1],
     )
     assert explained(step, column(100)).module == "block.1"
-    assert explained(around(lambda x: x - math.inf, lambda x: x.softmax(1)), column(1)).module == "block.1"
+    assert (
+        explained(around(lambda x: x.masked_fill(x > 0, -math.inf), lambda x: x.softmax(1)), column(1)).module
+        == "block.1"
+    )
 
 
 @pytest.mark.parametrize("draw", [lambda: torch.rand(()).item(), random.random, lambda: np.random.rand()])
@@ -136,3 +139,32 @@ def test_it_changes_nothing_and_says_when_things_moved(timing):
     x.add_(1)
     assert "weights have moved" in str(step.explain())
     assert "overwritten" in str(step.explain())
+
+
+def test_values_from_outside_the_batchs_tensors():
+    step = around(loss_fn=lambda model, x: model(torch.as_tensor(x)).mean())
+    assert explained(step, column(math.nan).numpy()).bad_input
+    captured = column(math.nan)
+    assert "neither the model's nor" in str(explained(around(lambda x: x * captured), column(1)))
+    assert explained(around(loss_fn=lambda model, x: model(x.log_()).mean()), column(-1)).batch_changed
+
+
+def test_zero_times_a_mask_is_blamed_on_the_product():
+    step = around(lambda x: x + step._model.mask, lambda x: (x.exp() * x).sum(1, keepdim=True))
+    step._model.register_buffer("mask", torch.tensor([0, -math.inf]))
+    found = explained(step, column(1))
+    assert (found.module, found.operation, found.bad_state) == ("block.1", "mul", None)
+
+
+def test_the_earliest_micro_batch_is_named():
+    found = explained(around(torch.sqrt, micro_batches=2), column(0, -1))
+    assert (found.micro_batch, found.phase) == (0, "backward")
+
+
+def test_the_replay_has_the_steps_mode_whatever_came_since(timing):
+    step = around(lambda x: x * (math.nan if step._model.training else 1))
+    step(column(1))
+    step._model.eval().last.weight.detach().add_(1)
+    with torch.inference_mode():
+        found = step.explain()
+    assert (found.module, found.weights_moved, step._model.training) == ("block.0", True, False)

@@ -199,3 +199,36 @@ def test_a_bare_cross_entropy_with_ignored_targets_equals_the_full_batch(timing,
 
     found = gradient_of(model, loss_fn, lambda step: step(x, labels), micro_batches=4)
     torch.testing.assert_close(found, full_batch(model, loss_fn(model, x, labels)), rtol=1e-6, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("pack", "unpack"),
+    [
+        (lambda x: (x.numpy(),), torch.as_tensor),
+        (lambda x: (x.tolist(),), torch.as_tensor),
+        (lambda x: (torch.ones(1, 1), x), torch.mul),
+        (
+            lambda x: (nn.utils.rnn.pack_sequence([*x[1:], x[0].repeat(9)][::-1]),),
+            lambda p: p.data[: p.batch_sizes[0], None],
+        ),
+    ],
+)
+def test_rows_are_found_in_other_inputs(pack, unpack):
+    _, step = one_weight(lambda model, *inputs: model(unpack(*inputs)).mean())
+    assert step.accumulate([pack(column(0, 0)), pack(column(3))]).loss == 1
+
+
+def test_numpy_arrays_are_split_too():
+    _, step = one_weight(lambda model, x, y: (model(x) * torch.as_tensor(y)).mean(), micro_batches=3)
+    assert step(column(1, 2, 3), column(0, 0, 1).numpy()).loss == 1
+
+
+def test_sparse_and_dense_gradients_of_one_16_bit_weight():
+    table = nn.Embedding(2, 1, sparse=True, dtype=torch.bfloat16)
+    parts = [(torch.tensor([0]), True), (torch.tensor([1]), False)]
+    _, (grad,) = gradient_of(
+        table,
+        lambda m, rows, sparse: (m(rows) if sparse else m.weight[rows]).mean(),
+        lambda step: step.accumulate(parts),
+    )
+    assert grad.flatten().tolist() == [0.5, 0.5]

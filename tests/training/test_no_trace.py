@@ -107,3 +107,29 @@ def test_an_interruption_leaves_no_trace(timing, name, error, place):
     step(*second)
     clean(*first), clean(*second)
     assert_identical((lasting_state(step), step.steps), (lasting_state(clean), 2))
+
+
+@pytest.mark.parametrize("grows", [False, True])
+def test_a_cache_goes_back_with_the_attribute_that_describes_it(timing, grows):
+    def extend(module, x):
+        if len(x) > module.length:
+            module.length, module.seen = len(x), torch.full((len(x) if grows else 1,), float(len(x)))
+
+    model = Stateful(extend)
+    model.length = 1
+    step = TrainStep(model, Adan(model.parameters()), lambda model, x: model(x) * x.sum())
+    assert step(torch.full((3,), math.nan)).skipped
+    assert (model.length, model.seen.tolist()) == (1, [1])
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_scripted_models_and_renormalising_embeddings(timing):
+    for model, x in (
+        (torch.jit.script(nn.BatchNorm1d(1)), column(1, 2)),
+        (nn.Embedding(2, 9, max_norm=1), torch.arange(2)),
+    ):
+        step = TrainStep(model, Adan(model.parameters()), lambda model, x, factor: model(x).sum() * factor)
+        before = lasting_state(step)
+        assert step(x, math.nan).skipped
+        assert_identical(lasting_state(step), before)
+        assert not step(x, 1.0).skipped

@@ -63,3 +63,14 @@ def test_bad_scales():
     for options in ({"initial": 0.5}, {"factor": 1}, {"window": 0}, {"hysteresis": 0}, {"minimum": 0}, {"maximum": 2}):
         with pytest.raises(ValueError, match=next(iter(options))):
             AdaptiveScale(**options)
+
+
+def test_a_scale_works_alone():
+    scale, resumed = DynamicScale(8, window=2), DynamicScale(window=2)
+    for overflow in (True, torch.zeros(1)):
+        scale.update(overflow)
+    resumed.load_state_dict(scale.state_dict())
+    resumed.update(False)
+    assert (repr(scale), resumed.value) == ("DynamicScale(value=4.0)", 8)
+    with pytest.raises(ValueError, match="for a DynamicScale"):
+        FixedScale(1).load_state_dict(scale.state_dict())

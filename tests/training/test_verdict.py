@@ -309,3 +309,8 @@ def test_unusable_models_are_refused():
         TrainStep(network(), Adan(network().parameters()), loss_scale=FixedScale(1))
     with pytest.raises(ValueError, match="Run the model once"):
         TrainStep(lazy := nn.LazyLinear(1), Adan(lazy.parameters()))
+
+
+def test_an_eps_that_float16_cannot_hold_is_warned_about():
+    with pytest.warns(UserWarning, match="zero in float16"):
+        one_weight(dtype=torch.float16, make=torch.optim.AdamW)

@@ -64,7 +64,9 @@ def raise_nonfinite_gradient_norm(named_parameters: NamedParameters) -> NoReturn
 
 
 def _diagnosis(named_parameters: NamedParameters, when: str) -> str:
-    named = [(name, parameter.grad) for name, parameter in named_parameters if parameter.grad is not None]
+    # A mix-up with `model.parameters` would show only now, so it must not hide the real error.
+    pairs = ((f"parameter {i}", item) if isinstance(item, Tensor) else item for i, item in enumerate(named_parameters))
+    named = [(name, parameter.grad) for name, parameter in pairs if parameter.grad is not None]
     lines = []
     if named:
         sums = global_square_sums(kernels.TensorList([grad for _, grad in named]), per_tensor=True)

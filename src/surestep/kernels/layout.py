@@ -65,6 +65,30 @@ def addressable(*tensors: Tensor) -> bool:
     return True
 
 
+def overlapping(tensors: Sequence[Tensor]) -> set[int]:
+    """Return the indices of strided tensors whose stretches of memory meet another's."""
+    spans = []
+    for index, tensor in enumerate(tensors):
+        if tensor.numel() and (start := _address(tensor)):
+            last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+            spans.append((start, start + (last + 1) * tensor.element_size(), index))
+    found: set[int] = set()
+    reach, furthest = 0, -1
+    for start, stop, index in sorted(spans):
+        if start < reach:
+            found |= {furthest, index}
+        if stop > reach:
+            reach, furthest = stop, index
+    return found
+
+
+def _address(tensor: Tensor) -> int:
+    try:
+        return tensor.data_ptr()
+    except RuntimeError:  # A wrapper subclass has no memory of its own.
+        return 0
+
+
 def pick(items: Sequence[_Item], indices: Sequence[int]) -> Sequence[_Item]:
     """Return the items at ascending `indices`."""
     return items if len(indices) == len(items) else [items[index] for index in indices]

@@ -1,6 +1,7 @@
 """Norms and scaling of a list of tensors of any devices, dtypes and layouts."""
 
 import collections
+import operator
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -40,6 +41,14 @@ class _Plan:
                 kernels = backends.fused_kernels(device, dtype, [tensors[i].numel() for i in indices])
             chosen = kernels or reference.TorchKernels(device, self.wide)
             self.parts.append(_Part(indices, device, chosen, kernels is not None))
+        self._bytes = [tensors[index].nbytes for part in self.parts for index in part.indices]
+
+    def is_disjoint(self, bound: list[tuple[_Part, Operands]]) -> bool:
+        """Whether the tensors are known not to share memory, from addresses that fused kernels need anyway."""
+        if not all(part.fused for part in self.parts):
+            return False
+        starts = [address for _, operands in bound for address in operands.addresses]
+        return all(map(operator.le, sorted(map(operator.add, starts, self._bytes)), sorted(starts)[1:]))
 
 
 # Training calls with the same few layouts over and over, and planning costs more than a small update.
@@ -70,16 +79,6 @@ def _common_wide_dtype(tensors: Sequence[Tensor]) -> torch.dtype:
 
 def _bind(plan: _Plan, tensors: Sequence[Tensor]) -> list[tuple[_Part, Operands]]:
     return [(part, Operands(layout.pick(tensors, part.indices))) for part in plan.parts]
-
-
-def _without_aliases(views: Sequence[Tensor]) -> list[Tensor]:
-    """Drop views of memory that an earlier view covers, so that it is scaled once."""
-    unique: dict[object, Tensor] = {}
-    for view in views:
-        address = view.data_ptr() if type(view) is Tensor else 0
-        extent = view.numel() if layout.addressable(view) else (view.shape, view.stride())
-        unique.setdefault((view.device, address, extent) if address else id(view), view)
-    return list(unique.values())
 
 
 class TensorList:
@@ -149,17 +148,21 @@ class TensorList:
 
     def scale_(self, verdict: Tensor) -> None:
         """Multiply the tensors in place by a verdict's factors, unless it says skip."""
-        bound = None if self._plain is None else self._plain[1]
-        if bound is None or not all(part.fused and _distinct(operands) for part, operands in bound):
+        originals: list[tuple[Tensor, Tensor]] = []
+        if self._plain is not None and self._plain[0].is_disjoint(self._plain[1]):
+            bound = self._plain[1]
+        else:
             with torch.no_grad():
-                views = _without_aliases([layout.writable_values(tensor) for tensor in self.tensors])
+                views = [layout.writable_values(tensor) for tensor in self.tensors]
+                # Autograd can hand out overlapping gradients. Scaling copies of them scales the shared part once.
+                for index in layout.overlapping(views):
+                    originals.append((views[index], views[index].clone()))
+                    views[index] = originals[-1][1]
             bound = _bind(_plan_for(views, self.fused), views)
         for part, operands in bound:
             part.kernels.scale_(operands, reference.moved(verdict, part.device, backends.wide_dtype(part.device)))
             increment_version(operands.tensors)
+        for view, scaled in originals:
+            view.detach().copy_(scaled)
         if self._plain is None:  # A DTensor counts apart from its shard.
             increment_version(self.tensors)
-
-
-def _distinct(operands: Operands) -> bool:
-    return len(set(operands.addresses)) == len(operands.tensors)

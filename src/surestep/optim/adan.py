@@ -89,6 +89,7 @@ class Adan(torch.optim.Optimizer):
         self._forget()
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Add a group, unless one of its options is out of range."""
         super().add_param_group(param_group)
         try:
             adan_state.check_group(self.param_groups[-1])

@@ -48,6 +48,8 @@ def check_options(options: Group) -> None:
 
 def check_group(group: Group) -> None:
     check_options(group)
+    if unsupported := [option for option in _UNSUPPORTED if group.get(option)]:
+        raise ValueError(f"This Adan has no option {unsupported[0]!r}. Leave it out of the parameter group.")
     if len(set(map(id, group["params"]))) < len(group["params"]):
         # torch has warned. A tied weight must not be updated twice, least of all by two threads.
         keep = sorted({id(param): index for index, param in reversed(list(enumerate(group["params"])))}.values())

@@ -12,16 +12,21 @@ _MT19937_BYTES = 625 * 4  # 624 words and a position.
 _latest_numpy: tuple[bytes, dict[str, Any]] = (b"", {})
 
 
-def _numpy_state(module: Any) -> dict[str, Any]:
+def _numpy_state(module: Any, exact: bool) -> dict[str, Any]:
     """NumPy's getter takes a tenth of a small step, so it runs only when the generator's bytes have changed."""
     global _latest_numpy
     generator = module.get_bit_generator()
-    if type(generator) is not module.MT19937:
+    if type(generator) is not module.MT19937 or exact:
         return module.get_state(legacy=False)
     current, (latest, state) = ctypes.string_at(generator.ctypes.state_address, _MT19937_BYTES), _latest_numpy
     if current != latest or state["has_gauss"]:  # A spare normal value is used up without moving the generator.
         _latest_numpy = current, (state := module.get_state(legacy=False))
     return state
+
+
+def _forget_numpy_state() -> None:
+    global _latest_numpy
+    _latest_numpy = b"", {}
 
 
 class RandomState(NamedTuple):
@@ -31,13 +36,14 @@ class RandomState(NamedTuple):
     numpy: dict[str, Any] | None
 
     @classmethod
-    def capture(cls, device: torch.device) -> "RandomState":
+    def capture(cls, device: torch.device, *, exact: bool = False) -> "RandomState":
+        """Without `exact`, a spare normal value that `numpy.random.set_state` alone put there is missed."""
         numpy = sys.modules.get("numpy.random")  # Until it is imported, nothing has drawn from it.
         return cls(
             torch.get_rng_state(),
             None if device.type in ("cpu", "meta") else torch.get_device_module(device).get_rng_state(device),
             random.getstate(),
-            None if numpy is None else _numpy_state(numpy),
+            None if numpy is None else _numpy_state(numpy, exact),
         )
 
     def restore(self, device: torch.device) -> None:
@@ -49,6 +55,7 @@ class RandomState(NamedTuple):
             import numpy.random
 
             numpy.random.set_state(self.numpy)
+            _forget_numpy_state()
 
     def state_dict(self, device: torch.device) -> dict[str, Any]:
         return {**self._asdict(), "numpy": _as_lists(self.numpy), "device_type": device.type}

@@ -14,6 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 from surestep._torch_private import is_dtensor, local_shard
 
 _Item = TypeVar("_Item")
+_FORWARDED = (FileNotFoundError, OSError, ValueError, TypeError)
 _BUCKET_BYTES = 2**25
 _DIRECT_EXCHANGE_RANKS = 8
 
@@ -34,6 +35,11 @@ class Ranks:
     @property
     def members(self) -> list[int]:
         return dist.get_process_group_ranks(self.group)
+
+    @property
+    def device(self) -> torch.device:
+        on_gpus = "nccl" in dist.get_backend(self.group)
+        return torch.device("cuda", torch.cuda.current_device()) if on_gpus else torch.device("cpu")
 
     @classmethod
     def among(cls, members: Iterable[int]) -> "Ranks":
@@ -82,7 +88,7 @@ class Ranks:
         try:
             result = action()
         except Exception as error:
-            self.gather((type(error) if type(error).__module__ == "builtins" else RuntimeError, str(error)))
+            self.gather((next((kind for kind in _FORWARDED if isinstance(error, kind)), RuntimeError), str(error)))
             raise
         for rank, failure in enumerate(self.gather(None)):
             if failure is not None:
@@ -110,9 +116,18 @@ class Ranks:
 
     @torch.no_grad()
     def sum_gradient_among_(self, param: Tensor, holders: Sequence[int]) -> None:
-        grad = param.grad = _dense_gradient(param)
-        first, *others = self._exchange(local_shard(grad), holders)
-        local_shard(grad).copy_(sum(others, first))  # The same order gives the same bits on every holder.
+        grad = _dense_gradient(param)
+        shard = local_shard(grad)
+        first, *others = self._exchange(
+            torch.cat([shard.reshape(-1), shard.new_full((1,), param.requires_grad)]), holders
+        )
+        total = sum(others, first)  # The same order gives the same bits on every holder.
+        agreed = total[-1] == len(holders) * param.requires_grad
+        if agreed.is_cpu and not agreed:
+            raise ValueError("A tied weight is frozen on only some of its stages. Freeze it on all, or on none.")
+        if param.requires_grad:  # Where the host can't be told, the step overflows.
+            shard.copy_(total[:-1].view(shard.shape).masked_fill_(~agreed, torch.nan))
+            param.grad = grad
 
     def copy_from_first_(self, tensors: Iterable[Tensor]) -> None:
         for tensor in tensors:

@@ -31,7 +31,9 @@ class WideGradients:
                 term = grad.to(kernels.compute_dtype(grad.dtype))
                 if not is_one(weight):
                     term = term * (weight.to(term.device) if isinstance(weight, Tensor) else weight)
-                self.sums[index] = self.sums[index].add_(term) if index in self.sums else term
+                if (total := self.sums.get(index)) is not None:
+                    term = term + total if total.is_sparse else total.add_(term)
+                self.sums[index] = term
 
     def release(self) -> None:
         while self.sums:

@@ -5,13 +5,17 @@ import dataclasses
 import inspect
 import itertools
 from collections import UserDict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
 from typing import Any, NamedTuple
 
+import numpy as np
+import torch
 from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
 
 # Built-in types first: testing for an abstract one is slow.
 _SEQUENCES, _MAPPINGS = (tuple, list), (dict, Mapping)
+_WITH_ROWS = (Tensor, np.ndarray, PackedSequence)
 
 
 class Batch(NamedTuple):
@@ -19,83 +23,98 @@ class Batch(NamedTuple):
     kwargs: Mapping[str, Any]
 
 
-def tensors_in(value: Any) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
+# Micro-batches, each with its number of rows.
+Parts = list[tuple[Batch, int]]
+
+
+def tensors_in(value: Any, kinds: Any = Tensor) -> Iterator[Any]:
+    """Yield the tensors, or other `kinds` of value, in nested containers."""
+    if isinstance(value, kinds):
         yield value
     elif isinstance(value, _SEQUENCES):
         for item in value:
-            yield from tensors_in(item)
+            yield from tensors_in(item, kinds)
     elif isinstance(value, _MAPPINGS):
         for item in value.values():
-            yield from tensors_in(item)
+            yield from tensors_in(item, kinds)
     elif dataclasses.is_dataclass(value) and not isinstance(value, type):
-        yield from tensors_in([getattr(value, field.name) for field in dataclasses.fields(value)])
+        yield from tensors_in([getattr(value, field.name) for field in dataclasses.fields(value)], kinds)
 
 
-def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
+def map_tensors(function: Callable[[Any], Any], value: Any, kinds: Any = Tensor) -> Any:
     """Rebuild nested containers around mapped tensors, keeping the containers' types."""
-    if isinstance(value, Tensor):
+    if isinstance(value, kinds):
         return function(value)
-    if type(value) is tuple:
-        return tuple([map_tensors(function, item) for item in value])
-    if type(value) is Batch:
-        return Batch(map_tensors(function, value.args), {k: map_tensors(function, v) for k, v in value.kwargs.items()})
-    if next(tensors_in(value), None) is None:
+    if type(value) not in (tuple, dict, Batch) and next(tensors_in(value, kinds), None) is None:
         return value
-    if isinstance(value, Mapping):
-        items = {key: map_tensors(function, item) for key, item in value.items()}
-        if not isinstance(value, dict | UserDict):  # A shallow copy of another mapping could share its contents.
+    if isinstance(value, _SEQUENCES):
+        mapped = [map_tensors(function, item, kinds) for item in value]
+        return value._make(mapped) if hasattr(value, "_make") else type(value)(mapped)
+    if isinstance(value, _MAPPINGS):
+        items = {key: map_tensors(function, item, kinds) for key, item in value.items()}
+        # A shallow copy of another mapping could share its contents.
+        if type(value) is dict or not isinstance(value, dict | UserDict):
             return items
         result = copy.copy(value)
         for key, item in items.items():
             result[key] = item
         return result
-    if isinstance(value, tuple | list):
-        mapped = [map_tensors(function, item) for item in value]
-        return value._make(mapped) if hasattr(value, "_make") else type(value)(mapped)
     result = copy.copy(value)
     for field in dataclasses.fields(value):
-        object.__setattr__(result, field.name, map_tensors(function, getattr(value, field.name)))
+        object.__setattr__(result, field.name, map_tensors(function, getattr(value, field.name), kinds))
     return result
 
 
-def rows_of(batch: Any) -> int:
-    """Return the length of the first tensor that has rows: 0 if all are empty, and 1 if there is none."""
-    rows = 1
-    for tensor in tensors_in(batch):
-        if tensor.dim() and (rows := tensor.size(0)):
-            break
-    return rows
+def _lengths(batch: Any) -> list[int]:
+    return [
+        int(item.batch_sizes[0]) if isinstance(item, PackedSequence) else item.shape[0]
+        for item in tensors_in(batch, _WITH_ROWS)
+        if isinstance(item, PackedSequence) or item.ndim
+    ]
 
 
-def common_rows(batch: Any) -> int:
+def with_rows(parts: Sequence[Batch]) -> Parts:
+    """Take the rows from the first tensor that is not empty or a single row throughout, as a broadcast one is."""
+    lengths = [
+        _lengths(part) or [len(item) for item in (*part.args, *part.kwargs.values()) if isinstance(item, Sized)] or [1]
+        for part in parts
+    ]
+    columns = list(zip(*lengths, strict=False))
+    rows = next((column for column in columns if max(column) > 1), None) or max(columns, key=any, default=())
+    return list(zip(parts, rows, strict=True))
+
+
+def _common_rows(batch: Any) -> int:
     """Return the one length that a batch's tensors share. Scalars and single rows fit any length."""
-    lengths = {tensor.size(0) for tensor in tensors_in(batch) if tensor.dim()}
+    lengths, remedy = set(_lengths(batch)), "split the batch yourself and call step.accumulate(parts)"
     if not lengths:
         raise ValueError(
             "There is no tensor with rows to split into micro-batches. Pass tensors, or dicts, tuples, lists or "
-            "dataclasses of them, or split the batch yourself and call step.accumulate(parts)."
+            f"dataclasses of them, or {remedy}."
         )
     if len(lengths - {1}) > 1:
         raise ValueError(
             f"Cannot split into micro-batches: the tensors differ in their first dimension ({sorted(lengths)}). Let "
-            "loss_fn capture those that are not per row, or split the batch yourself and call step.accumulate(parts)."
+            f"loss_fn capture those that are not per row, or {remedy}."
         )
     return max(lengths - {1}, default=1)
 
 
-def take_rows(batch: Any, rows: int, start: int, stop: int) -> Any:
+def _take_rows(batch: Any, rows: int, start: int, stop: int) -> Any:
     # A tensor that is passed twice, as inputs and labels often are, stays one tensor.
-    taken: dict[int, Tensor] = {}
+    taken: dict[int, Any] = {}
 
-    def take(tensor: Tensor) -> Tensor:
-        if not tensor.dim() or tensor.size(0) != rows:
-            return tensor
-        if id(tensor) not in taken:
-            taken[id(tensor)] = tensor.narrow_copy(0, start, stop - start) if tensor.is_sparse else tensor[start:stop]
-        return taken[id(tensor)]
+    def take(item: Any) -> Any:
+        if isinstance(item, PackedSequence):
+            raise ValueError("A PackedSequence cannot be split. Pack inside loss_fn, or call step.accumulate(parts).")
+        if not item.ndim or item.shape[0] != rows:
+            return item
+        if id(item) not in taken:
+            sparse = isinstance(item, Tensor) and item.is_sparse
+            taken[id(item)] = item.narrow_copy(0, start, stop - start) if sparse else item[start:stop]
+        return taken[id(item)]
 
-    return map_tensors(take, batch)
+    return map_tensors(take, batch, _WITH_ROWS)
 
 
 def row_ranges(rows: int, parts: int) -> list[tuple[int, int]]:
@@ -105,13 +124,14 @@ def row_ranges(rows: int, parts: int) -> list[tuple[int, int]]:
     return list(itertools.pairwise(edges))
 
 
-def split(batch: Batch, parts: int) -> list[tuple[Batch, int]]:
+def split(batch: Batch, parts: int) -> Parts:
     """Return up to `parts` micro-batches, each with its number of rows."""
     if parts == 1:
-        return [(batch, rows_of(batch))]
-    rows = common_rows(batch)
+        return with_rows([batch])
+    rows = _common_rows(batch)
     ranges = row_ranges(rows, max(1, min(parts, rows)))
-    return [(take_rows(batch, rows, start, stop), stop - start) for start, stop in ranges]
+    with torch.enable_grad():  # An argument may itself be trained.
+        return [(_take_rows(batch, rows, start, stop), stop - start) for start, stop in ranges]
 
 
 def as_batch(item: Any, signature: inspect.Signature | None) -> Batch:

@@ -41,6 +41,11 @@ def holds_more_than_a_mask(tensor: Tensor) -> Tensor:
     return ~(layout.writable_values(tensor.detach()) < torch.inf).all()
 
 
+def _renormalises(module: nn.Module) -> bool:
+    """Whether this is an embedding with `max_norm`, whose forward writes to its weight."""
+    return vars(module).get("max_norm") is not None and type(getattr(module, "weight", None)) is nn.Parameter
+
+
 def _by_kind(pairs: Sequence[tuple[Tensor, Tensor]]) -> Iterator[tuple[torch.device, list[tuple[Tensor, Tensor]]]]:
     kinds = collections.defaultdict(list)
     for pair in pairs:
@@ -51,9 +56,15 @@ def _by_kind(pairs: Sequence[tuple[Tensor, Tensor]]) -> Iterator[tuple[torch.dev
 class BufferSnapshot:
     """These modules' own buffers. All are copied, since batch norm and `.data` write without leaving a mark."""
 
-    def __init__(self, modules: Sequence[nn.Module]) -> None:
+    def __init__(self, modules: Sequence[nn.Module], *, with_weights: bool = False) -> None:
         self._tables = buffer_tables(modules)
-        self._before = {key: dict(table) for key, table in self._tables.items() if table}
+        # A cache is a buffer and the attributes that describe it, so they go back together.
+        self._attributes = {id(module): (module, vars(module).copy()) for module in modules}
+        if with_weights:
+            self._tables |= {
+                -id(module): {"weight": module.get_parameter("weight")} for module in modules if _renormalises(module)
+            }
+        self._before = {key: dict(table.items()) for key, table in self._tables.items() if table}
         # Per buffer: the tensor, a view that remembers its memory and shape, and a copy of that view.
         self._saved: dict[int, tuple[Tensor, Tensor, Tensor]] = {}
         if self._before:
@@ -104,23 +115,39 @@ class BufferSnapshot:
         return [*fresh, *kept], torch.cat([flag.to(flags[0].device) for flag in flags])
 
     def reshaped(self) -> bool:
-        """Whether a buffer came or changed shape. No select on the device can undo that."""
+        """Whether a buffer came, changed shape, or changed along with an attribute. No select can undo that."""
         for key, name, before, now in self._slots():
-            if not _alike(before, now):
-                return True
             replaced = now is not self._before.get(key, {}).get(name)
+            if not _alike(before, now) or (replaced and self._changed_attributes(key)):
+                return True
             if replaced and not all(
                 t is not None and layout.is_plain(t) and not t.is_inference() for t in (before, now)
             ):
                 return True
         return False
 
+    def _changed_attributes(self, key: int) -> list[str]:
+        module, before = self._attributes[key]
+        return [name for name, value in vars(module).items() if name not in before or before[name] is not value]
+
+    def _restore_attributes(self, key: int) -> None:
+        module, before = self._attributes[key]
+        for name in self._changed_attributes(key):
+            del vars(module)[name]
+        vars(module).update(before)
+
     @torch.no_grad()
-    def restore(self) -> None:
+    def restore(self, *, all_attributes: bool = False) -> None:
         for key, table in self._tables.items():
-            if table or key in self._before:
-                table.clear()
-                table.update(self._before.get(key, {}))
+            before, now = self._before.get(key, {}), dict(table.items())
+            changed = [name for name in before | now if name not in before or before[name] is not now.get(name)]
+            for name in changed:
+                if name in before:
+                    table[name] = before[name]
+                else:
+                    del table[name]
+            if key in self._attributes and (changed or all_attributes):
+                self._restore_attributes(key)
         for tensor, view, copy in self._saved.values():
             if local_shard(tensor) is tensor and tensor.layout == torch.strided and not tensor.is_meta:
                 tensor.data = view

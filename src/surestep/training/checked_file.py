@@ -4,6 +4,7 @@ Each is what `torch.save` writes, a zip archive, with a checksum of all its byte
 `torch.load` checks nothing, so without it a flipped bit would load as a weight.
 """
 
+import collections
 import contextlib
 import glob
 import os
@@ -44,8 +45,8 @@ def _plain(value: Any) -> Any:
     """Turn NumPy's scalars, which schedules often produce, into Python's."""
     if type(value).__module__ == "numpy" and getattr(value, "ndim", None) == 0:
         return value.item()
-    if type(value) is dict:
-        return {key: _plain(item) for key, item in value.items()}
+    if type(value) in (dict, collections.Counter):
+        return type(value)({_plain(key): _plain(item) for key, item in value.items()})
     return type(value)(map(_plain, value)) if type(value) in (list, tuple) else value
 
 

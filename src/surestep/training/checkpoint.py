@@ -6,9 +6,10 @@ from typing import Any
 
 from surestep.runtime.ranks import Ranks, run_together
 from surestep.training import checked_file, sharded_checkpoint
+from surestep.training.fitting import State
 from surestep.training.names import Names
 from surestep.training.sharded_checkpoint import INDEX
-from surestep.training.state import State, check_version
+from surestep.training.state import check_version
 
 
 def save(path: str | os.PathLike[str], state: State, names: Names, ranks: Ranks | None) -> None:
@@ -37,4 +38,7 @@ def _read_index(target: Path) -> Any:
 def load(path: str | os.PathLike[str], names: Names, ranks: Ranks | None) -> State:
     target = Path(path).resolve()
     index = run_together(ranks, lambda: _read_index(target))
-    return sharded_checkpoint.load(target, index, names, ranks) if "shards" in index else index
+    if "shards" in index:
+        return sharded_checkpoint.load(target, index, names, ranks)
+    # One process's random streams on every rank would give all the same dropout.
+    return index if ranks is None or ranks.rank == 0 else {**index, "random": None}

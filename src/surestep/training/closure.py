@@ -13,6 +13,7 @@ from surestep.runtime.random_state import RandomState
 from surestep.training.buffers import BufferSnapshot
 from surestep.training.ledger import Outcome
 from surestep.training.measurement import Measurement
+from surestep.training.wrappers import trained_parameters
 
 
 class _Skip(Exception):
@@ -24,7 +25,7 @@ class _Rollback:
 
     def __init__(self, optimizer: torch.optim.Optimizer) -> None:
         self._optimizer = optimizer
-        self._params = params = [param for group in optimizer.param_groups for param in group["params"]]
+        self._params = params = trained_parameters(optimizer)
         self._weights = [param.detach().clone() for param in params]
         # Ours keep their large matrices valid whatever happens, so those need no copy.
         self._state = None

@@ -5,6 +5,7 @@ import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -27,20 +28,22 @@ class Replay(NamedTuple):
     work: Any
     random: RandomState
     scale: Tensor | None
+    batch_versions: list[int]
 
 
 class Overflow(NamedTuple):
+    """A step as it was left, in case it turns out to have overflowed."""
+
     step: int
     replay: Replay
-    batch_versions: list[int]
     updates: int
     weight_versions: list[int]
     modes: list[bool]
 
 
-def remember(step: "GuardedStep", number: int, replay: Replay, batch_versions: list[int], updates: int) -> Overflow:
-    modes = [module.training for module in all_modules(step._modules)]
-    return Overflow(number, replay, batch_versions, updates, versions(step._parameters()), modes)
+def remember(step: "GuardedStep", replay: Replay) -> Overflow:
+    ledger, modes = step._ledger, [module.training for module in all_modules(step._modules)]
+    return Overflow(ledger.steps + 1, replay, ledger.steps - ledger.skips, versions(step._parameters()), modes)
 
 
 @contextlib.contextmanager
@@ -48,7 +51,7 @@ def _sandbox(step: "GuardedStep", overflow: Overflow) -> Iterator[BufferSnapshot
     device, modules = step._device(), all_modules(step._modules)
     leaves = [*step._parameters(), *own_parameters(modules)]
     grads, modes = [leaf.grad for leaf in leaves], [module.training for module in modules]
-    random, buffers = RandomState.capture(device), BufferSnapshot(modules)
+    random, buffers = RandomState.capture(device, exact=True), BufferSnapshot(modules, with_weights=True)
     try:
         for leaf in leaves:
             leaf.grad = None
@@ -61,7 +64,7 @@ def _sandbox(step: "GuardedStep", overflow: Overflow) -> Iterator[BufferSnapshot
         step._recover()
         raise
     finally:
-        buffers.restore()
+        buffers.restore(all_attributes=True)
         random.restore(device)
         for module, mode in zip(modules, modes, strict=True):
             module.training = mode
@@ -72,7 +75,8 @@ def _sandbox(step: "GuardedStep", overflow: Overflow) -> Iterator[BufferSnapshot
 def _trace(step: "GuardedStep", overflow: Overflow) -> tuple[bool, Origin | None]:
     work, scale = map_tensors(_copied, overflow.replay.work), overflow.replay.scale
     named = step._names.tensors()
-    tracer = Tracer([*named.items(), *((_INPUT, tensor) for tensor in tensors_in(work))])
+    masks = [name for name, tensor in named.items() if not tensor.requires_grad]
+    tracer = Tracer([*named.items(), *((_INPUT, tensor) for tensor in tensors_in(work))], masks)
     names = step._names.modules()
     with _sandbox(step, overflow) as buffers:
         params = step._parameters()
@@ -84,9 +88,10 @@ def _trace(step: "GuardedStep", overflow: Overflow) -> tuple[bool, Origin | None
             (buffer, *_) = spoiled  # Batch norm writes its statistics where no trace can see.
             fallback = Origin(0, 0, buffer.rpartition(".")[0], f"the update of '{buffer}'", "forward", None, None)
             origin = (tracer.origin_of(step._names.tensors()[buffer]) if buffer in named else None) or fallback
-        if origin is None:
-            bad = (p.grad for p in measured.evidence.bad_parameters() if p.grad is not None)
-            origin = most_suspect(map(tracer.origin_of, bad))
+        bad = (param.grad for param in measured.evidence.bad_parameters() if param.grad is not None)
+        later = most_suspect(map(tracer.origin_of, bad))
+        if origin is None or (later is not None and later.order < origin.order and later.phase == "backward"):
+            origin = later  # An earlier micro-batch's backward comes before this one's forward.
         if origin is None or (origin.source == "" and step._ranks is not None):
             origin = tracer.first_fault or origin
         return bool(measured.overflowed()), origin
@@ -122,13 +127,14 @@ def _is_finite(step: "GuardedStep", overflow: Overflow, scale: Tensor | None, dt
         produced = step._produce(work, params, scale, step._precision if dtype is None else None)
         return not step._measure(produced, params, scale, buffers).overflowed()
 
-    with _sandbox(step, overflow):
+    plain = dtype is not None and torch.amp.is_autocast_available(kind := step._device().type)
+    with _sandbox(step, overflow), torch.autocast(kind, enabled=False) if plain else contextlib.nullcontext():
         swaps = {name: copies[id(tensor)] for name, tensor in state.items() if copies}
         return bool(torch.func.functional_call(holder, swaps, (run,)))
 
 
 def _precision_cure(step: "GuardedStep", overflow: Overflow) -> tuple[bool | None, str | None]:
-    narrowest = min(param.dtype.to_real().itemsize for param in step._parameters())
+    narrowest = min(param.dtype.to_real().itemsize for param in step._parameters()) if step._parameters() else 4
     ladder = [torch.float32] if step._precision is not None or (narrowest < 4 and step._ranks is None) else []
     if step._ranks is None and narrowest < 8:
         ladder.append(torch.float64)
@@ -157,11 +163,11 @@ def _earliest(findings: Sequence[tuple[Origin | None, int]]) -> int | None:
 def explain(step: "GuardedStep", overflow: Overflow | None, updates: int) -> Explanation:
     if overflow is None:
         return Explanation()
-    work, _, scale = overflow.replay
+    work, _, scale, batch_versions = overflow.replay
     result = Explanation(
         step=overflow.step,
         weights_moved=updates != overflow.updates or versions(step._parameters()) != overflow.weight_versions,
-        batch_changed=versions(list(tensors_in(work))) != overflow.batch_versions,
+        batch_changed=versions(list(tensors_in(work))) != batch_versions,
     )
     reproduced, origin = _trace(step, overflow)
     if not reproduced:
@@ -174,15 +180,19 @@ def explain(step: "GuardedStep", overflow: Overflow | None, updates: int) -> Exp
     result = dataclasses.replace(result, reproduced=True, rank=rank)
     if origin is not None:
         where = {key: getattr(origin, key) for key in ("module", "operation", "phase", "micro_batch")}
-        bad_input = origin.source == _INPUT
+        bad_input = origin.source == _INPUT or (origin.source == "" and _has_bad_array(work))
         result = dataclasses.replace(
-            result, **where, bad_input=bad_input, bad_state=None if bad_input else origin.source or None
+            result, **where, bad_input=bad_input, bad_state=None if bad_input else origin.source
         )
-        if origin.source:
+        if origin.source is not None:
             return dataclasses.replace(result, higher_precision_cures=False)
     cures, cured_by = _precision_cure(step, overflow)
     lower = _is_finite(step, overflow, None, None) if scale is not None and scale > 1 else None
     return dataclasses.replace(result, higher_precision_cures=cures, cured_by=cured_by, lower_scale_cures=lower)
+
+
+def _has_bad_array(work: Any) -> bool:
+    return any(array.dtype.kind in "fc" and not np.isfinite(array).all() for array in tensors_in(work, np.ndarray))
 
 
 def _copied(tensor: Tensor) -> Tensor:

@@ -16,7 +16,7 @@ class Explanation:
         phase: "forward" or "backward".
         micro_batch: Its index, from 0.
         bad_input: Whether the value came in with the batch.
-        bad_state: The parameter or buffer that already held the value, if one did.
+        bad_state: The parameter or buffer that already held the value, if one did; "" for any other tensor.
         cured_by: The lowest higher precision, "float32" or "float64", in which the batch is finite.
         higher_precision_cures: Whether there is one; None if none could be tried.
         lower_scale_cures: Whether the batch is finite without the loss scale; None if there was no scale above 1.
@@ -67,6 +67,8 @@ class Explanation:
     def _advice(self) -> list[str]:
         if self.bad_input:
             return ["The input was already non-finite: check the data."]
+        if self.bad_state == "":
+            return ["It was already in a tensor that is neither the model's nor visible in the batch: check that one."]
         if self.bad_state is not None:
             return [f"'{self.bad_state}' was already non-finite: load an earlier checkpoint."]
         advice = ["The input was finite."]

@@ -31,7 +31,7 @@ from surestep.training.report import StepReport
 from surestep.training.scales import DynamicScale, LossScale, as_scale
 from surestep.training.spikes import SpikeFilter
 from surestep.training.tracer import Tracer
-from surestep.training.wrappers import without_accelerate
+from surestep.training.wrappers import trained_parameters
 
 _PRECISIONS = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -65,7 +65,7 @@ class GuardedStep:
         self._modules, self._precision = modules, _PRECISIONS[precision]
         self._team, self._ranks = team, None if team is None else team.ranks
         self._stage_index = 0 if team is None else team.stage
-        self._optimizer = _checked_optimizer(optimizer, scheduler)
+        self._optimizer = updater.checked_optimizer(optimizer, scheduler)
         self._by_closure = updater.needs_closure(self._optimizer)
         # Accelerate's own scaler is bypassed along with its wrapper, so ours takes over.
         if loss_scale is None and (precision == "fp16" or getattr(optimizer, "scaler", None) is not None):
@@ -107,6 +107,7 @@ class GuardedStep:
         self._settle()
         self._raise_if_due()
 
+    @torch.inference_mode(False)
     def explain(self) -> Explanation:
         """Replay the latest overflowed batch, changing nothing, and say where its first non-finite value appeared."""
         self._settle()
@@ -117,6 +118,7 @@ class GuardedStep:
         self._settle()
         return state.collect(self)
 
+    @torch.inference_mode(False)
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Resume from `state_dict()`'s result. If it does not fit, raise a ValueError and change nothing."""
         state.restore(self, state_dict)
@@ -132,6 +134,7 @@ class GuardedStep:
         state.refuse_non_finite(self)
         checkpoint.save(path, {**state.collect(self), "extras": extras}, self._names, self._ranks)
 
+    @torch.inference_mode(False)
     def load(self, path: str | os.PathLike[str]) -> Any:
         """Resume from a checkpoint and return its extras. A damaged or unfit one raises before any change."""
         loaded = checkpoint.load(path, self._names, self._ranks)
@@ -139,10 +142,15 @@ class GuardedStep:
         return loaded.get("extras")
 
     def _parameters(self) -> list[Tensor]:
-        return [param for group in self._optimizer.param_groups for param in group["params"]]
+        return trained_parameters(self._optimizer)
 
     def _device(self) -> torch.device:
-        return next(group["params"][0] for group in self._optimizer.param_groups if group["params"]).device
+        for group in self._optimizer.param_groups:
+            if group["params"]:
+                return group["params"][0].device
+        # A pipeline stage may have nothing to train.
+        held = next(iter(self._names.tensors().values()), None)
+        return held.device if held is not None else self._ranks.device if self._ranks else torch.get_default_device()
 
     def _measure(
         self, produced: Produced, params: Sequence[Tensor], scale: Tensor | None, buffers: BufferSnapshot
@@ -150,7 +158,14 @@ class GuardedStep:
         may_grow = (self._scale is not None and self._scale._lowest < 1) or (
             produced.relative and self._max_norm == math.inf
         )
-        return Measurement(produced, params, scale, may_grow, buffers, self._team, self._local_norms is not None)
+        lr = self._lr(produced.loss) if self._team is not None and self._team.stages > 1 else None
+        return Measurement(produced, params, scale, may_grow, buffers, self._team, self._local_norms is not None, lr)
+
+    def _lr(self, like: Tensor) -> Tensor:
+        lr = self._optimizer.param_groups[0].get("lr")
+        if isinstance(lr, Tensor) and lr.device == like.device:
+            return lr.detach().reshape(()).to(like.dtype, copy=True)
+        return torch.full_like(like, math.nan if lr is None else float(lr))
 
     @eager
     def _run(self, work: Any) -> StepReport:
@@ -158,13 +173,15 @@ class GuardedStep:
         params, modules, device = self._parameters(), all_modules(self._modules), self._device()
         if self._scale is not None and self._scale.value.device != device:
             self._scale._move(device)
-        replay = Replay(work, RandomState.capture(device), None if self._scale is None else self._scale.value)
-        buffers, leaves = BufferSnapshot(modules), own_parameters(modules) + params
+        scale = None if self._scale is None else self._scale.value
+        replay = Replay(work, RandomState.capture(device), scale, versions(list(tensors_in(work))))
+        buffers, leaves = BufferSnapshot(modules, with_weights=not self._by_closure), own_parameters(modules) + params
 
         def evaluate() -> Measurement:
             _clear_gradients(leaves)
             with torch.enable_grad():
                 produced = self._produce(work, params, replay.scale, self._precision)
+            self._settle()  # The device has this step's work queued, so the host may wait for the one before.
             return self._measure(produced, params, replay.scale, buffers)
 
         try:
@@ -175,7 +192,6 @@ class GuardedStep:
                 )
             else:
                 measured = evaluate()
-                self._settle()  # The device has this step's work queued, so the host may wait for the one before.
                 verdict = measured.verdict(self._max_norm)
                 outcome = self._judge(measured, verdict)
         except BaseException:
@@ -201,11 +217,7 @@ class GuardedStep:
         if self._spikes is not None:
             spike = self._spikes.is_spike(norm) & ~skipped
             skipped = skipped | spike
-        lr = self._optimizer.param_groups[0].get("lr")
-        if isinstance(lr, Tensor) and lr.device == loss.device:
-            lr = lr.detach().reshape(()).to(loss.dtype, copy=True)
-        else:
-            lr = torch.full_like(loss, math.nan if lr is None else float(lr))
+        lr = self._lr(loss) if measured.lr is None else measured.lr
         scale = torch.ones_like(loss) if self._scale is None else self._scale.value
         local = (None, None) if self._local_norms is None else self._local_norms(measured)
         bad_buffers = False if measured.bad_buffers is None else measured.bad_buffers
@@ -252,22 +264,16 @@ class GuardedStep:
     def _on_skip(
         self, replay: Replay, evidence: Evidence, undo: Callable[[], None] | None = None
     ) -> Callable[[str], Callable[[], list[str]]]:
-        return functools.partial(self._note_skip, replay, versions(list(tensors_in(replay.work))), evidence, undo)
+        as_left = remember(self, replay)
 
-    def _note_skip(
-        self,
-        replay: Replay,
-        batch_versions: list[int],
-        evidence: Evidence,
-        undo: Callable[[], None] | None,
-        cause: str,
-    ) -> Callable[[], list[str]]:
-        if undo is not None:
-            undo()
-        if cause not in ("spike", "empty"):
-            updates = self._ledger.steps - self._ledger.skips - 1
-            self._overflow = remember(self, self._ledger.steps, replay, batch_versions, updates)
-        return functools.partial(self._culprits, evidence, cause)
+        def note(cause: str) -> Callable[[], list[str]]:
+            if undo is not None:
+                undo()
+            if cause not in ("spike", "empty"):
+                self._overflow = as_left
+            return functools.partial(self._culprits, evidence, cause)
+
+        return note
 
     def _culprits(self, evidence: Evidence, cause: str) -> list[str]:
         if cause in ("empty", "update"):
@@ -303,16 +309,3 @@ class GuardedStep:
 def _clear_gradients(params: Sequence[Tensor]) -> None:
     for param in params:
         param.grad = None
-
-
-def _checked_optimizer(optimizer: Any, scheduler: Any) -> torch.optim.Optimizer:
-    if not isinstance(optimizer, torch.optim.Optimizer):
-        raise TypeError(f"optimizer must be a torch.optim.Optimizer, not {optimizer!r}.")
-    optimizer = without_accelerate(optimizer, "optimizer")
-    if scheduler is not None:
-        if not all(hasattr(scheduler, method) for method in ("step", "state_dict", "load_state_dict")):
-            raise TypeError(f"scheduler must be a learning-rate scheduler, not {scheduler!r}.")
-        scheduled = getattr(without_accelerate(scheduler, "scheduler"), "optimizer", optimizer)
-        if without_accelerate(scheduled, "optimizer") is not optimizer:
-            raise ValueError("The scheduler belongs to another optimizer. Build it on the one that this step uses.")
-    return optimizer

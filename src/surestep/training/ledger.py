@@ -73,8 +73,6 @@ class Ledger:
         self.steps += 1
         if cause is None:
             self.streak = self._culprits = None
-            if self.scheduler is not None:
-                self.scheduler.step(*([values["loss"]] if self._wants_loss else []))
         else:
             culprits = None if on_skip is None else on_skip(cause)
             self.skips += 1
@@ -84,9 +82,13 @@ class Ledger:
             self.streak.overflowed |= bool(values["overflow"])
             # A scale above its floor is still searching for its level.
             self.streak.counted += not (values["overflow"] and values["scale_can_fall"])
-        if self._log is not None:
-            row = {name: values[name] for name in SCALARS} | {key: bool(values[key]) for key in ("overflow", "skipped")}
-            self._log.write({"step": self.steps, **row, "cause": cause, "max_grad_norm": self._max_norm})
+        try:
+            if cause is None and self.scheduler is not None:
+                self.scheduler.step(*([values["loss"]] if self._wants_loss else []))
+        finally:  # The step was taken, even if its schedule has run out.
+            if self._log is not None:
+                row = {name: values[name] for name in SCALARS} | {k: bool(values[k]) for k in ("overflow", "skipped")}
+                self._log.write({"step": self.steps, **row, "cause": cause, "max_grad_norm": self._max_norm})
 
     def is_due(self) -> bool:
         return self.streak is not None and self.max_skips is not None and self.streak.counted > self.max_skips

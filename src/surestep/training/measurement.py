@@ -66,7 +66,9 @@ class Measurement:
         buffers: BufferSnapshot,
         team: Team | None,
         per_parameter: bool,
+        lr: Tensor | None,
     ) -> None:
+        self.lr = lr
         self.loss, self.count, self.divisor = produced.loss, produced.count, scale
         self._params = params
         grads = [grad for param in params if (grad := param.grad) is not None]
@@ -107,17 +109,21 @@ class Measurement:
         scalars = (self.loss, self.count, 0.0 if self.bad_buffers is None else self.bad_buffers)
         means = torch.stack([s if isinstance(s, Tensor) else torch.full_like(self.loss, s) for s in scalars]) / size
         pieces = [untied.sum(0), means]
+        if self.lr is not None:  # Stages may have other rates, and all report the first one's.
+            pieces[1] = torch.cat([means, self.lr[None] if team.ranks.rank == 0 else means.new_zeros(1)])
         if self._fullness is not None:  # A slot per rank turns the sum into a maximum.
             pieces.append(torch.nn.functional.pad(self._fullness[None], (team.ranks.rank, size - team.ranks.rank - 1)))
         if per_parameter := per_parameter and size > team.stages:
-            width = max(team.width, len(self._params))
+            width = team.width if team.stages > 1 else len(self._params)
+            if len(self._params) > width:
+                raise ValueError("Parameters from outside the stages were added to the optimizer. Build a new step.")
             before, after = team.stage * width, (team.stages - team.stage) * width - len(self._params)
             pieces.append(torch.nn.functional.pad(self._spread(rows), (0, 0, before, after)).flatten())
         sums, agreed, *others = team.ranks.total(torch.cat(pieces)).split_with_sizes(
             [piece.numel() for piece in pieces]
         )
         self.sums = sums[None]
-        self.loss, self.count, self.bad_buffers = agreed.unbind()
+        self.loss, self.count, self.bad_buffers, self.lr = (*agreed.unbind(), None)[:4]  # type: ignore[assignment]
         if self._fullness is not None:
             self._fullness = others[0].amax()
         if per_parameter:

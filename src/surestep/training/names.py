@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from surestep.training.buffers import holds_more_than_a_mask
-from surestep.training.wrappers import plain_name
+from surestep.training.wrappers import plain_name, trained_parameters
 
 
 class Names:
@@ -23,7 +23,11 @@ class Names:
         if lazy := [name for name, tensor in tensors.items() if nn.parameter.is_lazy(tensor)]:
             raise ValueError(f"{lazy[0]} is not initialised yet. Run the model once before building the step.")
         owned = {id(param) for module in modules for param in module.parameters()}
-        if owned and not any(id(param) in owned for param in self._trained()):
+        if (
+            owned
+            and trained_parameters(self._optimizer)
+            and not any(id(param) in owned for param in trained_parameters(self._optimizer))
+        ):
             raise ValueError(
                 "The optimizer holds none of the model's parameters. Build it from this model, after moving or "
                 "sharding the model."
@@ -42,14 +46,11 @@ class Names:
         }
 
     def trained(self) -> dict[str, Tensor]:
-        return dict(zip(self.of(self._trained()), self._trained(), strict=True))
+        return dict(zip(self.of(trained_parameters(self._optimizer)), trained_parameters(self._optimizer), strict=True))
 
     def began_infinite(self, tensor: Tensor) -> bool:
         """Whether a buffer held +inf from the start, as a running minimum does."""
         return bool(self._began_infinite.get(id(tensor), False))
-
-    def _trained(self) -> list[Tensor]:
-        return [param for group in self._optimizer.param_groups for param in group["params"]]
 
     def _owned(self) -> Iterator[tuple[str, Tensor]]:
         for prefix, root in zip(self.prefixes, self._modules, strict=True):
@@ -59,7 +60,7 @@ class Names:
     def outside(self) -> dict[str, Tensor]:
         """Return what the optimizer trains beside the model, such as a PDE's unknown coefficient."""
         owned = {id(param) for module in self._modules for param in module.parameters()}
-        outside = [param for param in self._trained() if id(param) not in owned]
+        outside = [param for param in trained_parameters(self._optimizer) if id(param) not in owned]
         return {f"{self.outside_prefix}<optimizer's parameter {index}>": param for index, param in enumerate(outside)}
 
     def tensors(self) -> dict[str, Tensor]:

@@ -10,9 +10,17 @@ from torch.nn.parallel import DistributedDataParallel
 from surestep import _torch_private as private
 from surestep.runtime.ranks import Ranks, world_size
 
+_COMPOSABLE_DDP = "torch.distributed._composable.replicate"
 
-def fsdp_modules(model: nn.Module) -> list[Any]:
-    return [module for module in model.modules() if private.is_fsdp(module)]
+
+def prepared_fsdp_modules(model: nn.Module) -> list[Any]:
+    found: list[Any] = [module for module in model.modules() if private.is_fsdp(module)]
+    for module in found:
+        module.reshard()  # A forward without a backward leaves whole copies in place of the parameters.
+        if hasattr(module, "set_reduce_scatter_unused_params"):
+            # Otherwise ranks that used different parameters add up each other's gradients by position.
+            module.set_reduce_scatter_unused_params(True, recurse=False)
+    return found
 
 
 class Replicas:
@@ -21,12 +29,16 @@ class Replicas:
     def __init__(self, model: nn.Module) -> None:
         self._model = model
         self._ddp = [module for module in model.modules() if isinstance(module, DistributedDataParallel)]
-        self.fsdp = fsdp_modules(model)
+        self.fsdp = prepared_fsdp_modules(model)
         params: Iterator[Any] = filter(private.is_dtensor, model.parameters())
         meshes = list(dict.fromkeys(param.device_mesh for param in params))
         self.sharded = bool(meshes)
         if any(type(module).__name__ == "FullyShardedDataParallel" for module in model.modules()):
             raise ValueError("The first FSDP is not supported. Shard with torch.distributed.fsdp.fully_shard instead.")
+        if any(kind.__module__ == _COMPOSABLE_DDP for module in model.modules() for kind in type(module).__mro__):
+            raise ValueError(
+                "torch's composable replicate() is not supported. Wrap in DistributedDataParallel instead."
+            )
         self._ddp_ranks = Ranks(self._ddp[0].process_group) if self._ddp else None
         self._ddp_owned = {id(param) for ddp in self._ddp for param in private.ddp_reduced_parameters(ddp)}
         self._ddp_ignored = {id(param) for ddp in self._ddp for param in private.ddp_ignored_parameters(ddp)}
@@ -39,13 +51,23 @@ class Replicas:
                 Ranks(lines[0].get_group()) if lines else Ranks.among(range(world_size()) if self._ddp else members)
             )
 
-    def begin(self, params: Sequence[Tensor]) -> None:
+    def equalise_(self, params: Sequence[Tensor]) -> None:
+        """Give all ranks the first one's values of the parameters that no wrapper looks after."""
+        if self.ranks is not None and (self._ddp or self.fsdp):
+            known = self._ddp_owned | self._ddp_ignored
+            self.ranks.copy_from_first_(p for p in params if id(p) not in known and not private.is_dtensor(p))
+
+    def begin(self, params: Sequence[Tensor], parts: int) -> None:
         """DDP reduces the parameters that were trainable when it wrapped the model. If that changed, we reduce."""
         for ddp in self._ddp:
             ddp.require_forward_param_sync = True  # A step that ended under `no_sync` left the buffers' broadcast off.
         if self._ddp:
             trainable = {id(param) for param in (*self._model.parameters(), *params) if param.requires_grad}
             self._by_hand = trainable - self._ddp_ignored != self._ddp_owned
+        if any(ddp.static_graph for ddp in self._ddp) and (self._by_hand or parts > 1):
+            raise ValueError(
+                "DDP's static_graph allows no micro-batches and no change of what is trained. Turn it off."
+            )
 
     @contextlib.contextmanager
     def micro_batch(self, last: bool) -> Iterator[None]:
@@ -53,11 +75,14 @@ class Replicas:
             if self._by_hand or not last:
                 for ddp in self._ddp:
                     stack.enter_context(ddp.no_sync())
-            if not last:
-                for module in self.fsdp:
-                    module.set_requires_gradient_sync(False, recurse=False)
-                    stack.callback(module.set_requires_gradient_sync, True, recurse=False)
+            for module in () if last else self.fsdp:
+                module.set_requires_gradient_sync(False, recurse=False)
+                stack.callback(module.set_requires_gradient_sync, True, recurse=False)
+            for ddp in self._ddp:
+                private.ddp_expect_forward(ddp)
             yield
+            for module in () if last else self.fsdp:
+                private.fsdp_widen_gradients(module)
 
     def held_gradients(self, params: Sequence[Tensor]) -> list[Tensor]:
         unsharded = [grad for module in self.fsdp for grad in private.fsdp_unreduced_gradients(module)]
@@ -65,7 +90,13 @@ class Replicas:
 
     def finish(self, params: Sequence[Tensor]) -> None:
         """Average the gradients that no wrapper has."""
-        if self._by_hand and self._ddp_ranks is not None:
+        if not all(map(private.ddp_finished, self._ddp)):
+            raise RuntimeError(
+                "DDP could not reduce the gradients, because a parameter got none. Nothing was updated. Pass "
+                "find_unused_parameters=True to DDP."
+            )
+        # A loss_fn that calls `model.module` goes past DDP.
+        if self._ddp_ranks is not None and (self._by_hand or not all(map(private.ddp_ran_forward, self._ddp))):
             ranks, loose = self._ddp_ranks, [param for param in params if id(param) not in self._ddp_ignored]
         elif self.fsdp and self.ranks is not None:
             ranks, loose = self.ranks, [param for param in params if not private.is_dtensor(param)]

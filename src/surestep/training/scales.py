@@ -9,6 +9,7 @@ from torch import Tensor
 from surestep.kernels import reference, wide_dtype
 from surestep.training.arguments import number, whole_number
 
+_FORMAT_VERSION = 1
 _LADDER = (20, 30, 40, 50, 100, 200, 500, 1000)
 _EVENTS_PER_MOVE = 3
 
@@ -35,10 +36,28 @@ class _Scale:
     def _update(self, overflow: Tensor, skipped: Tensor) -> None:
         """Take in a step's verdict."""
 
-    def _state_dict(self) -> dict[str, Any]:
-        return {"type": type(self).__name__, **self._state}
+    def update(self, overflow: Tensor | bool) -> None:
+        """In your own loop, take in whether a step overflowed, without reading it. A `TrainStep` does this itself."""
+        flag = overflow.reshape(()).bool() if isinstance(overflow, Tensor) else self.value.new_full((), overflow).bool()
+        self._move(flag.device)
+        self._update(flag, flag)
 
-    def _load_state_dict(self, state: dict[str, Any]) -> None:
+    def state_dict(self) -> dict[str, Any]:
+        """Return the scale's value and counters."""
+        return {"version": _FORMAT_VERSION, "type": type(self).__name__, **self._state}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Resume from `state_dict()`'s result. The options stay this object's own."""
+        if state.get("version", _FORMAT_VERSION) > _FORMAT_VERSION:
+            raise ValueError(f"This loss scale state has the newer version {state['version']}. Upgrade surestep.")
+        if state.get("type") != type(self).__name__:
+            raise ValueError(f"This state is for a {state.get('type')}, not a {type(self).__name__}. Use that class.")
+        self._take(state)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}(value={self.value if self.value.is_meta else self.value.item()})"
+
+    def _take(self, state: dict[str, Any]) -> None:
         self._state = {key: reference.moved(state[key], old.device, old.dtype) for key, old in self._state.items()}
 
 
@@ -57,8 +76,8 @@ class FixedScale(_Scale):
         self._lowest = number("The loss scale", value)
         self._start(value=self._lowest)
 
-    def _load_state_dict(self, state: dict[str, Any]) -> None:
-        super()._load_state_dict(state)
+    def _take(self, state: dict[str, Any]) -> None:
+        super()._take(state)
         if not state["value"].is_meta:
             self._lowest = float(state["value"])
 
@@ -115,10 +134,10 @@ class DynamicScale(_Scale):
     def _adapted(self, grow: Tensor, overflow: Tensor) -> dict[str, Tensor]:
         return {}
 
-    def _load_state_dict(self, state: dict[str, Any]) -> None:
+    def _take(self, state: dict[str, Any]) -> None:
         # The window is an option here, and state only where it adapts.
         kept = {} if "growths" in self._state else {"window": self.window}
-        super()._load_state_dict({**state, **kept, "value": state["value"].clamp(self._lowest, self._highest)})
+        super()._take({**state, **kept, "value": state["value"].clamp(self._lowest, self._highest)})
 
 
 class AdaptiveScale(DynamicScale):

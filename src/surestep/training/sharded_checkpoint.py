@@ -21,8 +21,9 @@ from torch import Tensor
 from surestep._torch_private import is_dtensor
 from surestep.runtime.ranks import Ranks, run_together
 from surestep.training import checked_file
+from surestep.training.fitting import State, regrouped_scheduler
 from surestep.training.names import Names
-from surestep.training.state import FORMAT_VERSION, State
+from surestep.training.state import FORMAT_VERSION
 
 INDEX = "index.pt"
 _SHARDS = re.compile(r"shards-[0-9a-f]{32}")
@@ -57,8 +58,8 @@ def _divide(state: State, parameter_keys: set[str]) -> tuple[dict[str, Tensor], 
     names, optimizer = state["parameter_names"], state["optimizer"]
     shared = {f"model/{k}": v for k, v in state["model"].items() if k in parameter_keys or is_dtensor(v)}
     own_model = {key: value for key, value in state["model"].items() if f"model/{key}" not in shared}
-    own_optimizer: State = {}
-    for number, entry in optimizer["state"].items():
+    own_optimizer = dict(optimizer["state"])
+    for number, entry in ((key, entry) for key, entry in optimizer["state"].items() if isinstance(key, int)):
         shared |= {f"optimizer/{names[number]}/{k}": v for k, v in entry.items() if isinstance(v, Tensor)}
         own_optimizer[number] = {key: value for key, value in entry.items() if not isinstance(value, Tensor)}
     return shared, {**state, "model": own_model, "optimizer": {**optimizer, "state": own_optimizer}}
@@ -114,22 +115,30 @@ def _verify(shards: Path, index: State, rank: int, size: int) -> None:
             raise checked_file.damaged(shards / file, "truncated or corrupted")
 
 
-def _merged(shards: Path, index: State, wanted: set[str], rank: int, size: int) -> State:
+def _merged(shards: Path, index: State, wanted: set[str], buffers: set[str], rank: int, size: int) -> State:
     """Join the saved ranks' own files into one state dict. This rank's own, or else one with its parameters, leads."""
     paths = [shards / f"rank-{saved}.pt" for saved in range(index["ranks"])]
     if missing := [path for path in paths if not path.is_file()]:
         raise checked_file.damaged(missing[0], "missing")
     states = {rank: checked_file.read(paths[rank])} if rank < len(paths) else {}
-    if size != len(paths) or not wanted <= set(states[rank]["parameter_names"]):
+    if (
+        size != len(paths)
+        or not wanted <= set(states[rank]["parameter_names"])
+        or not buffers <= states[rank]["model"].keys()
+    ):
         states = dict(enumerate(map(checked_file.read, paths)))
     order = sorted(states, key=lambda saved: (wanted.isdisjoint(states[saved]["parameter_names"]), saved != rank))
     merged = {**states[order[0]], "model": {}, "optimizer": {"state": {}, "param_groups": []}, "parameter_names": []}
     merged["random"] = states[rank]["random"] if rank in states else None
+    merged["optimizer"]["state"] = {
+        k: v for k, v in states[order[0]]["optimizer"]["state"].items() if not isinstance(k, int)
+    }
     numbers: dict[str, int] = {}
+    schedules = []
     for state in map(states.__getitem__, order):
         merged["model"] = state["model"] | merged["model"]
         names = state["parameter_names"]
-        for group in state["optimizer"]["param_groups"]:
+        for position, group in enumerate(state["optimizer"]["param_groups"]):
             new = [number for number in group["params"] if names[number] not in numbers]
             for number in new:
                 numbers[names[number]] = len(numbers)
@@ -137,7 +146,11 @@ def _merged(shards: Path, index: State, wanted: set[str], rank: int, size: int) 
                     merged["optimizer"]["state"][len(numbers) - 1] = state["optimizer"]["state"][number]
             if new or not group["params"]:
                 merged["optimizer"]["param_groups"].append({**group, "params": [numbers[names[n]] for n in new]})
+                if state["scheduler"] is not None:
+                    schedules.append((state["scheduler"]["state"], position))
     merged["parameter_names"] = list(numbers)
+    if schedules:
+        merged["scheduler"] = {**merged["scheduler"], "state": regrouped_scheduler(schedules)}
     return merged
 
 
@@ -152,7 +165,9 @@ def load(target: Path, index: State, names: Names, ranks: Ranks | None) -> State
     shards, (rank, size) = target / index["shards"], (0, 1) if ranks is None else (ranks.rank, ranks.size)
     model, params = names.model_state(), names.trained()
     run_together(ranks, lambda: _verify(shards, index, rank, size))
-    state = run_together(ranks, lambda: _merged(shards, index, set(params), rank, size))
+    state = run_together(
+        ranks, lambda: _merged(shards, index, set(params), model.keys() - names.parameter_keys(), rank, size)
+    )
     numbers = {name: number for number, name in enumerate(state["parameter_names"])}
     with _torch_checkpoint(ValueError, "Could not read the checkpoint's shards") as dcp:
         receivers = {}

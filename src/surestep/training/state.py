@@ -1,20 +1,21 @@
 """A step's state dict: collecting it, checking that it is finite and fits, and restoring it whole or not at all."""
 
 import copy
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from surestep import kernels
-from surestep._torch_private import is_dtensor
+from surestep._torch_private import all_modules, is_dtensor
 from surestep.kernels import layout
 from surestep.runtime.random_state import RandomState
 from surestep.runtime.ranks import run_together
 from surestep.training.batches import map_tensors, tensors_in
-from surestep.training.buffers import holds_more_than_a_mask
+from surestep.training.buffers import BufferSnapshot, holds_more_than_a_mask
 from surestep.training.divergence import DivergenceError, listing
+from surestep.training.fitting import State, fitted_model, fitted_optimizer, mismatch, regrouped_scheduler
 from surestep.training.wrappers import without_accelerate
 
 if TYPE_CHECKING:
@@ -22,7 +23,6 @@ if TYPE_CHECKING:
 
 FORMAT_VERSION = 1
 
-State = dict[str, Any]
 _KEYS = {
     "model",
     "optimizer",
@@ -49,10 +49,10 @@ def collect(step: "GuardedStep") -> State:
         "optimizer_type": _type_name(step._optimizer, "optimizer"),
         "parameter_names": step._names.of(step._parameters()),
         "scheduler": scheduler and {"type": _type_name(scheduler, "scheduler"), "state": scheduler.state_dict()},
-        "scale": step._scale and step._scale._state_dict(),
+        "scale": step._scale and step._scale.state_dict(),
         "spikes": {} if step._spikes is None else step._spikes.state,
         "counters": step._ledger.state_dict(),
-        "random": RandomState.capture(device).state_dict(device),
+        "random": RandomState.capture(device, exact=True).state_dict(device),
     }
 
 
@@ -101,65 +101,7 @@ def check_version(state: Any) -> None:
         )
 
 
-def _mismatch(what: str) -> ValueError:
-    return ValueError(f"The checkpoint does not match this step: {what}. Build the step as it was when it was saved.")
-
-
-def _sharded_like(value: Any, pattern: Any) -> Any:
-    if not (isinstance(value, Tensor) and is_dtensor(pattern)) or is_dtensor(value) or value.shape != pattern.shape:
-        return value
-    from torch.distributed.tensor import distribute_tensor
-
-    return distribute_tensor(value.to(pattern.device), pattern.device_mesh, pattern.placements, src_data_rank=None)
-
-
-def _fitted_model(saved: State, current: State, everywhere: Iterable[str]) -> State:
-    if missing := [name for name in current if name not in saved]:
-        raise _mismatch(f"it lacks {listing(missing)}")
-    if unexpected := sorted(saved.keys() - everywhere):
-        raise _mismatch(f"the model lacks {listing(unexpected)}")
-    for name, tensor in current.items():
-        if isinstance(tensor, Tensor):
-            found, wanted = (
-                f"{getattr(t, 'dtype', None)} {list(getattr(t, 'shape', []))}" for t in (saved[name], tensor)
-            )
-            if found != wanted:
-                raise _mismatch(f"{name} was saved as {found}, but is {wanted}")
-    return {name: _sharded_like(saved[name], tensor) for name, tensor in current.items()}
-
-
-def _fitted_optimizer(state: State, step: "GuardedStep") -> State:
-    """Renumber the saved state by parameter name: another rank count or order gives other numbers."""
-    saved, names, groups = state["optimizer"], state["parameter_names"], step._optimizer.param_groups
-    numbered = [(number, group) for group in saved["param_groups"] for number in group["params"]]
-    by_name = dict(zip(names, numbered, strict=True))
-    fitted: State = {"state": {}, "param_groups": []}
-    count = 0
-    for index, group in enumerate(groups):
-        own = step._names.of(group["params"])
-        if missing := [name for name in own if name not in by_name]:
-            raise _mismatch(f"its optimizer did not train {listing(missing)}")
-        sources = [by_name[name][1] for name in own] or saved["param_groups"][index : index + 1] or [group]
-        if any(source is not sources[0] and _options(source) != _options(sources[0]) for source in sources):
-            raise _mismatch("its optimizer grouped the parameters differently")
-        if step._by_closure and own != [name for name in names if name in own]:
-            raise _mismatch("its optimizer had the parameters in another order")
-        fitted["param_groups"].append({**_options(sources[0]), "params": list(range(count, count + len(own)))})
-        for name, param in zip(own, group["params"], strict=True):
-            if (entry := saved["state"].get(by_name[name][0])) is not None:
-                copied = map_tensors(lambda tensor: tensor.detach().clone(), copy.copy(entry))
-                fitted["state"][count] = {key: _sharded_like(value, param) for key, value in copied.items()}
-            count += 1
-    if (step._team is None or step._team.stages == 1) and count != len(names):
-        raise _mismatch(f"its optimizer trained {len(names)} tensors, but this one trains {count}")
-    return fitted
-
-
-def _options(group: State) -> State:
-    return {key: value for key, value in group.items() if key not in ("params", "param_names")}
-
-
-def _fit(step: "GuardedStep", state: State, everywhere: set[str]) -> tuple[State, State]:
+def _fit(step: "GuardedStep", state: State, everywhere: set[str]) -> State:
     check_version(state)
     if missing := _KEYS - state.keys():
         raise ValueError(f"The checkpoint is incomplete: it lacks {listing(sorted(missing))}. Use another one.")
@@ -173,17 +115,30 @@ def _fit(step: "GuardedStep", state: State, everywhere: set[str]) -> tuple[State
     }
     for part, (saved, current) in kinds.items():
         if saved != current:
-            raise _mismatch(f"its {part} is {saved}, but the step's is {current}")
-    return _fitted_model(state["model"], step._names.model_state(), everywhere), _fitted_optimizer(state, step)
+            raise mismatch(f"its {part} is {saved}, but the step's is {current}")
+    model = fitted_model(state["model"], step._names.model_state(keep_vars=True), everywhere)
+    whole = step._team is None or step._team.stages == 1
+    optimizer, sources = fitted_optimizer(
+        state["optimizer"],
+        state["parameter_names"],
+        step._optimizer,
+        step._names,
+        whole=whole,
+        ordered=step._by_closure,
+    )
+    scheduler = state["scheduler"]
+    if scheduler is not None and sources is not None:
+        scheduler = {**scheduler, "state": regrouped_scheduler([(scheduler["state"], index) for index in sources])}
+    return {**state, "model": model, "optimizer": optimizer, "scheduler": scheduler}
 
 
 def _load_optimizer(optimizer: torch.optim.Optimizer, fitted: State, params: Sequence[Tensor]) -> None:
     optimizer.load_state_dict(fitted)
     # torch casts all state to the weight's dtype, which rounds NAdam's and ASGD's float32 scalars.
     if type(optimizer).load_state_dict is torch.optim.Optimizer.load_state_dict:
-        for number, entry in fitted["state"].items():
-            loaded = optimizer.state[params[number]]
-            for key, value in entry.items():
+        for number, param in enumerate(params):
+            for key, value in fitted["state"].get(number, {}).items():
+                loaded = optimizer.state[param]
                 if isinstance(value, Tensor) and key != "step" and loaded[key].dtype != value.dtype:
                     loaded[key] = value.to(loaded[key].device)
 
@@ -193,7 +148,7 @@ def _load_small_parts(step: "GuardedStep", state: State) -> None:
     if step._ledger.scheduler is not None:
         step._ledger.scheduler.load_state_dict(copy.deepcopy(state["scheduler"]["state"]))
     if step._scale is not None:
-        step._scale._load_state_dict(state["scale"])
+        step._scale.load_state_dict(state["scale"])
     if step._spikes is not None:
         step._spikes.state = dict(state["spikes"])
     step._ledger.load_state_dict(state["counters"])
@@ -206,25 +161,40 @@ def restore(step: "GuardedStep", state: State) -> None:
     ranks, optimizer = step._ranks, step._optimizer
     keys = set(step._names.model_state())
     everywhere = keys if ranks is None else set().union(*ranks.gather(keys))
-    before, old_optimizer = collect(step), {"state": optimizer.state, "param_groups": optimizer.param_groups}
+    old_optimizer = {"state": optimizer.state, "param_groups": optimizer.param_groups}
+    before = {**collect(step), "model": None}
     before["scheduler"] = copy.deepcopy(before["scheduler"])
 
     def load_all_but_the_model() -> State:
         try:
-            model, fitted = _fit(step, state, everywhere)
-            _load_optimizer(optimizer, fitted, step._parameters())
-            _load_small_parts(step, state)
+            fitted = _fit(step, state, everywhere)
+            _load_optimizer(optimizer, fitted["optimizer"], step._parameters())
+            _load_small_parts(step, fitted)
         except (KeyError, IndexError, TypeError, AttributeError, RuntimeError) as error:
             raise ValueError(f"The checkpoint is malformed ({error!r}). Use another one.") from error
-        return model
+        return fitted["model"]
 
-    # The model comes last: its shapes have been checked, and the rest can be put back without a copy.
+    def load_model() -> None:
+        before["model"] = map_tensors(_host_copy, step._names.model_state())
+        try:
+            step._names.load_model_state(model)
+        except RuntimeError as error:
+            raise mismatch(" ".join(str(error).split()).rstrip(".")) from error
+
     try:
         model = run_together(ranks, load_all_but_the_model)
+        buffers = BufferSnapshot(all_modules(step._modules))
+        run_together(ranks, load_model)  # A module's own loading code can still refuse.
     except BaseException:
+        if before["model"] is not None:
+            buffers.restore()
+            step._names.load_model_state(before["model"])
         if optimizer.state is not old_optimizer["state"]:
             optimizer.__setstate__(old_optimizer)
         _load_small_parts(step, before)
         raise
-    step._names.load_model_state(model)
     step._overflow = None
+
+
+def _host_copy(tensor: Tensor) -> Tensor:
+    return tensor.clone() if is_dtensor(tensor) or tensor.is_meta else tensor.to("cpu", copy=True)

@@ -52,8 +52,9 @@ def _suspicion(tensor: Tensor, if_minus_inf: int) -> int | None:
 class Tracer(DispatchMode):
     """While active, marks the memory of each non-finite result with its origin. `sources` names given tensors."""
 
-    def __init__(self, sources: Iterable[tuple[str, Tensor]]) -> None:
+    def __init__(self, sources: Iterable[tuple[str, Tensor]], masks: Iterable[str]) -> None:
         super().__init__()
+        self._masks = {None, "", *masks}  # The sources in which −inf is taken to be on purpose.
         self._sources = {_storage(tensor): name for name, tensor in sources}
         self._origins: weakref.WeakKeyDictionary[Any, Origin] = weakref.WeakKeyDictionary()
         self._order = itertools.count()
@@ -115,6 +116,11 @@ class Tracer(DispatchMode):
                 found.append(self.origin_of(tensor) or self._here(suspicion, operation, source))
         return most_suspect(found)
 
+    def _is_mask(self, origin: Origin, operation: str) -> bool:
+        """A mask is not to blame for a NaN that is made of it, such as a fully masked row's."""
+        attends = "softmax" in operation or "attention" in operation
+        return origin.suspicion == _GIVEN_MASK and (attends or origin.source in self._masks)
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if any(map(is_dtensor, tensors_in((args, kwargs)))):
@@ -126,14 +132,12 @@ class Tracer(DispatchMode):
         overwrites = operation in ("copy_", "fill_", "zero_")
         inherited = self._inherited((args[overwrites:], [v for k, v in kwargs.items() if k != "out"]), operation)
         result = func(*args, **kwargs)
-        given = any(isinstance(value, float) and math.isinf(value) for value in (*args, *kwargs.values()))
+        given = any(mark in operation for mark in ("fill", "full", "where", "scalar_tensor", "lift_fresh"))
         for tensor in tensors_in(args[:1] if result is None else result):
             suspicion = _suspicion(tensor, _GIVEN_MASK if given else _COMPUTED_MINUS_INF)
             if suspicion is None:
                 continue
-            # A mask is not to blame for what attention makes of it, such as a fully masked row.
-            absolved = inherited is not None and inherited.suspicion == _GIVEN_MASK and suspicion == _FAULT
-            if inherited is None or (absolved and ("softmax" in operation or "attention" in operation)):
+            if inherited is None or (suspicion == _FAULT and self._is_mask(inherited, operation)):
                 self._origins[_storage(tensor)] = self._here(suspicion, operation)
             else:
                 self._origins[_storage(tensor)] = inherited

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from surestep.training.accumulation import Accumulation, WideGradients, needs_wide_sums
 from surestep.training.arguments import whole_number
-from surestep.training.batches import Batch, as_batch, rows_of, split
+from surestep.training.batches import Batch, Parts, as_batch, split, with_rows
 from surestep.training.guarded_step import GuardedStep, autocast
 from surestep.training.log import LogTarget
 from surestep.training.losses import Loss, read_loss
@@ -22,8 +22,6 @@ from surestep.training.scales import LossScale
 from surestep.training.tracer import Tracer
 from surestep.training.updater import needs_closure
 from surestep.training.wrappers import unwrapped, without_accelerate
-
-Parts = list[tuple[Batch, int]]
 
 
 class TrainStep(GuardedStep):
@@ -94,6 +92,7 @@ class TrainStep(GuardedStep):
             local_norm=local_norm,
             log=log,
         )
+        self._replicas.equalise_(self._parameters())
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> StepReport:
         """Take one step on a batch."""
@@ -110,7 +109,7 @@ class TrainStep(GuardedStep):
         """
         if isinstance(batches, Tensor | Mapping):
             raise TypeError("accumulate takes a list of micro-batches. For one batch, call the step itself.")
-        parts = [(batch, rows_of(batch)) for batch in (as_batch(item, self._signature) for item in batches)]
+        parts = with_rows([as_batch(item, self._signature) for item in batches])
         counts = self._ranks.gather(len(parts)) if self._ranks is not None and self._replicas.fsdp else [len(parts)]
         if not all(counts):
             raise ValueError("accumulate got no micro-batch. If you passed a generator, it was used up.")
@@ -153,7 +152,7 @@ class TrainStep(GuardedStep):
         held = functools.partial(replicas.held_gradients, params)
         total = Accumulation([rows for _, (_, rows) in parts], scale, device, held, wide, ranks)
         if ranks is not None:
-            replicas.begin(params)
+            replicas.begin(params, len(parts))
         for position, (index, (batch, _)) in enumerate(parts, start=1):
             if tracer is not None:
                 tracer.begin_micro_batch(index)

@@ -1,6 +1,7 @@
 """Hands a verdict to an optimizer, in the cheapest way that the optimizer understands."""
 
 import inspect
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +12,33 @@ from surestep._torch_private import takes_found_inf
 from surestep.optim.adan import Adan, Measured
 from surestep.optim.quasi_newton import LBFGS, SSBroyden
 from surestep.training.measurement import Measurement
+from surestep.training.wrappers import without_accelerate
+
+
+def checked_optimizer(optimizer: Any, scheduler: Any) -> torch.optim.Optimizer:
+    if not isinstance(optimizer, torch.optim.Optimizer):
+        raise TypeError(f"optimizer must be a torch.optim.Optimizer, not {optimizer!r}.")
+    optimizer = without_accelerate(optimizer, "optimizer")
+    if scheduler is not None:
+        if not all(hasattr(scheduler, method) for method in ("step", "state_dict", "load_state_dict")):
+            raise TypeError(f"scheduler must be a learning-rate scheduler, not {scheduler!r}.")
+        scheduled = getattr(without_accelerate(scheduler, "scheduler"), "optimizer", optimizer)
+        if without_accelerate(scheduled, "optimizer") is not optimizer:
+            raise ValueError("The scheduler belongs to another optimizer. Build it on the one that this step uses.")
+    for group in optimizer.param_groups:
+        eps, unfused = group.get("eps"), not (group.get("fused") or isinstance(optimizer, Adan))
+        if (
+            unfused
+            and isinstance(eps, float)
+            and eps < 2**-25
+            and any(p.dtype == torch.float16 for p in group["params"])
+        ):
+            warnings.warn(
+                f"eps={eps} is zero in float16, so {type(optimizer).__name__} will turn weights with small gradients "
+                'into NaN. Use surestep.Adan, or float32 weights with precision="fp16".',
+                stacklevel=4,
+            )
+    return optimizer
 
 
 def needs_closure(optimizer: torch.optim.Optimizer) -> bool:

@@ -2,8 +2,9 @@
 
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.parallel import DataParallel, DistributedDataParallel
+from torch.optim import Optimizer
 
 from surestep._torch_private import WRAPPER_ATTRIBUTES
 
@@ -35,3 +36,7 @@ def without_accelerate(wrapper: Any, attribute: str) -> Any:
     while any(kind.__module__.startswith("accelerate.") for kind in type(wrapper).__mro__):
         wrapper = getattr(wrapper, attribute)
     return wrapper
+
+
+def trained_parameters(optimizer: Optimizer) -> list[Tensor]:
+    return [param for group in optimizer.param_groups for param in group["params"]]

@@ -2,16 +2,15 @@
 
 import functools
 import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 
-from surestep.training.batches import Batch, tensors_in
+from surestep.training.batches import Parts, tensors_in
 from surestep.training.pipeline.topology import Topology
 from surestep.training.pipeline.wire import Specs, specs_of
 
-Parts = Sequence[tuple[Batch, int]]
 # Per micro-batch: its rows, and the specs of its inputs.
 Outline = tuple[tuple[int, Specs], ...]
 # From a stage's index, a micro-batch's index and the specs that the stage receives: the specs that it sends.
@@ -41,7 +40,7 @@ class Planner:
         topology, pipeline = self._topology, self._topology.pipeline
         outline = tuple((rows, specs_of(list(tensors_in(batch.args)))) for batch, rows in parts)
         has_inputs = all(specs for _, specs in outline)
-        targets = sum(tensor.numel() for batch, _ in parts for tensor in tensors_in(batch.kwargs))
+        targets = sum(_likely_count(target) for batch, _ in parts for target in list(tensors_in(batch.kwargs))[:1])
         if self._all_see_inputs is None:
             self._all_see_inputs = topology.replicas == 1 and len(set(self._host.gather(outline))) == 1 and has_inputs
         key: Any = outline
@@ -80,6 +79,11 @@ class Planner:
         rows = [rows for rows, _ in outlines[mine]]
         total = sum(rows for outline in outlines.values() for rows, _ in outline)
         return Plan(rows + [0] * (count - len(rows)), boundaries, total / len(outlines))
+
+
+def _likely_count(target: torch.Tensor) -> int:
+    """A floating-point target's last dimension holds classes or features, which a count seldom includes."""
+    return target.shape[:-1].numel() if target.is_floating_point() and target.dim() > 1 else target.numel()
 
 
 def _probe_all(probe: Probe, stage: int, samples: dict[Any, int], received: dict[Any, Specs]) -> dict[Any, Specs]:

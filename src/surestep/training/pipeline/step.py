@@ -8,21 +8,21 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from surestep._torch_private import all_modules, fsdp_reset, is_dtensor
+from surestep._torch_private import all_modules, ddp_broadcast_buffers, fsdp_reset, fsdp_widen_gradients, is_dtensor
 from surestep.kernels import reference, wide_dtype
 from surestep.runtime.random_state import RandomState
 from surestep.training.accumulation import WideGradients, needs_wide_sums
 from surestep.training.arguments import whole_number
-from surestep.training.batches import Batch, map_tensors, rows_of, split, tensors_in
+from surestep.training.batches import Batch, Parts, map_tensors, split, tensors_in, with_rows
 from surestep.training.buffers import BufferSnapshot
 from surestep.training.guarded_step import GuardedStep, autocast
 from surestep.training.log import LogTarget
 from surestep.training.losses import Loss, Weight, contribution, counted_rows, ratio, read_loss
 from surestep.training.measurement import Produced, Team
 from surestep.training.pipeline import wire
-from surestep.training.pipeline.planner import Parts, Planner
+from surestep.training.pipeline.planner import Planner
 from surestep.training.pipeline.topology import Ties, Topology, name_stages_apart
-from surestep.training.replicas import fsdp_modules
+from surestep.training.replicas import prepared_fsdp_modules
 from surestep.training.report import StepReport
 from surestep.training.scales import LossScale
 from surestep.training.tracer import Tracer
@@ -77,6 +77,7 @@ class PipelineStep(GuardedStep):
             raise ValueError(f"schedule must be one of {', '.join(map(repr, _SCHEDULES))}, not {schedule!r}.")
         self._loss_fn, self._schedule = loss_fn, schedule
         self._micro_batches = whole_number("micro_batches", micro_batches)
+        self._fsdp = [sharded for module in modules for sharded in prepared_fsdp_modules(module)]
         self._topology = topology = Topology(mesh)
         everyone, pipeline = topology.everyone, topology.pipeline
         team = Team(everyone, pipeline.size, pipeline.rank)
@@ -99,21 +100,22 @@ class PipelineStep(GuardedStep):
             self._check_stages()
 
         everyone.together(set_up_locally)
-        counts, widths = zip(*everyone.gather((len(modules), len(self._parameters()))), strict=True)
+        tensors = self._names.tensors().values()
+        counts, widths = zip(*everyone.gather((len(modules), len(tensors))), strict=True)
         if len(set(counts)) > 1:
             raise ValueError(f"Every rank must hold equally many stages, but they hold {list(counts)}.")
         self._last = len(modules) * pipeline.size - 1
         self._stages = {pipeline.rank + i * pipeline.size: _without_ddp(module) for i, module in enumerate(modules)}
-        self._fsdp = [sharded for module in modules for sharded in fsdp_modules(module)]
+        self._ddp = [module for module in all_modules(modules) if isinstance(module, DistributedDataParallel)]
         if schedule == "zero-bubble":
             # The split backward looks for weights among the module's parameters, and silently misses resharded ones.
             for sharded in self._fsdp:
                 sharded.set_reshard_after_forward(False, recurse=False)
         name_stages_apart(self._names, modules, list(self._stages), pipeline)
-        self._ties = Ties(modules, self._names, tied, pipeline)
+        self._ties = Ties(modules, self._names, self._optimizer, tied, pipeline)
         self._team = team._replace(width=max(widths), ties=self._ties.holders)
         for ranks in topology.copies:
-            ranks.copy_from_first_(param for param in self._parameters() if not is_dtensor(param))
+            ranks.copy_from_first_(tensor for tensor in tensors if not is_dtensor(tensor))
         self._ties.equalise_()
         self._planner = Planner(topology, self._last + 1)
         self._engines: dict[Any, Engine] = {}
@@ -151,7 +153,7 @@ class PipelineStep(GuardedStep):
         items = list(batches)
         if not items or not all(isinstance(item, tuple | list) and item for item in items):
             raise ValueError("accumulate takes a list of micro-batches, each a tuple (*inputs, target).")
-        return self._run([(Batch(tuple(item[:-1]), {"target": item[-1]}), rows_of(item)) for item in items])
+        return self._run(with_rows([Batch(tuple(item[:-1]), {"target": item[-1]}) for item in items]))
 
     def _arguments(self, index: int, received: tuple[Tensor, ...], batch: Batch) -> tuple[Any, ...]:
         if index == 0:
@@ -179,7 +181,8 @@ class PipelineStep(GuardedStep):
         buffers, random = BufferSnapshot(all_modules(self._modules)), RandomState.capture(device)
         try:
             with autocast(device, precision):
-                received = tuple(blank.clone() for blank in wire.blanks(specs, device))
+                # Ones are valid as scales and under a log, and zeros as indices.
+                received = tuple(blank + 1 if blank.requires_grad else blank for blank in wire.blanks(specs, device))
                 batch = map_tensors(Tensor.clone, parts[part if part < len(parts) else 0][0])
                 return wire.specs_of(self._forward(index, received, batch, device))
         finally:
@@ -234,7 +237,15 @@ class PipelineStep(GuardedStep):
             seed = ratio(ratio(count, count) if loss.is_sum else count, estimate) * (1.0 if scale is None else scale)
             return loss.value * (reference.moved(seed, device, loss.value.dtype) if isinstance(seed, Tensor) else seed)
 
-        self._engine(wires, len(plan.rows)).run(forward, lambda: wide and wide.absorb(1.0))
+        def after_backward() -> None:
+            if wide is not None:
+                wide.absorb(1.0)
+            for module in self._fsdp if len(plan.rows) > 1 else ():
+                fsdp_widen_gradients(module)
+
+        for ddp in self._ddp:
+            ddp_broadcast_buffers(ddp)
+        self._engine(wires, len(plan.rows)).run(forward, after_backward)
         if wide is not None:
             wide.release()
         self._topology.average_(params)

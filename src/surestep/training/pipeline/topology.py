@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from surestep._torch_private import is_dtensor
 from surestep.runtime.ranks import Ranks, world_size
@@ -12,7 +13,7 @@ from surestep.training.names import Names
 from surestep.training.pipeline.split import TIES
 from surestep.training.wrappers import plain_name, unwrapped
 
-_PIPELINE_DIMENSIONS = ("pp", "pipeline", "pipe", "stage")
+_PIPELINE_DIMENSIONS = ("pp", "pipeline")
 
 
 class Topology:
@@ -29,7 +30,7 @@ class Topology:
         if not hasattr(mesh, "mesh_dim_names"):
             raise TypeError(f'mesh must be a DeviceMesh with a dimension named "pp", not {mesh!r}.')
         names = mesh.mesh_dim_names or ()
-        along = [dim for dim, name in enumerate(names) if name.lower() in _PIPELINE_DIMENSIONS]
+        along = [dim for dim, name in enumerate(names) if name in _PIPELINE_DIMENSIONS]
         if len(along) != 1 and (names or mesh.ndim != 1):
             raise ValueError(f'One dimension of the mesh must be named "pp", but its names are {names}.')
         groups = [Ranks(mesh.get_group(dim)) for dim in range(mesh.ndim)]
@@ -65,16 +66,42 @@ def name_stages_apart(names: Names, stages: Sequence[nn.Module], indices: Sequen
     names.outside_prefix = f"stage{indices[0]}." if pipeline.size > 1 else ""
 
 
+def _tie_keys(tied: Iterable[Sequence[str]]) -> dict[str, str]:
+    """Map each name to the first name of its tie. Groups that share a name are one tie."""
+    keys: dict[str, str] = {}
+    for group in tied:
+        if isinstance(group, str) or len(group) < 2:
+            raise ValueError(f'`tied` takes groups of names, as in [("embed.weight", "head.weight")], not {group!r}.')
+        joined = [keys.get(name, name) for name in group]
+        keys = {name: joined[0] if key in joined else key for name, key in keys.items()} | dict.fromkeys(
+            group, joined[0]
+        )
+    return keys
+
+
+def _treatment(param: Tensor, optimizer: Optimizer) -> str:
+    """Describe all that must be equal for two copies of a weight to stay equal."""
+    group = next((group for group in optimizer.param_groups if any(p is param for p in group["params"])), {})
+    options = {key: value for key, value in sorted(group.items()) if isinstance(value, int | float | tuple)}
+    return (
+        f"{param.dtype} {list(param.shape)}, {f'{type(optimizer).__name__} with {options}' if group else 'untrained'}"
+    )
+
+
 class Ties:
     """Parameters that several ranks of a pipeline hold, and that must stay equal."""
 
     def __init__(
-        self, stages: Sequence[nn.Module], names: Names, tied: Iterable[Sequence[str]], pipeline: Ranks
+        self,
+        stages: Sequence[nn.Module],
+        names: Names,
+        optimizer: Optimizer,
+        tied: Iterable[Sequence[str]],
+        pipeline: Ranks,
     ) -> None:
-        groups = [[group] if isinstance(group, str) else list(group) for group in tied]
-        stated = {name: group[0] for group in groups for name in group}
+        stated = _tie_keys(tied)
         own: dict[str, Tensor] = {}
-        first_names: dict[str, str] = {}
+        described: dict[str, tuple[str, str]] = {}
         seen, doubled = set(), False
         for prefix, stage in zip(names.prefixes, stages, strict=True):
             marks = getattr(unwrapped(stage), TIES, {})
@@ -83,10 +110,8 @@ class Ties:
                 seen |= {name, prefix + name} & stated.keys()
                 if (key := stated.get(prefix + name) or stated.get(name) or marks.get(name)) is not None:
                     doubled |= own.setdefault(key, param) is not param
-                    first_names.setdefault(key, prefix + name)
-        found = pipeline.gather(
-            (seen, doubled, {key: (first_names[key], str(p.dtype), p.shape) for key, p in own.items()})
-        )
+                    described.setdefault(key, (prefix + name, _treatment(param, optimizer)))
+        found = pipeline.gather((seen, doubled, described))
         if missing := stated.keys() - set().union(*(seen for seen, _, _ in found)):
             raise ValueError(f"`tied` names {sorted(missing)}, which no stage has. Use names from named_parameters().")
         if any(doubled for _, doubled, _ in found):
@@ -95,11 +120,11 @@ class Ties:
         self._shared: list[tuple[Tensor, list[int]]] = []
         for key in sorted({key for _, _, held in found for key in held}):
             holders = {rank: held[key] for rank, (_, _, held) in enumerate(found) if key in held}
-            if len({description[1:] for description in holders.values()}) > 1:
-                raise ValueError(f"The parameters tied as {key!r} differ in dtype or shape: {list(holders.values())}.")
+            if len({treatment for _, treatment in holders.values()}) > 1:
+                raise ValueError(f"Tied weights must be alike, and be optimized alike. Make these so: {holders}.")
             if key in own and len(holders) > 1:
                 self._shared.append((own[key], list(holders)))
-                all_names = [name for name, _, _ in holders.values()]
+                all_names = [name for name, _ in holders.values()]
                 names.aliases[id(own[key])] = key if key in all_names else all_names[0]
         self.holders = {id(param): len(holders) for param, holders in self._shared}
 
@@ -109,5 +134,4 @@ class Ties:
 
     def sum_gradients_(self) -> None:
         for param, holders in self._shared:
-            if param.requires_grad:
-                self._pipeline.sum_gradient_among_(param, holders)
+            self._pipeline.sum_gradient_among_(param, holders)
