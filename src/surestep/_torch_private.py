@@ -127,7 +127,7 @@ def ddp_reduced_parameters(ddp: Any) -> list[Tensor]:
     try:
         return [param for bucket in ddp.reducer._get_zeros_like_grad_buckets() for param in bucket.parameters()]
     except RuntimeError:  # Sparse gradients have no bucket, so only their number can be checked.
-        trainable, _ = ddp._build_parameters_for_reducer()
+        trainable = [param for param in ddp._module_parameters if param.requires_grad]
         return trainable if len(trainable) == len(ddp.reducer.get_backward_stats()) else []
 
 
