@@ -77,21 +77,41 @@ import surestep
 from surestep.optim.quasi_newton import LBFGS
 from surestep.runtime.precision import full_precision
 report = {"import": [before_import, read()], "cases": []}
-try:
-    with full_precision(), backends.cudnn.flags(enabled=False):
-        report["flags"] = "works"
-except RuntimeError as error:
-    report["flags"] = str(error)
 
 for settings in json.loads(sys.argv[1]):
     prepare(settings)
     expected = observe()
     prepare(settings)
     with full_precision():
-        inside = read()
+        inside = [*read(), backends.cudnn.allow_tf32]
     report["cases"].append({"settings": settings, "inside": inside, "expected": expected, "restored": observe()})
 print(json.dumps(report))
 """
+
+
+# `cudnn.flags()` writes the initial flags for good, so the block is compared with no block, in separate processes.
+CUDNN_FLAGS = """
+import contextlib, sys, torch
+from surestep import full_precision
+
+cudnn, getter = torch.backends.cudnn, torch._C._get_cudnn_allow_tf32
+protected = sys.argv[1] == "protected"
+with full_precision() if protected else contextlib.nullcontext():
+    with cudnn.flags(enabled=False):
+        assert not cudnn.enabled
+    assert not protected or cudnn.conv.fp32_precision == cudnn.rnn.fp32_precision == "ieee"
+assert torch._C._get_cudnn_allow_tf32 is getter is vars(type(cudnn))["allow_tf32"].getter
+for parent in ("none", "ieee"):
+    torch.backends.fp32_precision = parent
+    print(cudnn.allow_tf32, cudnn.fp32_precision, cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision)
+"""
+
+
+def _output(script, argument):
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    run = subprocess.run([sys.executable, "-c", script, argument], env=environment, capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr
+    return run.stdout
 
 
 def _writes_cudnn(settings):
@@ -101,10 +121,7 @@ def _writes_cudnn(settings):
 @pytest.fixture(scope="module")
 def survey():
     cases = sorted([(), *itertools.product(SETTINGS, repeat=2)], key=_writes_cudnn)
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
-    run = subprocess.run([sys.executable, "-c", SURVEY, json.dumps(cases)], env=environment, capture_output=True)
-    assert run.returncode == 0, run.stderr.decode()
-    return json.loads(run.stdout)
+    return json.loads(_output(SURVEY, json.dumps(cases)))
 
 
 def test_importing_changes_no_setting(survey):
@@ -115,9 +132,7 @@ def test_importing_changes_no_setting(survey):
 def test_every_mix_of_settings_becomes_ieee(survey):
     assert len(survey["cases"]) == 257
     for case in survey["cases"]:
-        assert case["inside"][:11] == ["ieee"] * 9 + ["highest", False], case["settings"]
-        if _writes_cudnn(case["settings"]):
-            assert case["inside"][11] is False, case["settings"]
+        assert case["inside"] == ["ieee"] * 9 + ["highest", False, False, False], case["settings"]
 
 
 def test_every_mix_of_settings_is_restored(survey):
@@ -125,8 +140,8 @@ def test_every_mix_of_settings_is_restored(survey):
         assert case["restored"] == case["expected"], case["settings"]
 
 
-def test_cudnn_flags_works_or_names_the_remedy(survey):
-    assert survey["flags"] == "works" or "Set `torch.backends.cudnn.allow_tf32 = True`" in survey["flags"]
+def test_cudnn_flags_works_inside_and_leaves_what_it_would_outside():
+    assert _output(CUDNN_FLAGS, "protected") == _output(CUDNN_FLAGS, "plain") != ""
 
 
 def matmul_flag():

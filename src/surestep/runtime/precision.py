@@ -6,7 +6,7 @@ set beats its parent. Beside the tree live the old settings, whose getters raise
 
 import contextlib
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import torch
@@ -29,6 +29,24 @@ class _Settings:
     matmul_precision: str
     cudnn_allow_tf32: bool
     onednn_allow_tf32: bool | None
+
+
+@eager
+def _answer_cudnn_reads(getter: Callable[[], bool]) -> None:
+    """Route `cudnn.allow_tf32` and `cudnn.flags()` through `getter`."""
+    torch._C._get_cudnn_allow_tf32 = getter
+    vars(type(torch.backends.cudnn))["allow_tf32"].getter = getter
+
+
+_torchs_cudnn_getter = torch._C._get_cudnn_allow_tf32
+
+
+def _lenient_cudnn_getter() -> bool:
+    """torch's getter raises while untouched flags inherit IEEE, and the only cure it offers is to write them."""
+    try:
+        return _torchs_cudnn_getter()
+    except RuntimeError:
+        return get_precision(("cuda", "conv")) == "tf32"
 
 
 @eager
@@ -94,6 +112,8 @@ class _Holders:
         with self._lock:
             if not self._threads:
                 self._users_settings = _force_ieee()
+                if self._users_settings.untouched:
+                    _answer_cudnn_reads(_lenient_cudnn_getter)
             elif any(get_precision(flag) != "ieee" for flag in _LEAVES):  # An enclosing block changed a flag.
                 outer_settings = _force_ieee()
             self._threads.append(thread)
@@ -104,6 +124,8 @@ class _Holders:
                 self._threads.remove(thread)
                 if not self._threads:
                     assert self._users_settings is not None
+                    if self._users_settings.untouched:
+                        _answer_cudnn_reads(_torchs_cudnn_getter)
                     _restore(self._users_settings)
                 elif outer_settings is not None and set(self._threads) == {thread}:
                     _restore(outer_settings)
@@ -134,17 +156,9 @@ def full_precision() -> Iterator[None]:
     torch's flags belong to the process, so all threads compute in IEEE float32 while any block is open.
 
     Example:
+        >>> import torch
         >>> with full_precision():
         ...     product = torch.randn(64, 64) @ torch.randn(64, 64)
     """
     with _holders.hold(), _autocast_suspended():
-        try:
-            yield
-        except RuntimeError as error:
-            if str(error).startswith("PyTorch is checking whether allow_tf32 is enabled for cuDNN"):
-                raise RuntimeError(
-                    "torch cannot read cudnn.allow_tf32, as cudnn.flags() does, inside full_precision() while that "
-                    "setting is at its initial value. Set `torch.backends.cudnn.allow_tf32 = True` (or False) once, "
-                    "at the start of the program."
-                ) from error
-            raise
+        yield
