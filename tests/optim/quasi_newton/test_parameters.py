@@ -221,3 +221,26 @@ def test_groups_must_agree_on_shared_options(solver):
 def test_numpy_options_become_plain_numbers():
     group = LBFGS([variable([1.0])], max_iter=np.int64(40), tolerance_grad=np.finfo(float).eps).param_groups[0]
     assert [type(group[name]) for name in ("max_iter", "max_eval", "tolerance_grad")] == [int, int, float]
+
+
+def test_lazy_parameters_take_shape_in_the_first_closure_call(solver):
+    layer, x = nn.LazyLinear(1), torch.randn(20, 3)
+    optimizer = solver(layer.parameters(), max_iter=100)
+
+    def closure():
+        optimizer.zero_grad()
+        loss = (layer(x) - x.sum(1, keepdim=True)).square().mean()
+        loss.backward()
+        return loss
+
+    optimizer.step(closure)
+    torch.testing.assert_close(layer.weight, torch.ones(1, 3))
+
+
+def test_counts_are_where_torch_keeps_them(solver):
+    for make in (solver, torch.optim.LBFGS):
+        x = variable([-1.2, 1])
+        optimizer = make([x], max_iter=3, max_eval=25)
+        closure = minimize(optimizer, lambda x=x: rosenbrock(x))
+        state = optimizer.state[optimizer._params[0]]
+        assert (state["n_iter"], state["func_evals"]) == (3, len(closure.losses))

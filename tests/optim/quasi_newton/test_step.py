@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import doctest
 import math
 
 import pytest
@@ -10,15 +9,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from surestep.optim.quasi_newton import LBFGS, SSBroyden, lbfgs, ssbroyden
+from surestep.optim.quasi_newton import LBFGS, SSBroyden
 from tests.support.closures import Closure, minimize, rosenbrock, variable
 from tests.support.modes import NoFloat64, host_reads
-
-
-@pytest.mark.parametrize("module", [lbfgs, ssbroyden])
-def test_docstring_examples(module):
-    outcome = doctest.testmod(module, extraglobs={"torch": torch})
-    assert (outcome.failed, outcome.attempted) == (0, 5)
 
 
 def test_returns_the_first_loss_and_reports_the_last(solver):
@@ -183,6 +176,22 @@ def test_status(solver, dtype, tolerance, status, words):
     assert optimizer.result.status == status
     assert words in optimizer.result.message
     assert optimizer.result.evaluations < 100
+
+
+def test_shrinking_the_loss_between_steps_is_not_convergence(solver):
+    x, loss = least_squares(torch.float32)
+    optimizer = solver([x], max_iter=1)
+    minimize(optimizer, lambda: 1e10 * loss())
+    optimizer.param_groups[0].update(max_iter=1000, max_eval=None)
+    minimize(optimizer, loss)
+    assert optimizer.result.status == "stalled"
+
+
+def test_a_rejected_trial_takes_no_gradient_away(solver):
+    x, y = variable([2.0]), variable([0.0])
+    optimizer = solver([x, y], lr=100, max_eval=2)
+    minimize(optimizer, lambda: (x - 1) ** 2 + ((y - 1) ** 2 if x > 1 else 1))
+    assert (x.item(), y.item(), x.grad.item(), y.grad.item()) == (2, 0, 2, -2)
 
 
 def test_a_wrong_gradient_stalls(solver):

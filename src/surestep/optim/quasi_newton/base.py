@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from surestep.optim.quasi_newton.bounds import Box, limits
 from surestep.optim.quasi_newton.curvature import Curvature
@@ -98,7 +99,8 @@ class QuasiNewton(torch.optim.Optimizer):
             if not moving:
                 _require_finite({"loss": loss})
                 status = Status.CONVERGED if rates else Status.BUDGET_SPENT
-                self.result = Result(loss, 0, 1, status, "No parameter has a gradient and may move.")
+                message = "No parameter has a gradient and may move. Does the closure call backward()?"
+                self.result = Result(loss, 0, 1, status, message)
                 return returned
             view = FlatView(moving)
             max_eval = self.param_groups[0]["max_eval"]
@@ -128,7 +130,7 @@ class QuasiNewton(torch.optim.Optimizer):
             objective.settle(descent.point)
             with objective.exact_arithmetic():
                 model.finish()
-            self.state[self._parameters()[0]] = state | {
+            self.state[self._params[0]] = state | {
                 "n_iter": state["n_iter"] + descent.iterations,
                 "func_evals": state["func_evals"] + objective.evaluations,
                 "carry": dataclasses.asdict(carry),
@@ -139,19 +141,21 @@ class QuasiNewton(torch.optim.Optimizer):
     def _resume(self, view: FlatView, start: Point, bounded: bool) -> tuple[dict[str, Any], Curvature]:
         """The state to go on from. Curvature is kept only while the same parameters move."""
         moving = set(view.parameters)
-        sizes = [real_size(p) if p in moving else 0 for p in self._parameters()]
-        state = self.state.get(self._parameters()[0]) or {"version": STATE_VERSION, "n_iter": 0, "func_evals": 0}
+        sizes = [real_size(p) if p in moving else 0 for p in self._params]
+        state = self.state.get(self._params[0]) or {"version": STATE_VERSION, "n_iter": 0, "func_evals": 0}
         if state.get("sizes") != sizes:
             return state | {"sizes": sizes, "carry": {}}, self._curvature(None, start.position, bounded)
         stored = _map_tensors(state[self._CURVATURE_KEY], lambda t: t.to(view.device, view.dtype))
         return state, self._curvature(stored, start.position, bounded)
 
-    def _parameters(self) -> list[Tensor]:
+    @property
+    def _params(self) -> list[Tensor]:
+        """Named as in torch's LBFGS, whose users reach the state through `state[_params[0]]`."""
         return list(dict.fromkeys(p for group in self.param_groups for p in group["params"]))
 
     def _learning_rates(self) -> dict[Tensor, float]:
         """The parameters that may move, each with its group's lr."""
-        rates = {p: float(group["lr"]) for group in self.param_groups for p in group["params"] if p.numel()}
+        rates = {p: float(g["lr"]) for g in self.param_groups for p in g["params"] if is_lazy(p) or p.numel()}
         if any(p.requires_grad for p in rates):  # Otherwise the closure can only be setting gradients by hand.
             rates = {p: lr for p, lr in rates.items() if p.requires_grad}
         # When all are 0, as at the start of a warm-up, nothing moves and the curvature is worth keeping.
@@ -184,7 +188,7 @@ class QuasiNewton(torch.optim.Optimizer):
             if len(saved["param_groups"]) != len(self.param_groups):
                 return saved  # for the base class to refuse
             for state in filter(None, saved["state"].values()):
-                loaded[self._parameters()[0]] = self._checked_state(state)
+                loaded[self._params[0]] = self._checked_state(state)
             pairs = list(zip(self.param_groups, saved["param_groups"], strict=True))
             groups = [{name: own[name] for name in self.defaults if name in own} | group for own, group in pairs]
             self._check_groups([new | {"params": own["params"]} for (own, _), new in zip(pairs, groups, strict=True)])
@@ -204,7 +208,7 @@ class QuasiNewton(torch.optim.Optimizer):
             )
         if self._CURVATURE_KEY not in state:
             return self._adopt(state)
-        parameters = self._parameters()
+        parameters = self._params
         # Groups added since the last step have no entry yet.
         if any(size not in (0, real_size(p)) for size, p in zip(state["sizes"], parameters, strict=False)):
             raise ValueError(

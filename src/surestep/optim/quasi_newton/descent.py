@@ -39,6 +39,7 @@ class Carry:
     """What a step leaves for the next, besides curvature."""
 
     first_steepness: float = 0.0
+    last_steepness: float = 0.0
     # Where a search was when the budget ran out. Without these, a small max_eval would repeat one trial for ever.
     restarting: bool = False
     untried: float | None = None
@@ -57,7 +58,10 @@ class Descent:
         self._ceiling = start.loss
         self._lowest_loss, self._lowest_steepness = start.loss, start.steepness
         self._idle = 0
+        if start.steepness < carry.last_steepness / 100:  # The loss was changed between steps, so that is no progress.
+            carry.first_steepness *= start.steepness / carry.last_steepness
         carry.first_steepness = carry.first_steepness or start.steepness
+        carry.last_steepness = start.steepness
 
     def run(self) -> Stop:
         while True:
@@ -164,7 +168,7 @@ class Descent:
         before, after = self.point, trial.point
         self.point = after
         self.iterations += 1
-        self._carry.restarting = False
+        self._carry.restarting, self._carry.last_steepness = False, after.steepness
         progressed = after.loss < self._lowest_loss or after.steepness < self._lowest_steepness
         self._idle = 0 if progressed else self._idle + 1
         self._lowest_loss = min(self._lowest_loss, after.loss)
@@ -214,7 +218,10 @@ class Descent:
         if self._options.tolerance_grad is None and self.point.steepness <= _VANISHED * self._carry.first_steepness:
             return Status.CONVERGED, "The gradient has vanished, and no lower loss can be found."
         if self._objective.loss_dtype == torch.float64 and self._objective.view.all_float64:
-            advice = "That is float64 already. If it seems early, check the gradient and look for randomness."
+            advice = "That is float64 already."
         else:
             advice = "To go further, use float64 for the model and its data."
-        return Status.STALLED, f"Stalled at the limit of precision: no lower loss can be found. {advice}"
+        return Status.STALLED, (
+            f"Stalled at the limit of precision: no lower loss can be found. {advice} "
+            "If it seems early, check that the closure clears the gradients and draws no random numbers."
+        )

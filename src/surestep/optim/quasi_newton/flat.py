@@ -56,7 +56,9 @@ class FlatView:
     def write_gradient(self, gradient: Tensor) -> None:
         for parameter, piece in zip(self.parameters, gradient.split(self.sizes), strict=True):
             grad = parameter.grad
-            if grad is not None and grad.layout == torch.strided:
+            if grad is None:  # The last trial took a branch without this parameter.
+                parameter.grad = _copy(torch.empty_like(parameter), piece)
+            elif grad.layout == torch.strided:
                 # In place, since DDP and CUDA graphs hold on to the tensor, unless it was set by hand and expanded.
                 parameter.grad = _copy(grad.contiguous() if 0 in grad.stride() else grad, piece)
 

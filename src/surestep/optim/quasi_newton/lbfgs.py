@@ -35,6 +35,7 @@ class LBFGS(QuasiNewton):
         full_precision: Run the closure inside `full_precision()`, without TF32 or an enclosing autocast.
 
     Example:
+        >>> import torch
         >>> x = torch.tensor([-1.2, 0.2], dtype=torch.float64, requires_grad=True)
         >>> optimizer = LBFGS([x], max_iter=100, bounds=(-2, 0.5))
         >>> def closure():
@@ -89,7 +90,7 @@ class LBFGS(QuasiNewton):
         """Take over the pairs of torch's LBFGS."""
         if "func_evals" not in state or "version" in state:
             return super()._adopt(state)
-        view = FlatView(self._parameters())
+        view = FlatView(self._params)
         like = view.read().detach()
         moves, changes = state.get("old_stps") or [], state.get("old_dirs") or []
         if any(move.shape != like.shape for move in moves):

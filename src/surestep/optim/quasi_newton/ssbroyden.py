@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 from torch.optim.optimizer import ParamsT
 
 from surestep.optim.quasi_newton.base import QuasiNewton
@@ -27,6 +28,7 @@ class SSBroyden(QuasiNewton):
         MemoryError: The matrix would not fit on the parameters' device.
 
     Example:
+        >>> import torch
         >>> x = torch.tensor([-1.2, 1.0], dtype=torch.float64, requires_grad=True)
         >>> optimizer = SSBroyden([x], max_iter=100)
         >>> def closure():
@@ -64,7 +66,7 @@ class SSBroyden(QuasiNewton):
 
     def _check_new_group(self) -> None:
         super()._check_new_group()
-        if moving := [p for p in self._learning_rates() if p.requires_grad]:
+        if moving := [p for p in self._learning_rates() if p.requires_grad and not is_lazy(p)]:
             _require_room(sum(map(real_size, moving)), working_dtype(moving), moving[0].device)
 
     def _check_groups(self, groups: list[dict[str, Any]]) -> None:
