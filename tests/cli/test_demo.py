@@ -1,5 +1,8 @@
 import json
+import os
 import re
+import subprocess
+import sys
 
 import pytest
 
@@ -43,3 +46,17 @@ def test_bad_input_gets_one_line(tmp_path, monkeypatch, capsys, arguments, messa
     assert main(["demo", *arguments.split()]) == 2
     printed = capsys.readouterr()
     assert (printed.out, len(printed.err.splitlines()), message in printed.err) == ("", 1, True)
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")
+def test_a_full_disk_gets_one_line():
+    command = [sys.executable, "-m", "surestep", "demo", "--steps", "2", "--log", "/dev/full"]
+    run = subprocess.run(command, env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}, capture_output=True)
+    assert run.returncode == 2
+    assert run.stderr == b"surestep demo: cannot write /dev/full: No space left on device. Give --log another file.\n"
+
+
+def test_an_unknown_backend_gets_one_line(monkeypatch, capsys):
+    monkeypatch.setenv("SURESTEP_BACKEND", "nope")
+    assert main(["demo"]) == 2
+    assert "names no backend" in capsys.readouterr().err

@@ -1,6 +1,8 @@
 import gzip
 import json
 import math
+import os
+import subprocess
 import sys
 from pathlib import Path
 
@@ -165,6 +167,7 @@ def test_another_kind_of_file_gets_one_line(log, capsys, content, message):
         ("run.jsonl -o run.jsonl", "overwrite the log"),
         ("run.jsonl -o link.png", "overwrite the log"),
         ("log.png", "overwrite the log"),
+        pytest.param(f"run.jsonl -o {'x' * 300}.png", "too long", id="long name"),
         ("run.jsonl -o run.doc", "ends in .png"),
         ("run.jsonl -o run.jsonl/run.png", "cannot write"),
     ],
@@ -176,6 +179,16 @@ def test_bad_paths_get_one_line_and_the_log_survives(log, capsys, arguments, mes
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line
     assert [path.read_text() for path in logs] == [SAMPLE] * 2
+
+
+def test_a_closed_pipe_ends_it_quietly(log):
+    reader, writer = os.pipe()
+    os.close(reader)
+    command = [sys.executable, "-m", "surestep", "report", str(log(SAMPLE))]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    run = subprocess.run(command, env=environment, stdout=writer, stderr=subprocess.PIPE)
+    os.close(writer)
+    assert (run.returncode, run.stderr) == (141, b"")
 
 
 @pytest.mark.parametrize(("arguments", "code"), [([], 0), (["-o", "run.png"], 2)])

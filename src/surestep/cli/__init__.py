@@ -1,6 +1,7 @@
 """The `surestep` command."""
 
 import argparse
+import os
 import sys
 from collections.abc import Sequence
 
@@ -18,8 +19,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
         subparser.set_defaults(run=command.run)
     options = parser.parse_args(arguments)
     try:
-        return int(options.run(options))
-    except CommandError as error:
+        code = int(options.run(options))
+        print(end="", flush=True)  # Otherwise a closed pipe would show only as Python exits.
+        return code
+    except BrokenPipeError:  # The reader, such as `head`, has seen enough.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except (CommandError, OSError) as error:
         print(f"surestep {options.command}: {error}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:

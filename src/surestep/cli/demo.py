@@ -1,9 +1,12 @@
 """Train a small transformer on real text, and survive one corrupted step."""
 
 import argparse
+import contextlib
 import math
 import time
+from collections.abc import Iterator
 from pathlib import Path
+from typing import IO
 
 import torch
 from torch import Tensor, nn
@@ -43,27 +46,53 @@ def _loss(model: nn.Module, inputs: Tensor, targets: Tensor, corrupt: bool = Fal
     return next_byte_loss(logits * math.nan if corrupt else logits, targets)
 
 
-def _build_step(model: nn.Module, steps: int, log: Path | None) -> TrainStep:
+@contextlib.contextmanager
+def _opened(log: Path) -> Iterator[IO[str]]:
+    @contextlib.contextmanager
+    def explained() -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise CommandError(f"cannot write {log}: {error.strerror}. Give --log another file.") from error
+
+    with explained():
+        log.parent.mkdir(parents=True, exist_ok=True)
+        file = log.open("a", encoding="utf-8", newline="\n")
+    try:
+        yield file
+    finally:
+        with explained():  # A row that could not be written is still in the buffer, so closing fails as well.
+            file.close()
+
+
+def _build_step(model: nn.Module, steps: int, log: IO[str] | None) -> TrainStep:
     optimizer = Adan(model.parameters(), lr=1e-2, weight_decay=0.02)
     warm_up_then_decay = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda n: min((n + 1) / 10, 1, 3 - 3 * n / steps))
-    try:
-        return TrainStep(model, optimizer, _loss, scheduler=warm_up_then_decay, log=log)
-    except OSError as error:
-        raise CommandError(f"cannot write {log}: {error.strerror}. Give --log another file.") from error
+    return TrainStep(model, optimizer, _loss, scheduler=warm_up_then_decay, log=log)
 
 
 def run(options: argparse.Namespace) -> int:
-    from rich.progress import MofNCompleteColumn, Progress
-
     if options.steps < 1:
         raise CommandError(f"--steps must be 1 or more, not {options.steps}.")
+    try:
+        kernels.backend_name(torch.device("cpu"), torch.float32)
+    except ValueError as error:
+        raise CommandError(error) from error
     tokens = as_tokens(_read(options.text))
     if options.text and options.log and options.log.exists() and options.log.samefile(options.text):
         raise CommandError(f"--log would write into the text {options.text}. Give --log another file.")
+    with _opened(options.log) if options.log else contextlib.nullcontext() as log:
+        _train(tokens, options, log)
+    return 0
+
+
+def _train(tokens: Tensor, options: argparse.Namespace, log: IO[str] | None) -> None:
+    from rich.progress import MofNCompleteColumn, Progress
+
     held_out_size = len(tokens) // _HELD_OUT_SHARE
     generator = torch.manual_seed(0)
     model, held_out = byte_transformer(), sample(tokens[-held_out_size:], 8 * _ROWS, generator)
-    step = _build_step(model, options.steps, options.log)
+    step = _build_step(model, options.steps, log)
 
     def held_out_loss() -> float:
         with torch.no_grad():
@@ -88,4 +117,3 @@ def run(options: argparse.Namespace) -> int:
     print(f"Skipped steps: {skips} of {options.steps}")
     print(f"Backend: {kernels.backend_name(torch.device('cpu'), torch.float32)}")
     print(f"Time: {time.perf_counter() - start:.1f} s on {torch.get_num_threads()} threads")
-    return 0
