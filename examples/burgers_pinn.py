@@ -124,17 +124,18 @@ def run_adan(training: Training, steps: int, progress: Progress) -> None:
 
 def run_ssbroyden(training: Training, iterations: int, progress: Progress) -> list[int]:
     """Return the count of evaluations after each step."""
-    optimizer = SSBroyden(training.model.parameters(), max_iter=ITERATIONS_PER_STEP, max_eval=5 * ITERATIONS_PER_STEP)
+    optimizer = SSBroyden(training.model.parameters(), max_eval=5 * ITERATIONS_PER_STEP)
     task = progress.add_task("SSBroyden", total=iterations)
     counts = []
     steps = math.ceil(iterations / ITERATIONS_PER_STEP)
     for step in range(steps):
         if step % math.ceil(steps / SAMPLES) == 0:
             training.resample()
+        optimizer.param_groups[0]["max_iter"] = min(ITERATIONS_PER_STEP, iterations - step * ITERATIONS_PER_STEP)
         optimizer.step(training.closure)
         counts.append(training.evaluations)
         description = f"SSBroyden: loss {optimizer.result.loss:.1e}, error {training.record_error():.1e}"
-        progress.update(task, advance=ITERATIONS_PER_STEP, description=description)
+        progress.update(task, advance=optimizer.param_groups[0]["max_iter"], description=description)
     return counts
 
 
@@ -189,6 +190,8 @@ def main(arguments: list[str] | None = None) -> dict[str, Training]:
     options = parser.parse_args(arguments)
     if options.iterations is not None and options.iterations < 1:
         parser.error("--iterations must be at least 1")
+    if options.plot.suffix.lower() not in (".png", ".svg", ".pdf", ".jpg", ".jpeg") or options.plot.is_dir():
+        parser.error("--plot must name a .png, .svg, .pdf or .jpg file")
     options.plot.parent.mkdir(parents=True, exist_ok=True)
     points, adan_steps, iterations = (1000, 200, 300) if options.quick else (8000, 1000, 5000)
 

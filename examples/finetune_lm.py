@@ -61,7 +61,10 @@ def held_out_loss(model: nn.Module, windows: Tensor, rows: int) -> float:
 
 def load_model(options: argparse.Namespace) -> nn.Module:
     torch.manual_seed(0)
-    return AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32).to(DEVICE).train()
+    try:
+        return AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32).to(DEVICE).train()
+    except (OSError, ValueError) as error:
+        sys.exit(f"Cannot load --model {options.model} as a causal language model: {str(error).splitlines()[0]}")
 
 
 def train(model: nn.Module, windows: Tensor, options: argparse.Namespace, folder: Path | None) -> None:
@@ -173,14 +176,17 @@ def main(arguments: list[str] | None = None) -> None:
         return
     options.lr = options.lr or DEFAULT_RATES[options.optimizer]
     try:
+        (options.out / "model").mkdir(parents=True, exist_ok=True)  # save_pretrained would only log its refusal.
         train(model, training, options, options.out)
+        for part in (model, tokenizer):
+            part.save_pretrained(options.out / "model")
+    except DivergenceError as error:
+        sys.exit(f"{error}\nStart afresh with a lower --lr and another --out.")
     except OSError as error:
         sys.exit(f"Cannot write to {options.out}: {error}. Give another --out.")
     except KeyboardInterrupt:
         sys.exit("Interrupted. The same command resumes from the latest checkpoint.")
     print(f"Held-out loss after: {held_out_loss(model, held_out, options.rows):.4f} nats per token")
-    for part in (model, tokenizer):
-        part.save_pretrained(options.out / "model")
     print(f"The model is in {options.out / 'model'}. To see the run: surestep report {options.out / 'log.jsonl'}")
 
 

@@ -2,6 +2,7 @@ import math
 
 import pytest
 import torch
+from rich.progress import Progress
 
 from examples import burgers_pinn
 from examples.burgers_pinn import NU
@@ -42,3 +43,14 @@ def test_quick_mode(tmp_path, capsys):
     assert ours.closure() < theirs.closure() / 3
     assert "relative L2 error" in capsys.readouterr().out
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_iterations_need_not_fill_a_step():
+    (evaluations,) = burgers_pinn.run_ssbroyden(burgers_pinn.Training(20), 3, Progress(disable=True))
+    assert 3 < evaluations < 20
+
+
+def test_a_plot_that_cannot_be_drawn_is_refused_before_training(tmp_path, capsys):
+    with pytest.raises(SystemExit):
+        burgers_pinn.main(["--quick", "--plot", str(tmp_path / "plot.doc")])
+    assert "--plot must name" in capsys.readouterr().err

@@ -64,11 +64,17 @@ def test_the_search_reports_both_optimizers_and_saves_nothing(run, tmp_path):
 
 def test_bad_input_names_its_remedy(run, tmp_path):
     (tmp_path / "short").write_text("2 3 4")
+    for part in (gpt2(), tokenizer()):
+        part.save_pretrained("weightless")
+    (tmp_path / "weightless/model").touch()
     for arguments, text, message in [
         ("", "missing", "Cannot read missing"),
         ("", "short", "has 3 tokens"),
         ("--context 17", "text", "at most 16 tokens"),
         ("--model .", "text", "Cannot load --model"),
+        ("--model weightless", "text", "as a causal language model"),
+        ("--out weightless", "text", "Cannot write"),
+        ("--optimizer adamw --lr 1e30", "text", "lower --lr"),
         ("--out text", "text", "Cannot write"),
     ]:
         with pytest.raises(SystemExit, match=message):
