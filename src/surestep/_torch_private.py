@@ -217,9 +217,14 @@ def set_precision(flag: Flag, value: str) -> None:
     torch._C._set_fp32_precision_setter(*flag, value)
 
 
-def get_cudnn_allow_tf32() -> bool:
-    """Raises RuntimeError if cuDNN's conv and rnn flags say otherwise."""
-    return torch._C._get_cudnn_allow_tf32()
+# Raises RuntimeError if cuDNN's conv and rnn flags say otherwise.
+get_cudnn_allow_tf32: Callable[[], bool] = torch._C._get_cudnn_allow_tf32
+
+
+def replace_cudnn_getter(getter: Callable[[], bool]) -> None:
+    """Route `cudnn.allow_tf32` and `cudnn.flags()` through `getter`."""
+    torch._C._get_cudnn_allow_tf32 = getter
+    vars(type(torch.backends.cudnn))["allow_tf32"].getter = getter
 
 
 def set_cudnn_allow_tf32(allow: bool) -> None:

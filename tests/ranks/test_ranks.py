@@ -8,8 +8,6 @@ import pytest
 from tests.ranks import checkpoints
 from tests.support.launch import ROOT, Launch, environment, start
 
-pytestmark = pytest.mark.xdist_group("ranks")
-
 
 def cases(module, function, *arguments):
     return [(f"tests.ranks.{module}", function, tuple(each)) for each in arguments or [()]]

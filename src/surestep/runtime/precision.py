@@ -6,7 +6,7 @@ set beats its parent. Beside the tree live the old settings, whose getters raise
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
@@ -31,20 +31,13 @@ class _Settings:
     onednn_allow_tf32: bool | None
 
 
-@eager
-def _answer_cudnn_reads(getter: Callable[[], bool]) -> None:
-    """Route `cudnn.allow_tf32` and `cudnn.flags()` through `getter`."""
-    torch._C._get_cudnn_allow_tf32 = getter
-    vars(type(torch.backends.cudnn))["allow_tf32"].getter = getter
-
-
-_torchs_cudnn_getter = torch._C._get_cudnn_allow_tf32
+_answer_cudnn_reads = eager(private.replace_cudnn_getter)
 
 
 def _lenient_cudnn_getter() -> bool:
     """torch's getter raises while untouched flags inherit IEEE, and the only cure it offers is to write them."""
     try:
-        return _torchs_cudnn_getter()
+        return private.get_cudnn_allow_tf32()
     except RuntimeError:
         return get_precision(("cuda", "conv")) == "tf32"
 
@@ -125,7 +118,7 @@ class _Holders:
                 if not self._threads:
                     assert self._users_settings is not None
                     if self._users_settings.untouched:
-                        _answer_cudnn_reads(_torchs_cudnn_getter)
+                        _answer_cudnn_reads(private.get_cudnn_allow_tf32)
                     _restore(self._users_settings)
                 elif outer_settings is not None and set(self._threads) == {thread}:
                     _restore(outer_settings)

@@ -1,5 +1,6 @@
 """The run's log: JSON Lines, one row per step, appended."""
 
+import contextlib
 import json
 import math
 import os
@@ -19,7 +20,7 @@ class StepLog:
             path = Path(target)
             path.parent.mkdir(parents=True, exist_ok=True)
             self._file: IO[str] = path.open("a", encoding="utf-8", newline="\n")
-            weakref.finalize(self, self._file.close)
+            weakref.finalize(self, _close, self._file)
             self._pending = "\n" if _ends_mid_line(path) else ""
         elif hasattr(target, "write"):
             self._file, self._pending = target, ""
@@ -32,6 +33,11 @@ class StepLog:
         line, self._pending = self._pending + json.dumps({**strict, "version": FORMAT_VERSION}) + "\n", ""
         self._file.write(line)
         self._file.flush()  # A killed run keeps its rows, and a live one can be watched.
+
+
+def _close(file: IO[str]) -> None:
+    with contextlib.suppress(OSError):  # Every row was flushed, so the step has raised this already.
+        file.close()
 
 
 def _ends_mid_line(path: Path) -> bool:
