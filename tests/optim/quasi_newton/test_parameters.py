@@ -14,8 +14,26 @@ from tests.support.closures import minimize, rosenbrock, variable
 
 
 def test_takes_torchs_arguments_in_torchs_order():
-    theirs = list(inspect.signature(torch.optim.LBFGS).parameters)
-    assert list(inspect.signature(LBFGS).parameters)[: len(theirs)] == theirs
+    theirs, ours = (inspect.signature(kind).parameters for kind in (torch.optim.LBFGS, LBFGS))
+    positional = [name for name, parameter in theirs.items() if parameter.kind != parameter.KEYWORD_ONLY]
+    assert list(ours)[: len(positional)] == positional
+    assert theirs.keys() <= ours.keys()
+
+
+def test_maximize_mirrors_minimizing_the_negative():
+    def run(sign):
+        x = variable([-1.2, 1.0])
+        optimizer = LBFGS([x], maximize=sign < 0, bounds=(None, 0.5))
+
+        def closure():
+            optimizer.zero_grad()
+            (loss := sign * rosenbrock(x)).backward()
+            return loss
+
+        first = optimizer.step(closure)
+        return x.tolist(), sign * first.item(), sign * optimizer.result.loss, (sign * x.grad).tolist()
+
+    assert run(-1) == run(1)
 
 
 @pytest.mark.parametrize("lrs", [(1, 1), (1, 0.3), (0.01, 1)])

@@ -79,7 +79,33 @@ class QuasiNewton(torch.optim.Optimizer):
         self._check_groups(self.param_groups)
         protected = self.param_groups[0]["full_precision"]
         with full_precision() if protected else contextlib.nullcontext():
-            return self._step(torch.enable_grad()(closure), protected)
+            run = self._maximizing_step if self.param_groups[0].get("maximize") else self._step
+            return run(torch.enable_grad()(closure), protected)
+
+    def _maximizing_step(self, closure: Callable[[], Any], protected: bool) -> Any:
+        """Minimize the negative, and show the caller their own signs."""
+        negated, earlier_result = False, self.result
+
+        def set_negated(wanted: bool) -> None:
+            nonlocal negated
+            for parameter in self._params if wanted != negated else ():
+                if parameter.grad is not None:
+                    parameter.grad = -parameter.grad
+            negated = wanted
+
+        def negative() -> Any:
+            set_negated(False)
+            returned = closure()
+            self._loss_value(returned)
+            set_negated(True)
+            return -returned
+
+        try:
+            return -self._step(negative, protected)
+        finally:
+            set_negated(False)
+            if self.result is not None and self.result is not earlier_result:
+                self.result = dataclasses.replace(self.result, loss=-self.result.loss)
 
     def _step(self, closure: Callable[[], Any], protected: bool) -> Any:
         rates = self._learning_rates()

@@ -33,6 +33,7 @@ class LBFGS(QuasiNewton):
         bounds: `(low, high)`, each a number, a tensor that broadcasts to the parameters, or None. The closure sees
             only weights within them.
         full_precision: Run the closure inside `full_precision()`, without TF32 or an enclosing autocast.
+        maximize: Seek the highest value of the closure, not the lowest.
 
     Example:
         >>> import torch
@@ -63,6 +64,7 @@ class LBFGS(QuasiNewton):
         *,
         bounds: Bounds | None = None,
         full_precision: bool = True,
+        maximize: bool = False,
     ) -> None:
         defaults = {
             "lr": lr,
@@ -74,6 +76,7 @@ class LBFGS(QuasiNewton):
             "line_search_fn": line_search_fn,
             "bounds": bounds,
             "full_precision": full_precision,
+            "maximize": maximize,
         }
         super().__init__(params, defaults)
 

@@ -20,6 +20,7 @@ _SHARED = (
     "history_size",
     "line_search_fn",
     "full_precision",
+    "maximize",
 )
 
 

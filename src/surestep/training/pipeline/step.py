@@ -235,7 +235,8 @@ class PipelineStep(GuardedStep):
             count = counted_rows(loss, rows, device) if loss.count is None or not rows else loss.count
             terms.append((loss._replace(value=loss.value.detach()), count, estimate))
             seed = ratio(ratio(count, count) if loss.is_sum else count, estimate) * (1.0 if scale is None else scale)
-            return loss.value * (reference.moved(seed, device, loss.value.dtype) if isinstance(seed, Tensor) else seed)
+            seed = reference.moved(seed, device, loss.value.dtype) if isinstance(seed, Tensor) else seed
+            return (loss.value * seed).float()  # The dtype that the engine was told. Only the gradient is used.
 
         def after_backward() -> None:
             if wide is not None:
