@@ -14,10 +14,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import surestep
+from benchmarks.step import MODELS
 from benchmarks.timing import duration, print_table
-from surestep.cli.byte_model import as_tokens, byte_transformer, language_reference, next_byte_loss, sample
 
-MICRO_BATCHES, ROWS, ROUNDS = 4, 16, 300
+MICRO_BATCHES, ROUNDS = 4, 40
 
 
 class Traffic(TorchDispatchMode):
@@ -33,22 +33,21 @@ class Traffic(TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
 
-def own_stage():
+def own_stage(build):
     torch.manual_seed(0)
-    return surestep.split_sequential(byte_transformer(), dist.get_world_size())[dist.get_rank()]
+    model, (x, y), loss_fn = build()
+    return surestep.split_sequential(model, dist.get_world_size())[dist.get_rank()], x, y, loss_fn
 
 
-def guarded(x, y):
-    stage = own_stage()
+def guarded(stage, x, y, loss_fn):
     optimizer = surestep.Adan(stage.parameters(), 1e-5, weight_decay=0.01)
-    step = surestep.PipelineStep(stage, optimizer, next_byte_loss, micro_batches=MICRO_BATCHES)
+    step = surestep.PipelineStep(stage, optimizer, loss_fn, micro_batches=MICRO_BATCHES)
     return lambda: step(x, target=y)
 
 
-def bare(x, y):
-    module = own_stage()
+def bare(module, x, y, loss_fn):
     stage = pipelining.PipelineStage(module, dist.get_rank(), dist.get_world_size(), torch.device("cpu"))
-    schedule = pipelining.Schedule1F1B(stage, MICRO_BATCHES, next_byte_loss)
+    schedule = pipelining.Schedule1F1B(stage, MICRO_BATCHES, loss_fn)
     optimizer = torch.optim.AdamW(module.parameters(), 1e-5, fused=True)
 
     def step():
@@ -70,37 +69,43 @@ def timed(step) -> float:
     return (time.perf_counter() - start) / 5
 
 
+def traffic_of(step) -> list[str]:
+    with Traffic() as traffic:
+        step()
+    sent = torch.tensor([traffic.calls["send"], traffic.bytes["send"]])
+    dist.all_reduce(sent)
+    return [f"{traffic.calls['collective']} ({traffic.bytes['collective']} B)", f"{sent[0]} ({sent[1]:,} B)"]
+
+
 def run_rank(rank: int, size: int, store: str, results) -> None:
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
     torch.set_num_threads(1)
     dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=size)
-    batch = sample(as_tokens(language_reference()), ROWS, torch.manual_seed(0))
-    steps = {"PipelineStep": guarded(*batch), "bare schedule": bare(*batch)}
-    rounds = [{name: timed(step) for name, step in steps.items()} for _ in range(ROUNDS // 5 if size == 2 else 2)]
-    times = {name: statistics.median(each[name] for each in rounds[1:]) for name in steps}
-    for name, step in steps.items():
-        with Traffic() as traffic:
-            step()
-        sent = torch.tensor([traffic.calls["send"], traffic.bytes["send"]])
-        dist.all_reduce(sent)
-        if rank == 0:
-            # More ranks than cores would time the operating system's scheduler.
-            speed = [duration(times[name]), f"{times['bare schedule'] / times[name]:.2f}×"] if size == 2 else ["", ""]
-            collectives = f"{traffic.calls['collective']} ({traffic.bytes['collective']} B)"
-            results.put([size, name, *speed, collectives, f"{sent[0]} ({sent[1]:,} B)"])
+    speeds, traffic = [], []
+    for name, build in MODELS.items():
+        steps = {"PipelineStep": guarded(*own_stage(build)), "bare schedule": bare(*own_stage(build))}
+        # More ranks than cores would time the operating system's scheduler.
+        _, *rounds = ([timed(step) for step in steps.values()] for _ in range(ROUNDS if size == 2 else 1))
+        if rounds:
+            ours, theirs = map(statistics.median, zip(*rounds, strict=True))
+            speeds.append([name, duration(ours), f"{theirs / ours:.2f}×"])
+        if "transformer" in name:
+            traffic += [[size, label, *traffic_of(step)] for label, step in steps.items()]
+    if rank == 0:
+        results.put((speeds, traffic))
     dist.barrier()
     dist.destroy_process_group()
 
 
-def rows():
-    for size in (2, 4):
-        results = torch.multiprocessing.get_context("spawn").SimpleQueue()
-        with tempfile.TemporaryDirectory() as folder:
-            torch.multiprocessing.spawn(run_rank, (size, os.path.join(folder, "store"), results), size)
-        while not results.empty():
-            yield results.get()
+def launch(size: int):
+    results = torch.multiprocessing.get_context("spawn").SimpleQueue()
+    with tempfile.TemporaryDirectory() as folder:
+        torch.multiprocessing.spawn(run_rank, (size, os.path.join(folder, "store"), results), size)
+    return results.get()
 
 
 def main() -> None:
-    header = ["Ranks", "Step", "Time", "Against bare", "Collectives per step", "Sends per step, all ranks"]
-    print_table("The demo's transformer in a 1F1B pipeline, 16 rows in 4 micro-batches", header, rows())
+    speeds, traffic = launch(2)
+    print_table("1F1B on 2 ranks, 4 micro-batches", ["Model", "PipelineStep", "Against the bare schedule"], speeds)
+    header = ["Ranks", "Step", "Collectives, per rank", "Sends, all ranks"]
+    print_table("Traffic per step, the demo's transformer", header, traffic + launch(4)[1])

@@ -86,13 +86,17 @@ def memory_rows():
         options = {"loss_scale": surestep.DynamicScale(), "spike_threshold": "auto", "local_norm": True}
         optimizer, log = surestep.Adan(model.parameters()), os.path.join(folder, "log.jsonl")
         step = surestep.TrainStep(model, optimizer, lambda m, x, y: loss_fn(m(x), y), log=log, **options)
+        resident = []
         for number in range(1, 10_001):
             step(x * (math.nan if number % 100 == 0 else 1), y)
             if number in (500, 5000, 10_000):
-                yield f"{number:,}", f"{psutil.Process().memory_info().rss / 2**20:.1f} MiB"
+                resident.append(psutil.Process().memory_info().rss)
+                yield f"{number:,}", f"{(resident[-1] - resident[0]) / 2**20:+.1f} MiB"
 
 
 def main() -> None:
     header = ["Model", "TrainStep with Adan", "Against the hand-written loop", "Against Accelerate's loop"]
     print_table("The whole step", header, speed_rows())
-    print_table("Memory over a run, one step in 100 skipped", ["Steps", "Resident"], memory_rows())
+    print_table(
+        "Memory over a run, one step in 100 skipped", ["Steps", "Resident memory, against step 500"], memory_rows()
+    )

@@ -81,7 +81,8 @@ def clip_rows():
 
 
 def scaling_rows():
-    times = race({str(count): ours(parameters([(32, 32), (32,)] * (count // 2))) for count in (600, 6000)}, seconds=2)
+    counts = (600, 6000, 60_000)
+    times = race({str(count): ours(parameters([(32, 32), (32,)] * (count // 2))) for count in counts}, seconds=2)
     for count, seconds in times.items():
         yield count, duration(seconds), f"{seconds / int(count) * 1e6:.2f} µs"
 
