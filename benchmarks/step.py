@@ -75,7 +75,7 @@ def with_accelerate(model, batch, loss_fn):
 
 def speed_rows():
     for name, build in MODELS.items():
-        times = race({loop.__name__: loop(*build()) for loop in (guarded, by_hand, with_accelerate)}, seconds=8)
+        times = race({loop.__name__: loop(*build()) for loop in (guarded, by_hand, with_accelerate)}, seconds=25)
         ours = times.pop("guarded")
         yield name, duration(ours), *(f"{seconds / ours:.2f}×" for seconds in times.values())
 
