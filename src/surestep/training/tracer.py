@@ -4,6 +4,7 @@ import bisect
 import contextlib
 import itertools
 import math
+import warnings
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -91,8 +92,11 @@ class Tracer(DispatchMode):
         with (
             hooks.register_module_forward_pre_hook(enter),
             hooks.register_module_forward_hook(leave, always_call=True),
+            warnings.catch_warnings(),
             self,
         ):
+            # torch warns that they also fire for the wrapper of a compiled model, which does no harm here.
+            warnings.filterwarnings("ignore", "Using `torch.compile.module.` when there are global hooks")
             yield
 
     def origin_of(self, tensor: Tensor) -> Origin | None:
