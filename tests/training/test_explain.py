@@ -88,6 +88,8 @@ def test_higher_precision(precision, x, cure):
 def test_a_scale_that_is_too_high():
     found = explained(around(precision="fp16", loss_scale=2**15), column(4))
     assert (found.module, found.phase, found.lower_scale_cures) == ("last", "backward", True)
+    found = explained(around(precision="fp16"), column(1))
+    assert (found.operation, found.phase) == ("the cast of the loss scale to float16", "backward")
 
 
 @pytest.mark.parametrize(

@@ -94,7 +94,15 @@ def _trace(step: "GuardedStep", overflow: Overflow) -> tuple[bool, Origin | None
             origin = later  # An earlier micro-batch's backward comes before this one's forward.
         if origin is None or (origin.source == "" and step._ranks is not None):
             origin = tracer.first_fault or origin
+        if origin is not None and _is_the_scale_itself(origin, scale) and produced.loss.isfinite():
+            origin = origin._replace(operation="the cast of the loss scale to float16", phase="backward")
         return bool(measured.overflowed()), origin
+
+
+def _is_the_scale_itself(origin: Origin, scale: Tensor | None) -> bool:
+    """Backward starts from the scale in the loss's dtype. That cast precedes autograd, so it looks like forward."""
+    is_bare_cast = (origin.module, origin.operation, origin.source) == (None, "_to_copy", None)
+    return is_bare_cast and scale is not None and bool(scale > torch.finfo(torch.float16).max)
 
 
 class _Holder(nn.Module):
