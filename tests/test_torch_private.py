@@ -1,4 +1,4 @@
-"""Pins what surestep assumes of torch's private APIs. Those that need ranks are pinned by the distributed tests."""
+"""Pins what surestep assumes of torch's private APIs. The others are pinned by the tests of their callers."""
 
 import torch
 

@@ -13,7 +13,7 @@ from torch.autograd.graph import increment_version
 
 from surestep._torch_private import layout_check, local_shard, versions
 from surestep.kernels import backends, layout, reference
-from surestep.kernels.interface import ADAN_MASTER, ADAN_MOMENTS, AdanOptions, Kernels, Operands
+from surestep.kernels.interface import ADAN_MASTER, ADAN_MOMENTS, AdanOptions, Kernels, Operands, compute_dtype
 from surestep.kernels.tensor_list import TensorList
 
 State = Mapping[str, Tensor]
@@ -35,7 +35,7 @@ class _Part(NamedTuple):
 def _real_row(param: Tensor, grad: Tensor, state: State) -> tuple[Tensor, Tensor, State]:
     param, grad = local_shard(param), local_shard(grad)
     if grad.layout != torch.strided:
-        grad = grad.to(backends.compute_dtype(grad.dtype)).to_dense()
+        grad = grad.to(compute_dtype(grad.dtype)).to_dense()
     if grad.is_conj() != param.is_conj():
         grad = (grad.conj() if param.is_conj() else grad).resolve_conj()
     views = {key: layout.real_view(local_shard(value)) for key, value in state.items() if isinstance(value, Tensor)}
@@ -148,4 +148,4 @@ def _split(
 
 
 def _state_getter(dtype: torch.dtype) -> Callable[[State], tuple[Tensor, ...]]:
-    return _FULL_STATE if backends.compute_dtype(dtype) == dtype else _STATE_WITH_MASTER
+    return _FULL_STATE if compute_dtype(dtype) == dtype else _STATE_WITH_MASTER

@@ -40,13 +40,6 @@ def wide_dtype(device: torch.device) -> torch.dtype:
     return torch.float32 if device.type in _WITHOUT_FLOAT64 else torch.float64
 
 
-def compute_dtype(dtype: torch.dtype) -> torch.dtype:
-    """Return the dtype in which weights of this dtype are updated and their state is kept."""
-    if dtype in (torch.float64, torch.complex128):
-        return dtype
-    return torch.complex64 if dtype.is_complex else torch.float32
-
-
 def settings() -> Settings:
     """Return all that the choice of a backend depends on, besides the tensors. Plans hold while it stays equal."""
     return os.environ.get(_VARIABLE, ""), _WITHOUT_FLOAT64

@@ -31,6 +31,13 @@ ADAN_MOMENTS = ("exp_avg", "exp_avg_diff", "exp_avg_sq", "neg_pre_grad")
 ADAN_MASTER = "master_weight"
 
 
+def compute_dtype(dtype: torch.dtype) -> torch.dtype:
+    """Return the dtype in which weights of this dtype are updated and their state is kept."""
+    if dtype in (torch.float64, torch.complex128):
+        return dtype
+    return torch.complex64 if dtype.is_complex else torch.float32
+
+
 class AdanOptions(NamedTuple):
     lr: float | Tensor
     beta1: float

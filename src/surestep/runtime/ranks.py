@@ -251,3 +251,8 @@ class ReplicaFinder:
         if self._ranks is None:
             return loss
         return sum(self._ranks.gather(loss)) / self._ranks.size
+
+
+def names_on_any_rank(ranks: Ranks | None, names: Sequence[str]) -> list[str]:
+    """Return each name that some rank gave, once, in the order of the ranks."""
+    return list(dict.fromkeys(name for found in ([names] if ranks is None else ranks.gather(names)) for name in found))

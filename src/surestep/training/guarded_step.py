@@ -14,6 +14,7 @@ from surestep._torch_private import all_modules, own_parameters, versions
 from surestep.kernels import reference
 from surestep.runtime.eager import eager
 from surestep.runtime.random_state import RandomState
+from surestep.runtime.ranks import names_on_any_rank
 from surestep.runtime.readout import reads_are_free
 from surestep.training import checkpoint, state, updater
 from surestep.training.arguments import number, whole_number
@@ -296,9 +297,7 @@ class GuardedStep:
             return
         self._ledger.name_culprits()
         self._ledger.streak = None  # Whoever catches the error may go on, or save.
-        names = streak.names
-        if self._ranks is not None:
-            names = list(dict.fromkeys(name for found in self._ranks.gather(names) for name in found))
+        names = names_on_any_rank(self._ranks, streak.names)
         try:
             explanation = self.explain() if streak.overflowed else None
         except Exception as failure:  # The stop matters more than its explanation.

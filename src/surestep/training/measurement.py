@@ -123,7 +123,8 @@ class Measurement:
             [piece.numel() for piece in pieces]
         )
         self.sums = sums[None]
-        self.loss, self.count, self.bad_buffers, self.lr = (*agreed.unbind(), None)[:4]  # type: ignore[assignment]
+        self.loss, self.count, self.bad_buffers, *first_lr = agreed.unbind()
+        self.lr = first_lr[0] if first_lr else None
         if self._fullness is not None:
             self._fullness = others[0].amax()
         if per_parameter:

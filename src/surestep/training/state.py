@@ -11,7 +11,7 @@ from surestep import kernels
 from surestep._torch_private import all_modules, is_dtensor
 from surestep.kernels import layout
 from surestep.runtime.random_state import RandomState
-from surestep.runtime.ranks import run_together
+from surestep.runtime.ranks import names_on_any_rank, run_together
 from surestep.training.batches import map_tensors, tensors_in
 from surestep.training.buffers import BufferSnapshot, holds_more_than_a_mask
 from surestep.training.divergence import DivergenceError, listing
@@ -41,13 +41,19 @@ def _type_name(value: Any, attribute: str) -> str | None:
 
 
 def collect(step: "GuardedStep") -> State:
-    device, scheduler = step._device(), step._ledger.scheduler
     return {
         "version": FORMAT_VERSION,
         "model": step._names.model_state(),
         "optimizer": step._optimizer.state_dict(),
         "optimizer_type": _type_name(step._optimizer, "optimizer"),
         "parameter_names": step._names.of(step._parameters()),
+        **_small_parts(step),
+    }
+
+
+def _small_parts(step: "GuardedStep") -> State:
+    device, scheduler = step._device(), step._ledger.scheduler
+    return {
         "scheduler": scheduler and {"type": _type_name(scheduler, "scheduler"), "state": scheduler.state_dict()},
         "scale": step._scale and step._scale.state_dict(),
         "spikes": {} if step._spikes is None else step._spikes.state,
@@ -84,9 +90,7 @@ def refuse_non_finite(step: "GuardedStep") -> None:
             for tensor in tensors_in(value)
         ]
     )
-    if step._ranks is not None:
-        bad = [name for found in step._ranks.gather(bad) for name in found]
-    if bad := list(dict.fromkeys(bad)):
+    if bad := names_on_any_rank(step._ranks, bad):
         message = f"Nothing was saved, because these are non-finite: {listing(bad)}. Load the previous checkpoint."
         raise DivergenceError(message, cause="state", parameters=bad)
 
@@ -159,10 +163,9 @@ def _load_small_parts(step: "GuardedStep", state: State) -> None:
 def restore(step: "GuardedStep", state: State) -> None:
     step._settle()
     ranks, optimizer = step._ranks, step._optimizer
-    keys = set(step._names.model_state())
-    everywhere = keys if ranks is None else set().union(*ranks.gather(keys))
+    everywhere = set(names_on_any_rank(ranks, list(step._names.model_state())))
     old_optimizer = {"state": optimizer.state, "param_groups": optimizer.param_groups}
-    before = {**collect(step), "model": None}
+    before = {**_small_parts(step), "model": None}
     before["scheduler"] = copy.deepcopy(before["scheduler"])
 
     def load_all_but_the_model() -> State:

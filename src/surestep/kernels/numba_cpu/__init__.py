@@ -10,7 +10,7 @@ from numba.core.registry import cpu_target
 from torch import Tensor
 
 from surestep.kernels import reference
-from surestep.kernels.interface import EPS_FLOOR, GRADIENT_LIMIT, AdanOptions, Operands, address_array
+from surestep.kernels.interface import EPS_FLOOR, GRADIENT_LIMIT, AdanOptions, Operands, address_array, compute_dtype
 from surestep.kernels.numba_cpu import loops
 from surestep.kernels.numba_cpu.threads import run
 
@@ -85,8 +85,8 @@ class NumbaKernels:
 
     def __init__(self, dtype: torch.dtype, sizes: Sequence[int]) -> None:
         self._tag = _TAGS[dtype]
-        compute_dtype = torch.float64 if dtype == torch.float64 else torch.float32
-        self._eps_floor, self._gradient_limit = EPS_FLOOR[compute_dtype], GRADIENT_LIMIT[compute_dtype]
+        computed = compute_dtype(dtype)
+        self._eps_floor, self._gradient_limit = EPS_FLOOR[computed], GRADIENT_LIMIT[computed]
         self._sums = torch.empty(len(sizes), 3, dtype=torch.float64, device=_CPU)
         self._count, self._elements = len(sizes), sum(sizes)
         chunks = [(i, at, min(_CHUNK, size - at)) for i, size in enumerate(sizes) for at in range(0, size, _CHUNK)]

@@ -6,13 +6,9 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from surestep.kernels.interface import BIN_UNIT, EPS_FLOOR, GRADIENT_LIMIT, AdanOptions, Operands
+from surestep.kernels.interface import BIN_UNIT, EPS_FLOOR, GRADIENT_LIMIT, AdanOptions, Operands, compute_dtype
 from surestep.kernels.reference.buckets import buckets, padded_matrices
 from surestep.kernels.reference.verdict import moved
-
-
-def _compute_dtype(tensor: Tensor) -> torch.dtype:
-    return torch.float64 if tensor.dtype == torch.float64 else torch.float32
 
 
 def _binned_square_sums(values: Tensor, wide: torch.dtype) -> Tensor:
@@ -87,7 +83,7 @@ class TorchKernels:
 
     @torch.no_grad()
     def scale_(self, tensors: Operands, verdict: Tensor) -> None:
-        dtype = _compute_dtype(tensors.tensors[0])
+        dtype = compute_dtype(tensors.tensors[0].dtype)
         _, first, second, skip = verdict.to(dtype)
         keep = (skip != 0) | ((first == 1) & (second == 1))
         for bucket in buckets(([tensor] for tensor in tensors.tensors), self._device):
@@ -98,7 +94,7 @@ class TorchKernels:
     def adan_(
         self, params: Operands, grads: Operands, state: Operands, options: AdanOptions, verdict: Tensor | None
     ) -> None:
-        dtype, width = _compute_dtype(params.tensors[0]), len(state.tensors) // len(params.tensors)
+        dtype, width = compute_dtype(params.tensors[0].dtype), len(state.tensors) // len(params.tensors)
         step_counts, *state_columns = (state.tensors[column::width] for column in range(width))
         steps = torch.stack(list(step_counts))
         per_step, decay = (numbers.to(dtype) for numbers in _adan_coefficients(steps, options, self._wide))

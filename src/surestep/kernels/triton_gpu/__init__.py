@@ -14,8 +14,8 @@ from torch import Tensor
 
 from surestep._torch_private import local_shard
 from surestep.kernels import layout
-from surestep.kernels.backends import capturing, compute_dtype
-from surestep.kernels.interface import EPS_FLOOR, GRADIENT_LIMIT, AdanOptions, Operands
+from surestep.kernels.backends import capturing
+from surestep.kernels.interface import EPS_FLOOR, GRADIENT_LIMIT, AdanOptions, Operands, compute_dtype
 from surestep.kernels.triton_gpu import adan, norm
 from surestep.kernels.triton_gpu.launch import INTERPRETED
 from surestep.kernels.triton_gpu.tables import AddressTable, ChunkTable
