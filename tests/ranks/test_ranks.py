@@ -133,6 +133,12 @@ def torchrun(*arguments, cwd):
     return run.stdout
 
 
+def test_a_process_ends_cleanly_right_after_a_collective():
+    command = [sys.executable, "-m", "tests.ranks.busy_at_exit"]
+    run = subprocess.run(command, env=environment(), capture_output=True, text=True, timeout=300)
+    assert (run.returncode, run.stdout.split()[-1:]) == (0, ["freed"]), run.stdout + run.stderr
+
+
 def test_accelerate_under_torchrun(tmp_path):
     assert torchrun("-m", "tests.ranks.with_accelerate", cwd=tmp_path).count("matches") == 2
 

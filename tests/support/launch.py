@@ -77,4 +77,4 @@ if __name__ == "__main__":
     except BaseException:
         traceback.print_exc()
         os._exit(1)
-    os._exit(0)  # gloo's own shutdown races with its peers'.
+    os._exit(0)  # Quicker than Python's own shutdown, which has a test to itself.

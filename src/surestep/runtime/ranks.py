@@ -1,8 +1,11 @@
 """The only code that calls collectives."""
 
+import atexit
 import collections
 import contextlib
+import functools
 import math
+import time
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
@@ -17,11 +20,25 @@ _Item = TypeVar("_Item")
 _FORWARDED = (FileNotFoundError, OSError, ValueError, TypeError)
 _BUCKET_BYTES = 2**25
 _DIRECT_EXCHANGE_RANKS = 8
+_TURNS_AT_EXIT = 50
 
 
 def world_size() -> int:
     """Return the number of ranks, or 0 without a process group."""
     return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 0
+
+
+@functools.cache
+def _let_gloo_finish_at_exit() -> None:
+    """gloo's threads need the GIL to free a finished collective's tensors, and abort the process if Python is gone.
+
+    They can't be joined: torch keeps them alive past `destroy_process_group()`.
+    """
+
+    @atexit.register
+    def yield_to_threads() -> None:
+        for _ in range(_TURNS_AT_EXIT):  # One long sleep could pass while the whole process is held up.
+            time.sleep(0.002)
 
 
 class Ranks:
@@ -31,6 +48,7 @@ class Ranks:
         self.group = dist.group.WORLD if group is None else group
         self.size: int = dist.get_world_size(self.group)
         self.rank: int = dist.get_rank(self.group)
+        _let_gloo_finish_at_exit()
 
     @property
     def members(self) -> list[int]:
