@@ -179,7 +179,8 @@ def test_gradients_set_by_hand(solver):
 def test_no_gradient_at_all(solver):
     x = variable([1.0])
     optimizer = solver([x])
-    assert optimizer.step(lambda: 3.0) == 3.0
+    with pytest.warns(UserWarning, match=r"call backward\(\)"):
+        assert optimizer.step(lambda: 3.0) == 3.0
     assert (x.item(), optimizer.result.loss, optimizer.result.iterations) == (1, 3, 0)
 
 

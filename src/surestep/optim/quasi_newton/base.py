@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import math
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -126,6 +127,8 @@ class QuasiNewton(torch.optim.Optimizer):
                 _require_finite({"loss": loss})
                 status = Status.CONVERGED if rates else Status.BUDGET_SPENT
                 message = "No parameter has a gradient and may move. Does the closure call backward()?"
+                if rates and all(p.grad is None for p in self._params):
+                    warnings.warn(message, stacklevel=2)
                 self.result = Result(loss, 0, 1, status, message)
                 return returned
             view = FlatView(moving)
