@@ -111,6 +111,12 @@ def test_the_rows_that_stand_are_those_of_a_replay(tmp_path_factory, entries):
     assert list(zip(run.columns["step"], run.columns["loss"], causes, strict=True)) == standing
 
 
+def test_an_unprintable_cause_is_escaped(tmp_path, capsys):
+    (path := tmp_path / "odd.jsonl").write_text(row(1, skipped=True, cause="a\ud800\n"))
+    assert main(["report", str(path)]) == 0
+    assert "a\\ud800\\n: 1, at step 1" in capsys.readouterr().out
+
+
 def test_rows_of_only_the_reports_fields_get_their_causes(log):
     def loss_fn(model, x):
         return model(x).sqrt().sum(), (x != 5).sum()

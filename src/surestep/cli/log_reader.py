@@ -190,6 +190,7 @@ def _standing(blocks: Sequence[_Block], ignored: list[int]) -> Run:
     codes: dict[str, int] = {}
     coded = np.full(len(steps), -1)
     coded[columns["skipped"] > 0] = [codes.setdefault(cause, len(codes)) for block in blocks for cause in block.causes]
-    causes = {cause: mask for cause, code in codes.items() if (mask := coded[stands] == code).any()}
+    # A foreign cause may hold what no terminal or font can show.
+    causes = {ascii(cause)[1:-1]: mask for cause, code in codes.items() if (mask := coded[stands] == code).any()}
     kept = {name: column[stands] for name, column in columns.items()}
     return Run(kept, causes, steps[resumed], int((~stands).sum()), ignored)
