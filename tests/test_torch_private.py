@@ -1,6 +1,7 @@
 """Pins what surestep assumes of torch's private APIs. The others are pinned by the tests of their callers."""
 
 import torch
+from torch.utils.checkpoint import checkpoint
 
 from surestep import _torch_private as private
 
@@ -21,6 +22,22 @@ def test_shared_version_counters():
     owner.add_(1)
     assert private.versions([tensor]) == [before + 1]
     assert (tensor.data_ptr(), tensor.tolist()) == (data.data_ptr(), [1, 1, 1])
+
+
+def test_history():
+    leaf = torch.ones(2, requires_grad=True)
+    tensors = [leaf.detach(), leaf, leaf[:1][None], leaf * 2, (leaf * 2)[:1]]
+    assert list(map(private.has_history, tensors)) == [False, False, False, True, True]
+
+
+def test_scalar_tail():
+    total = (torch.ones(2, requires_grad=True) * torch.ones((), requires_grad=True)).sum()
+    nested = torch.nested.nested_tensor([torch.ones(1), torch.ones(2)], layout=torch.jagged, requires_grad=True).sum()
+    earlier, first = total.exp(), private.next_node_number()
+    assert private.scalar_tail(total, 0) == private.scalar_tail(nested, 0) == []
+    loss = checkpoint(torch.sin, total / 2, use_reentrant=True) + earlier
+    names = [node.name() for node in private.scalar_tail(loss, first)]
+    assert names == ["AddBackward0", "CheckpointFunctionBackward", "DivBackward0"]
 
 
 def test_stored_values_are_a_view():

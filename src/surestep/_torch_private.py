@@ -108,6 +108,29 @@ def running_node() -> tuple[int, str] | None:
     return None if node is None else (node._sequence_nr(), node.name())
 
 
+def has_history(tensor: Tensor) -> bool:
+    """Whether a tensor was computed from others that need gradients. A view of a leaf was not."""
+    return tensor.grad_fn is not None and (tensor._base is None or tensor._base.grad_fn is not None)
+
+
+def scalar_tail(loss: Tensor, first_node: int) -> list[Any]:
+    """Return the autograd nodes, from the number `first_node` on, that compute a loss from other scalars."""
+
+    def scalar_parents(node: Any) -> list[Any]:
+        edges = [(up, up._input_metadata[index]) for up, index in node.next_functions if up is not None]
+        is_new = node._sequence_nr() >= first_node
+        return [up for up, output in edges if is_new and not output.is_nested_tensor and not output.shape]
+
+    found: list[Any] = [] if loss.grad_fn is None else [loss.grad_fn]
+    seen = set(found)
+    for node in found:
+        for parent in scalar_parents(node):
+            if parent not in seen:
+                seen.add(parent)
+                found.append(parent)
+    return list(filter(scalar_parents, found))
+
+
 def averaged_targets(loss: Tensor) -> tuple[Tensor, int] | None:
     """If `loss` is a mean cross-entropy, return what torch divided its sum by, and the number of targets."""
     node: Any = loss.grad_fn

@@ -56,6 +56,12 @@ def token_loss(logits, labels):
     return nn.functional.cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="sum"), (labels >= 0).sum()
 
 
+def divided_loss(logits, labels):
+    """Its gradient is NaN where nothing counts."""
+    total, count = token_loss(logits, labels)
+    return (total + (logits.square() * (labels >= 0)[..., None]).sum()) / count * count, count
+
+
 def row_loss(logits, labels):
     return (logits - labels.clamp(min=0)[..., None]).square().mean()
 

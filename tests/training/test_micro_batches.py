@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
-from surestep import DynamicScale, TrainStep
+from surestep import LBFGS, DynamicScale, TrainStep
 from tests.support.steps import column, one_weight
 from tests.support.tensors import FLOATS
 
@@ -65,6 +65,39 @@ def test_a_part_without_tokens_adds_nothing(timing):
 
     found = gradient_of(model, loss_fn, lambda step: step(x, labels), micro_batches=4)
     torch.testing.assert_close(found, full_batch(model, mean(model, x, labels)), rtol=1e-6, atol=1e-6)
+
+
+@pytest.mark.parametrize("mean", [torch.div, lambda total, count: count.reciprocal() * total])
+@pytest.mark.parametrize("empty", range(3))
+def test_an_empty_part_may_divide_by_its_count(timing, mean, empty):
+    model, x, mask = nn.Linear(2, 3), torch.randn(3, 2), torch.ones(3, 3).index_fill(0, torch.tensor(empty), 0)
+    model.gain = nn.Parameter(torch.tensor(2.0))
+
+    def loss_fn(model, x, mask, shared):
+        return model.gain * shared * mean(*masked_sum(model, x, mask)) * mask.sum(), mask.sum()
+
+    found = gradient_of(model, loss_fn, lambda step: step(x, mask, model.gain.log()), micro_batches=3)
+    expected = full_batch(model, torch.div(*loss_fn(model, x, mask, model.gain.log())))
+    torch.testing.assert_close(found, expected, rtol=1e-6, atol=1e-6)
+
+
+def test_inputs_that_were_computed_outside_the_step():
+    model, raw = nn.ModuleList([nn.Linear(2, 3), nn.Linear(3, 1)]).double(), torch.randn(5, 2).double()
+    mask, outputs = torch.rand(5, 1).double(), []
+
+    def loss_fn(model, x, mask):
+        assert all(output() is None for output in outputs)
+        outputs.append(weakref.ref(hidden := x.exp()))
+        return masked_sum(model[1], hidden, mask)
+
+    found = gradient_of(model, loss_fn, lambda step: step(model[0](raw).tanh(), mask), micro_batches=3, loss_scale=8)
+    torch.testing.assert_close(found, full_batch(model, torch.div(*loss_fn(model, model[0](raw).tanh(), mask))))
+
+
+def test_a_closure_optimizer_takes_computed_inputs():
+    weight, step = one_weight(lambda model, x: (model(x) - 3 * x).square().mean(), make=LBFGS)
+    step(2 * torch.rand(4, 1, requires_grad=True) - 1)
+    assert weight.item() == pytest.approx(3)
 
 
 @pytest.mark.parametrize("parts", [1, 2])

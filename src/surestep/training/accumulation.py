@@ -11,9 +11,10 @@ import torch
 from torch import Tensor
 
 from surestep import kernels
+from surestep._torch_private import next_node_number
 from surestep.kernels import reference
 from surestep.runtime.ranks import Ranks
-from surestep.training.losses import Loss, Weight, contribution, counted_rows, is_one, ratio
+from surestep.training.losses import Loss, Weight, contribution, counted_rows, is_one, mute_if_empty, ratio
 
 
 class WideGradients:
@@ -49,7 +50,8 @@ def needs_wide_sums(params: Sequence[Tensor]) -> bool:
 class Accumulation:
     """One step's sum over micro-batches, given their `rows`. `held` lists the gradients accumulated so far.
 
-    With `ranks`, the last backward averages gradients over them, so the estimate becomes their mean count.
+    With `ranks`, the last backward averages gradients over them, so the estimate becomes their mean count. `keep_graph`
+    is for inputs with a history, which every backward passes through. A part's own graph goes with its loss.
     """
 
     def __init__(
@@ -60,9 +62,11 @@ class Accumulation:
         held: Callable[[], list[Tensor]],
         wide: WideGradients | None,
         ranks: Ranks | None,
+        *,
+        keep_graph: bool,
     ) -> None:
         self._rows, self._scale, self._device = rows, scale, device
-        self._held, self._wide, self._ranks = held, wide, ranks
+        self._held, self._wide, self._ranks, self._keep_graph = held, wide, ranks, keep_graph
         self._estimate: Weight = 0.0
         self._sums: bool | None = None
         self._added = self._rows_seen = 0
@@ -79,7 +83,8 @@ class Accumulation:
             return weight
         return torch.full((), weight, dtype=kernels.wide_dtype(self._device), device=self._device)
 
-    def add(self, loss: Loss) -> None:
+    def add(self, forward: Callable[[], Loss]) -> None:
+        first_node, loss = next_node_number(), forward()
         rows, last = self._rows[self._added], self._added == len(self._rows) - 1
         self._added += 1
         if self._sums not in (None, loss.is_sum):
@@ -104,6 +109,7 @@ class Accumulation:
         share = contribution(loss, count, estimate, self._device)
         self._loss = share if self._loss is None else self._loss + share
         if self._ranks is not None or isinstance(count, Tensor) or count:  # Ranks must meet in every backward.
+            mute_if_empty(loss, count, first_node)
             self._backward(loss, count, estimate, reducing=last and self._ranks is not None)
         if last and self._wide is not None:
             self._wide.release()
@@ -133,8 +139,8 @@ class Accumulation:
         if self._scale is not None:
             seed = self._scale if is_one(seed) else self._scale * seed
         if isinstance(seed, Tensor):
-            value.backward(reference.moved(seed, value.device, value.dtype))
+            value.backward(reference.moved(seed, value.device, value.dtype), self._keep_graph)
         else:
-            value.backward(None if seed == 1 else torch.full_like(value, seed))
+            value.backward(None if seed == 1 else torch.full_like(value, seed), self._keep_graph)
         if wide is not None:
             wide.absorb(weight)

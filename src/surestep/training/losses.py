@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from surestep._torch_private import averaged_targets, is_dtensor
+from surestep._torch_private import averaged_targets, is_dtensor, scalar_tail
 from surestep.kernels import reference, wide_dtype
 from surestep.runtime.readout import reads_are_free
 from surestep.training import labels
@@ -43,6 +43,25 @@ def contribution(loss: Loss, count: Weight, total: Weight, device: torch.device)
     if count == 0:
         return torch.zeros_like(value)
     return value if is_one(factor) else value * factor
+
+
+def mute_if_empty(loss: Loss, count: Weight, first_node: int) -> None:
+    """Let a part that counts nothing run backward, although its loss may have divided by that count.
+
+    Autograd nodes from before `first_node` may serve other parts too, and are left alone.
+    """
+    if not isinstance(count, Tensor) and count:
+        return
+
+    def muted(grad: Tensor | None) -> Tensor | None:
+        if grad is None or grad.dim() or is_dtensor(grad):
+            return grad
+        if isinstance(count, Tensor):
+            return grad.masked_fill(reference.moved(count == 0, grad.device, torch.bool), 0)
+        return torch.zeros_like(grad)
+
+    for node in scalar_tail(loss.value, first_node):
+        node.register_hook(lambda grads, _: tuple(map(muted, grads)))
 
 
 def counted_rows(loss: Loss, rows: int, device: torch.device) -> Weight:

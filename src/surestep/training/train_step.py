@@ -9,9 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from surestep._torch_private import has_history
 from surestep.training.accumulation import Accumulation, WideGradients, needs_wide_sums
 from surestep.training.arguments import whole_number
-from surestep.training.batches import Batch, Parts, as_batch, split, with_rows
+from surestep.training.batches import Batch, Parts, as_batch, split, tensors_in, with_rows
 from surestep.training.guarded_step import GuardedStep, autocast
 from surestep.training.log import LogTarget
 from surestep.training.losses import Loss, read_loss
@@ -150,14 +151,15 @@ class TrainStep(GuardedStep):
             parts = [part for part in parts if part[1][1]]
         wide = WideGradients(params) if len(parts) > 1 and not replicas.fsdp and needs_wide_sums(params) else None
         held = functools.partial(replicas.held_gradients, params)
-        total = Accumulation([rows for _, (_, rows) in parts], scale, device, held, wide, ranks)
+        keep_graph = (len(parts) > 1 or self._by_closure) and any(map(has_history, tensors_in(work)))
+        total = Accumulation([rows for _, (_, rows) in parts], scale, device, held, wide, ranks, keep_graph=keep_graph)
         if ranks is not None:
             replicas.begin(params, len(parts))
         for position, (index, (batch, _)) in enumerate(parts, start=1):
             if tracer is not None:
                 tracer.begin_micro_batch(index)
             with contextlib.nullcontext() if ranks is None else replicas.micro_batch(last=position == len(parts)):
-                total.add(self._loss(batch, device, precision))
+                total.add(functools.partial(self._loss, batch, device, precision))
         if ranks is not None:
             replicas.finish(params)
         return Produced(total.loss, total.count)

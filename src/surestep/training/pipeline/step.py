@@ -8,7 +8,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from surestep._torch_private import all_modules, ddp_broadcast_buffers, fsdp_reset, fsdp_widen_gradients, is_dtensor
+from surestep._torch_private import (
+    all_modules,
+    ddp_broadcast_buffers,
+    fsdp_reset,
+    fsdp_widen_gradients,
+    is_dtensor,
+    next_node_number,
+)
 from surestep.kernels import reference, wide_dtype
 from surestep.runtime.random_state import RandomState
 from surestep.training.accumulation import WideGradients, needs_wide_sums
@@ -17,7 +24,7 @@ from surestep.training.batches import Batch, Parts, map_tensors, split, tensors_
 from surestep.training.buffers import BufferSnapshot
 from surestep.training.guarded_step import GuardedStep, autocast
 from surestep.training.log import LogTarget
-from surestep.training.losses import Loss, Weight, contribution, counted_rows, ratio, read_loss
+from surestep.training.losses import Loss, Weight, contribution, counted_rows, mute_if_empty, ratio, read_loss
 from surestep.training.measurement import Produced, Team
 from surestep.training.pipeline import wire
 from surestep.training.pipeline.planner import Planner
@@ -223,6 +230,7 @@ class PipelineStep(GuardedStep):
                 tracer.begin_micro_batch(part)
             received = wire.unpack(arrived, plan.boundaries[index - 1][part]) if index else ()
             anchor = wire.anchor_in(arrived) if index and split_backward else None
+            first_node = next_node_number()
             with autocast(device, precision):
                 result = self._forward(index, received, work[part if part < len(work) else 0][0], device)
             if index < self._last:
@@ -233,6 +241,7 @@ class PipelineStep(GuardedStep):
             loss, rows = read_loss(result, device), plan.rows[part]
             estimate = plan.mean_rows if loss.count is None else mean_targets or plan.mean_rows
             count = counted_rows(loss, rows, device) if loss.count is None or not rows else loss.count
+            mute_if_empty(loss, count, first_node)
             terms.append((loss._replace(value=loss.value.detach()), count, estimate))
             seed = ratio(ratio(count, count) if loss.is_sum else count, estimate) * (1.0 if scale is None else scale)
             seed = reference.moved(seed, device, loss.value.dtype) if isinstance(seed, Tensor) else seed
