@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,11 +13,10 @@ from surestep._torch_private import all_modules, own_parameters, versions
 from surestep.runtime.random_state import RandomState
 from surestep.training.batches import map_tensors, tensors_in
 from surestep.training.buffers import BufferSnapshot
+from surestep.training.components import Components
 from surestep.training.explanation import Explanation
+from surestep.training.measurement import Measurement, Produced
 from surestep.training.tracer import Origin, Tracer, most_suspect
-
-if TYPE_CHECKING:
-    from surestep.training.guarded_step import GuardedStep
 
 _INPUT = "<input>"
 
@@ -41,15 +40,25 @@ class Overflow(NamedTuple):
     modes: list[bool]
 
 
-def remember(step: "GuardedStep", replay: Replay) -> Overflow:
-    ledger, modes = step._ledger, [module.training for module in all_modules(step._modules)]
-    return Overflow(ledger.steps + 1, replay, ledger.steps - ledger.skips, versions(step._parameters()), modes)
+class Replayer(NamedTuple):
+    """A step's components, and its own ways to run a batch, measure the result and recover from an exception."""
+
+    own: Components
+    precision: torch.dtype | None
+    produce: Callable[..., Produced]
+    measure: Callable[[Produced, Sequence[Tensor], Tensor | None, BufferSnapshot], Measurement]
+    recover: Callable[[], None]
+
+
+def remember(own: Components, replay: Replay) -> Overflow:
+    modes = [module.training for module in all_modules(own.modules)]
+    return Overflow(own.ledger.steps + 1, replay, own.ledger.updates, versions(own.parameters()), modes)
 
 
 @contextlib.contextmanager
-def _sandbox(step: "GuardedStep", overflow: Overflow) -> Iterator[BufferSnapshot]:
-    device, modules = step._device(), all_modules(step._modules)
-    leaves = [*step._parameters(), *own_parameters(modules)]
+def _sandbox(step: Replayer, overflow: Overflow) -> Iterator[BufferSnapshot]:
+    device, modules = step.own.device(), all_modules(step.own.modules)
+    leaves = [*step.own.parameters(), *own_parameters(modules)]
     grads, modes = [leaf.grad for leaf in leaves], [module.training for module in modules]
     random, buffers = RandomState.capture(device, exact=True), BufferSnapshot(modules, with_weights=True)
     try:
@@ -61,7 +70,7 @@ def _sandbox(step: "GuardedStep", overflow: Overflow) -> Iterator[BufferSnapshot
         with torch.compiler.set_stance("force_eager"), torch.enable_grad():
             yield buffers
     except BaseException:
-        step._recover()
+        step.recover()
         raise
     finally:
         buffers.restore(all_attributes=True)
@@ -72,27 +81,27 @@ def _sandbox(step: "GuardedStep", overflow: Overflow) -> Iterator[BufferSnapshot
             leaf.grad = grad
 
 
-def _trace(step: "GuardedStep", overflow: Overflow) -> tuple[bool, Origin | None]:
+def _trace(step: Replayer, overflow: Overflow) -> tuple[bool, Origin | None]:
     work, scale = map_tensors(_copied, overflow.replay.work), overflow.replay.scale
-    named = step._names.tensors()
+    named = step.own.names.tensors()
     masks = [name for name, tensor in named.items() if not tensor.requires_grad]
     tracer = Tracer([*named.items(), *((_INPUT, tensor) for tensor in tensors_in(work))], masks)
-    names = step._names.modules()
+    names = step.own.names.modules()
     with _sandbox(step, overflow) as buffers:
-        params = step._parameters()
+        params = step.own.parameters()
         with tracer.watching(names):
-            produced = step._produce(work, params, scale, step._precision, tracer)
+            produced = step.produce(work, params, scale, step.precision, tracer)
         origin = tracer.origin_of(produced.loss) if not produced.loss.isfinite() else None
-        measured = step._measure(produced, params, scale, buffers)
+        measured = step.measure(produced, params, scale, buffers)
         if origin is None and (spoiled := measured.evidence.spoiled_buffers(names)):
             (buffer, *_) = spoiled  # Batch norm writes its statistics where no trace can see.
             fallback = Origin(0, 0, buffer.rpartition(".")[0], f"the update of '{buffer}'", "forward", None, None)
-            origin = (tracer.origin_of(step._names.tensors()[buffer]) if buffer in named else None) or fallback
+            origin = (tracer.origin_of(step.own.names.tensors()[buffer]) if buffer in named else None) or fallback
         bad = (param.grad for param in measured.evidence.bad_parameters() if param.grad is not None)
         later = most_suspect(map(tracer.origin_of, bad))
         if origin is None or (later is not None and later.order < origin.order and later.phase == "backward"):
             origin = later  # An earlier micro-batch's backward comes before this one's forward.
-        if origin is None or (origin.source == "" and step._ranks is not None):
+        if origin is None or (origin.source == "" and step.own.ranks is not None):
             origin = tracer.first_fault or origin
         if origin is not None and _is_the_scale_itself(origin, scale) and produced.loss.isfinite():
             origin = origin._replace(operation="the cast of the loss scale to float16", phase="backward")
@@ -116,7 +125,7 @@ class _Holder(nn.Module):
         return action()
 
 
-def _is_finite(step: "GuardedStep", overflow: Overflow, scale: Tensor | None, dtype: torch.dtype | None) -> bool:
+def _is_finite(step: Replayer, overflow: Overflow, scale: Tensor | None, dtype: torch.dtype | None) -> bool:
     """Replay under a loss scale and, given a `dtype`, without autocast and with no narrower tensor."""
 
     def widened(tensor: Tensor) -> Tensor:
@@ -124,27 +133,27 @@ def _is_finite(step: "GuardedStep", overflow: Overflow, scale: Tensor | None, dt
             return tensor
         return tensor.detach().to(torch.promote_types(tensor.dtype, dtype)).requires_grad_(tensor.requires_grad)
 
-    holder, copies, work = _Holder(step._modules), {}, map_tensors(_copied, overflow.replay.work)
+    holder, copies, work = _Holder(step.own.modules), {}, map_tensors(_copied, overflow.replay.work)
     state = dict((*holder.named_parameters(), *holder.named_buffers()))
-    if dtype is not None and step._ranks is None:  # Wrappers for many ranks own their tensors.
+    if dtype is not None and step.own.ranks is None:  # Wrappers for many ranks own their tensors.
         copies, work = {id(tensor): widened(tensor) for tensor in state.values()}, map_tensors(widened, work)
-    params = [copies.get(id(param), param) for param in step._parameters()]
+    params = [copies.get(id(param), param) for param in step.own.parameters()]
 
     def run() -> bool:
-        buffers = BufferSnapshot(all_modules(step._modules))
-        produced = step._produce(work, params, scale, step._precision if dtype is None else None)
-        return not step._measure(produced, params, scale, buffers).overflowed()
+        buffers = BufferSnapshot(all_modules(step.own.modules))
+        produced = step.produce(work, params, scale, step.precision if dtype is None else None)
+        return not step.measure(produced, params, scale, buffers).overflowed()
 
-    plain = dtype is not None and torch.amp.is_autocast_available(kind := step._device().type)
+    plain = dtype is not None and torch.amp.is_autocast_available(kind := step.own.device().type)
     with _sandbox(step, overflow), torch.autocast(kind, enabled=False) if plain else contextlib.nullcontext():
         swaps = {name: copies[id(tensor)] for name, tensor in state.items() if copies}
         return bool(torch.func.functional_call(holder, swaps, (run,)))
 
 
-def _precision_cure(step: "GuardedStep", overflow: Overflow) -> tuple[bool | None, str | None]:
-    narrowest = min(param.dtype.to_real().itemsize for param in step._parameters()) if step._parameters() else 4
-    ladder = [torch.float32] if step._precision is not None or (narrowest < 4 and step._ranks is None) else []
-    if step._ranks is None and narrowest < 8:
+def _precision_cure(step: Replayer, overflow: Overflow) -> tuple[bool | None, str | None]:
+    narrowest = min(param.dtype.to_real().itemsize for param in step.own.parameters()) if step.own.parameters() else 4
+    ladder = [torch.float32] if step.precision is not None or (narrowest < 4 and step.own.ranks is None) else []
+    if step.own.ranks is None and narrowest < 8:
         ladder.append(torch.float64)
     cures = False if narrowest == 8 else None
     for dtype in ladder:
@@ -153,7 +162,7 @@ def _precision_cure(step: "GuardedStep", overflow: Overflow) -> tuple[bool | Non
                 return True, str(dtype).removeprefix("torch.")
             cures = False
         except (RuntimeError, TypeError):  # The model, or the device, is tied to a dtype.
-            if step._ranks is not None:
+            if step.own.ranks is not None:
                 raise
     return cures, None
 
@@ -168,21 +177,22 @@ def _earliest(findings: Sequence[tuple[Origin | None, int]]) -> int | None:
     return min(keys)[-1] if keys else None
 
 
-def explain(step: "GuardedStep", overflow: Overflow | None, updates: int) -> Explanation:
+def explain(step: Replayer, overflow: Overflow | None) -> Explanation:
     if overflow is None:
         return Explanation()
     work, _, scale, batch_versions = overflow.replay
     result = Explanation(
         step=overflow.step,
-        weights_moved=updates != overflow.updates or versions(step._parameters()) != overflow.weight_versions,
+        weights_moved=step.own.ledger.updates != overflow.updates
+        or versions(step.own.parameters()) != overflow.weight_versions,
         batch_changed=versions(list(tensors_in(work))) != batch_versions,
     )
     reproduced, origin = _trace(step, overflow)
     if not reproduced:
         return result
     rank = None
-    if step._ranks is not None:
-        findings = step._ranks.gather((origin, step._stage_index))
+    if (team := step.own.team) is not None:
+        findings = team.ranks.gather((origin, team.stage))
         rank = _earliest(findings)
         origin = None if rank is None else findings[rank][0]
     result = dataclasses.replace(result, reproduced=True, rank=rank)

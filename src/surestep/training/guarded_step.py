@@ -21,7 +21,8 @@ from surestep.training.arguments import number, whole_number
 from surestep.training.batches import tensors_in
 from surestep.training.buffers import BufferSnapshot
 from surestep.training.closure import step_by_closure
-from surestep.training.explain import Overflow, Replay, explain, remember
+from surestep.training.components import Components
+from surestep.training.explain import Overflow, Replay, Replayer, explain, remember
 from surestep.training.explanation import Explanation
 from surestep.training.ledger import Ledger, Outcome
 from surestep.training.local_norms import LocalNorms
@@ -32,7 +33,6 @@ from surestep.training.report import StepReport
 from surestep.training.scales import DynamicScale, LossScale, as_scale
 from surestep.training.spikes import SpikeFilter
 from surestep.training.tracer import Tracer
-from surestep.training.wrappers import trained_parameters
 
 _PRECISIONS = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -63,24 +63,23 @@ class GuardedStep:
     ) -> None:
         if not isinstance(precision, str) or precision not in _PRECISIONS:
             raise ValueError(f'precision must be "fp32", "bf16" or "fp16", not {precision!r}.')
-        self._modules, self._precision = modules, _PRECISIONS[precision]
-        self._team, self._ranks = team, None if team is None else team.ranks
-        self._stage_index = 0 if team is None else team.stage
-        self._optimizer = updater.checked_optimizer(optimizer, scheduler)
-        self._by_closure = updater.needs_closure(self._optimizer)
+        self._precision = _PRECISIONS[precision]
+        inner = updater.checked_optimizer(optimizer, scheduler)
+        by_closure = updater.needs_closure(inner)
         # Accelerate's own scaler is bypassed along with its wrapper, so ours takes over.
         if loss_scale is None and (precision == "fp16" or getattr(optimizer, "scaler", None) is not None):
             loss_scale = DynamicScale()
-        self._scale = None if loss_scale is None else as_scale(loss_scale)
+        scale = None if loss_scale is None else as_scale(loss_scale)
         self._max_norm = math.inf
         if max_grad_norm is not None:
             self._max_norm = number("max_grad_norm", max_grad_norm, finite=False, hint="None turns clipping off.")
-        self._spikes = None if spike_threshold is None else SpikeFilter(spike_threshold)
-        self._local_norms = LocalNorms.create(local_norm, modules, self._optimizer)
+        spikes = None if spike_threshold is None else SpikeFilter(spike_threshold)
+        self._local_norms = LocalNorms.create(local_norm, modules, inner)
         max_skips = None if max_skips is None else whole_number("max_skips", max_skips, least=0)
-        self._names = Names(modules, self._optimizer)
-        step_log = None if log is None or (self._ranks is not None and self._ranks.rank) else StepLog(log)
-        self._ledger = Ledger(scheduler, step_log, max_skips, math.inf if self._by_closure else self._max_norm)
+        names = Names(modules, inner)
+        step_log = None if log is None or (team is not None and team.ranks.rank) else StepLog(log)
+        ledger = Ledger(scheduler, step_log, max_skips, math.inf if by_closure else self._max_norm)
+        self._own = Components(modules, inner, by_closure, names, ledger, scale, spikes, team)
         self._pending: tuple[Callable[[], dict[str, float]], Callable[[str], Callable[[], list[str]]]] | None = None
         self._overflow: Overflow | None = None
 
@@ -101,7 +100,7 @@ class GuardedStep:
     @property
     def steps(self) -> int:
         """How many steps were taken, skipped ones included. A checkpoint restores it."""
-        return self._ledger.steps + (self._pending is not None)
+        return self._own.ledger.steps + (self._pending is not None)
 
     def check(self) -> None:
         """Settle the latest step: advance the scheduler, write its log row, and raise a `DivergenceError` if due."""
@@ -112,17 +111,21 @@ class GuardedStep:
     def explain(self) -> Explanation:
         """Replay the latest overflowed batch, changing nothing, and say where its first non-finite value appeared."""
         self._settle()
-        return explain(self, self._overflow, self._ledger.steps - self._ledger.skips)
+        return explain(
+            Replayer(self._own, self._precision, self._produce, self._measure, self._recover), self._overflow
+        )
 
     def state_dict(self) -> dict[str, Any]:
         """Return all that resuming needs. Like a module's, it shares tensors with the live model."""
         self._settle()
-        return state.collect(self)
+        return state.collect(self._own)
 
     @torch.inference_mode(False)
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Resume from `state_dict()`'s result. If it does not fit, raise a ValueError and change nothing."""
-        state.restore(self, state_dict)
+        self._settle()
+        state.restore(self._own, state_dict)
+        self._overflow = None
 
     def save(self, path: str | os.PathLike[str], extras: Any = None) -> None:
         """Call `check()`, then write a checkpoint atomically. Non-finite state raises a `DivergenceError`.
@@ -132,51 +135,43 @@ class GuardedStep:
             extras: Your own tensors and plain Python values, such as the data position. `load` returns them.
         """
         self.check()
-        state.refuse_non_finite(self)
-        checkpoint.save(path, {**state.collect(self), "extras": extras}, self._names, self._ranks)
+        state.refuse_non_finite(self._own)
+        checkpoint.save(path, {**state.collect(self._own), "extras": extras}, self._own.names, self._own.ranks)
 
     @torch.inference_mode(False)
     def load(self, path: str | os.PathLike[str]) -> Any:
         """Resume from a checkpoint and return its extras. A damaged or unfit one raises before any change."""
-        loaded = checkpoint.load(path, self._names, self._ranks)
-        state.restore(self, loaded)
+        loaded = checkpoint.load(path, self._own.names, self._own.ranks)
+        self.load_state_dict(loaded)
         return loaded.get("extras")
-
-    def _parameters(self) -> list[Tensor]:
-        return trained_parameters(self._optimizer)
-
-    def _device(self) -> torch.device:
-        for group in self._optimizer.param_groups:
-            if group["params"]:
-                return group["params"][0].device
-        # A pipeline stage may have nothing to train.
-        held = next(iter(self._names.tensors().values()), None)
-        return held.device if held is not None else self._ranks.device if self._ranks else torch.get_default_device()
 
     def _measure(
         self, produced: Produced, params: Sequence[Tensor], scale: Tensor | None, buffers: BufferSnapshot
     ) -> Measurement:
-        may_grow = (self._scale is not None and self._scale._lowest < 1) or (
+        own = self._own
+        may_grow = (own.scale is not None and own.scale._lowest < 1) or (
             produced.relative and self._max_norm == math.inf
         )
-        lr = self._lr(produced.loss) if self._team is not None and self._team.stages > 1 else None
-        return Measurement(produced, params, scale, may_grow, buffers, self._team, self._local_norms is not None, lr)
+        lr = self._lr(produced.loss) if own.team is not None and own.team.stages > 1 else None
+        return Measurement(produced, params, scale, may_grow, buffers, own.team, self._local_norms is not None, lr)
 
     def _lr(self, like: Tensor) -> Tensor:
-        lr = self._optimizer.param_groups[0].get("lr")
+        lr = self._own.optimizer.param_groups[0].get("lr")
         if isinstance(lr, Tensor) and lr.device == like.device:
             return lr.detach().reshape(()).to(like.dtype, copy=True)
         return torch.full_like(like, math.nan if lr is None else float(lr))
 
     @eager
     def _run(self, work: Any) -> StepReport:
+        own = self._own
         self._raise_if_due()
-        params, modules, device = self._parameters(), all_modules(self._modules), self._device()
-        if self._scale is not None and self._scale.value.device != device:
-            self._scale._move(device)
-        scale = None if self._scale is None else self._scale.value
+        params, modules, device = own.parameters(), all_modules(own.modules), own.device()
+        if own.scale is not None and own.scale.value.device != device:
+            own.scale._move(device)
+        scale = None if own.scale is None else own.scale.value
         replay = Replay(work, RandomState.capture(device), scale, versions(list(tensors_in(work))))
-        buffers, leaves = BufferSnapshot(modules, with_weights=not self._by_closure), own_parameters(modules) + params
+        buffers = BufferSnapshot(modules, with_weights=not own.by_closure)
+        leaves = own_parameters(modules) + params
 
         def evaluate() -> Measurement:
             _clear_gradients(leaves)
@@ -186,10 +181,10 @@ class GuardedStep:
             return self._measure(produced, params, replay.scale, buffers)
 
         try:
-            if self._by_closure:
+            if own.by_closure:
                 verdict = None
                 measured, outcome = step_by_closure(
-                    self._optimizer, evaluate, self._judge, modules, buffers, replay.random
+                    own.optimizer, evaluate, self._judge, modules, buffers, replay.random
                 )
             else:
                 measured = evaluate()
@@ -200,7 +195,7 @@ class GuardedStep:
             buffers.restore()
             _clear_gradients(leaves)
             raise
-        if self._ledger.is_due():
+        if own.ledger.is_due():
             buffers.restore()
         else:
             self._conclude(replay, measured, outcome, buffers, verdict)
@@ -209,21 +204,22 @@ class GuardedStep:
         return outcome.report
 
     def _judge(self, measured: Measurement, verdict: Tensor) -> Outcome:
+        own = self._own
         loss = measured.loss
         norm, _, _, skip = reference.moved(verdict, loss.device, loss.dtype).unbind()
         overflow = skipped = skip.bool()
         if isinstance(empty := measured.count == 0, Tensor) or empty:
             overflow, skipped = overflow & (measured.count != 0), overflow | empty
         spike: Tensor | bool = False
-        if self._spikes is not None:
-            spike = self._spikes.is_spike(norm) & ~skipped
+        if own.spikes is not None:
+            spike = own.spikes.is_spike(norm) & ~skipped
             skipped = skipped | spike
         lr = self._lr(loss) if measured.lr is None else measured.lr
-        scale = torch.ones_like(loss) if self._scale is None else self._scale.value
+        scale = torch.ones_like(loss) if own.scale is None else own.scale.value
         local = (None, None) if self._local_norms is None else self._local_norms(measured)
         bad_buffers = False if measured.bad_buffers is None else measured.bad_buffers
         report = StepReport(loss, overflow, skipped, scale, lr, norm, *local)
-        return Outcome(report, spike, bad_buffers, self._scale is not None and self._scale._can_fall())
+        return Outcome(report, spike, bad_buffers, own.scale is not None and own.scale._can_fall())
 
     def _conclude(
         self,
@@ -234,7 +230,7 @@ class GuardedStep:
         verdict: Tensor | None,
     ) -> None:
         """Update or skip, and book the step. Without a verdict, a closure optimizer has stepped already."""
-        report, optimizer = outcome.report, self._optimizer
+        report, optimizer = outcome.report, self._own.optimizer
         free = reads_are_free(report.loss.device)
         if not free and verdict is not None and updater.skips_on_device(optimizer) and not buffers.reshaped():
             drop_new_state = updater.watch_new_state(optimizer)
@@ -243,7 +239,7 @@ class GuardedStep:
             self._adapt(outcome)
             self._pending = outcome.start_reading(), self._on_skip(replay, measured.evidence, drop_new_state)
             return
-        values = outcome.start_reading()() if not free or self._ledger.needs_values or report.skipped else {}
+        values = outcome.start_reading()() if not free or self._own.ledger.needs_values or report.skipped else {}
         if skipped := values.get("skipped"):
             buffers.restore()
         elif verdict is not None:
@@ -253,19 +249,20 @@ class GuardedStep:
                 buffers.restore()
                 raise
         self._adapt(outcome)
-        self._ledger.enter(values, self._on_skip(replay, measured.evidence) if skipped else None)
+        self._own.ledger.enter(values, self._on_skip(replay, measured.evidence) if skipped else None)
 
     def _adapt(self, outcome: Outcome) -> None:
+        own = self._own
         report = outcome.report
-        if self._scale is not None:
-            self._scale._update(report.overflow, report.skipped)
-        if self._spikes is not None and isinstance(outcome.spike, Tensor):
-            self._spikes.update(report.grad_norm, outcome.spike, report.skipped)
+        if own.scale is not None:
+            own.scale._update(report.overflow, report.skipped)
+        if own.spikes is not None and isinstance(outcome.spike, Tensor):
+            own.spikes.update(report.grad_norm, outcome.spike, report.skipped)
 
     def _on_skip(
         self, replay: Replay, evidence: Evidence, undo: Callable[[], None] | None = None
     ) -> Callable[[str], Callable[[], list[str]]]:
-        as_left = remember(self, replay)
+        as_left = remember(self._own, replay)
 
         def note(cause: str) -> Callable[[], list[str]]:
             if undo is not None:
@@ -279,30 +276,31 @@ class GuardedStep:
     def _culprits(self, evidence: Evidence, cause: str) -> list[str]:
         if cause in ("empty", "update"):
             return []
-        buffers = evidence.spoiled_buffers(self._names.modules())
+        buffers = evidence.spoiled_buffers(self._own.names.modules())
         params = evidence.bad_parameters()
-        if cause == "spike" or (cause == "gradient" and not params and self._ranks is None):
+        if cause == "spike" or (cause == "gradient" and not params and self._own.ranks is None):
             params = evidence.largest_parameters()
-        return self._names.of(params) + buffers
+        return self._own.names.of(params) + buffers
 
     def _settle(self) -> None:
         if self._pending is not None:
             read, on_skip = self._pending
             values, self._pending = read(), None
-            self._ledger.enter(values, on_skip)
+            self._own.ledger.enter(values, on_skip)
 
     def _raise_if_due(self) -> None:
-        streak = self._ledger.streak
-        if streak is None or not self._ledger.is_due():
+        own = self._own
+        streak = own.ledger.streak
+        if streak is None or not own.ledger.is_due():
             return
-        self._ledger.name_culprits()
-        self._ledger.streak = None  # Whoever catches the error may go on, or save.
-        names = names_on_any_rank(self._ranks, streak.names)
+        own.ledger.name_culprits()
+        own.ledger.streak = None  # Whoever catches the error may go on, or save.
+        names = names_on_any_rank(own.ranks, streak.names)
         try:
             explanation = self.explain() if streak.overflowed else None
         except Exception as failure:  # The stop matters more than its explanation.
-            raise streak.error(self._ledger.max_skips, names, None) from failure
-        raise streak.error(self._ledger.max_skips, names, explanation)
+            raise streak.error(own.ledger.max_skips, names, None) from failure
+        raise streak.error(own.ledger.max_skips, names, explanation)
 
 
 def _clear_gradients(params: Sequence[Tensor]) -> None:

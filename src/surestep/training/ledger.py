@@ -64,6 +64,10 @@ class Ledger:
         self.streak: Streak | None = None
         self._culprits: Callable[[], list[str]] | None = None
 
+    @property
+    def updates(self) -> int:
+        return self.steps - self.skips
+
     def enter(self, values: dict[str, float], on_skip: Callable[[str], Callable[[], list[str]]] | None) -> None:
         """Book the next step. Its values may be left out if it was applied and nothing `needs_values`.
 

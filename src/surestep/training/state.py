@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,12 +14,10 @@ from surestep.runtime.random_state import RandomState
 from surestep.runtime.ranks import names_on_any_rank, run_together
 from surestep.training.batches import map_tensors, tensors_in
 from surestep.training.buffers import BufferSnapshot, holds_more_than_a_mask
+from surestep.training.components import Components
 from surestep.training.divergence import DivergenceError, listing
 from surestep.training.fitting import State, fitted_model, fitted_optimizer, mismatch, regrouped_scheduler
 from surestep.training.wrappers import without_accelerate
-
-if TYPE_CHECKING:
-    from surestep.training.guarded_step import GuardedStep
 
 FORMAT_VERSION = 1
 
@@ -40,24 +38,24 @@ def _type_name(value: Any, attribute: str) -> str | None:
     return None if value is None else type(without_accelerate(value, attribute)).__name__
 
 
-def collect(step: "GuardedStep") -> State:
+def collect(own: Components) -> State:
     return {
         "version": FORMAT_VERSION,
-        "model": step._names.model_state(),
-        "optimizer": step._optimizer.state_dict(),
-        "optimizer_type": _type_name(step._optimizer, "optimizer"),
-        "parameter_names": step._names.of(step._parameters()),
-        **_small_parts(step),
+        "model": own.names.model_state(),
+        "optimizer": own.optimizer.state_dict(),
+        "optimizer_type": _type_name(own.optimizer, "optimizer"),
+        "parameter_names": own.names.of(own.parameters()),
+        **_small_parts(own),
     }
 
 
-def _small_parts(step: "GuardedStep") -> State:
-    device, scheduler = step._device(), step._ledger.scheduler
+def _small_parts(own: Components) -> State:
+    device, scheduler = own.device(), own.ledger.scheduler
     return {
         "scheduler": scheduler and {"type": _type_name(scheduler, "scheduler"), "state": scheduler.state_dict()},
-        "scale": step._scale and step._scale.state_dict(),
-        "spikes": {} if step._spikes is None else step._spikes.state,
-        "counters": step._ledger.state_dict(),
+        "scale": own.scale and own.scale.state_dict(),
+        "spikes": {} if own.spikes is None else own.spikes.state,
+        "counters": own.ledger.state_dict(),
         "random": RandomState.capture(device, exact=True).state_dict(device),
     }
 
@@ -70,8 +68,8 @@ def _non_finite(named: Sequence[tuple[str, Tensor]]) -> list[str]:
     return [name for (name, _), is_finite in zip(floats, finite.tolist(), strict=True) if not is_finite]
 
 
-def refuse_non_finite(step: "GuardedStep") -> None:
-    names, trained = step._names, {id(param) for param in step._parameters()}
+def refuse_non_finite(own: Components) -> None:
+    names, trained = own.names, {id(param) for param in own.parameters()}
     tensors = {name: value for name, value in names.model_state(keep_vars=True).items() if isinstance(value, Tensor)}
 
     def is_fault(name: str) -> bool:
@@ -81,16 +79,16 @@ def refuse_non_finite(step: "GuardedStep") -> None:
         return bool(holds_more_than_a_mask(tensor)) and not names.began_infinite(tensor)
 
     bad = list(filter(is_fault, _non_finite(list(tensors.items()))))
-    params = [param for param in step._parameters() if param in step._optimizer.state]
+    params = [param for param in own.parameters() if param in own.optimizer.state]
     bad += _non_finite(
         [
             (f"the optimizer's {key} for {name}", tensor)
             for name, param in zip(names.of(params), params, strict=True)
-            for key, value in step._optimizer.state[param].items()
+            for key, value in own.optimizer.state[param].items()
             for tensor in tensors_in(value)
         ]
     )
-    if bad := names_on_any_rank(step._ranks, bad):
+    if bad := names_on_any_rank(own.ranks, bad):
         message = f"Nothing was saved, because these are non-finite: {listing(bad)}. Load the previous checkpoint."
         raise DivergenceError(message, cause="state", parameters=bad)
 
@@ -105,30 +103,30 @@ def check_version(state: Any) -> None:
         )
 
 
-def _fit(step: "GuardedStep", state: State, everywhere: set[str]) -> State:
+def _fit(own: Components, state: State, everywhere: set[str]) -> State:
     check_version(state)
     if missing := _KEYS - state.keys():
         raise ValueError(f"The checkpoint is incomplete: it lacks {listing(sorted(missing))}. Use another one.")
     kinds = {
-        "optimizer": (state["optimizer_type"], _type_name(step._optimizer, "optimizer")),
+        "optimizer": (state["optimizer_type"], _type_name(own.optimizer, "optimizer")),
         "scheduler": (
             state["scheduler"] and state["scheduler"]["type"],
-            _type_name(step._ledger.scheduler, "scheduler"),
+            _type_name(own.ledger.scheduler, "scheduler"),
         ),
-        "loss scale": (state["scale"] and state["scale"]["type"], _type_name(step._scale, "")),
+        "loss scale": (state["scale"] and state["scale"]["type"], _type_name(own.scale, "")),
     }
     for part, (saved, current) in kinds.items():
         if saved != current:
             raise mismatch(f"its {part} is {saved}, but the step's is {current}")
-    model = fitted_model(state["model"], step._names.model_state(keep_vars=True), everywhere)
-    whole = step._team is None or step._team.stages == 1
+    model = fitted_model(state["model"], own.names.model_state(keep_vars=True), everywhere)
+    whole = own.team is None or own.team.stages == 1
     optimizer, sources = fitted_optimizer(
         state["optimizer"],
         state["parameter_names"],
-        step._optimizer,
-        step._names,
+        own.optimizer,
+        own.names,
         whole=whole,
-        ordered=step._by_closure,
+        ordered=own.by_closure,
     )
     scheduler = state["scheduler"]
     if scheduler is not None and sources is not None:
@@ -147,56 +145,54 @@ def _load_optimizer(optimizer: torch.optim.Optimizer, fitted: State, params: Seq
                     loaded[key] = value.to(loaded[key].device)
 
 
-def _load_small_parts(step: "GuardedStep", state: State) -> None:
-    device = step._device()
-    if step._ledger.scheduler is not None:
-        step._ledger.scheduler.load_state_dict(copy.deepcopy(state["scheduler"]["state"]))
-    if step._scale is not None:
-        step._scale.load_state_dict(state["scale"])
-    if step._spikes is not None:
-        step._spikes.state = dict(state["spikes"])
-    step._ledger.load_state_dict(state["counters"])
+def _load_small_parts(own: Components, state: State) -> None:
+    device = own.device()
+    if own.ledger.scheduler is not None:
+        own.ledger.scheduler.load_state_dict(copy.deepcopy(state["scheduler"]["state"]))
+    if own.scale is not None:
+        own.scale.load_state_dict(state["scale"])
+    if own.spikes is not None:
+        own.spikes.state = dict(state["spikes"])
+    own.ledger.load_state_dict(state["counters"])
     if state["random"] is not None:  # A rank that the saved run did not have keeps its own streams.
         RandomState.from_state_dict(state["random"], device).restore(device)
 
 
-def restore(step: "GuardedStep", state: State) -> None:
-    step._settle()
-    ranks, optimizer = step._ranks, step._optimizer
-    everywhere = set(names_on_any_rank(ranks, list(step._names.model_state())))
+def restore(own: Components, state: State) -> None:
+    ranks, optimizer = own.ranks, own.optimizer
+    everywhere = set(names_on_any_rank(ranks, list(own.names.model_state())))
     old_optimizer = {"state": optimizer.state, "param_groups": optimizer.param_groups}
-    before = {**_small_parts(step), "model": None}
+    before = {**_small_parts(own), "model": None}
     before["scheduler"] = copy.deepcopy(before["scheduler"])
 
     def load_all_but_the_model() -> State:
         try:
-            fitted = _fit(step, state, everywhere)
-            _load_optimizer(optimizer, fitted["optimizer"], step._parameters())
-            _load_small_parts(step, fitted)
+            fitted = _fit(own, state, everywhere)
+            _load_optimizer(optimizer, fitted["optimizer"], own.parameters())
+            _load_small_parts(own, fitted)
         except (KeyError, IndexError, TypeError, AttributeError, RuntimeError) as error:
             raise ValueError(f"The checkpoint is malformed ({error!r}). Use another one.") from error
         return fitted["model"]
 
     def load_model() -> None:
-        before["model"] = map_tensors(_host_copy, step._names.model_state())
+        before["model"] = map_tensors(_host_copy, own.names.model_state())
         try:
-            step._names.load_model_state(model)
+            own.names.load_model_state(model)
         except RuntimeError as error:
             raise mismatch(" ".join(str(error).split()).rstrip(".")) from error
 
     try:
         model = run_together(ranks, load_all_but_the_model)
-        buffers = BufferSnapshot(all_modules(step._modules))
+        buffers = BufferSnapshot(all_modules(own.modules))
         run_together(ranks, load_model)  # A module's own loading code can still refuse.
     except BaseException:
         if before["model"] is not None:
             buffers.restore()
-            step._names.load_model_state(before["model"])
+            own.names.load_model_state(before["model"])
         if optimizer.state is not old_optimizer["state"]:
             optimizer.__setstate__(old_optimizer)
-        _load_small_parts(step, before)
+        _load_small_parts(own, before)
         raise
-    step._overflow = None
 
 
 def _host_copy(tensor: Tensor) -> Tensor:

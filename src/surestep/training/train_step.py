@@ -93,7 +93,7 @@ class TrainStep(GuardedStep):
             local_norm=local_norm,
             log=log,
         )
-        self._replicas.equalise_(self._parameters())
+        self._replicas.equalise_(self._own.parameters())
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> StepReport:
         """Take one step on a batch."""
@@ -111,7 +111,9 @@ class TrainStep(GuardedStep):
         if isinstance(batches, Tensor | Mapping):
             raise TypeError("accumulate takes a list of micro-batches. For one batch, call the step itself.")
         parts = with_rows([as_batch(item, self._signature) for item in batches])
-        counts = self._ranks.gather(len(parts)) if self._ranks is not None and self._replicas.fsdp else [len(parts)]
+        counts = (
+            self._own.ranks.gather(len(parts)) if self._own.ranks is not None and self._replicas.fsdp else [len(parts)]
+        )
         if not all(counts):
             raise ValueError("accumulate got no micro-batch. If you passed a generator, it was used up.")
         return self._run(self._padded(parts, max(counts)))
@@ -145,13 +147,13 @@ class TrainStep(GuardedStep):
         precision: torch.dtype | None,
         tracer: Tracer | None = None,
     ) -> Produced:
-        replicas, ranks, device = self._replicas, self._ranks, self._device()
+        replicas, ranks, device = self._replicas, self._own.ranks, self._own.device()
         parts = list(enumerate(work))
         if ranks is None:
             parts = [part for part in parts if part[1][1]]
         wide = WideGradients(params) if len(parts) > 1 and not replicas.fsdp and needs_wide_sums(params) else None
         held = functools.partial(replicas.held_gradients, params)
-        keep_graph = (len(parts) > 1 or self._by_closure) and any(map(has_history, tensors_in(work)))
+        keep_graph = (len(parts) > 1 or self._own.by_closure) and any(map(has_history, tensors_in(work)))
         total = Accumulation([rows for _, (_, rows) in parts], scale, device, held, wide, ranks, keep_graph=keep_graph)
         if ranks is not None:
             replicas.begin(params, len(parts))

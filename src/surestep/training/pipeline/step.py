@@ -107,7 +107,7 @@ class PipelineStep(GuardedStep):
             self._check_stages()
 
         everyone.together(set_up_locally)
-        tensors = self._names.tensors().values()
+        tensors = self._own.names.tensors().values()
         counts, widths = zip(*everyone.gather((len(modules), len(tensors))), strict=True)
         if len(set(counts)) > 1:
             raise ValueError(f"Every rank must hold equally many stages, but they hold {list(counts)}.")
@@ -118,9 +118,9 @@ class PipelineStep(GuardedStep):
             # The split backward looks for weights among the module's parameters, and silently misses resharded ones.
             for sharded in self._fsdp:
                 sharded.set_reshard_after_forward(False, recurse=False)
-        name_stages_apart(self._names, modules, list(self._stages), pipeline)
-        self._ties = Ties(modules, self._names, self._optimizer, tied, pipeline)
-        self._team = team._replace(width=max(widths), ties=self._ties.holders)
+        name_stages_apart(self._own.names, modules, list(self._stages), pipeline)
+        self._ties = Ties(modules, self._own.names, self._own.optimizer, tied, pipeline)
+        self._own.team = team._replace(width=max(widths), ties=self._ties.holders)
         for ranks in topology.copies:
             ranks.copy_from_first_(tensor for tensor in tensors if not is_dtensor(tensor))
         self._ties.equalise_()
@@ -128,20 +128,20 @@ class PipelineStep(GuardedStep):
         self._engines: dict[Any, Engine] = {}
 
     def _check_stages(self) -> None:
-        if self._by_closure:
+        if self._own.by_closure:
             raise ValueError(
-                f"{type(self._optimizer).__name__} needs all parameters on each rank. Use TrainStep with DDP."
+                f"{type(self._own.optimizer).__name__} needs all parameters on each rank. Use TrainStep with DDP."
             )
-        if len(self._modules) > 1 and self._schedule in ("gpipe", "1f1b"):
+        if len(self._own.modules) > 1 and self._schedule in ("gpipe", "1f1b"):
             raise ValueError(
                 f'schedule={self._schedule!r} runs one stage per rank. Use "interleaved" or "zero-bubble".'
             )
-        if self._schedule == "zero-bubble" and self._names.outside():
+        if self._schedule == "zero-bubble" and self._own.names.outside():
             raise ValueError(
                 'schedule="zero-bubble" trains only the stages\' own parameters. Move the others into a stage.'
             )
-        self._topology.check_sharding(self._parameters())
-        for module in all_modules(self._modules):
+        self._topology.check_sharding(self._own.parameters())
+        for module in all_modules(self._own.modules):
             if isinstance(module, DistributedDataParallel) and module.process_group.size() != self._topology.replicas:
                 raise ValueError(
                     'DDP spans other ranks than this stage\'s replicas. Pass a mesh, and wrap over its "dp".'
@@ -184,8 +184,8 @@ class PipelineStep(GuardedStep):
     def _probe(
         self, parts: Parts, precision: torch.dtype | None, index: int, part: int, specs: wire.Specs
     ) -> wire.Specs:
-        device = self._device()
-        buffers, random = BufferSnapshot(all_modules(self._modules)), RandomState.capture(device)
+        device = self._own.device()
+        buffers, random = BufferSnapshot(all_modules(self._own.modules)), RandomState.capture(device)
         try:
             with autocast(device, precision):
                 # Ones are valid as scales and under a log, and zeros as indices.
@@ -204,7 +204,9 @@ class PipelineStep(GuardedStep):
         # Every rank of a pipeline keeps the same engines, since they are built together.
         found = self._engines.pop((wires, micro_batches), None)
         if found is None:
-            found = Engine(self._stages, wires, micro_batches, self._schedule, self._topology.pipeline, self._device())
+            found = Engine(
+                self._stages, wires, micro_batches, self._schedule, self._topology.pipeline, self._own.device()
+            )
         self._engines[wires, micro_batches] = found
         if len(self._engines) > _ENGINES_KEPT:
             del self._engines[next(iter(self._engines))]
@@ -218,7 +220,7 @@ class PipelineStep(GuardedStep):
         precision: torch.dtype | None,
         tracer: Tracer | None = None,
     ) -> Produced:
-        device = self._device()
+        device = self._own.device()
         plan, mean_targets = self._planner.plan(work, precision, functools.partial(self._probe, work, precision))
         split_backward = self._schedule == "zero-bubble"
         wires = tuple(wire.wire_for(boundary, always_flat=split_backward) for boundary in plan.boundaries)
