@@ -22,7 +22,7 @@ def with_grad(grad, dtype=None):
 
 
 def exact_norm(tensors):
-    with decimal.localcontext(prec=60):
+    with decimal.localcontext(decimal.Context(prec=60)):
         return sum((decimal.Decimal(x) ** 2 for t in tensors for x in t.flatten().tolist()), decimal.Decimal(0)).sqrt()
 
 
