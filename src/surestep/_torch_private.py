@@ -57,6 +57,11 @@ def versions(tensors: Sequence[Tensor]) -> list[int]:
     return [0 if tensor.is_inference() else tensor._version for tensor in tensors]
 
 
+def is_known_zero(tensor: Tensor) -> bool:
+    """Whether this is one of autograd's zeros, which have no memory. Reading one in a dispatch mode crashes."""
+    return tensor._is_zerotensor()
+
+
 def stored_values(sparse: Tensor) -> Tensor:
     """Return the values that a sparse tensor stores, as a view, without summing repeated indices."""
     return sparse._values() if sparse.is_sparse else sparse.values()

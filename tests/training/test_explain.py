@@ -170,3 +170,35 @@ def test_the_replay_has_the_steps_mode_whatever_came_since(timing):
     with torch.inference_mode():
         found = step.explain()
     assert (found.module, found.weights_moved, step._model.training) == ("block.0", True, False)
+
+
+def slope_by_backward(model, x):
+    x = x.detach().requires_grad_()
+    return torch.autograd.grad(model(x).abs().sum(), x, create_graph=True)[0].square().mean()
+
+
+def slope_by_forward_mode(model, x):
+    return torch.func.jvp(lambda x: model(x) * 2, (x,), (torch.ones_like(x),))[1].square().mean()
+
+
+@pytest.mark.parametrize("loss_fn", [slope_by_backward, slope_by_forward_mode])
+def test_derivatives_that_are_known_to_be_zero(loss_fn):
+    found = explained(around(torch.tanh, loss_fn=loss_fn), column(math.nan))
+    assert (found.bad_input, found.module) == (True, "first")
+
+
+def test_a_fault_inside_control_flow():
+    def branch(x):
+        return torch.cond(x.sum() < 0, lambda x: (x.log(),), lambda x: (x.exp(),), (x,))[0]
+
+    found = explained(around(branch), column(-1))
+    assert (found.module, found.phase) == ("block.0", "forward")
+
+
+def test_a_loss_function_may_edit_its_dict():
+    def loss_fn(model, batch):
+        batch["x"] = batch["x"].log()
+        return model(batch["x"]).mean() * batch.pop("factor")
+
+    found = explained(around(loss_fn=loss_fn), {"x": column(-1), "factor": 2})
+    assert (found.operation, found.bad_input) == ("log", False)

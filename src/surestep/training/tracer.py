@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from surestep._torch_private import DispatchMode, is_dtensor, next_node_number, running_node
+from surestep._torch_private import DispatchMode, is_dtensor, is_known_zero, next_node_number, running_node
 from surestep.kernels import layout
 from surestep.training.batches import tensors_in
 
@@ -42,6 +42,8 @@ def _suspicion(tensor: Tensor, if_minus_inf: int) -> int | None:
     """Return None for a finite tensor."""
     if not (tensor.is_floating_point() or tensor.is_complex()) or tensor.is_meta or tensor.is_nested:
         return None
+    if is_known_zero(tensor):
+        return None
     values = layout.writable_values(tensor.detach())
     if values.dtype.itemsize == 1:
         values = values.float()
@@ -52,6 +54,8 @@ def _suspicion(tensor: Tensor, if_minus_inf: int) -> int | None:
 
 class Tracer(DispatchMode):
     """While active, marks the memory of each non-finite result with its origin. `sources` names given tensors."""
+
+    supports_higher_order_operators = True  # Each, such as `torch.cond`, counts as one operation.
 
     def __init__(self, sources: Iterable[tuple[str, Tensor]], masks: Iterable[str]) -> None:
         super().__init__()
