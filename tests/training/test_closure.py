@@ -58,3 +58,21 @@ def test_an_overflowing_trial_is_backed_away_from():
     weight, step = one_weight(lambda model, x: (model(x) - model(x).log()).mean(), make=LBFGS, loss_scale=1024)
     assert not step(column(5)).skipped
     assert math.isclose(weight.item(), 0.2, rel_tol=1e-3)
+
+
+@pytest.mark.parametrize("parts", [1, 2])
+def test_each_evaluation_gets_the_batch_as_it_was_passed(parts):
+    def loss_fn(model, batch):
+        batch["x"] = batch["x"] / 2
+        return mse(model, batch["x"], batch.pop("y"))
+
+    weight, step = one_weight(loss_fn, make=LBFGS, micro_batches=parts)
+    step({"x": column(1, 2), "y": column(1, 2)})
+    assert weight.item() == pytest.approx(2)
+
+
+def test_writing_to_the_batch_is_refused():
+    weight, step = one_weight(lambda model, x: model(x.mul_(2)).square().mean(), make=LBFGS)
+    with pytest.raises(ValueError, match="wrote to a tensor of the batch"):
+        step(column(1, 2))
+    assert (weight, step.steps) == (1, 0)

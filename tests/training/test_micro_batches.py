@@ -265,3 +265,11 @@ def test_sparse_and_dense_gradients_of_one_16_bit_weight():
         lambda step: step.accumulate(parts),
     )
     assert grad.flatten().tolist() == [0.5, 0.5]
+
+
+@pytest.mark.parametrize("scalar", [float, torch.tensor])
+@pytest.mark.parametrize("extras", [("", "long"), ({}, {"a": 1, "b": 2})])
+def test_arguments_without_rows_count_as_one(scalar, extras):
+    _, step = one_weight(lambda model, value, extra: model.weight.sum() * value)
+    assert step.accumulate(zip(map(scalar, (1.0, 3.0)), extras, strict=True)).loss == 2
+    assert not step(scalar(1.0), extras[0]).skipped

@@ -65,6 +65,11 @@ def map_tensors(function: Callable[[Any], Any], value: Any, kinds: Any = Tensor)
     return result
 
 
+def repacked(value: Any) -> Any:
+    """Return the same tensors in new containers, since a loss_fn may pop or replace items of its arguments."""
+    return map_tensors(lambda tensor: tensor, value)
+
+
 def _lengths(batch: Any) -> list[int]:
     return [
         int(item.batch_sizes[0]) if isinstance(item, PackedSequence) else item.shape[0]
@@ -73,10 +78,14 @@ def _lengths(batch: Any) -> list[int]:
     ]
 
 
+def _has_rows(item: Any) -> bool:
+    return isinstance(item, Sized) and not isinstance(item, (*_WITH_ROWS, str, bytes, Mapping))
+
+
 def with_rows(parts: Sequence[Batch]) -> Parts:
     """Take the rows from the first tensor that is not empty or a single row throughout, as a broadcast one is."""
     lengths = [
-        _lengths(part) or [len(item) for item in (*part.args, *part.kwargs.values()) if isinstance(item, Sized)] or [1]
+        _lengths(part) or [len(item) for item in (*part.args, *part.kwargs.values()) if _has_rows(item)] or [1]
         for part in parts
     ]
     columns = list(zip(*lengths, strict=False))

@@ -1,15 +1,18 @@
 """A guarded step for optimizers that evaluate the loss themselves, such as L-BFGS."""
 
+import contextlib
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from surestep import kernels
+from surestep._torch_private import versions
 from surestep.optim.quasi_newton import LBFGS, SSBroyden
 from surestep.runtime.random_state import RandomState
+from surestep.training.batches import repacked, tensors_in
 from surestep.training.buffers import BufferSnapshot
 from surestep.training.ledger import Outcome
 from surestep.training.measurement import Measurement
@@ -48,6 +51,19 @@ class _Rollback:
 def _copied(state: dict[str, Any]) -> dict[str, Any]:
     # torch's L-BFGS adds to and removes from its history lists, but never writes to their tensors.
     return {k: v.clone() if isinstance(v, Tensor) else list(v) if isinstance(v, list) else v for k, v in state.items()}
+
+
+@contextlib.contextmanager
+def lent(work: Any) -> Iterator[Any]:
+    """Hand the batch to one of several evaluations, all of which must find it the same."""
+    tensors = list(tensors_in(work))
+    before = versions(tensors)
+    yield repacked(work)
+    if versions(tensors) != before:
+        raise ValueError(
+            "The model or loss_fn wrote to a tensor of the batch, which this optimizer evaluates many times. Clone "
+            "the tensor first, or turn off inplace=True in the first layer."
+        )
 
 
 def step_by_closure(

@@ -18,9 +18,9 @@ from surestep.runtime.ranks import names_on_any_rank
 from surestep.runtime.readout import reads_are_free
 from surestep.training import checkpoint, state, updater
 from surestep.training.arguments import number, whole_number
-from surestep.training.batches import tensors_in
+from surestep.training.batches import repacked, tensors_in
 from surestep.training.buffers import BufferSnapshot
-from surestep.training.closure import step_by_closure
+from surestep.training.closure import lent, step_by_closure
 from surestep.training.components import Components
 from surestep.training.explain import Overflow, Replay, Replayer, explain, remember
 from surestep.training.explanation import Explanation
@@ -169,14 +169,14 @@ class GuardedStep:
         if own.scale is not None and own.scale.value.device != device:
             own.scale._move(device)
         scale = None if own.scale is None else own.scale.value
-        replay = Replay(work, RandomState.capture(device), scale, versions(list(tensors_in(work))))
+        replay = Replay(repacked(work), RandomState.capture(device), scale, versions(list(tensors_in(work))))
         buffers = BufferSnapshot(modules, with_weights=not own.by_closure)
         leaves = own_parameters(modules) + params
 
         def evaluate() -> Measurement:
             _clear_gradients(leaves)
-            with torch.enable_grad():
-                produced = self._produce(work, params, replay.scale, self._precision)
+            with torch.enable_grad(), lent(replay.work) if own.by_closure else contextlib.nullcontext(work) as batch:
+                produced = self._produce(batch, params, replay.scale, self._precision)
             self._settle()  # The device has this step's work queued, so the host may wait for the one before.
             return self._measure(produced, params, replay.scale, buffers)
 
