@@ -187,3 +187,9 @@ def test_sparse_gradients_that_autograd_made_overlap(backend):
     (torch.cat([tables[0](rows[:2]), tables[1](rows[:2])]) + tables[2](rows)).square().sum().backward()
     clip_grad_norm_([table.weight for table in tables], 1.0)
     assert torch.cat([table.weight.grad.to_dense() for table in tables]).norm().item() == pytest.approx(1)
+
+
+def test_a_parameter_list():
+    weights = torch.nn.ParameterList([torch.zeros(2)])
+    weights[0].grad = torch.tensor([3.0, 4.0])
+    assert clip_grad_norm_(weights, 1.0) == 5

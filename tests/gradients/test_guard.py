@@ -55,3 +55,11 @@ def test_the_function_always_raises():
         raise_nonfinite_gradient_norm([])
     with pytest.raises(RuntimeError, match=r"sparse: shape \[2\], holds inf"):
         raise_nonfinite_gradient_norm([("sparse", with_grad(torch.tensor([0, math.inf]).to_sparse()))])
+
+
+@pytest.mark.parametrize("given", [lambda model: model.named_parameters, lambda model: dict(model.named_parameters())])
+def test_a_function_or_a_dict_of_parameters_is_understood(given):
+    model = torch.nn.Linear(1, 1)
+    model.bias.grad = torch.tensor([torch.nan])
+    with pytest.raises(RuntimeError, match=r"bias: shape \[1\], holds NaN"):
+        raise_nonfinite_gradient_norm(given(model))

@@ -271,3 +271,15 @@ def test_a_modules_own_loading_code_may_resize_or_refuse(path):
     with pytest.raises(ValueError, match="another vocabulary"):
         other.load(path)
     assert_identical(other.state_dict(), before)
+
+
+def test_a_buffer_that_torch_cannot_load_changes_nothing():
+    step = build("Adan")
+    step._model.register_buffer("expanded", torch.ones(1).expand(3))
+    first = copy.deepcopy(step.state_dict())
+    step(*batches(1)[0])
+    before = lasting_state(step)
+    with pytest.raises(ValueError, match="expanded"):
+        step.load_state_dict(first)
+    assert_identical(lasting_state(step), before)
+    assert step.steps == 1

@@ -1,5 +1,6 @@
 import math
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import example, given, settings
@@ -7,7 +8,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from surestep import Adan, DivergenceError, TrainStep
-from tests.support.steps import OPTIMIZERS, batches, build, column, lasting_state
+from tests.support.steps import OPTIMIZERS, batches, build, column, lasting_state, one_weight
 from tests.support.tensors import assert_identical
 
 POISONS = {
@@ -133,3 +134,23 @@ def test_scripted_models_and_renormalising_embeddings(timing):
         assert step(x, math.nan).skipped
         assert_identical(lasting_state(step), before)
         assert not step(x, 1.0).skipped
+
+
+@pytest.mark.filterwarnings("ignore:The given NumPy array is not writable")
+def test_a_skip_does_not_write_to_a_read_only_buffer(tmp_path):
+    np.save(tmp_path / "table.npy", np.array([1, math.nan]))
+    weight, step = one_weight()
+    step._model.register_buffer("table", torch.from_numpy(np.load(tmp_path / "table.npy", mmap_mode="r")))
+    assert (step(column(math.nan)).skipped, weight) == (True, 1)
+
+
+def test_a_float8_buffer_that_turns_non_finite(timing, tmp_path):
+    def loss_fn(model, x, cached):
+        model.cache = cached.to(torch.float8_e5m2)
+        return model(x).mean()
+
+    _, step = one_weight(loss_fn)
+    step._model.register_buffer("cache", None)
+    skipped = [bool(step(column(1), column(value)).skipped) for value in (math.nan, -math.inf, math.inf)]
+    assert skipped == [True, False, True]
+    step.save(tmp_path / "with-a-mask")

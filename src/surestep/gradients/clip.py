@@ -85,7 +85,8 @@ def _checked_limit(max_norm: float | Tensor) -> float | Tensor:
 
 
 def _gradients_of(parameters: Tensor | Iterable[Tensor]) -> list[Tensor]:
-    if isinstance(parameters, torch.nn.Module) or not isinstance(parameters, Iterable):
+    is_model = isinstance(parameters, torch.nn.Module) and not isinstance(parameters, torch.nn.ParameterList)
+    if is_model or not isinstance(parameters, Iterable):
         raise _not_parameters(parameters)
     listed = [parameters] if isinstance(parameters, Tensor) else list(parameters)
     unique = dict(zip(map(id, listed), listed, strict=True)).values()

@@ -1,7 +1,7 @@
 """Notices non-finite gradient norms without making the host wait, and names the culprit later."""
 
 from collections.abc import Callable, Iterable
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -63,10 +63,15 @@ def raise_nonfinite_gradient_norm(named_parameters: NamedParameters) -> NoReturn
     raise RuntimeError(_diagnosis(named_parameters, ""))
 
 
+def _pairs(given: Any) -> NamedParameters:
+    """Take a function, a dict or bare parameters too. Such a mix-up shows only now, and must not hide the error."""
+    given = given() if callable(given) and not isinstance(given, Iterable) else given
+    items = given.items() if hasattr(given, "items") else given
+    return ((f"parameter {i}", item) if isinstance(item, Tensor) else item for i, item in enumerate(items))
+
+
 def _diagnosis(named_parameters: NamedParameters, when: str) -> str:
-    # A mix-up with `model.parameters` would show only now, so it must not hide the real error.
-    pairs = ((f"parameter {i}", item) if isinstance(item, Tensor) else item for i, item in enumerate(named_parameters))
-    named = [(name, parameter.grad) for name, parameter in pairs if parameter.grad is not None]
+    named = [(name, parameter.grad) for name, parameter in _pairs(named_parameters) if parameter.grad is not None]
     lines = []
     if named:
         sums = global_square_sums(kernels.TensorList([grad for _, grad in named]), per_tensor=True)

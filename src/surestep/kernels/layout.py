@@ -40,6 +40,12 @@ def writable_values(tensor: Tensor) -> Tensor:
     return tensor
 
 
+def comparable_values(tensor: Tensor) -> Tensor:
+    """Like `writable_values`, but only to read. Float8 is widened, since torch can hardly compute with it."""
+    values = writable_values(tensor.detach())
+    return values.float() if values.dtype.itemsize == 1 else values
+
+
 def is_plain(tensor: Tensor) -> bool:
     """Whether kernels take this tensor as it is, so that a plan for it can be reused without making views."""
     return (

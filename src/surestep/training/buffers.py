@@ -12,6 +12,8 @@ from surestep.kernels import layout, reference
 from surestep.kernels.reference.buckets import buckets
 from surestep.runtime.readout import reads_are_free
 
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
 
 def _is_writable_float(tensor: Tensor) -> bool:
     return (tensor.is_floating_point() or tensor.is_complex()) and not tensor.is_inference()
@@ -30,15 +32,22 @@ def _totals(tensors: Sequence[Tensor]) -> Tensor:
 def _defects(tensors: Sequence[Tensor]) -> Tensor:
     """Return for each tensor whether it holds anything non-finite, a NaN, and a +inf."""
     totals = _totals(tensors)
-    values = [view if view.numel() else view.new_zeros(1) for view in map(layout.writable_values, tensors)]
-    values = [view.float() if view.dtype.itemsize == 1 else view for view in values]
+    values = [view if view.numel() else view.new_zeros(1) for view in map(layout.comparable_values, tensors)]
     peaks = torch.stack([peak.to(totals.device) for peak in torch._foreach_max(values)])
     return torch.stack([~totals.isfinite(), totals.isnan(), peaks.isposinf()], dim=1)
 
 
 def holds_more_than_a_mask(tensor: Tensor) -> Tensor:
     """Whether there is a NaN or +inf. Masks hold −inf on purpose."""
-    return ~(layout.writable_values(tensor.detach()) < torch.inf).all()
+    return ~(layout.comparable_values(tensor) < torch.inf).all()
+
+
+def _write_back(values: Tensor, copy: Tensor) -> None:
+    """Leave unchanged host memory alone. It may be a read-only file mapping, and writing to that is a crash."""
+    bits = _INTEGERS[values.dtype.itemsize]
+    comparable = type(values) is Tensor and values.is_cpu and not (values.is_neg() or values.is_quantized)
+    if not (comparable and torch.equal(values.view(bits), copy.view(bits))):
+        values.copy_(copy)
 
 
 def _renormalises(module: nn.Module) -> bool:
@@ -151,7 +160,7 @@ class BufferSnapshot:
         for tensor, view, copy in self._saved.values():
             if local_shard(tensor) is tensor and tensor.layout == torch.strided and not tensor.is_meta:
                 tensor.data = view
-            layout.writable_values(view).copy_(copy)
+            _write_back(layout.writable_values(view), copy)
 
     @torch.no_grad()
     def restore_if(self, skipped: Tensor) -> None:

@@ -1,5 +1,6 @@
 """A step's state dict: collecting it, checking that it is finite and fits, and restoring it whole or not at all."""
 
+import contextlib
 import copy
 from collections.abc import Sequence
 from typing import Any
@@ -74,7 +75,7 @@ def refuse_non_finite(own: Components) -> None:
 
     def is_fault(name: str) -> bool:
         tensor = tensors[name]
-        if id(tensor) in trained or tensor.requires_grad or layout.writable_values(tensor.detach()).isnan().any():
+        if id(tensor) in trained or tensor.requires_grad or layout.comparable_values(tensor).isnan().any():
             return True
         return bool(holds_more_than_a_mask(tensor)) and not names.began_infinite(tensor)
 
@@ -188,7 +189,8 @@ def restore(own: Components, state: State) -> None:
     except BaseException:
         if before["model"] is not None:
             buffers.restore()
-            own.names.load_model_state(before["model"])
+            with contextlib.suppress(RuntimeError):  # torch loads all other tensors before it reports those it can't.
+                own.names.load_model_state(before["model"])
         if optimizer.state is not old_optimizer["state"]:
             optimizer.__setstate__(old_optimizer)
         _load_small_parts(own, before)

@@ -44,9 +44,7 @@ def _suspicion(tensor: Tensor, if_minus_inf: int) -> int | None:
         return None
     if is_known_zero(tensor):
         return None
-    values = layout.writable_values(tensor.detach())
-    if values.dtype.itemsize == 1:
-        values = values.float()
+    values = layout.comparable_values(tensor)
     if values.isfinite().all():
         return None
     return if_minus_inf if (values < math.inf).all() else _FAULT
