@@ -142,7 +142,14 @@ def averaged_targets(loss: Tensor) -> tuple[Tensor, int] | None:
     output = loss.output_nr
     while node is not None and node.name() in ("ToCopyBackward0", "_DDPSinkBackward"):
         node, output = node.next_functions[output]
+    if node is not None and node.name() == "AddBackward0":
+        # Label smoothing mixes in a second term over the same count. Python's own products are MulBackward0.
+        terms = [term for term, _ in node.next_functions if term is not None and term.name() == "MulBackward1"]
+        node = terms[0].next_functions[0][0] if len(terms) == 2 else None
     if node is None or node.name() not in ("NllLossBackward0", "NllLoss2DBackward0") or node._saved_reduction != 1:
+        return None
+    unpack = getattr(node._raw_saved_target, "unpack_hook", None)
+    if getattr(unpack, "__module__", None) == "torch.utils.checkpoint":  # Reading it would run the forward again.
         return None
     targets, ignored = node._saved_target, node._saved_ignore_index
     if node._saved_weight is not None:

@@ -18,6 +18,11 @@ def bert(**options):
     return hf.BertConfig(**_SIZES, **_TOKENS, hidden_dropout_prob=0.0, attention_probs_dropout_prob=0.0, **options)
 
 
+def electra():
+    dropouts = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
+    return hf.ElectraConfig(**_SIZES, **_TOKENS, **dropouts, embedding_size=8)
+
+
 def llama():
     return hf.LlamaConfig(**_SIZES, **_TOKENS)
 
@@ -73,6 +78,7 @@ KINDS = {
     ),
     "several labels": lambda: (hf.BertForSequenceClassification(bert(num_labels=3)), {"labels": torch.rand(ROWS, 3)}),
     "regression": lambda: (hf.BertForSequenceClassification(bert(num_labels=1)), {"labels": torch.randn(ROWS)}),
+    "replaced tokens": lambda: (hf.ElectraForPreTraining(electra()), {"labels": torch.randint(2, (ROWS, LENGTH))}),
     "question answering": lambda: (hf.BertForQuestionAnswering(bert()), answers()),
 }
 

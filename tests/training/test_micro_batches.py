@@ -1,5 +1,6 @@
 import collections
 import dataclasses
+import functools
 import weakref
 
 import pytest
@@ -7,6 +8,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from surestep import LBFGS, DynamicScale, TrainStep
 from tests.support.steps import column, one_weight
@@ -273,3 +275,57 @@ def test_arguments_without_rows_count_as_one(scalar, extras):
     _, step = one_weight(lambda model, value, extra: model.weight.sum() * value)
     assert step.accumulate(zip(map(scalar, (1.0, 3.0)), extras, strict=True)).loss == 2
     assert not step(scalar(1.0), extras[0]).skipped
+
+
+def padded_labels(length=4):
+    labels = torch.randint(3, (4, length))
+    labels[0, 1:] = labels[3] = -100
+    return torch.randn(4, length, 2), labels
+
+
+def cross_entropy(model, x, y, **options):
+    return nn.functional.cross_entropy(model(x).flatten(0, 1), y.flatten(), **options)
+
+
+@pytest.mark.parametrize("weight", [None, torch.tensor([1.0, 2.0, 5.0])])
+def test_label_smoothing_is_counted(weight):
+    model, batch = nn.Linear(2, 3), padded_labels()
+    loss_fn = functools.partial(cross_entropy, label_smoothing=0.1, weight=weight)
+    torch.testing.assert_close(
+        gradient_of(model, loss_fn, lambda step: step(*batch), micro_batches=4),
+        full_batch(model, loss_fn(model, *batch)),
+        rtol=1e-5,
+        atol=1e-6,
+    )
+
+
+@pytest.mark.parametrize(
+    "loss_fn",
+    [
+        lambda *arguments: cross_entropy(*arguments) * 0.5 + cross_entropy(*arguments) * 0.5,
+        lambda *arguments: checkpoint(cross_entropy, *arguments, use_reentrant=False),
+    ],
+)
+def test_padding_that_cannot_be_counted_is_warned_of(loss_fn):
+    model, (x, y) = nn.Linear(2, 3), padded_labels()
+    with pytest.warns(UserWarning, match="labels of -100"):
+        loss, _ = gradient_of(model, loss_fn, lambda step: step(x, y), micro_batches=2)
+    assert loss == pytest.approx(sum(cross_entropy(model, x[i : i + 2], y[i : i + 2]).item() for i in (0, 2)) / 2)
+
+
+def test_a_mean_over_parts_of_other_lengths_goes_by_rows():
+    model, parts = nn.Linear(2, 3), [padded_labels(2), padded_labels(9)]
+    nothing = torch.randn(1, 3, 2), torch.full((1, 3), -100)
+    with pytest.warns(UserWarning, match="differ in length"):
+        loss, _ = gradient_of(model, cross_entropy, lambda step: step.accumulate([*parts, nothing]))
+    assert loss == pytest.approx(sum(cross_entropy(model, *part).item() for part in parts) / 2)
+
+
+@pytest.mark.parametrize("parts", [1, 4, 8])
+def test_a_scale_that_suits_the_batch_suits_its_parts(parts):
+    def loss_fn(model, x):
+        return model(x).float().mean()
+
+    _, step = one_weight(loss_fn, dtype=torch.float16, loss_scale=2.0**17, micro_batches=parts)
+    report = step(torch.full((8, 1), 0.25, dtype=torch.float16))
+    assert (report.skipped, report.grad_norm) == (False, 0.25)

@@ -14,6 +14,7 @@ from surestep import kernels
 from surestep._torch_private import next_node_number
 from surestep.kernels import reference
 from surestep.runtime.ranks import Ranks
+from surestep.training.batches import Parts
 from surestep.training.losses import Loss, Weight, contribution, counted_rows, is_one, mute_if_empty, ratio
 
 
@@ -48,7 +49,7 @@ def needs_wide_sums(params: Sequence[Tensor]) -> bool:
 
 
 class Accumulation:
-    """One step's sum over micro-batches, given their `rows`. `held` lists the gradients accumulated so far.
+    """One step's sum over micro-batches, given as `parts`. `held` lists the gradients accumulated so far.
 
     With `ranks`, the last backward averages gradients over them, so the estimate becomes their mean count. `keep_graph`
     is for inputs with a history, which every backward passes through. A part's own graph goes with its loss.
@@ -56,7 +57,7 @@ class Accumulation:
 
     def __init__(
         self,
-        rows: Sequence[int],
+        parts: Parts,
         scale: Tensor | None,
         device: torch.device,
         held: Callable[[], list[Tensor]],
@@ -65,7 +66,8 @@ class Accumulation:
         *,
         keep_graph: bool,
     ) -> None:
-        self._rows, self._scale, self._device = rows, scale, device
+        self._parts, self._scale, self._device = parts, scale, device
+        self._all_rows = sum(rows for _, rows in parts)
         self._held, self._wide, self._ranks, self._keep_graph = held, wide, ranks, keep_graph
         self._estimate: Weight = 0.0
         self._sums: bool | None = None
@@ -85,7 +87,7 @@ class Accumulation:
 
     def add(self, forward: Callable[[], Loss]) -> None:
         first_node, loss = next_node_number(), forward()
-        rows, last = self._rows[self._added], self._added == len(self._rows) - 1
+        (batch, rows), last = self._parts[self._added], self._added == len(self._parts) - 1
         self._added += 1
         if self._sums not in (None, loss.is_sum):
             raise ValueError("loss_fn returned a mean for one micro-batch and (sum, count) for another. Choose one.")
@@ -93,12 +95,12 @@ class Accumulation:
         if loss.count is not None:
             count = loss.count if rows or self._ranks is None else 0.0
         else:
-            alone = self._ranks is None and len(self._rows) == 1
-            count = float(rows) if alone else counted_rows(loss, rows, self._device)
+            alone = self._ranks is None and len(self._parts) == 1
+            count = float(rows) if alone else counted_rows(loss, rows, self._device, batch, self._parts)
         self.count = self.count + count
         self._rows_seen += rows
         # The remaining rows are taken to count like those so far. That is exact for a plain mean, and in the end.
-        estimate = self.count if last else ratio(self.count * sum(self._rows), self._rows_seen)
+        estimate = self.count if last else ratio(self.count * self._all_rows, self._rows_seen)
         if last and self._ranks is not None:
             estimate = self._ranks.sum_(self._tensor(self.count) / self._ranks.size)
             self.count = estimate
@@ -134,6 +136,10 @@ class Accumulation:
             wide = None
         # With wide sums the weight is applied in float32, where a small one cannot underflow.
         seed = weight if wide is None else ratio(count, count)
+        if wide is not None and self._scale is not None:
+            # A scale that suits the whole batch would overflow a part. A power of two rounds nothing.
+            share = 2.0 ** (1 - len(self._parts).bit_length())
+            seed, weight = seed * share, weight / share
         if loss.is_sum:
             seed = ratio(seed, count)
         if self._scale is not None:

@@ -93,6 +93,10 @@ def with_rows(parts: Sequence[Batch]) -> Parts:
     return list(zip(parts, rows, strict=True))
 
 
+def differ_in_row_shape(parts: Parts) -> bool:
+    return len({tuple(tensor.shape[1:] for tensor in tensors_in(batch)) for batch, _ in parts}) > 1
+
+
 def _common_rows(batch: Any) -> int:
     """Return the one length that a batch's tensors share. Scalars and single rows fit any length."""
     lengths, remedy = set(_lengths(batch)), "split the batch yourself and call step.accumulate(parts)"

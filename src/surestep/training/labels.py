@@ -8,9 +8,11 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
-from surestep.training.batches import Batch
+from surestep.runtime.readout import reads_are_free
+from surestep.training.batches import Batch, tensors_in
 
 _IGNORED_LABEL = -100
 # Most models that generate predict each label from the token before it. These, and the decoders of translation
@@ -20,6 +22,12 @@ _UNSHIFTED = ("cpmant", "flaubert", "musicgen_decoder", "musicgen_melody_decoder
 
 def field(output: Any, name: str) -> Any:
     return output.get(name) if isinstance(output, Mapping) else getattr(output, name, None)
+
+
+def holds_ignored(batch: Batch) -> bool:
+    """Whether there is a label of −100 on the host, where looking costs no wait."""
+    candidates = (t for t in tensors_in(batch) if t.dtype == torch.int64 and t.is_cpu and t.layout == torch.strided)
+    return any(type(t) is Tensor and reads_are_free(t.device) and (t == _IGNORED_LABEL).any() for t in candidates)
 
 
 def named_inputs(batch: Batch, signature: inspect.Signature | None) -> dict[str, Any]:
@@ -62,6 +70,8 @@ def counted_labels(output: Any, inputs: Mapping[str, Any], model: Any) -> Tensor
     if isinstance(start, Tensor) and isinstance(end, Tensor) and isinstance(scores, Tensor):
         # An answer past the end of a truncated passage is ignored.
         return ((start < scores.size(1)).sum() + (end < scores.size(1)).sum()) / 2
+    if _is_named(model, "ElectraForPreTraining") and isinstance(mask := inputs.get("attention_mask"), Tensor):
+        return (mask == 1).sum()
     if isinstance(shifted := inputs.get("shift_labels"), Tensor):
         return (shifted != _IGNORED_LABEL).sum()
     labels = inputs.get("labels")

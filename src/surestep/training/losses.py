@@ -2,6 +2,7 @@
 
 import inspect
 import numbers
+import warnings
 from typing import Any, NamedTuple
 
 import torch
@@ -11,7 +12,7 @@ from surestep._torch_private import averaged_targets, is_dtensor, scalar_tail
 from surestep.kernels import reference, wide_dtype
 from surestep.runtime.readout import reads_are_free
 from surestep.training import labels
-from surestep.training.batches import Batch
+from surestep.training.batches import Batch, Parts, differ_in_row_shape
 
 # A weight stays a Python number wherever the host knows it, which is faster.
 Weight = float | Tensor
@@ -21,6 +22,7 @@ class Loss(NamedTuple):
     value: Tensor
     count: Weight | None  # type: ignore[assignment]  # None stands for the micro-batch's rows.
     is_sum: bool
+    is_bare: bool = False  # A tensor by itself, which does not say what it is the mean of.
 
 
 def is_one(weight: Weight) -> bool:
@@ -64,13 +66,27 @@ def mute_if_empty(loss: Loss, count: Weight, first_node: int) -> None:
         node.register_hook(lambda grads, _: tuple(map(muted, grads)))
 
 
-def counted_rows(loss: Loss, rows: int, device: torch.device) -> Weight:
-    """Return a mean's weight: its rows, less the share of targets that a cross-entropy left out."""
+def counted_rows(loss: Loss, rows: int, device: torch.device, batch: Batch, parts: Parts) -> Weight:
+    """Return the weight of one of the `parts`' means: its rows, less the share that a cross-entropy left out."""
     averaged = averaged_targets(loss.value) if rows else None
     if averaged is None:
+        if loss.is_bare and labels.holds_ignored(batch):
+            _warn_of_rows("The batch holds labels of -100, and the loss does not tell how many it counted")
         return float(rows)
-    count, targets = averaged
-    return ratio(_count(count, device) * rows, targets)
+    count: Weight = _count(averaged[0], device)
+    targets: Weight = averaged[1]
+    if targets != rows and differ_in_row_shape(parts):
+        _warn_of_rows("The micro-batches differ in length")
+        targets = count
+    return ratio(count * rows, targets)
+
+
+def _warn_of_rows(reason: str) -> None:
+    warnings.warn(
+        f"{reason}, so micro-batches and ranks are weighted by their rows. For the mean over all targets, let "
+        "loss_fn return (sum, count).",
+        stacklevel=1,
+    )
 
 
 def read_loss(
@@ -82,7 +98,7 @@ def read_loss(
 ) -> Loss:
     """Accept a mean, `(sum, count)`, or an output with a `.loss`. `signature` names the batch's arguments."""
     if isinstance(result, Tensor):
-        return Loss(_scalar(result), None, False)
+        return Loss(_scalar(result), None, False, is_bare=True)
     if isinstance(value := labels.field(result, "loss"), Tensor):
         (count, _), is_sum = averaged_targets(value) or (None, 0), False
         if count is None and batch is not None and model is not None:

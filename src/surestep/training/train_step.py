@@ -154,7 +154,7 @@ class TrainStep(GuardedStep):
         wide = WideGradients(params) if len(parts) > 1 and not replicas.fsdp and needs_wide_sums(params) else None
         held = functools.partial(replicas.held_gradients, params)
         keep_graph = (len(parts) > 1 or self._own.by_closure) and any(map(has_history, tensors_in(work)))
-        total = Accumulation([rows for _, (_, rows) in parts], scale, device, held, wide, ranks, keep_graph=keep_graph)
+        total = Accumulation([part for _, part in parts], scale, device, held, wide, ranks, keep_graph=keep_graph)
         if ranks is not None:
             replicas.begin(params, len(parts))
         for position, (index, (batch, _)) in enumerate(parts, start=1):

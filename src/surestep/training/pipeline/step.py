@@ -226,15 +226,16 @@ class PipelineStep(GuardedStep):
         wires = tuple(wire.wire_for(boundary, always_flat=split_backward) for boundary in plan.boundaries)
         wide = WideGradients(params) if len(plan.rows) > 1 and not self._fsdp and needs_wide_sums(params) else None
         terms: list[tuple[Loss, Weight, float]] = []
+        alone = len(plan.rows) == 1 and self._topology.replicas == 1
 
         def forward(index: int, part: int, arrived: Sequence[Tensor]) -> Any:
             if tracer is not None:
                 tracer.begin_micro_batch(part)
             received = wire.unpack(arrived, plan.boundaries[index - 1][part]) if index else ()
             anchor = wire.anchor_in(arrived) if index and split_backward else None
-            first_node = next_node_number()
+            batch, first_node = work[part if part < len(work) else 0][0], next_node_number()
             with autocast(device, precision):
-                result = self._forward(index, received, work[part if part < len(work) else 0][0], device)
+                result = self._forward(index, received, batch, device)
             if index < self._last:
                 if wire.specs_of(result) != plan.boundaries[index][part]:
                     raise ValueError(f"The shapes that stage {index} returns must depend on its inputs' shapes alone.")
@@ -242,7 +243,10 @@ class PipelineStep(GuardedStep):
             # Earlier stages can't be told the count in time. The verdict corrects this estimate, which they share.
             loss, rows = read_loss(result, device), plan.rows[part]
             estimate = plan.mean_rows if loss.count is None else mean_targets or plan.mean_rows
-            count = counted_rows(loss, rows, device) if loss.count is None or not rows else loss.count
+            if loss.count is not None and rows:
+                count = loss.count
+            else:
+                count = float(rows) if alone else counted_rows(loss, rows, device, batch, work)
             mute_if_empty(loss, count, first_node)
             terms.append((loss._replace(value=loss.value.detach()), count, estimate))
             seed = ratio(ratio(count, count) if loss.is_sum else count, estimate) * (1.0 if scale is None else scale)
