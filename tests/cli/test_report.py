@@ -192,7 +192,7 @@ def test_a_closed_pipe_ends_it_quietly(log):
     os.close(reader)
     command = [sys.executable, "-m", "surestep", "report", str(log(SAMPLE))]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
-    run = subprocess.run(command, env=environment, stdout=writer, stderr=subprocess.PIPE)
+    run = subprocess.run(command, env=environment, stdout=writer, stderr=subprocess.PIPE, timeout=300)
     os.close(writer)
     assert (run.returncode, run.stderr) == (141, b"")
 

@@ -19,7 +19,9 @@ def run_pytest(request, *arguments, prelude="", **variables):
     code = f"import sys, pytest; {prelude}\nsys.exit(pytest.main(sys.argv[1:]))"
     command = [sys.executable, "-c", code, "-q", "-p", "no:cacheprovider", *arguments]
     environment = os.environ | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "PYTEST_ADDOPTS": ""} | variables
-    run = subprocess.run(command, cwd=request.config.rootpath, env=environment, capture_output=True, text=True)
+    run = subprocess.run(
+        command, cwd=request.config.rootpath, env=environment, capture_output=True, text=True, timeout=500
+    )
     assert run.returncode == 0, run.stdout + run.stderr
     return run.stdout
 

@@ -109,7 +109,9 @@ for parent in ("none", "ieee"):
 
 def _output(script, argument):
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
-    run = subprocess.run([sys.executable, "-c", script, argument], env=environment, capture_output=True, text=True)
+    run = subprocess.run(
+        [sys.executable, "-c", script, argument], env=environment, capture_output=True, text=True, timeout=300
+    )
     assert run.returncode == 0, run.stderr
     return run.stdout
 

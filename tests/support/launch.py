@@ -1,5 +1,6 @@
 """Runs scenarios on real ranks over gloo on the loopback interface. A launch is slow, so it runs many."""
 
+import contextlib
 import datetime
 import importlib
 import json
@@ -31,7 +32,10 @@ def start(scenarios, size, folder):
             command = [sys.executable, "-m", __name__, json.dumps([rank, size, str(store), str(folder), scenarios])]
             processes.append(subprocess.Popen(command, env=environment(), stdout=output, stderr=subprocess.STDOUT))
     try:
-        return [process.wait(400) for process in processes], [log.read_text() for log in logs]
+        with contextlib.suppress(subprocess.TimeoutExpired):  # A rank that hangs has the exit code None.
+            for process in processes:
+                process.wait(400)
+        return [process.poll() for process in processes], [log.read_text() for log in logs]
     finally:
         for process in processes:
             process.kill()

@@ -134,5 +134,5 @@ def test_an_unbounded_loss_leaves_finite_weights(solver, dtype):
 )
 def test_no_more_evaluations_than_peers(problems, names, peers):
     counts = [evaluations_to_solve(problems[name], ["LBFGS", *peers], scales=[1.0]) for name in names]
-    total = {name: sum(count[name][0] for count in counts) for name in counts[0]}
-    assert total["LBFGS"] == min(total.values())
+    total = {name: sum(count[name][0] or math.inf for count in counts) for name in counts[0]}
+    assert total["LBFGS"] == min(total.values()) < math.inf
