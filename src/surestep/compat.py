@@ -1,6 +1,7 @@
 """An adapter for code that is ported from MindFormers."""
 
 import inspect
+import sys
 import warnings
 from typing import Any
 
@@ -15,21 +16,31 @@ from surestep.training.wrappers import unwrapped
 __all__ = ["MFPipelineWithLossScaleCell"]
 
 
+def _arity(stage: nn.Module) -> tuple[int, int]:
+    """Return the least and the most positional arguments that a stage takes."""
+    parameters = inspect.signature(unwrapped(stage).forward).parameters.values()
+    positional = [p for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    most = sys.maxsize if any(p.kind == p.VAR_POSITIONAL for p in parameters) else len(positional)
+    return sum(p.default is p.empty for p in positional), most
+
+
 class _SharedInputsStep(PipelineStep):
     """In MindFormers every stage is called with all the inputs. Here each takes those it has room for."""
 
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._arities = {index: _arity(stage) for index, stage in self._stages.items()}
+        self._arities[0] = self._topology.pipeline.gather(self._arities.get(0))[0] or (0, 0)
+
     def _arguments(self, index: int, received: tuple[Tensor, ...], batch: Batch) -> tuple[Any, ...]:
-        inputs, parameters = batch.args, inspect.signature(unwrapped(self._stages[index]).forward).parameters.values()
-        positional = [p for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
-        required = sum(p.default is p.empty for p in positional) - len(received)
+        inputs, (least, most) = batch.args, self._arities[0]
+        # An optional argument, such as a mask, must not get the labels.
+        leading = max(least, min(most, len(inputs) - (self._last > 0)))
         if index == 0:
-            if any(p.kind == p.VAR_POSITIONAL for p in parameters):
-                return inputs
-            # An optional argument, such as a mask, must not get the labels.
-            return inputs[: max(required, min(len(positional), len(inputs) - (index != self._last)))]
-        optional = min(len(positional) - len(received), len(inputs) - 1) if index == self._last else 0
-        extra = max(required, optional)
-        return (*received, *inputs[-extra:]) if extra > 0 else super()._arguments(index, received, batch)
+            return inputs if most == sys.maxsize else inputs[:leading]
+        least, most = (count - len(received) for count in self._arities[index])
+        trailing = max(least, min(most, len(inputs) - leading) if index == self._last else 0)
+        return (*received, *inputs[-trailing:]) if trailing > 0 else super()._arguments(index, received, batch)
 
 
 class MFPipelineWithLossScaleCell:
@@ -37,7 +48,8 @@ class MFPipelineWithLossScaleCell:
 
     Args:
         network: This rank's stage. The first takes the leading inputs. A later one takes the previous stage's outputs,
-            followed by as many of the trailing inputs (the labels) as it has room for. The last returns the loss.
+            followed by the trailing inputs (the labels) that it requires. The last also has its optional arguments
+            filled with inputs that the first left over, and returns the loss.
         optimizer: An optimizer of this rank's parameters.
         use_clip_grad: Whether to clip to `max_grad_norm`.
         max_grad_norm: The global norm to clip to.
