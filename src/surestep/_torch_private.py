@@ -196,6 +196,24 @@ def ddp_reset(ddp: Any) -> None:
     ddp.reducer._reset_state()
 
 
+def ddp_disarm(ddp: Any) -> None:
+    """Undo a forward whose backward never came. The next backward would reduce, even under `no_sync`."""
+    # A reset forgets the order of the last backward, by which DDP sorts its buckets once.
+    ddp._has_rebuilt_buckets = ddp._has_rebuilt_buckets or ddp.reducer._rebuild_buckets()
+    ddp_reset(ddp)
+
+
+def ddp_keep_buckets(ddp: Any) -> None:
+    """After a reset, DDP would sort its buckets again, by a collective in whichever forward comes next."""
+    if ddp._has_rebuilt_buckets:
+        ddp_reset(ddp)
+
+
+def ddp_hides_shards(ddp: Any) -> bool:
+    """Whether DDP has replaced tensor-parallel parameters by their bare shards."""
+    return any(hasattr(param, "_st_info") for param in ddp.parameters())
+
+
 def is_fsdp(module: nn.Module) -> bool:
     fsdp = sys.modules.get("torch.distributed.fsdp")
     return fsdp is not None and isinstance(module, fsdp.FSDPModule)
@@ -205,6 +223,12 @@ def _fsdp_parameters(module: Any) -> Iterator[Any]:
     state = module._get_fsdp_state()
     groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
     return (param for group in groups if group is not None for param in group.fsdp_params)
+
+
+def fsdp_shards_and_copies(module: Any) -> Iterator[tuple[Tensor, Tensor | None]]:
+    """Yield each sharded parameter, and the whole copy that stands in for it, if one does."""
+    for param in _fsdp_parameters(module):
+        yield param.sharded_param, param._unsharded_param if param.sharded_state.name == "UNSHARDED" else None
 
 
 def fsdp_unreduced_gradients(module: Any) -> list[Tensor]:

@@ -1,9 +1,11 @@
+import inspect
 import math
 
 import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from surestep import LBFGS, DivergenceError, DynamicScale, PipelineStep, TrainStep, split_sequential
 from surestep.compat import MFPipelineWithLossScaleCell
@@ -240,3 +242,102 @@ def a_stage_may_have_nothing_to_train():
     first, second = step(x, target=y), step(x, target=y)
     assert (second.loss < first.loss, second.lr, len(second.sizes)) == (True, 0.1, 2 - 2 * dist.get_rank())
     step.save("idle-stage"), step.load("idle-stage")
+    by_group = PipelineStep(stage, optimizer, nn.functional.mse_loss, local_norm="group")(x, target=y)
+    assert by_group.local_norms.tolist() == [0 if dist.get_rank() else pytest.approx(by_group.grad_norm.item())]
+
+
+def validation_on_one_stage():
+    step, stages, single, reference = pair(how="fsdp")
+    grid = mesh("pp", "dp")
+    for seed in range(3):
+        x, y = own_rows(batch := text(10, 2 + seed, seed), grid["dp"])
+        common.assert_same_report(step(x, target=y), single(*batch))
+        if grid["pp"].get_local_rank() == 0:
+            with torch.no_grad():
+                stages[0](x)
+    common.assert_same_weights(stages, reference)
+
+
+def float16_with_a_count_of_all_elements(how, late):
+    def summed(output, target):
+        return (output.float() - target).square().sum(), torch.tensor(target.numel())
+
+    def make(_):
+        torch.manual_seed(0)
+        return nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 2000))
+
+    step, _, single, _ = pair(loss=summed, how=how, make=make, precision="fp16", loss_scale=2.0**16)
+    batch = torch.randn(10, 3), torch.randn(10, 2000)
+    x, y = own_rows(batch, mesh("pp", "dp")["dp"]) if how else batch
+    with timing(late):
+        report, expected = step(x, target=y), single(*batch)
+    assert (report.skipped, report.loss.item()) == (False, pytest.approx(expected.loss.item(), rel=1e-3))
+    assert report.grad_norm.item() == pytest.approx(expected.grad_norm.item(), rel=1e-2)
+
+
+class Twice(nn.Linear):
+    def forward(self, x):
+        return super().forward(super().forward(x).tanh())
+
+
+class Reentrant(nn.Linear):
+    def forward(self, x):
+        return checkpoint(super().forward, x, use_reentrant=True)
+
+
+def zero_bubble_with_a_backward_that_does_not_split(kind):
+    def make():
+        torch.manual_seed(0)
+        layer = {"twice": Twice, "reentrant": Reentrant, "compiled": nn.Linear}[kind]
+        return nn.Sequential(nn.Linear(3, 3), layer(3, 3), layer(3, 3), nn.Sequential(layer(3, 3), nn.Linear(3, 1)))
+
+    model, reference = make(), make()
+    stages = [model[index : index + 1] for index in range(dist.get_rank(), 4, 2)]
+    for stage in stages if kind == "compiled" else ():
+        stage.forward = torch.compile(stage.forward, backend="aot_eager")
+    step = PipelineStep(stages, adan(stages), nn.functional.mse_loss, schedule="zero-bubble", micro_batches=2)
+    single = TrainStep(reference, adan([reference]), on_model(nn.functional.mse_loss))
+    for x, y in batches(2):
+        common.assert_same_report(step(x, target=y), single(x, y))
+    common.assert_same_weights(stages, reference)
+
+
+class WithLengths(nn.Linear):
+    def forward(self, x):
+        return super().forward(x), (x[..., 0] != 0).sum(1)
+
+
+class Recurrent(nn.GRU):
+    def forward(self, pair):
+        return super().forward(nn.utils.rnn.pack_padded_sequence(*pair, batch_first=True, enforce_sorted=False))[1][0]
+
+
+def lengths_may_cross_a_boundary():
+    def make():
+        torch.manual_seed(0)
+        return nn.Sequential(WithLengths(3, 3), Recurrent(3, 3), nn.Tanh(), nn.Linear(3, 1))
+
+    model, reference, x, y = make(), make(), torch.randn(4, 5, 3), torch.randn(4, 1)
+    x[1, 2:] = 0
+    stages = [model[index : index + 1] for index in range(dist.get_rank(), 4, 2)]
+    step = PipelineStep(stages, adan(stages), nn.functional.mse_loss, schedule="interleaved", micro_batches=2)
+    single = TrainStep(reference, adan([reference]), on_model(nn.functional.mse_loss))
+    common.assert_same_report(step(x, target=y), single(x, y))
+
+
+def mindformers_inputs_are_routed():
+    class Stage(nn.Linear):
+        def __init__(self, forward):
+            super().__init__(1, 1)
+            self.forward = lambda *inputs: forward(*inputs) + 0 * self.weight.sum()
+            self.forward.__signature__ = inspect.signature(forward)
+
+    inputs = [torch.full((2,), value) for value in (1.0, 2.0, 3.0)]
+    for first, last, expected in [
+        (lambda x, mask: x + mask, lambda h, labels, weights=1: (h + 10 * labels * weights).mean(), 33),
+        (lambda x, mask=0: x + mask, lambda h, labels=0, weights=1: (h + 10 * labels * weights).mean(), 33),
+        (lambda x: x, lambda h, labels, weights=1: (h + 10 * labels * weights).mean(), 61),
+        (lambda x: x, lambda *values: sum(values).mean(), 6),
+    ]:
+        stage = Stage(last if dist.get_rank() else first)
+        assert MFPipelineWithLossScaleCell(stage, adan([stage]))(*inputs)[0] == expected

@@ -6,6 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import Replicate, Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, SequenceParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
@@ -211,3 +212,36 @@ def fsdp_ranks_may_use_different_parameters():
         report, TrainStep(reference, adan([reference])).accumulate([(column(1), 0), (column(1), 1)])
     )
     common.assert_same_weights([model], reference)
+
+
+def validation_between_steps(how, with_grad):
+    """Under DDP one rank validates alone. Freezing then finds FSDP2's whole copies in place of the parameters."""
+    model, reference = wrapped(language_model(), how), language_model()
+    step, single = (TrainStep(m, adan([m]), on_model(token_loss), micro_batches=3) for m in (model, reference))
+    layers, shard = getattr(model, "module", model), next(model.parameters())
+    for seed, trainable in enumerate([True, True, True, True, False, True, False, True]):
+        if seed > 1 and (how == "fsdp" or dist.get_rank() == 0):
+            with torch.set_grad_enabled(with_grad):
+                model(text(2)[0])
+        (layers[0] if seed < 6 else shard).requires_grad_(trainable), reference[0].requires_grad_(trainable)
+        common.assert_same_report(step(*own_rows(text(12, seed=seed))), single(*text(12, seed=seed)))
+    common.assert_same_weights([model], reference)
+    assert how == "fsdp" or model._has_rebuilt_buckets
+
+
+def zero_redundancy_trains_but_is_not_saved():
+    model, reference = wrapped(language_model(), "ddp"), language_model()
+    step = TrainStep(model, ZeroRedundancyOptimizer(model.parameters(), torch.optim.Adam), on_model(token_loss))
+    single = TrainStep(reference, torch.optim.Adam(reference.parameters()), on_model(token_loss))
+    for _ in range(2):
+        common.assert_same_report(step(*own_rows(text(9))), single(*text(9)))
+    with pytest.raises(ValueError, match="fully_shard"):
+        step.save("zero")
+
+
+def ddp_around_tensor_parallel_is_refused():
+    grid, model = mesh("tp", "dp"), language_model()
+    parallelize_module(model, grid["tp"], {"1": ColwiseParallel(), "3": RowwiseParallel()})
+    ddp = DistributedDataParallel(model, device_mesh=grid["dp"])
+    with pytest.raises(ValueError, match="fully_shard"):
+        TrainStep(ddp, adan([ddp]))

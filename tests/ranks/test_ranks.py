@@ -60,6 +60,12 @@ SCENARIOS = {
         *cases("pipelines", "sixteen_bit_weights_lose_nothing"),
         *cases("pipelines", "mistakes_are_raised_on_all_ranks"),
         *cases("pipelines", "mindformers_adapter"),
+        *cases("pipelines", "mindformers_inputs_are_routed"),
+        *cases("pipelines", "lengths_may_cross_a_boundary"),
+        *cases("pipelines", "zero_bubble_with_a_backward_that_does_not_split", ["twice"], ["reentrant"], ["compiled"]),
+        *cases("pipelines", "float16_with_a_count_of_all_elements", [None, False], [None, True]),
+        *cases("replicas", "zero_redundancy_trains_but_is_not_saved"),
+        *cases("replicas", "validation_between_steps", ["ddp", True], ["fsdp", True], ["fsdp", False]),
         *cases("checkpoints", "resuming_is_bit_for_bit", *WRAPPERS, ["pipeline"]),
         *(
             ("tests.support.manual", "run_examples", (f"docs/{page}.md", "ranks: 2"))
@@ -71,6 +77,9 @@ SCENARIOS = {
     4: [
         *ON_BOTH,
         *cases("replicas", "tensor_parallel", [True]),
+        *cases("replicas", "ddp_around_tensor_parallel_is_refused"),
+        *cases("pipelines", "validation_on_one_stage"),
+        *cases("pipelines", "float16_with_a_count_of_all_elements", ["ddp", False]),
         *cases(
             "pipelines",
             "matches_one_process",
@@ -122,7 +131,7 @@ def test_the_stored_sharded_version_1_resumes():
 @pytest.mark.parametrize(("how", "moment"), [("pipeline", "step"), ("fsdp", "save")])
 def test_a_killed_rank_ends_the_others_and_spares_the_checkpoint(tmp_path, how, moment):
     codes, outputs = start(cases("checkpoints", "rank_1_is_killed", [how, moment]), 2, tmp_path)
-    assert (codes, "Connection" in outputs[0]) == ([1, -9], True), outputs
+    assert (codes, "RuntimeError" in outputs[0]) == ([1, -9], True), outputs
     checkpoints.resume_for_two_steps(None, tmp_path / "killed")
 
 

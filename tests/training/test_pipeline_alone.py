@@ -10,6 +10,7 @@ from torch import nn
 
 from surestep import Adan, PipelineStep, split_sequential
 from surestep.compat import MFPipelineWithLossScaleCell
+from surestep.training.pipeline.engine import _splits
 
 
 @given(st.lists(st.integers(0, 20), min_size=1, max_size=7), st.data())
@@ -29,6 +30,15 @@ def test_no_other_cut_is_better_balanced(sizes, data):
 def test_a_layer_may_repeat():
     tanh = nn.Tanh()
     assert [len(stage) for stage in split_sequential(nn.Sequential(nn.PReLU(), tanh, nn.PReLU(), tanh), 2)] == [2, 2]
+
+
+def test_backward_is_split_unless_a_weight_is_used_twice():
+    layer, x = nn.Linear(1, 1), torch.ones(1, 1, requires_grad=True)
+    hidden = x.tanh()
+    assert _splits([layer(hidden) + hidden, hidden], [x])
+    assert not _splits([layer(layer(x))], [x])
+    with torch.autocast("cpu"):  # Both uses share one cast.
+        assert not _splits([layer(x), layer(hidden)], [x])
 
 
 def test_errors():

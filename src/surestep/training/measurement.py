@@ -94,7 +94,7 @@ class Measurement:
     def _spread(self, rows: Tensor) -> Tensor:
         """Add rows of zeros for the parameters without a gradient."""
         if len(self._live) == len(self._params):
-            return rows
+            return rows[: len(self._params)]  # Without any gradient, there is one row of a stand-in.
         position = {id(param): index for index, param in enumerate(self._live)}
         order = tuple(position.get(id(param), len(rows)) for param in self._params)
         return torch.nn.functional.pad(rows, (0, 0, 0, 1))[constant(order, rows.device, torch.int64)]

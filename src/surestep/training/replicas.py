@@ -9,17 +9,18 @@ from torch.nn.parallel import DistributedDataParallel
 
 from surestep import _torch_private as private
 from surestep.runtime.ranks import Ranks, world_size
+from surestep.training.shards import Shards
 
 _COMPOSABLE_DDP = "torch.distributed._composable.replicate"
 
 
-def prepared_fsdp_modules(model: nn.Module) -> list[Any]:
-    found: list[Any] = [module for module in model.modules() if private.is_fsdp(module)]
-    for module in found:
-        module.reshard()  # A forward without a backward leaves whole copies in place of the parameters.
-        if hasattr(module, "set_reduce_scatter_unused_params"):
-            # Otherwise ranks that used different parameters add up each other's gradients by position.
-            module.set_reduce_scatter_unused_params(True, recurse=False)
+def ddp_modules(roots: Sequence[nn.Module]) -> list[DistributedDataParallel]:
+    found = [module for root in roots for module in root.modules() if isinstance(module, DistributedDataParallel)]
+    if any(map(private.ddp_hides_shards, found)):
+        raise ValueError(
+            "DDP hides how a tensor-parallel model is sharded, so its gradient norm cannot be taken. Use "
+            'fully_shard(model, mesh=mesh["dp"]) in place of DDP.'
+        )
     return found
 
 
@@ -28,8 +29,9 @@ class Replicas:
 
     def __init__(self, model: nn.Module) -> None:
         self._model = model
-        self._ddp = [module for module in model.modules() if isinstance(module, DistributedDataParallel)]
-        self.fsdp = prepared_fsdp_modules(model)
+        self._ddp = ddp_modules([model])
+        self._shards = Shards([model])
+        self.fsdp = self._shards.modules
         params: Iterator[Any] = filter(private.is_dtensor, model.parameters())
         meshes = list(dict.fromkeys(param.device_mesh for param in params))
         self.sharded = bool(meshes)
@@ -59,8 +61,11 @@ class Replicas:
 
     def begin(self, params: Sequence[Tensor], parts: int) -> None:
         """DDP reduces the parameters that were trainable when it wrapped the model. If that changed, we reduce."""
+        self._shards.reshard()
         for ddp in self._ddp:
             ddp.require_forward_param_sync = True  # A step that ended under `no_sync` left the buffers' broadcast off.
+            if not ddp.static_graph:
+                private.ddp_disarm(ddp)
         if self._ddp:
             trainable = {id(param) for param in (*self._model.parameters(), *params) if param.requires_grad}
             self._by_hand = trainable - self._ddp_ignored != self._ddp_owned
@@ -81,8 +86,8 @@ class Replicas:
             for ddp in self._ddp:
                 private.ddp_expect_forward(ddp)
             yield
-            for module in () if last else self.fsdp:
-                private.fsdp_widen_gradients(module)
+            if not last:
+                self._shards.widen_gradients()
 
     def held_gradients(self, params: Sequence[Tensor]) -> list[Tensor]:
         unsharded = [grad for module in self.fsdp for grad in private.fsdp_unreduced_gradients(module)]
@@ -95,6 +100,10 @@ class Replicas:
                 "DDP could not reduce the gradients, because a parameter got none. Nothing was updated. Pass "
                 "find_unused_parameters=True to DDP."
             )
+        self._shards.reshard()
+        for ddp in self._ddp:
+            if not ddp.static_graph:
+                private.ddp_keep_buckets(ddp)
         # A loss_fn that calls `model.module` goes past DDP.
         if self._ddp_ranks is not None and (self._by_hand or not all(map(private.ddp_ran_forward, self._ddp))):
             ranks, loose = self._ddp_ranks, [param for param in params if id(param) not in self._ddp_ignored]
@@ -107,5 +116,4 @@ class Replicas:
     def recover(self) -> None:
         for ddp in self._ddp:
             private.ddp_reset(ddp)
-        for module in self.fsdp:
-            private.fsdp_reset(module)
+        self._shards.reset()

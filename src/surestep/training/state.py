@@ -39,7 +39,16 @@ def _type_name(value: Any, attribute: str) -> str | None:
     return None if value is None else type(without_accelerate(value, attribute)).__name__
 
 
+def _refuse_partial_optimizer(own: Components) -> None:
+    if hasattr(own.optimizer, "consolidate_state_dict"):
+        raise ValueError(
+            f"{type(own.optimizer).__name__} keeps each parameter's state on one rank, which a checkpoint of the step "
+            "cannot hold. Shard with fully_shard instead, or save the model and the optimizer yourself."
+        )
+
+
 def collect(own: Components) -> State:
+    _refuse_partial_optimizer(own)
     return {
         "version": FORMAT_VERSION,
         "model": own.names.model_state(),
@@ -160,6 +169,7 @@ def _load_small_parts(own: Components, state: State) -> None:
 
 
 def restore(own: Components, state: State) -> None:
+    _refuse_partial_optimizer(own)
     ranks, optimizer = own.ranks, own.optimizer
     everywhere = set(names_on_any_rank(ranks, list(own.names.model_state())))
     old_optimizer = {"state": optimizer.state, "param_groups": optimizer.param_groups}

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import get_gradient_edge
 from torch.distributed import pipelining
 
 from surestep.runtime.ranks import Ranks
@@ -17,12 +18,31 @@ _SCHEDULES = {
     "interleaved": (pipelining.ScheduleInterleaved1F1B, pipelining.ScheduleLoopedBFS),
     "zero-bubble": (pipelining.ScheduleInterleavedZeroBubble, pipelining.ScheduleLoopedBFS),
 }
+_INDIVISIBLE = ("CheckpointFunctionBackward", "CompiledFunctionBackward")
 
 
 class _Callbacks(NamedTuple):
     # From a stage's index, a micro-batch's index and what arrived: what to send on, or the loss to differentiate.
     forward: Callable[[int, int, Sequence[Tensor]], Any]
     after_backward: Callable[[], object]
+
+
+def _splits(outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> bool:
+    """Whether torch can run backward for the inputs and the weights apart. It fails if a weight is used twice."""
+    nodes: list[Any] = [output.grad_fn for output in outputs if output.grad_fn is not None]
+    users: dict[Any, list[Any]] = {node: [] for node in nodes}
+    for node in nodes:
+        if node.name() in _INDIVISIBLE:
+            return False
+        for parent, _ in node.next_functions:
+            if parent is not None:
+                if parent not in users:
+                    nodes.append(parent)
+                users.setdefault(parent, []).append(node)
+    reached = [get_gradient_edge(tensor).node for tensor in inputs if tensor.requires_grad]
+    for node in reached:
+        reached += users.pop(node, ())
+    return all(len(of_a_weight) < 2 for of_a_weight in users.values())
 
 
 class _Stage(pipelining.PipelineStage):
@@ -36,11 +56,17 @@ class _Stage(pipelining.PipelineStage):
         assert self.callbacks is not None
         return self.callbacks.forward(self.stage_index, self._micro_batch, args)
 
-    def backward_maybe_with_nosync(self, *args: Any, **kwargs: Any) -> Any:
+    def backward_maybe_with_nosync(
+        self, backward_type: str, bwd_kwargs: dict[str, Any], last_backward: bool = False
+    ) -> Any:
         assert self.callbacks is not None
-        result = super().backward_maybe_with_nosync(*args, **kwargs)
+        if backward_type == "input" and not _splits(bwd_kwargs["stage_output"], bwd_kwargs["input_values"]):
+            backward_type = "full"
+            if self.is_last:  # Given the loss in a tuple, a full backward would silently do nothing.
+                bwd_kwargs = {**bwd_kwargs, "stage_output": bwd_kwargs["stage_output"][0]}
+        grads, left_for_weights = super().backward_maybe_with_nosync(backward_type, bwd_kwargs, last_backward)
         self.callbacks.after_backward()
-        return result
+        return grads, left_for_weights or []
 
 
 class Engine:

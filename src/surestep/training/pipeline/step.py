@@ -11,12 +11,9 @@ from torch.nn.parallel import DistributedDataParallel
 from surestep._torch_private import (
     all_modules,
     ddp_broadcast_buffers,
-    fsdp_reset,
-    fsdp_widen_gradients,
     is_dtensor,
     next_node_number,
 )
-from surestep.kernels import reference, wide_dtype
 from surestep.runtime.random_state import RandomState
 from surestep.training.accumulation import WideGradients, needs_wide_sums
 from surestep.training.arguments import whole_number
@@ -24,14 +21,16 @@ from surestep.training.batches import Batch, Parts, map_tensors, split, tensors_
 from surestep.training.buffers import BufferSnapshot
 from surestep.training.guarded_step import GuardedStep, autocast
 from surestep.training.log import LogTarget
-from surestep.training.losses import Loss, Weight, contribution, counted_rows, mute_if_empty, ratio, read_loss
+from surestep.training.losses import counted_rows, mute_if_empty, read_loss
 from surestep.training.measurement import Produced, Team
 from surestep.training.pipeline import wire
 from surestep.training.pipeline.planner import Planner
 from surestep.training.pipeline.topology import Ties, Topology, name_stages_apart
-from surestep.training.replicas import prepared_fsdp_modules
+from surestep.training.pipeline.weighting import Weighting
+from surestep.training.replicas import ddp_modules
 from surestep.training.report import StepReport
 from surestep.training.scales import LossScale
+from surestep.training.shards import Shards
 from surestep.training.tracer import Tracer
 from surestep.training.wrappers import unwrapped
 
@@ -84,7 +83,7 @@ class PipelineStep(GuardedStep):
             raise ValueError(f"schedule must be one of {', '.join(map(repr, _SCHEDULES))}, not {schedule!r}.")
         self._loss_fn, self._schedule = loss_fn, schedule
         self._micro_batches = whole_number("micro_batches", micro_batches)
-        self._fsdp = [sharded for module in modules for sharded in prepared_fsdp_modules(module)]
+        self._shards = Shards(modules)
         self._topology = topology = Topology(mesh)
         everyone, pipeline = topology.everyone, topology.pipeline
         team = Team(everyone, pipeline.size, pipeline.rank)
@@ -104,6 +103,7 @@ class PipelineStep(GuardedStep):
                 local_norm=local_norm,
                 log=log,
             )
+            self._ddp = ddp_modules(modules)
             self._check_stages()
 
         everyone.together(set_up_locally)
@@ -113,10 +113,9 @@ class PipelineStep(GuardedStep):
             raise ValueError(f"Every rank must hold equally many stages, but they hold {list(counts)}.")
         self._last = len(modules) * pipeline.size - 1
         self._stages = {pipeline.rank + i * pipeline.size: _without_ddp(module) for i, module in enumerate(modules)}
-        self._ddp = [module for module in all_modules(modules) if isinstance(module, DistributedDataParallel)]
         if schedule == "zero-bubble":
             # The split backward looks for weights among the module's parameters, and silently misses resharded ones.
-            for sharded in self._fsdp:
+            for sharded in self._shards.modules:
                 sharded.set_reshard_after_forward(False, recurse=False)
         name_stages_apart(self._own.names, modules, list(self._stages), pipeline)
         self._ties = Ties(modules, self._own.names, self._own.optimizer, tied, pipeline)
@@ -141,8 +140,8 @@ class PipelineStep(GuardedStep):
                 'schedule="zero-bubble" trains only the stages\' own parameters. Move the others into a stage.'
             )
         self._topology.check_sharding(self._own.parameters())
-        for module in all_modules(self._own.modules):
-            if isinstance(module, DistributedDataParallel) and module.process_group.size() != self._topology.replicas:
+        for ddp in self._ddp:
+            if ddp.process_group.size() != self._topology.replicas:
                 raise ValueError(
                     'DDP spans other ranks than this stage\'s replicas. Pass a mesh, and wrap over its "dp".'
                 )
@@ -184,19 +183,25 @@ class PipelineStep(GuardedStep):
     def _probe(
         self, parts: Parts, precision: torch.dtype | None, index: int, part: int, specs: wire.Specs
     ) -> wire.Specs:
-        device = self._own.device()
-        buffers, random = BufferSnapshot(all_modules(self._own.modules)), RandomState.capture(device)
+        device, batch = self._own.device(), parts[part if part < len(parts) else 0][0]
+
+        def attempt(integer: int) -> wire.Specs:
+            buffers, random = BufferSnapshot(all_modules(self._own.modules)), RandomState.capture(device)
+            try:
+                with autocast(device, precision):
+                    received = wire.constants(specs, device, integer)
+                    return wire.specs_of(self._forward(index, received, map_tensors(Tensor.clone, batch), device))
+            finally:
+                self._shards.reset()
+                buffers.restore()
+                random.restore(device)
+
+        if all(dtype.is_floating_point for _, dtype in specs):
+            return attempt(0)
         try:
-            with autocast(device, precision):
-                # Ones are valid as scales and under a log, and zeros as indices.
-                received = tuple(blank + 1 if blank.requires_grad else blank for blank in wire.blanks(specs, device))
-                batch = map_tensors(Tensor.clone, parts[part if part < len(parts) else 0][0])
-                return wire.specs_of(self._forward(index, received, batch, device))
-        finally:
-            for module in self._fsdp:
-                fsdp_reset(module)
-            buffers.restore()
-            random.restore(device)
+            return attempt(0)  # Any table has a row 0,
+        except (RuntimeError, ValueError, AssertionError):
+            return attempt(1)  # but lengths must be positive.
 
     def _engine(self, wires: tuple[wire.Specs, ...], micro_batches: int) -> "Engine":
         from surestep.training.pipeline.engine import Engine
@@ -221,11 +226,13 @@ class PipelineStep(GuardedStep):
         tracer: Tracer | None = None,
     ) -> Produced:
         device = self._own.device()
+        self._shards.reshard()
         plan, mean_targets = self._planner.plan(work, precision, functools.partial(self._probe, work, precision))
         split_backward = self._schedule == "zero-bubble"
         wires = tuple(wire.wire_for(boundary, always_flat=split_backward) for boundary in plan.boundaries)
-        wide = WideGradients(params) if len(plan.rows) > 1 and not self._fsdp and needs_wide_sums(params) else None
-        terms: list[tuple[Loss, Weight, float]] = []
+        sums_here = len(plan.rows) > 1 and not self._shards.modules
+        wide = WideGradients(params) if sums_here and needs_wide_sums(params) else None
+        weighting = Weighting(self._topology, plan.rows, plan.mean_rows, mean_targets, scale, device)
         alone = len(plan.rows) == 1 and self._topology.replicas == 1
 
         def forward(index: int, part: int, arrived: Sequence[Tensor]) -> Any:
@@ -240,24 +247,19 @@ class PipelineStep(GuardedStep):
                 if wire.specs_of(result) != plan.boundaries[index][part]:
                     raise ValueError(f"The shapes that stage {index} returns must depend on its inputs' shapes alone.")
                 return wire.pack(result, wires[index], anchor)
-            # Earlier stages can't be told the count in time. The verdict corrects this estimate, which they share.
             loss, rows = read_loss(result, device), plan.rows[part]
-            estimate = plan.mean_rows if loss.count is None else mean_targets or plan.mean_rows
             if loss.count is not None and rows:
                 count = loss.count
             else:
                 count = float(rows) if alone else counted_rows(loss, rows, device, batch, work)
             mute_if_empty(loss, count, first_node)
-            terms.append((loss._replace(value=loss.value.detach()), count, estimate))
-            seed = ratio(ratio(count, count) if loss.is_sum else count, estimate) * (1.0 if scale is None else scale)
-            seed = reference.moved(seed, device, loss.value.dtype) if isinstance(seed, Tensor) else seed
-            return (loss.value * seed).float()  # The dtype that the engine was told. Only the gradient is used.
+            return weighting.weighted(loss, count)
 
         def after_backward() -> None:
             if wide is not None:
                 wide.absorb(1.0)
-            for module in self._fsdp if len(plan.rows) > 1 else ():
-                fsdp_widen_gradients(module)
+            if len(plan.rows) > 1:
+                self._shards.widen_gradients()
 
         for ddp in self._ddp:
             ddp_broadcast_buffers(ddp)
@@ -266,16 +268,12 @@ class PipelineStep(GuardedStep):
             wide.release()
         self._topology.average_(params)
         self._ties.sum_gradients_()
-        # The verdict takes the mean over all ranks, of which only the last stage's have a loss.
-        stages = self._topology.pipeline.size
-        zero = torch.zeros((), dtype=wide_dtype(device), device=device)
-        loss = sum((contribution(loss, count, estimate / stages, device) for loss, count, estimate in terms), zero)
-        return Produced(loss, sum(ratio(count, estimate / stages) for _, count, estimate in terms), relative=True)
+        self._shards.reshard()
+        return weighting.produced()
 
     def _recover(self) -> None:
         self._engines.clear()
-        for module in self._fsdp:
-            fsdp_reset(module)
+        self._shards.reset()
 
 
 def _without_ddp(module: nn.Module) -> nn.Module:

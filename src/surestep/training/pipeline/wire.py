@@ -38,6 +38,11 @@ def blanks(specs: Specs, device: torch.device | str) -> tuple[Tensor, ...]:
     )
 
 
+def constants(specs: Specs, device: torch.device, integer: int) -> tuple[Tensor, ...]:
+    """Return stand-ins for a stage's inputs. Floating-point ones are 1, which is valid as a scale and under a log."""
+    return tuple(blank + 1 if blank.requires_grad else blank.fill_(integer) for blank in blanks(specs, device))
+
+
 def anchor_in(arrived: Sequence[Tensor]) -> Tensor:
     """Return nothing, as a tensor that depends on a stage's input.
 
