@@ -15,7 +15,7 @@ from surestep._torch_private import next_node_number
 from surestep.kernels import reference
 from surestep.runtime.ranks import Ranks
 from surestep.training.batches import Parts
-from surestep.training.losses import Loss, Weight, contribution, counted_rows, is_one, mute_if_empty, ratio
+from surestep.training.losses import Loss, RowCounter, Weight, contribution, is_one, mute_if_empty, ratio
 
 
 class WideGradients:
@@ -67,7 +67,7 @@ class Accumulation:
         keep_graph: bool,
     ) -> None:
         self._parts, self._scale, self._device = parts, scale, device
-        self._all_rows = sum(rows for _, rows in parts)
+        self._all_rows, self._counted_rows = sum(rows for _, rows in parts), RowCounter(parts, device)
         self._held, self._wide, self._ranks, self._keep_graph = held, wide, ranks, keep_graph
         self._estimate: Weight = 0.0
         self._sums: bool | None = None
@@ -96,7 +96,7 @@ class Accumulation:
             count = loss.count if rows or self._ranks is None else 0.0
         else:
             alone = self._ranks is None and len(self._parts) == 1
-            count = float(rows) if alone else counted_rows(loss, rows, self._device, batch, self._parts)
+            count = float(rows) if alone else self._counted_rows(loss, batch, rows)
         self.count = self.count + count
         self._rows_seen += rows
         # The remaining rows are taken to count like those so far. That is exact for a plain mean, and in the end.

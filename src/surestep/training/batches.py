@@ -33,7 +33,10 @@ def tensors_in(value: Any, kinds: Any = Tensor) -> Iterator[Any]:
         yield value
     elif isinstance(value, _SEQUENCES):
         for item in value:
-            yield from tensors_in(item, kinds)
+            if isinstance(item, kinds):  # Most items are, and a generator for each is slow.
+                yield item
+            elif type(item) is not int:
+                yield from tensors_in(item, kinds)
     elif isinstance(value, _MAPPINGS):
         for item in value.values():
             yield from tensors_in(item, kinds)
@@ -65,9 +68,16 @@ def map_tensors(function: Callable[[Any], Any], value: Any, kinds: Any = Tensor)
     return result
 
 
-def repacked(value: Any) -> Any:
+def repacked(parts: Parts) -> Parts:
     """Return the same tensors in new containers, since a loss_fn may pop or replace items of its arguments."""
-    return map_tensors(lambda tensor: tensor, value)
+    return [
+        (Batch(tuple(map(_repacked, args)), {key: _repacked(value) for key, value in kwargs.items()}), rows)
+        for (args, kwargs), rows in parts
+    ]
+
+
+def _repacked(value: Any) -> Any:
+    return value if isinstance(value, Tensor) else map_tensors(lambda tensor: tensor, value)
 
 
 def _lengths(batch: Any) -> list[int]:
@@ -91,10 +101,6 @@ def with_rows(parts: Sequence[Batch]) -> Parts:
     columns = list(zip(*lengths, strict=False))
     rows = next((column for column in columns if max(column) > 1), None) or max(columns, key=any, default=())
     return list(zip(parts, rows, strict=True))
-
-
-def differ_in_row_shape(parts: Parts) -> bool:
-    return len({tuple(tensor.shape[1:] for tensor in tensors_in(batch)) for batch, _ in parts}) > 1
 
 
 def _common_rows(batch: Any) -> int:

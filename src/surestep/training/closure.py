@@ -12,7 +12,7 @@ from surestep import kernels
 from surestep._torch_private import versions
 from surestep.optim.quasi_newton import LBFGS, SSBroyden
 from surestep.runtime.random_state import RandomState
-from surestep.training.batches import repacked, tensors_in
+from surestep.training.batches import Parts, repacked, tensors_in
 from surestep.training.buffers import BufferSnapshot
 from surestep.training.ledger import Outcome
 from surestep.training.measurement import Measurement
@@ -54,7 +54,7 @@ def _copied(state: dict[str, Any]) -> dict[str, Any]:
 
 
 @contextlib.contextmanager
-def lent(work: Any) -> Iterator[Any]:
+def lent(work: Parts) -> Iterator[Parts]:
     """Hand the batch to one of several evaluations, all of which must find it the same."""
     tensors = list(tensors_in(work))
     before = versions(tensors)

@@ -1,5 +1,6 @@
 """Reads what a loss function returned."""
 
+import functools
 import inspect
 import numbers
 import warnings
@@ -12,7 +13,7 @@ from surestep._torch_private import averaged_targets, is_dtensor, scalar_tail
 from surestep.kernels import reference, wide_dtype
 from surestep.runtime.readout import reads_are_free
 from surestep.training import labels
-from surestep.training.batches import Batch, Parts, differ_in_row_shape
+from surestep.training.batches import Batch, Parts, tensors_in
 
 # A weight stays a Python number wherever the host knows it, which is faster.
 Weight = float | Tensor
@@ -66,19 +67,28 @@ def mute_if_empty(loss: Loss, count: Weight, first_node: int) -> None:
         node.register_hook(lambda grads, _: tuple(map(muted, grads)))
 
 
-def counted_rows(loss: Loss, rows: int, device: torch.device, batch: Batch, parts: Parts) -> Weight:
-    """Return the weight of one of the `parts`' means: its rows, less the share that a cross-entropy left out."""
-    averaged = averaged_targets(loss.value) if rows else None
-    if averaged is None:
-        if loss.is_bare and labels.holds_ignored(batch):
-            _warn_of_rows("The batch holds labels of -100, and the loss does not tell how many it counted")
-        return float(rows)
-    count: Weight = _count(averaged[0], device)
-    targets: Weight = averaged[1]
-    if targets != rows and differ_in_row_shape(parts):
-        _warn_of_rows("The micro-batches differ in length")
-        targets = count
-    return ratio(count * rows, targets)
+class RowCounter:
+    """Weights the means of one step's micro-batches."""
+
+    def __init__(self, parts: Parts, device: torch.device) -> None:
+        self._parts, self._device = parts, device
+
+    @functools.cached_property
+    def _ragged(self) -> bool:
+        return len({tuple(tensor.shape[1:] for tensor in tensors_in(batch)) for batch, _ in self._parts}) > 1
+
+    def __call__(self, loss: Loss, batch: Batch, rows: int) -> Weight:
+        """Return the rows, less the share of targets that a cross-entropy left out."""
+        averaged = averaged_targets(loss.value) if rows else None
+        if averaged is None:
+            if loss.is_bare and labels.holds_ignored(batch):
+                _warn_of_rows("The batch holds labels of -100, and the loss does not tell how many it counted")
+            return float(rows)
+        count, targets = _count(averaged[0], self._device), averaged[1]
+        if targets != rows and self._ragged:
+            _warn_of_rows("The micro-batches differ in length")
+            return ratio(count * rows, count)
+        return ratio(count * rows, targets)
 
 
 def _warn_of_rows(reason: str) -> None:

@@ -81,9 +81,9 @@ class Engine:
         pipeline: Ranks,
         device: torch.device,
     ) -> None:
-        # The callbacks fetch inputs and targets themselves, so torch gets a placeholder of one row per micro-batch.
+        # The callbacks fetch inputs and targets themselves, so torch gets none but a placeholder for a target.
         self._placeholder = torch.zeros(micro_batches, dtype=torch.int64, device=device)
-        edges = [(((1,), torch.int64),), *wires, (((), torch.float32),)]
+        edges = [(), *wires, (((), torch.float32),)]
         # Stated shapes keep torch from finding them by a forward on uninitialised memory.
         self._stages = [
             _Stage(
@@ -110,8 +110,7 @@ class Engine:
         for stage in self._stages:
             stage.callbacks = callbacks
         try:
-            inputs = [self._placeholder] if self._stages[0].is_first else []
-            self._schedule.step(*inputs, target=self._placeholder, return_outputs=False)
+            self._schedule.step(target=self._placeholder if self._stages[-1].is_last else None, return_outputs=False)
         finally:
             for stage in self._stages:
                 stage.callbacks = None

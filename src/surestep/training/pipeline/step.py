@@ -21,7 +21,7 @@ from surestep.training.batches import Batch, Parts, map_tensors, split, tensors_
 from surestep.training.buffers import BufferSnapshot
 from surestep.training.guarded_step import GuardedStep, autocast
 from surestep.training.log import LogTarget
-from surestep.training.losses import counted_rows, mute_if_empty, read_loss
+from surestep.training.losses import RowCounter, mute_if_empty, read_loss
 from surestep.training.measurement import Produced, Team
 from surestep.training.pipeline import wire
 from surestep.training.pipeline.planner import Planner
@@ -233,7 +233,7 @@ class PipelineStep(GuardedStep):
         sums_here = len(plan.rows) > 1 and not self._shards.modules
         wide = WideGradients(params) if sums_here and needs_wide_sums(params) else None
         weighting = Weighting(self._topology, plan.rows, plan.mean_rows, mean_targets, scale, device)
-        alone = len(plan.rows) == 1 and self._topology.replicas == 1
+        alone, counted_rows = len(plan.rows) == 1 and self._topology.replicas == 1, RowCounter(work, device)
 
         def forward(index: int, part: int, arrived: Sequence[Tensor]) -> Any:
             if tracer is not None:
@@ -251,7 +251,7 @@ class PipelineStep(GuardedStep):
             if loss.count is not None and rows:
                 count = loss.count
             else:
-                count = float(rows) if alone else counted_rows(loss, rows, device, batch, work)
+                count = float(rows) if alone else counted_rows(loss, batch, rows)
             mute_if_empty(loss, count, first_node)
             return weighting.weighted(loss, count)
 
