@@ -151,9 +151,10 @@ def averaged_targets(loss: Tensor) -> tuple[Tensor, int] | None:
     unpack = getattr(node._raw_saved_target, "unpack_hook", None)
     if getattr(unpack, "__module__", None) == "torch.utils.checkpoint":  # Reading it would run the forward again.
         return None
-    targets, ignored = node._saved_target, node._saved_ignore_index
-    if node._saved_weight is not None:
-        return node._saved_total_weight, targets.numel()
+    targets, total = node._saved_target, node._saved_total_weight
+    if total.dtype.itemsize >= 4 or node._saved_weight is not None:  # In 16 bits, a count is rounded.
+        return total, targets.numel()
+    ignored = node._saved_ignore_index
     ignored -= 2**64 * (ignored >= 2**63)  # It comes back unsigned.
     return (targets != ignored).sum(), targets.numel()
 

@@ -137,10 +137,11 @@ def _scalar(value: Any) -> Tensor:
 
 def _count(count: Any, device: torch.device) -> Weight:
     if isinstance(count, Tensor) and count.numel() == 1:
-        count = (count.full_tensor() if is_dtensor(count) else count).detach().reshape(())  # type: ignore[attr-defined]
-        if not (reads_are_free(count.device) and count.is_cpu):
-            count = reference.moved(count, device, wide_dtype(device))
+        count = count.full_tensor() if is_dtensor(count) else count  # type: ignore[attr-defined]
+        if not (count.is_cpu and reads_are_free(count.device)):
+            count = reference.moved(count.detach().reshape(()), device, wide_dtype(device))
             return count.masked_fill(count < 0, torch.nan)  # The host can't be told, so the step overflows.
+        count = count.item()
     elif not isinstance(count, numbers.Real):
         found = f"a tensor of shape {tuple(count.shape)}" if isinstance(count, Tensor) else repr(count)
         raise TypeError(f"In (sum, count), the count must be one number, not {found}. Return other results elsewhere.")
