@@ -118,6 +118,18 @@ def has_history(tensor: Tensor) -> bool:
     return tensor.grad_fn is not None and (tensor._base is None or tensor._base.grad_fn is not None)
 
 
+def leaves_behind(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """Return the tensors that need gradients, and that these were computed from."""
+    nodes: list[Any] = [tensor.grad_fn for tensor in tensors if has_history(tensor)]
+    seen = set(nodes)
+    for node in nodes:
+        for parent, _ in node.next_functions:
+            if parent is not None and parent not in seen:
+                seen.add(parent)
+                nodes.append(parent)
+    return [node.variable for node in nodes if hasattr(node, "variable")]
+
+
 def scalar_tail(loss: Tensor, first_node: int) -> list[Any]:
     """Return the autograd nodes, from the number `first_node` on, that compute a loss from other scalars."""
 
@@ -227,9 +239,10 @@ def _fsdp_parameters(module: Any) -> Iterator[Any]:
 
 
 def fsdp_shards_and_copies(module: Any) -> Iterator[tuple[Tensor, Tensor | None]]:
-    """Yield each sharded parameter, and the whole copy that stands in for it, if one does."""
+    """Yield each sharded parameter, and the copy that stands in for it, if one does."""
     for param in _fsdp_parameters(module):
-        yield param.sharded_param, param._unsharded_param if param.sharded_state.name == "UNSHARDED" else None
+        stand_in = {"UNSHARDED": "_unsharded_param", "SHARDED_POST_FORWARD": "_sharded_post_forward_param"}
+        yield param.sharded_param, getattr(param, stand_in.get(param.sharded_state.name, ""), None)
 
 
 def fsdp_unreduced_gradients(module: Any) -> list[Tensor]:

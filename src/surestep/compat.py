@@ -1,9 +1,9 @@
 """An adapter for code that is ported from MindFormers."""
 
 import inspect
-import sys
 import warnings
-from typing import Any
+from collections.abc import Collection
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -16,12 +16,12 @@ from surestep.training.wrappers import unwrapped
 __all__ = ["MFPipelineWithLossScaleCell"]
 
 
-def _arity(stage: nn.Module) -> tuple[int, int]:
-    """Return the least and the most positional arguments that a stage takes."""
-    parameters = inspect.signature(unwrapped(stage).forward).parameters.values()
-    positional = [p for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
-    most = sys.maxsize if any(p.kind == p.VAR_POSITIONAL for p in parameters) else len(positional)
-    return sum(p.default is p.empty for p in positional), most
+class _Takes(NamedTuple):
+    """A stage's positional arguments: their names, how many are required, and whether it takes any further ones."""
+
+    names: list[str]
+    required: int
+    open_ended: bool
 
 
 class _SharedInputsStep(PipelineStep):
@@ -29,18 +29,42 @@ class _SharedInputsStep(PipelineStep):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self._arities = {index: _arity(stage) for index, stage in self._stages.items()}
-        self._arities[0] = self._topology.pipeline.gather(self._arities.get(0))[0] or (0, 0)
+        self._parameters = {
+            index: inspect.signature(unwrapped(stage).forward).parameters for index, stage in self._stages.items()
+        }
+        self._takes = {index: _takes(parameters.values()) for index, parameters in self._parameters.items()}
+        self._first = self._topology.pipeline.gather(self._takes[min(self._takes)])[0]
 
     def _arguments(self, index: int, received: tuple[Tensor, ...], batch: Batch) -> tuple[Any, ...]:
-        inputs, (least, most) = batch.args, self._arities[0]
+        inputs, first, own = batch.args, self._first, self._takes[index]
         # An optional argument, such as a mask, must not get the labels.
-        leading = max(least, min(most, len(inputs) - (self._last > 0)))
+        room = len(inputs) if first.open_ended else len(first.names)
+        leading = max(first.required, min(room, len(inputs) - (self._last > 0)))
         if index == 0:
-            return inputs if most == sys.maxsize else inputs[:leading]
-        least, most = (count - len(received) for count in self._arities[index])
-        trailing = max(least, min(most, len(inputs) - leading) if index == self._last else 0)
-        return (*received, *inputs[-trailing:]) if trailing > 0 else super()._arguments(index, received, batch)
+            return inputs if first.open_ended else inputs[:leading]
+        free, required = own.names[len(received) :], own.names[len(received) : own.required]
+        others = [name for name in free if name not in first.names]
+        by_name = dict(zip(first.names, inputs[:leading] if others else inputs, strict=False))
+        values = {name: by_name[name] for name in free if name in by_name}
+        waiting = [name for name in free if name not in values and (name in others or name in required)]
+        count = sum(name in required for name in waiting)
+        if index == self._last:
+            left_over = max(len(inputs) - leading, len(inputs) > 1 and not values)
+            count = max(count, left_over if own.open_ended else min(left_over, len(waiting)))
+        trailing = inputs[-count:] if count else ()
+        values |= dict(zip(waiting, trailing, strict=False))
+        if not values and not trailing:
+            return super()._arguments(index, received, batch)
+        if missing := [name for name in required if name not in values]:
+            raise TypeError(f"Stage {index} has no input left for {missing}. Call the cell with all the inputs.")
+        defaults = self._parameters[index]
+        return (*received, *(values.get(name, defaults[name].default) for name in free), *trailing[len(waiting) :])
+
+
+def _takes(parameters: Collection[inspect.Parameter]) -> _Takes:
+    positional = [p for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    required = sum(p.default is p.empty for p in positional)
+    return _Takes([p.name for p in positional], required, any(p.kind == p.VAR_POSITIONAL for p in parameters))
 
 
 class MFPipelineWithLossScaleCell:
@@ -48,8 +72,8 @@ class MFPipelineWithLossScaleCell:
 
     Args:
         network: This rank's stage. The first takes the leading inputs. A later one takes the previous stage's outputs,
-            followed by the trailing inputs (the labels) that it requires. The last also has its optional arguments
-            filled with inputs that the first left over, and returns the loss.
+            then the inputs that it names as the first stage does, and trailing ones (the labels) for the rest. The
+            last returns the loss.
         optimizer: An optimizer of this rank's parameters.
         use_clip_grad: Whether to clip to `max_grad_norm`.
         max_grad_norm: The global norm to clip to.

@@ -260,7 +260,8 @@ def validation_on_one_stage():
 
 def float16_with_a_count_of_all_elements(how, late):
     def summed(output, target):
-        return (output.float() - target).square().sum(), torch.tensor(target.numel())
+        counted = target != 0
+        return ((output.float() - target) * counted).square().sum(), counted.sum()
 
     def make(_):
         torch.manual_seed(0)
@@ -268,6 +269,7 @@ def float16_with_a_count_of_all_elements(how, late):
 
     step, _, single, _ = pair(loss=summed, how=how, make=make, precision="fp16", loss_scale=2.0**16)
     batch = torch.randn(10, 3), torch.randn(10, 2000)
+    batch[1][: 0 if how or late else 3] = 0  # The host can see that a first part counts nothing.
     x, y = own_rows(batch, mesh("pp", "dp")["dp"]) if how else batch
     with timing(late):
         report, expected = step(x, target=y), single(*batch)
@@ -337,6 +339,10 @@ def mindformers_inputs_are_routed():
         (lambda x, mask: x + mask, lambda h, labels, weights=1: (h + 10 * labels * weights).mean(), 33),
         (lambda x, mask=0: x + mask, lambda h, labels=0, weights=1: (h + 10 * labels * weights).mean(), 33),
         (lambda x: x, lambda h, labels, weights=1: (h + 10 * labels * weights).mean(), 61),
+        (lambda x, y=0, mask=0: x, lambda h, y, mask=1: (h + 10 * y + 100 * mask).mean(), 321),
+        (lambda x, mask=0: x, lambda h, mask=0, y=0: (h + 10 * y + 100 * mask).mean(), 231),
+        (lambda x, a, b: x, lambda h, y=0: (h + 10 * y).mean(), 31),
+        (lambda x, a, y: x, lambda h, y, weights=1: (h + 10 * y * weights).mean(), 31),
         (lambda x: x, lambda *values: sum(values).mean(), 6),
     ]:
         stage = Stage(last if dist.get_rank() else first)

@@ -224,6 +224,8 @@ def validation_between_steps(how, with_grad):
             with torch.set_grad_enabled(with_grad):
                 model(text(2)[0])
         (layers[0] if seed < 6 else shard).requires_grad_(trainable), reference[0].requires_grad_(trainable)
+        if seed == 4:
+            step.state_dict()
         common.assert_same_report(step(*own_rows(text(12, seed=seed))), single(*text(12, seed=seed)))
     common.assert_same_weights([model], reference)
     assert how == "fsdp" or model._has_rebuilt_buckets
@@ -245,3 +247,21 @@ def ddp_around_tensor_parallel_is_refused():
     ddp = DistributedDataParallel(model, device_mesh=grid["dp"])
     with pytest.raises(ValueError, match="fully_shard"):
         TrainStep(ddp, adan([ddp]))
+
+
+def explain_spares_gradients_in_buckets():
+    model = DistributedDataParallel(nn.Linear(1, 1), gradient_as_bucket_view=True)
+    step = TrainStep(model, adan([model]), lambda m, x: m(x).mean())
+    step(column(1)), step(column(math.nan)), step(column(3))
+    assert (step.explain().bad_input, model.module.weight.grad) == (True, 3)
+
+
+def dynamic_padding_is_warned_of():
+    def mean(logits, labels):
+        return nn.functional.cross_entropy(logits.flatten(0, 1), labels.flatten())
+
+    model = wrapped(language_model(), "ddp")
+    step = TrainStep(model, adan([model]), on_model(mean))
+    step(*text(2, 3))
+    with pytest.warns(UserWarning, match="targets in a row varies"):
+        step(*text(2, 4 + dist.get_rank()))

@@ -65,6 +65,8 @@ SCENARIOS = {
         *cases("pipelines", "zero_bubble_with_a_backward_that_does_not_split", ["twice"], ["reentrant"], ["compiled"]),
         *cases("pipelines", "float16_with_a_count_of_all_elements", [None, False], [None, True]),
         *cases("replicas", "zero_redundancy_trains_but_is_not_saved"),
+        *cases("replicas", "explain_spares_gradients_in_buckets"),
+        *cases("replicas", "dynamic_padding_is_warned_of"),
         *cases("replicas", "validation_between_steps", ["ddp", True], ["fsdp", True], ["fsdp", False]),
         *cases("checkpoints", "resuming_is_bit_for_bit", *WRAPPERS, ["pipeline"]),
         *(

@@ -76,3 +76,32 @@ def test_writing_to_the_batch_is_refused():
     with pytest.raises(ValueError, match="wrote to a tensor of the batch"):
         step(column(1, 2))
     assert (weight, step.steps) == (1, 0)
+
+
+def test_an_input_computed_from_the_trained_weights_is_refused():
+    weight, step = one_weight(mse, make=LBFGS)
+    with pytest.raises(ValueError, match="inside loss_fn"):
+        step(weight * 2, column(1))
+    assert not step(torch.ones(1, 1, requires_grad=True).exp(), column(1)).skipped
+
+
+@pytest.mark.parametrize("make", [None, LBFGS])
+def test_the_callers_own_containers_arrive(make):
+    class Pair(list):
+        def __init__(self, x, y):
+            super().__init__([x, y])
+            self.factor = 2
+
+    def loss_fn(model, pair, metrics):
+        metrics["loss"] = (loss := mse(model, *pair) * pair.factor).detach()
+        return loss
+
+    (_, step), metrics = one_weight(loss_fn, make=make), {}
+    for target in (3, 7):
+        assert step(Pair(column(1), column(target)), metrics).loss == metrics["loss"]
+
+
+def test_a_trained_tensor_may_be_passed_in():
+    weight, step = one_weight(lambda _, w: (w - 3).square().mean(), make=LBFGS)
+    step(weight)
+    assert weight.item() == pytest.approx(3)

@@ -314,11 +314,18 @@ def test_padding_that_cannot_be_counted_is_warned_of(loss_fn):
 
 
 def test_a_mean_over_parts_of_other_lengths_goes_by_rows():
-    model, parts = nn.Linear(2, 3), [padded_labels(2), padded_labels(9)]
-    nothing = torch.randn(1, 3, 2), torch.full((1, 3), -100)
-    with pytest.warns(UserWarning, match="differ in length"):
-        loss, _ = gradient_of(model, cross_entropy, lambda step: step.accumulate([*parts, nothing]))
+    model, parts = nn.Linear(2, 3), [(torch.randn(4, n, 2), torch.randint(3, (4, n))) for n in (2, 9)]
+    with pytest.warns(UserWarning, match="targets in a row varies"):
+        loss, _ = gradient_of(model, cross_entropy, lambda step: step.accumulate(parts))
     assert loss == pytest.approx(sum(cross_entropy(model, *part).item() for part in parts) / 2)
+
+
+@pytest.mark.filterwarnings("error")
+def test_only_the_targets_length_matters():
+    model, (x, y) = nn.Linear(2, 3), padded_labels()
+    parts = [(x[:1], y[:1], torch.ones(1, 5)), (x[1:], y[1:], torch.ones(3, 2))]
+    loss, _ = gradient_of(model, lambda m, x, y, _: cross_entropy(m, x, y), lambda step: step.accumulate(parts))
+    assert loss == pytest.approx(cross_entropy(model, x, y).item())
 
 
 @pytest.mark.parametrize("parts", [1, 4, 8])

@@ -154,3 +154,26 @@ def test_a_float8_buffer_that_turns_non_finite(timing, tmp_path):
     skipped = [bool(step(column(1), column(value)).skipped) for value in (math.nan, -math.inf, math.inf)]
     assert skipped == [True, False, True]
     step.save(tmp_path / "with-a-mask")
+
+
+@pytest.mark.parametrize(
+    "write", [lambda t: t.mul_(2), lambda t: t.add_(torch.ones(2).to_sparse()), torch.Tensor.zero_]
+)
+def test_a_sparse_buffer_is_restored(timing, write):
+    def loss_fn(model, x):
+        write(model.table)
+        return model(x).mean()
+
+    _, step = one_weight(loss_fn)
+    step._model.register_buffer("table", torch.tensor([0.0, 3.0]).to_sparse())
+    assert step(column(math.nan)).skipped
+    assert step._model.table.to_dense().tolist() == [0, 3]
+
+
+def test_meta_and_nested_buffers_are_passed_over(timing):
+    _, step = one_weight()
+    step._model.register_buffer("meta", torch.ones(2, device="meta"))
+    step._model.register_buffer(
+        "nested", torch.nested.nested_tensor([torch.ones(1), torch.ones(2)], layout=torch.jagged)
+    )
+    assert [bool(step(column(value)).skipped) for value in (math.nan, 1)] == [True, False]

@@ -58,6 +58,7 @@ class Accumulation:
     def __init__(
         self,
         parts: Parts,
+        counter: RowCounter,
         scale: Tensor | None,
         device: torch.device,
         held: Callable[[], list[Tensor]],
@@ -67,7 +68,7 @@ class Accumulation:
         keep_graph: bool,
     ) -> None:
         self._parts, self._scale, self._device = parts, scale, device
-        self._all_rows, self._counted_rows = sum(rows for _, rows in parts), RowCounter(parts, device)
+        self._all_rows, self._counter = sum(rows for _, rows in parts), counter
         self._held, self._wide, self._ranks, self._keep_graph = held, wide, ranks, keep_graph
         self._estimate: Weight = 0.0
         self._sums: bool | None = None
@@ -96,7 +97,7 @@ class Accumulation:
             count = loss.count if rows or self._ranks is None else 0.0
         else:
             alone = self._ranks is None and len(self._parts) == 1
-            count = float(rows) if alone else self._counted_rows(loss, batch, rows)
+            count = float(rows) if alone else self._counter.counted(loss, batch, rows, self._device)
         self.count = self.count + count
         self._rows_seen += rows
         # The remaining rows are taken to count like those so far. That is exact for a plain mean, and in the end.

@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import inspect
 import itertools
-from collections import UserDict
+from collections import OrderedDict, UserDict
 from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
 from typing import Any, NamedTuple
 
@@ -77,7 +77,15 @@ def repacked(parts: Parts) -> Parts:
 
 
 def _repacked(value: Any) -> Any:
-    return value if isinstance(value, Tensor) else map_tensors(lambda tensor: tensor, value)
+    """Containers of other types stay as they are: nothing says how to copy them."""
+    if isinstance(value, Tensor):
+        return value
+    if type(value) is dict:
+        return {key: _repacked(item) for key, item in value.items()}
+    if type(value) in _SEQUENCES:
+        return type(value)(map(_repacked, value))
+    is_record = dataclasses.is_dataclass(value) and not isinstance(value, (type, *_MAPPINGS))
+    return copy.copy(value) if is_record or isinstance(value, UserDict) or type(value) is OrderedDict else value
 
 
 def _lengths(batch: Any) -> list[int]:

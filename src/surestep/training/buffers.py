@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from surestep import kernels
-from surestep._torch_private import buffer_tables, local_shard
+from surestep._torch_private import buffer_tables, local_shard, stored_values
 from surestep.kernels import layout, reference
 from surestep.kernels.reference.buckets import buckets
 from surestep.runtime.readout import reads_are_free
@@ -15,14 +15,24 @@ from surestep.runtime.readout import reads_are_free
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
+def _is_watched(tensor: Tensor) -> bool:
+    """Training cannot write to inference tensors, and the kernels cannot read meta or nested ones."""
+    return not (tensor.is_inference() or tensor.is_meta or tensor.is_nested)
+
+
 def _is_writable_float(tensor: Tensor) -> bool:
-    return (tensor.is_floating_point() or tensor.is_complex()) and not tensor.is_inference()
+    return (tensor.is_floating_point() or tensor.is_complex()) and _is_watched(tensor)
 
 
 def _alike(first: Tensor | None, second: Tensor | None) -> bool:
-    if first is None or second is None:
+    if first is None or second is None or first.is_nested or second.is_nested:
         return first is second
     return (first.shape, first.dtype, first.device) == (second.shape, second.dtype, second.device)
+
+
+def _has_new_values(before: Tensor, sparse: Tensor) -> bool:
+    """An in-place operation on a sparse tensor may swap its indices and values for others."""
+    return not before.is_sparse or not stored_values(before).is_set_to(stored_values(sparse))
 
 
 def _totals(tensors: Sequence[Tensor]) -> Tensor:
@@ -83,7 +93,7 @@ class BufferSnapshot:
     def _copy(self) -> None:
         for table in self._before.values():
             for tensor in table.values():
-                if tensor is not None and not tensor.is_inference():  # Training cannot write to those.
+                if tensor is not None and _is_watched(tensor):
                     self._saved[id(tensor)] = tensor, tensor.detach(), torch.empty_like(layout.writable_values(tensor))
         for _, pairs in _by_kind(self._pairs()):
             values, copies = zip(*pairs, strict=True)
@@ -129,6 +139,8 @@ class BufferSnapshot:
             replaced = now is not self._before.get(key, {}).get(name)
             if not _alike(before, now) or (replaced and self._changed_attributes(key)):
                 return True
+            if before is not None and now is not None and now.is_sparse and _has_new_values(before, now):
+                return True
             if replaced and not all(
                 t is not None and layout.is_plain(t) and not t.is_inference() for t in (before, now)
             ):
@@ -158,7 +170,7 @@ class BufferSnapshot:
             if key in self._attributes and (changed or all_attributes):
                 self._restore_attributes(key)
         for tensor, view, copy in self._saved.values():
-            if local_shard(tensor) is tensor and tensor.layout == torch.strided and not tensor.is_meta:
+            if local_shard(tensor) is tensor and tensor.layout in (torch.strided, torch.sparse_coo):
                 tensor.data = view
             _write_back(layout.writable_values(view), copy)
 

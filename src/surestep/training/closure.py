@@ -1,6 +1,7 @@
 """A guarded step for optimizers that evaluate the loss themselves, such as L-BFGS."""
 
 import contextlib
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from surestep import kernels
-from surestep._torch_private import versions
+from surestep._torch_private import leaves_behind, versions
 from surestep.optim.quasi_newton import LBFGS, SSBroyden
 from surestep.runtime.random_state import RandomState
 from surestep.training.batches import Parts, repacked, tensors_in
@@ -53,17 +54,28 @@ def _copied(state: dict[str, Any]) -> dict[str, Any]:
     return {k: v.clone() if isinstance(v, Tensor) else list(v) if isinstance(v, list) else v for k, v in state.items()}
 
 
-@contextlib.contextmanager
-def lent(work: Parts) -> Iterator[Parts]:
-    """Hand the batch to one of several evaluations, all of which must find it the same."""
-    tensors = list(tensors_in(work))
-    before = versions(tensors)
-    yield repacked(work)
-    if versions(tensors) != before:
-        raise ValueError(
-            "The model or loss_fn wrote to a tensor of the batch, which this optimizer evaluates many times. Clone "
-            "the tensor first, or turn off inplace=True in the first layer."
-        )
+class Lender:
+    """Hands a batch to several evaluations, all of which must find it the same."""
+
+    def __init__(self, work: Parts, pristine: Parts, params: Sequence[Tensor]) -> None:
+        self._tensors = list(tensors_in(work))
+        # The first gets the caller's own containers, in which a loss_fn may leave results.
+        self._batches = itertools.chain([work], map(repacked, itertools.repeat(pristine)))
+        if set(map(id, leaves_behind(self._tensors))) & set(map(id, params)):
+            raise ValueError(
+                "An input was computed from weights that this optimizer moves between its evaluations. Compute it "
+                "inside loss_fn."
+            )
+
+    @contextlib.contextmanager
+    def lend(self) -> Iterator[Parts]:
+        before = versions(self._tensors)  # The optimizer itself moves a trained tensor that is passed in.
+        yield next(self._batches)
+        if versions(self._tensors) != before:
+            raise ValueError(
+                "The model or loss_fn wrote to a tensor of the batch, which this optimizer evaluates many times. "
+                "Clone the tensor first, or turn off inplace=True in the first layer."
+            )
 
 
 def step_by_closure(

@@ -60,6 +60,8 @@ def _sandbox(step: Replayer, overflow: Overflow) -> Iterator[BufferSnapshot]:
     device, modules = step.own.device(), all_modules(step.own.modules)
     leaves = [*step.own.parameters(), *own_parameters(modules)]
     grads, modes = [leaf.grad for leaf in leaves], [module.training for module in modules]
+    if step.own.ranks is not None:  # They may be views of DDP's buckets, which the replay fills.
+        grads = [grad if grad is None else grad.clone() for grad in grads]
     random, buffers = RandomState.capture(device, exact=True), BufferSnapshot(modules, with_weights=True)
     try:
         for leaf in leaves:

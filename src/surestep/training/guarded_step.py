@@ -20,7 +20,7 @@ from surestep.training import checkpoint, state, updater
 from surestep.training.arguments import number, whole_number
 from surestep.training.batches import repacked, tensors_in
 from surestep.training.buffers import BufferSnapshot
-from surestep.training.closure import lent, step_by_closure
+from surestep.training.closure import Lender, step_by_closure
 from surestep.training.components import Components
 from surestep.training.explain import Overflow, Replay, Replayer, explain, remember
 from surestep.training.explanation import Explanation
@@ -97,6 +97,9 @@ class GuardedStep:
     def _recover(self) -> None:
         """Reset the engine after an exception in `_produce`."""
 
+    def _reshard(self) -> None:
+        """Undo what a forward outside the step has left of a sharded model."""
+
     @property
     def steps(self) -> int:
         """How many steps were taken, skipped ones included. A checkpoint restores it."""
@@ -118,12 +121,14 @@ class GuardedStep:
     def state_dict(self) -> dict[str, Any]:
         """Return all that resuming needs. Like a module's, it shares tensors with the live model."""
         self._settle()
+        self._reshard()
         return state.collect(self._own)
 
     @torch.inference_mode(False)
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Resume from `state_dict()`'s result. If it does not fit, raise a ValueError and change nothing."""
         self._settle()
+        self._reshard()
         state.restore(self._own, state_dict)
         self._overflow = None
 
@@ -135,12 +140,14 @@ class GuardedStep:
             extras: Your own tensors and plain Python values, such as the data position. `load` returns them.
         """
         self.check()
+        self._reshard()
         state.refuse_non_finite(self._own)
         checkpoint.save(path, {**state.collect(self._own), "extras": extras}, self._own.names, self._own.ranks)
 
     @torch.inference_mode(False)
     def load(self, path: str | os.PathLike[str]) -> Any:
         """Resume from a checkpoint and return its extras. A damaged or unfit one raises before any change."""
+        self._reshard()
         loaded = checkpoint.load(path, self._own.names, self._own.ranks)
         self.load_state_dict(loaded)
         return loaded.get("extras")
@@ -172,10 +179,11 @@ class GuardedStep:
         replay = Replay(repacked(work), RandomState.capture(device), scale, versions(list(tensors_in(work))))
         buffers = BufferSnapshot(modules, with_weights=not own.by_closure)
         leaves = own_parameters(modules) + params
+        lender = Lender(work, replay.work, params) if own.by_closure else None
 
         def evaluate() -> Measurement:
             _clear_gradients(leaves)
-            with torch.enable_grad(), lent(replay.work) if own.by_closure else contextlib.nullcontext(work) as batch:
+            with torch.enable_grad(), contextlib.nullcontext(work) if lender is None else lender.lend() as batch:
                 produced = self._produce(batch, params, replay.scale, self._precision)
             self._settle()  # The device has this step's work queued, so the host may wait for the one before.
             return self._measure(produced, params, replay.scale, buffers)

@@ -1,6 +1,5 @@
 """Reads what a loss function returned."""
 
-import functools
 import inspect
 import numbers
 import warnings
@@ -13,7 +12,7 @@ from surestep._torch_private import averaged_targets, is_dtensor, scalar_tail
 from surestep.kernels import reference, wide_dtype
 from surestep.runtime.readout import reads_are_free
 from surestep.training import labels
-from surestep.training.batches import Batch, Parts, tensors_in
+from surestep.training.batches import Batch
 
 # A weight stays a Python number wherever the host knows it, which is faster.
 Weight = float | Tensor
@@ -68,32 +67,34 @@ def mute_if_empty(loss: Loss, count: Weight, first_node: int) -> None:
 
 
 class RowCounter:
-    """Weights the means of one step's micro-batches."""
+    """Weights means by their rows, and warns where that may not give the whole batch's mean."""
 
-    def __init__(self, parts: Parts, device: torch.device) -> None:
-        self._parts, self._device = parts, device
+    def __init__(self, *, on_ranks: bool) -> None:
+        self._on_ranks = on_ranks
+        self._row_length: float | None = None
 
-    @functools.cached_property
-    def _ragged(self) -> bool:
-        return len({tuple(tensor.shape[1:] for tensor in tensors_in(batch)) for batch, _ in self._parts}) > 1
+    def begin_step(self) -> None:
+        if not self._on_ranks:  # A length that changes from step to step is likely to differ between ranks too.
+            self._row_length = None
 
-    def __call__(self, loss: Loss, batch: Batch, rows: int) -> Weight:
+    def counted(self, loss: Loss, batch: Batch, rows: int, device: torch.device) -> Weight:
         """Return the rows, less the share of targets that a cross-entropy left out."""
-        averaged = averaged_targets(loss.value) if rows else None
-        if averaged is None:
+        if not rows:
+            return 0.0
+        if (averaged := averaged_targets(loss.value)) is None:
             if loss.is_bare and labels.holds_ignored(batch):
                 _warn_of_rows("The batch holds labels of -100, and the loss does not tell how many it counted")
             return float(rows)
-        count, targets = _count(averaged[0], self._device), averaged[1]
-        if targets != rows and self._ragged:
-            _warn_of_rows("The micro-batches differ in length")
-            return ratio(count * rows, count)
-        return ratio(count * rows, targets)
+        count, targets = averaged
+        if self._row_length not in (None, targets / rows):
+            _warn_of_rows("The number of targets in a row varies")
+        self._row_length = targets / rows
+        return ratio(_count(count, device) * rows, targets)
 
 
 def _warn_of_rows(reason: str) -> None:
     warnings.warn(
-        f"{reason}, so micro-batches and ranks are weighted by their rows. For the mean over all targets, let "
+        f"{reason}, but micro-batches and ranks are weighted by their rows. For the mean over all targets, let "
         "loss_fn return (sum, count).",
         stacklevel=1,
     )

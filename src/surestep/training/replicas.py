@@ -30,8 +30,8 @@ class Replicas:
     def __init__(self, model: nn.Module) -> None:
         self._model = model
         self._ddp = ddp_modules([model])
-        self._shards = Shards([model])
-        self.fsdp = self._shards.modules
+        self.shards = Shards([model])
+        self.fsdp = self.shards.modules
         params: Iterator[Any] = filter(private.is_dtensor, model.parameters())
         meshes = list(dict.fromkeys(param.device_mesh for param in params))
         self.sharded = bool(meshes)
@@ -61,7 +61,7 @@ class Replicas:
 
     def begin(self, params: Sequence[Tensor], parts: int) -> None:
         """DDP reduces the parameters that were trainable when it wrapped the model. If that changed, we reduce."""
-        self._shards.reshard()
+        self.shards.reshard()
         for ddp in self._ddp:
             ddp.require_forward_param_sync = True  # A step that ended under `no_sync` left the buffers' broadcast off.
             if not ddp.static_graph:
@@ -87,7 +87,7 @@ class Replicas:
                 private.ddp_expect_forward(ddp)
             yield
             if not last:
-                self._shards.widen_gradients()
+                self.shards.widen_gradients()
 
     def held_gradients(self, params: Sequence[Tensor]) -> list[Tensor]:
         unsharded = [grad for module in self.fsdp for grad in private.fsdp_unreduced_gradients(module)]
@@ -100,7 +100,7 @@ class Replicas:
                 "DDP could not reduce the gradients, because a parameter got none. Nothing was updated. Pass "
                 "find_unused_parameters=True to DDP."
             )
-        self._shards.reshard()
+        self.shards.reshard()
         for ddp in self._ddp:
             if not ddp.static_graph:
                 private.ddp_keep_buckets(ddp)
@@ -116,4 +116,4 @@ class Replicas:
     def recover(self) -> None:
         for ddp in self._ddp:
             private.ddp_reset(ddp)
-        self._shards.reset()
+        self.shards.reset()

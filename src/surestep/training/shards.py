@@ -1,11 +1,17 @@
 """Keeps a model's FSDP2 modules sharded between steps."""
 
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
 from torch import nn
 
 from surestep import _torch_private as private
+
+_AMBIGUOUS = (
+    "A sharded parameter and FSDP2's whole copy of it disagree on requires_grad, and the shard's is used. After a "
+    "forward outside the step, call reshard() on the FSDP2 modules before you freeze or unfreeze."
+)
 
 
 class Shards:
@@ -28,8 +34,11 @@ class Shards:
         """Drop whole copies. A parameter is frozen or unfrozen if that was done to its shard or to its copy."""
         for module in self.modules:
             for shard, copy in private.fsdp_shards_and_copies(module):
-                if copy is not None and shard.requires_grad == self._trainable.get(id(shard), shard.requires_grad):
-                    shard.requires_grad_(copy.requires_grad)
+                if copy is not None and copy.requires_grad != shard.requires_grad:
+                    if shard.requires_grad == self._trainable.get(id(shard), shard.requires_grad):
+                        shard.requires_grad_(copy.requires_grad)
+                    else:
+                        warnings.warn(_AMBIGUOUS, stacklevel=1)
                 self._trainable[id(shard)] = shard.requires_grad
             module.reshard()
 

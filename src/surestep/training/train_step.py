@@ -15,7 +15,7 @@ from surestep.training.arguments import whole_number
 from surestep.training.batches import Batch, Parts, as_batch, split, tensors_in, with_rows
 from surestep.training.guarded_step import GuardedStep, autocast
 from surestep.training.log import LogTarget
-from surestep.training.losses import Loss, read_loss
+from surestep.training.losses import Loss, RowCounter, read_loss
 from surestep.training.measurement import Produced, Team
 from surestep.training.replicas import Replicas
 from surestep.training.report import StepReport
@@ -78,6 +78,7 @@ class TrainStep(GuardedStep):
         self._model, self._inner, self._loss_fn = model, unwrapped(model), loss_fn
         self._micro_batches = whole_number("micro_batches", micro_batches)
         self._replicas = Replicas(model)
+        self._rows = RowCounter(on_ranks=self._replicas.ranks is not None)
         if self._replicas.sharded and needs_closure(without_accelerate(optimizer, "optimizer")):
             raise ValueError(f"{type(optimizer).__name__} needs whole parameters, but these are sharded. Use DDP.")
         super().__init__(
@@ -154,7 +155,10 @@ class TrainStep(GuardedStep):
         wide = WideGradients(params) if len(parts) > 1 and not replicas.fsdp and needs_wide_sums(params) else None
         held = functools.partial(replicas.held_gradients, params)
         keep_graph = (len(parts) > 1 or self._own.by_closure) and any(map(has_history, tensors_in(work)))
-        total = Accumulation([part for _, part in parts], scale, device, held, wide, ranks, keep_graph=keep_graph)
+        self._rows.begin_step()
+        total = Accumulation(
+            [part for _, part in parts], self._rows, scale, device, held, wide, ranks, keep_graph=keep_graph
+        )
         if ranks is not None:
             replicas.begin(params, len(parts))
         for position, (index, (batch, _)) in enumerate(parts, start=1):
@@ -165,6 +169,9 @@ class TrainStep(GuardedStep):
         if ranks is not None:
             replicas.finish(params)
         return Produced(total.loss, total.count)
+
+    def _reshard(self) -> None:
+        self._replicas.shards.reshard()
 
     def _recover(self) -> None:
         self._replicas.recover()

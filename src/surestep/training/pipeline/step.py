@@ -123,6 +123,7 @@ class PipelineStep(GuardedStep):
         for ranks in topology.copies:
             ranks.copy_from_first_(tensor for tensor in tensors if not is_dtensor(tensor))
         self._ties.equalise_()
+        self._rows = RowCounter(on_ranks=topology.replicas > 1)
         self._planner = Planner(topology, self._last + 1)
         self._engines: dict[Any, Engine] = {}
 
@@ -233,7 +234,8 @@ class PipelineStep(GuardedStep):
         sums_here = len(plan.rows) > 1 and not self._shards.modules
         wide = WideGradients(params) if sums_here and needs_wide_sums(params) else None
         weighting = Weighting(self._topology, plan.rows, plan.mean_rows, mean_targets, scale, device)
-        alone, counted_rows = len(plan.rows) == 1 and self._topology.replicas == 1, RowCounter(work, device)
+        alone = len(plan.rows) == 1 and self._topology.replicas == 1
+        self._rows.begin_step()
 
         def forward(index: int, part: int, arrived: Sequence[Tensor]) -> Any:
             if tracer is not None:
@@ -251,7 +253,7 @@ class PipelineStep(GuardedStep):
             if loss.count is not None and rows:
                 count = loss.count
             else:
-                count = float(rows) if alone else counted_rows(loss, batch, rows)
+                count = float(rows) if alone else self._rows.counted(loss, batch, rows, device)
             mute_if_empty(loss, count, first_node)
             return weighting.weighted(loss, count)
 
@@ -270,6 +272,9 @@ class PipelineStep(GuardedStep):
         self._ties.sum_gradients_()
         self._shards.reshard()
         return weighting.produced()
+
+    def _reshard(self) -> None:
+        self._shards.reshard()
 
     def _recover(self) -> None:
         self._engines.clear()

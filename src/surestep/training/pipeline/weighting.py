@@ -28,16 +28,17 @@ class Weighting:
         self._topology, self._scale, self._device = topology, scale, device
         self._rows, self._mean_rows, self._mean_targets = rows, mean_rows, mean_targets
         self._estimate: Weight = 0.0
+        self._undecided = True
         self._terms: list[tuple[Loss, Weight]] = []
 
-    def _estimated(self, first: Loss, count: Weight) -> Weight:
+    def _estimated(self, first: Loss, count: Weight, rows: int) -> Weight:
         if first.count is None:
             return self._mean_rows
         guess = self._mean_targets or self._mean_rows
         if self._scale is None:
             return guess
         # The targets may be far fewer than what the loss counts, and then scaled gradients would overflow.
-        seen = ratio(count * sum(self._rows), self._rows[0])
+        seen = ratio(count * sum(self._rows), rows)
         for ranks in self._topology.copies:
             seen = ranks.sum_((self._zero() + seen) / ranks.size)
         return seen.clamp(min=guess) if isinstance(seen, Tensor) else max(seen, guess)
@@ -47,8 +48,10 @@ class Weighting:
 
     def weighted(self, loss: Loss, count: Weight) -> Tensor:
         """Book the next micro-batch, and return a float32 value with the gradient that it should add."""
-        if not self._terms:
-            self._estimate = self._estimated(loss, count)
+        if self._undecided:
+            self._estimate = self._estimated(loss, count, self._rows[len(self._terms)])
+            # Parts that counted nothing commit to nothing, but replicas would have to agree on that.
+            self._undecided = not (self._topology.copies or isinstance(count, Tensor) or count)
         self._terms.append((loss._replace(value=loss.value.detach()), count))
         seed = ratio(ratio(count, count) if loss.is_sum else count, self._estimate)
         if self._scale is not None:
