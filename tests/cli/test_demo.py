@@ -1,3 +1,4 @@
+import io
 import json
 import os
 import re
@@ -62,3 +63,10 @@ def test_an_unknown_backend_gets_one_line(monkeypatch, capsys):
     monkeypatch.setenv("SURESTEP_BACKEND", "nope")
     assert main(["demo"]) == 2
     assert "names no backend" in capsys.readouterr().err
+
+
+def test_a_file_name_that_the_terminal_cannot_encode(tmp_path, monkeypatch):
+    (path := tmp_path / "größe").write_bytes(bytes(range(256)) * 5)
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(printed := io.BytesIO(), "ascii"))
+    assert main(["demo", "--text", str(path), "--steps", "2"]) == 0
+    assert rb"gr\xf6\xdfe" in printed.getvalue()

@@ -234,3 +234,7 @@ LARGEST = torch.finfo(torch.float64).max
 def test_odd_values_are_drawn_without_a_warning(log, text):
     assert main(["report", str(log(text))]) == 0
     assert Path("run.png").stat().st_size > 10_000
+
+
+def test_a_first_line_in_brackets_is_no_json_array(log):
+    assert read_log(log("[{0}] started\n" + row(1))).ignored_lines == [1]

@@ -1,6 +1,7 @@
 """The `surestep` command."""
 
 import argparse
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -18,6 +19,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         command.add_arguments(subparser)
         subparser.set_defaults(run=command.run)
     options = parser.parse_args(arguments)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A file's name may hold what the terminal's encoding cannot.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         code = int(options.run(options))
         print(end="", flush=True)  # Otherwise a closed pipe would show only as Python exits.

@@ -74,7 +74,7 @@ def _encoding(head: bytes) -> str:
     kind = next((name for signature, name in _SIGNATURES.items() if head.startswith(signature)), None)
     if kind is None and "\0" in text and '"step"' not in text:  # A power cut can leave zeros in a real log.
         kind = "a binary file"
-    if kind is None and re.match(r"\s*\[\s*[{\]]", text):
+    if kind is None and re.match(r'\s*\[\s*(\{\s*["}]|\])', text):
         kind = "a JSON array"
     if kind is not None:
         raise _NotALog(f"is {kind}, not a log with one JSON object a line. {_REMEDY}")
