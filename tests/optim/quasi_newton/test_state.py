@@ -130,3 +130,21 @@ def test_clearing_the_state_starts_afresh(solver):
     optimizer.state.clear()
     x.detach().copy_(variable(START).detach())
     assert minimize(optimizer, lambda: rosenbrock(x)).losses == first.losses
+
+
+def test_old_curvature_does_not_pass_for_convergence(solver):
+    x = variable([1, 2], torch.float64)
+    optimizer = solver([x], max_iter=50, tolerance_grad=1e-7, tolerance_change=1e-9)
+    minimize(optimizer, lambda: 1e12 * (x[0] ** 2 + 3 * x[1] ** 2))
+    with torch.inference_mode():
+        optimizer.load_state_dict(optimizer.state_dict())
+    minimize(optimizer, lambda: (x - 1).square().sum())
+    assert x.tolist() == pytest.approx([1, 1])
+
+
+def test_a_new_group_takes_the_shared_options_in_use(solver):
+    x, y = variable([1], torch.float64), variable([2], torch.float64)
+    optimizer = solver([x])
+    optimizer.param_groups[0]["max_iter"] = 7
+    optimizer.add_param_group({"params": [y]})
+    assert [group["max_iter"] for group in optimizer.param_groups] == [7, 7]

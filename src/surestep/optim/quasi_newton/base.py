@@ -16,7 +16,7 @@ from surestep.optim.quasi_newton.curvature import Curvature
 from surestep.optim.quasi_newton.descent import Carry, Descent, Options
 from surestep.optim.quasi_newton.flat import FlatView, largest, real_size, working_dtype
 from surestep.optim.quasi_newton.objective import Objective, Point
-from surestep.optim.quasi_newton.options import check_options, check_parameters
+from surestep.optim.quasi_newton.options import SHARED, check_options, check_parameters
 from surestep.optim.quasi_newton.result import Result, Status
 from surestep.runtime.eager import eager
 from surestep.runtime.precision import full_precision
@@ -49,6 +49,9 @@ class QuasiNewton(torch.optim.Optimizer):
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Add a group. Only `lr` and `bounds` may differ from the other groups'."""
+        if self.param_groups and isinstance(param_group, dict):  # A loaded state may have changed the shared options.
+            first = self.param_groups[0]
+            param_group = {name: first[name] for name in SHARED if name in first} | param_group
         super().add_param_group(param_group)
         try:
             self._check_new_group()
@@ -208,6 +211,7 @@ class QuasiNewton(torch.optim.Optimizer):
             raise TypeError(f"The closure must return the loss as one real number, but returned {got}.")
         return float(returned.detach() if isinstance(returned, Tensor) else returned)
 
+    @torch.inference_mode(False)
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load a copy of a saved state, at the precision it was saved in. If it does not fit, change nothing."""
         loaded: dict[Tensor, Any] = {}

@@ -58,6 +58,7 @@ class Descent:
         self._ceiling = start.loss
         self._lowest_loss, self._lowest_steepness = start.loss, start.steepness
         self._idle = 0
+        self._loss_changed = start.steepness != carry.last_steepness
         if start.steepness < carry.last_steepness / 100:  # The loss was changed between steps, so that is no progress.
             carry.first_steepness *= start.steepness / carry.last_steepness
         carry.first_steepness = carry.first_steepness or start.steepness
@@ -95,6 +96,9 @@ class Descent:
         found = Found(None)
         if line.descends:
             if tolerance is not None and self._expected_decrease(line, steepest) < tolerance:
+                if self._loss_changed and not (steepest or self.iterations):  # The model is of another loss.
+                    carry.restarting, carry.untried = True, None
+                    return None
                 return Status.CONVERGED, "The directional derivative is within tolerance_change."
             search: Callable[[Line, float], Found] = strong_wolfe if self._options.line_search else backtrack
             found = search(line, carry.untried or self._options.lr)

@@ -12,7 +12,7 @@ from surestep._torch_private import is_dtensor
 from surestep.optim.quasi_newton.bounds import checked_bounds
 
 # The parameters of all groups form one problem, so only lr and bounds can differ between groups.
-_SHARED = (
+SHARED = (
     "max_iter",
     "max_eval",
     "tolerance_grad",
@@ -33,7 +33,7 @@ def default_max_eval(max_iter: Any) -> Any:
 def check_options(groups: Sequence[dict[str, Any]]) -> None:
     """Raise if an option is invalid. NumPy's numbers become Python's, which any checkpoint can hold."""
     for group in groups:
-        for name in ("lr", *_SHARED):
+        for name in ("lr", *SHARED):
             if hasattr(group.get(name), "item") and isinstance(group[name], numbers.Real):
                 group[name] = group[name].item()
         _require("lr", group["lr"], 0)
@@ -48,7 +48,7 @@ def check_options(groups: Sequence[dict[str, Any]]) -> None:
             _require("history_size", group["history_size"], 1)
         if group.get("line_search_fn") not in (None, "strong_wolfe"):
             raise ValueError(f"line_search_fn must be 'strong_wolfe' or None, but got {group['line_search_fn']!r}.")
-        for name in _SHARED:
+        for name in SHARED:
             if group.get(name) != groups[0].get(name):
                 raise ValueError(
                     f"All groups form one problem and must have the same {name}, but got {groups[0].get(name)!r} and "
