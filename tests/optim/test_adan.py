@@ -325,3 +325,40 @@ def test_a_compiled_step():
     step()
     step()
     assert param.item() == pytest.approx(-1)
+
+
+@pytest.mark.parametrize("fused", [None, False])
+def test_repeated_indices_that_add_up_past_float32(fused):
+    weight = torch.zeros(2, requires_grad=True)
+    weight.grad = torch.sparse_coo_tensor([[0, 0]], [3e38, 3e38], (2,), check_invariants=True)
+    Adan([weight], lr=0.1, max_grad_norm=1.0, fused=fused).step()
+    assert weight.tolist() == pytest.approx([-0.1, 0])
+
+
+def test_a_wider_gradient_is_clipped_before_it_is_narrowed():
+    weight = torch.zeros(2, requires_grad=True)
+    weight.grad_dtype = torch.float64
+    weight.grad = torch.tensor([3e60, 4e60], dtype=torch.float64)
+    (optimizer := Adan([weight], max_grad_norm=1.0)).step()
+    assert optimizer.state[weight]["neg_pre_grad"].tolist() == pytest.approx([-0.6, -0.8])
+
+
+@pytest.mark.parametrize("change", [{"lr": math.nan}, {"max_grad_norm": -1}, {"betas": (1, 0.9, 0.9)}, {"eps": -1}])
+def test_options_that_were_changed_later_are_checked(change):
+    weights = [torch.zeros(1, requires_grad=True) for _ in range(2)]
+    optimizer = Adan([{"params": [weight]} for weight in weights])
+    sum(weights).backward()
+    optimizer.param_groups[1].update(change)
+    with pytest.raises(ValueError, match="Invalid"):
+        optimizer.step()
+    assert weights == [0, 0]
+
+
+def test_loading_under_inference_mode():
+    weight = torch.zeros(1, requires_grad=True)
+    weight.sum().backward()
+    (optimizer := Adan([weight], lr=0.1, fused=False)).step()
+    with torch.inference_mode():
+        optimizer.load_state_dict(optimizer.state_dict())
+    optimizer.step()
+    assert weight.item() == pytest.approx(-0.2)

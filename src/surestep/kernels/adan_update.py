@@ -32,10 +32,20 @@ class _Part(NamedTuple):
         return list(itertools.chain.from_iterable(map(self.state_of, layout.pick(states, self.indices))))
 
 
+def _densified(sparse: Tensor) -> Tensor:
+    dtype, wide = compute_dtype(sparse.dtype), backends.wide_dtype(sparse.device)
+    if sparse.is_sparse and not sparse.is_coalesced() and dtype.to_real() != wide:
+        # Repeated indices may add up past float32. The norm is finite then, so the sum must stay finite too.
+        sparse, limit = sparse.to(torch.promote_types(dtype, wide)).coalesce(), torch.finfo(dtype).max
+        values = layout.writable_values(sparse)
+        values.copy_(torch.where(values.isinf(), values, values.clamp(-limit, limit)))
+    return sparse.to(dtype).to_dense()
+
+
 def _real_row(param: Tensor, grad: Tensor, state: State) -> tuple[Tensor, Tensor, State]:
     param, grad = local_shard(param), local_shard(grad)
     if grad.layout != torch.strided:
-        grad = grad.to(compute_dtype(grad.dtype)).to_dense()
+        grad = _densified(grad)
     if grad.is_conj() != param.is_conj():
         grad = (grad.conj() if param.is_conj() else grad).resolve_conj()
     views = {key: layout.real_view(local_shard(value)) for key, value in state.items() if isinstance(value, Tensor)}

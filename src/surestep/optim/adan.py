@@ -104,6 +104,7 @@ class Adan(torch.optim.Optimizer):
                 if key in state:
                     state[key].zero_()
 
+    @torch.inference_mode(False)
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load this class's state dict, or one from timm's, pytorch-optimizer's or the authors' Adan."""
         loaded: dict[Tensor, dict[str, Any]] = {}
@@ -192,13 +193,11 @@ def _joined(lists: list[kernels.TensorList]) -> kernels.TensorList:
 
 
 def _options(group: dict[str, Any]) -> kernels.AdanOptions:
-    lr, (beta1, beta2, beta3) = group["lr"], group["betas"]
-    return kernels.AdanOptions(
-        lr if isinstance(lr, Tensor) else float(lr),
-        float(beta1),
-        float(beta2),
-        float(beta3),
-        float(group["eps"]),
-        float(group["weight_decay"]),
-        bool(group["no_prox"]),
-    )
+    lr, (beta1, beta2, beta3) = group["lr"], map(float, group["betas"])
+    eps, decay, limit = float(group["eps"]), float(group["weight_decay"]), float(group["max_grad_norm"] or 0)
+    rate = 0.0 if isinstance(lr, Tensor) else (lr := float(lr))
+    # A scheduler may have changed them. The full check, which words the error, is too slow for every step.
+    sizes_fit = 0 <= rate < math.inf and 0 <= eps < math.inf and 0 <= decay < math.inf and limit >= 0
+    if not (sizes_fit and 0 <= beta1 < 1 and 0 <= beta2 < 1 and 0 <= beta3 < 1):
+        adan_state.check_options(group)
+    return kernels.AdanOptions(lr, beta1, beta2, beta3, eps, decay, bool(group["no_prox"]))

@@ -35,7 +35,7 @@ class Names:
         self._began_infinite = {
             id(tensor): holds_more_than_a_mask(tensor)
             for tensor in tensors.values()
-            if tensor.is_floating_point() and not tensor.requires_grad
+            if tensor.is_floating_point() and not (tensor.requires_grad or tensor.is_nested)
         }
 
     def modules(self) -> dict[nn.Module, str]:

@@ -98,17 +98,18 @@ class TorchKernels:
         step_counts, *state_columns = (state.tensors[column::width] for column in range(width))
         steps = torch.stack(list(step_counts))
         per_step, decay = (numbers.to(dtype) for numbers in _adan_coefficients(steps, options, self._wide))
+        grad_dtype = torch.promote_types(dtype, compute_dtype(grads.tensors[0].dtype))  # A wider one is clipped first.
         if verdict is not None:
-            _, first, second, flag = verdict.to(dtype)
+            _, first, second, flag = verdict.to(grad_dtype)
             skip = flag != 0
         limit = GRADIENT_LIMIT[dtype]
 
         rows = zip(*state_columns, params.tensors, grads.tensors, strict=True)
         for bucket in buckets(rows, self._device, join=self._batched):
             *old, stored = (bucket.read(column) for column in range(width + 1))
-            stored = stored.to(dtype)
+            stored = stored.to(grad_dtype)
             grad = stored if verdict is None else stored * first * second
-            grad = grad.clamp(-limit, limit) + (stored - stored)  # The second term keeps an infinity from hiding.
+            grad = (grad.clamp(-limit, limit) + (stored - stored)).to(dtype)  # The sum keeps an infinity from hiding.
             weight = old[-1].to(dtype)
             if has_master := len(old) == 6:  # A weight that was changed from outside wins over its master.
                 weight = torch.where(old[4].to(old[5].dtype) == old[5], old[4], weight)
