@@ -118,16 +118,25 @@ def has_history(tensor: Tensor) -> bool:
     return tensor.grad_fn is not None and (tensor._base is None or tensor._base.grad_fn is not None)
 
 
+def _parents(node: Any) -> list[Any]:
+    return [parent for parent, _ in node.next_functions if parent is not None]
+
+
+def graph_behind(tensors: Sequence[Tensor], parents: Callable[[Any], list[Any]] = _parents) -> dict[Any, list[Any]]:
+    """Return the autograd nodes that lead to these tensors, each with the nodes that use its results."""
+    users: dict[Any, list[Any]] = {tensor.grad_fn: [] for tensor in tensors if tensor.grad_fn is not None}
+    nodes = list(users)
+    for node in nodes:
+        for parent in parents(node):
+            if parent not in users:
+                nodes.append(parent)
+            users.setdefault(parent, []).append(node)
+    return users
+
+
 def leaves_behind(tensors: Sequence[Tensor]) -> list[Tensor]:
     """Return the tensors that need gradients, and that these were computed from."""
-    nodes: list[Any] = [tensor.grad_fn for tensor in tensors if has_history(tensor)]
-    seen = set(nodes)
-    for node in nodes:
-        for parent, _ in node.next_functions:
-            if parent is not None and parent not in seen:
-                seen.add(parent)
-                nodes.append(parent)
-    return [node.variable for node in nodes if hasattr(node, "variable")]
+    return [node.variable for node in graph_behind(list(filter(has_history, tensors))) if hasattr(node, "variable")]
 
 
 def scalar_tail(loss: Tensor, first_node: int) -> list[Any]:
@@ -138,14 +147,7 @@ def scalar_tail(loss: Tensor, first_node: int) -> list[Any]:
         is_new = node._sequence_nr() >= first_node
         return [up for up, output in edges if is_new and not output.is_nested_tensor and not output.shape]
 
-    found: list[Any] = [] if loss.grad_fn is None else [loss.grad_fn]
-    seen = set(found)
-    for node in found:
-        for parent in scalar_parents(node):
-            if parent not in seen:
-                seen.add(parent)
-                found.append(parent)
-    return list(filter(scalar_parents, found))
+    return list(filter(scalar_parents, graph_behind([loss], scalar_parents)))
 
 
 def averaged_targets(loss: Tensor) -> tuple[Tensor, int] | None:
@@ -240,8 +242,8 @@ def _fsdp_parameters(module: Any) -> Iterator[Any]:
 
 def fsdp_shards_and_copies(module: Any) -> Iterator[tuple[Tensor, Tensor | None]]:
     """Yield each sharded parameter, and the copy that stands in for it, if one does."""
+    stand_in = {"UNSHARDED": "_unsharded_param", "SHARDED_POST_FORWARD": "_sharded_post_forward_param"}
     for param in _fsdp_parameters(module):
-        stand_in = {"UNSHARDED": "_unsharded_param", "SHARDED_POST_FORWARD": "_sharded_post_forward_param"}
         yield param.sharded_param, getattr(param, stand_in.get(param.sharded_state.name, ""), None)
 
 

@@ -93,11 +93,7 @@ class Accumulation:
         if self._sums not in (None, loss.is_sum):
             raise ValueError("loss_fn returned a mean for one micro-batch and (sum, count) for another. Choose one.")
         self._sums = loss.is_sum
-        if loss.count is not None:
-            count = loss.count if rows or self._ranks is None else 0.0
-        else:
-            alone = self._ranks is None and len(self._parts) == 1
-            count = float(rows) if alone else self._counter.counted(loss, batch, rows, self._device)
+        count = self._counter.counted(loss, batch, rows, self._device)
         self.count = self.count + count
         self._rows_seen += rows
         # The remaining rows are taken to count like those so far. That is exact for a plain mean, and in the end.

@@ -31,6 +31,7 @@ from surestep.training.measurement import Evidence, Measurement, Produced, Team
 from surestep.training.names import Names
 from surestep.training.report import StepReport
 from surestep.training.scales import DynamicScale, LossScale, as_scale
+from surestep.training.shards import Shards
 from surestep.training.spikes import SpikeFilter
 from surestep.training.tracer import Tracer
 
@@ -51,6 +52,7 @@ class GuardedStep:
         modules: Sequence[nn.Module],
         optimizer: torch.optim.Optimizer,
         team: Team | None,
+        shards: Shards,
         *,
         precision: str,
         max_grad_norm: float | None,
@@ -63,7 +65,7 @@ class GuardedStep:
     ) -> None:
         if not isinstance(precision, str) or precision not in _PRECISIONS:
             raise ValueError(f'precision must be "fp32", "bf16" or "fp16", not {precision!r}.')
-        self._precision = _PRECISIONS[precision]
+        self._precision, self._shards = _PRECISIONS[precision], shards
         inner = updater.checked_optimizer(optimizer, scheduler)
         by_closure = updater.needs_closure(inner)
         # Accelerate's own scaler is bypassed along with its wrapper, so ours takes over.
@@ -97,9 +99,6 @@ class GuardedStep:
     def _recover(self) -> None:
         """Reset the engine after an exception in `_produce`."""
 
-    def _reshard(self) -> None:
-        """Undo what a forward outside the step has left of a sharded model."""
-
     @property
     def steps(self) -> int:
         """How many steps were taken, skipped ones included. A checkpoint restores it."""
@@ -121,14 +120,14 @@ class GuardedStep:
     def state_dict(self) -> dict[str, Any]:
         """Return all that resuming needs. Like a module's, it shares tensors with the live model."""
         self._settle()
-        self._reshard()
+        self._shards.reshard()
         return state.collect(self._own)
 
     @torch.inference_mode(False)
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Resume from `state_dict()`'s result. If it does not fit, raise a ValueError and change nothing."""
         self._settle()
-        self._reshard()
+        self._shards.reshard()
         state.restore(self._own, state_dict)
         self._overflow = None
 
@@ -140,14 +139,14 @@ class GuardedStep:
             extras: Your own tensors and plain Python values, such as the data position. `load` returns them.
         """
         self.check()
-        self._reshard()
+        self._shards.reshard()
         state.refuse_non_finite(self._own)
         checkpoint.save(path, {**state.collect(self._own), "extras": extras}, self._own.names, self._own.ranks)
 
     @torch.inference_mode(False)
     def load(self, path: str | os.PathLike[str]) -> Any:
         """Resume from a checkpoint and return its extras. A damaged or unfit one raises before any change."""
-        self._reshard()
+        self._shards.reshard()
         loaded = checkpoint.load(path, self._own.names, self._own.ranks)
         self.load_state_dict(loaded)
         return loaded.get("extras")

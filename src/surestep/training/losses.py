@@ -67,20 +67,25 @@ def mute_if_empty(loss: Loss, count: Weight, first_node: int) -> None:
 
 
 class RowCounter:
-    """Weights means by their rows, and warns where that may not give the whole batch's mean."""
+    """Counts micro-batches: means go by their rows. It warns where that may not give the whole batch's mean."""
 
     def __init__(self, *, on_ranks: bool) -> None:
-        self._on_ranks = on_ranks
+        self._on_ranks, self._alone = on_ranks, False
         self._row_length: float | None = None
 
-    def begin_step(self) -> None:
+    def begin_step(self, parts: int) -> None:
+        self._alone = parts == 1 and not self._on_ranks
         if not self._on_ranks:  # A length that changes from step to step is likely to differ between ranks too.
             self._row_length = None
 
     def counted(self, loss: Loss, batch: Batch, rows: int, device: torch.device) -> Weight:
-        """Return the rows, less the share of targets that a cross-entropy left out."""
+        """Return the loss's own count, or else the rows, less the share of targets that a cross-entropy left out."""
         if not rows:
             return 0.0
+        if loss.count is not None:
+            return loss.count
+        if self._alone:
+            return float(rows)
         if (averaged := averaged_targets(loss.value)) is None:
             if loss.is_bare and labels.holds_ignored(batch):
                 _warn_of_rows("The batch holds labels of -100, and the loss does not tell how many it counted")

@@ -23,11 +23,8 @@ class Names:
         if lazy := [name for name, tensor in tensors.items() if nn.parameter.is_lazy(tensor)]:
             raise ValueError(f"{lazy[0]} is not initialised yet. Run the model once before building the step.")
         owned = {id(param) for module in modules for param in module.parameters()}
-        if (
-            owned
-            and trained_parameters(self._optimizer)
-            and not any(id(param) in owned for param in trained_parameters(self._optimizer))
-        ):
+        trained = trained_parameters(self._optimizer)
+        if owned and trained and owned.isdisjoint(map(id, trained)):
             raise ValueError(
                 "The optimizer holds none of the model's parameters. Build it from this model, after moving or "
                 "sharding the model."
@@ -46,7 +43,8 @@ class Names:
         }
 
     def trained(self) -> dict[str, Tensor]:
-        return dict(zip(self.of(trained_parameters(self._optimizer)), trained_parameters(self._optimizer), strict=True))
+        params = trained_parameters(self._optimizer)
+        return dict(zip(self.of(params), params, strict=True))
 
     def began_infinite(self, tensor: Tensor) -> bool:
         """Whether a buffer held +inf from the start, as a running minimum does."""

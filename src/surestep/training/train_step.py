@@ -85,6 +85,7 @@ class TrainStep(GuardedStep):
             [model],
             optimizer,
             None if self._replicas.ranks is None else Team(self._replicas.ranks),
+            self._replicas.shards,
             precision=precision,
             max_grad_norm=max_grad_norm,
             loss_scale=loss_scale,
@@ -155,7 +156,7 @@ class TrainStep(GuardedStep):
         wide = WideGradients(params) if len(parts) > 1 and not replicas.fsdp and needs_wide_sums(params) else None
         held = functools.partial(replicas.held_gradients, params)
         keep_graph = (len(parts) > 1 or self._own.by_closure) and any(map(has_history, tensors_in(work)))
-        self._rows.begin_step()
+        self._rows.begin_step(len(parts))
         total = Accumulation(
             [part for _, part in parts], self._rows, scale, device, held, wide, ranks, keep_graph=keep_graph
         )
@@ -169,9 +170,6 @@ class TrainStep(GuardedStep):
         if ranks is not None:
             replicas.finish(params)
         return Produced(total.loss, total.count)
-
-    def _reshard(self) -> None:
-        self._replicas.shards.reshard()
 
     def _recover(self) -> None:
         self._replicas.recover()

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 from torch.distributed import pipelining
 
+from surestep._torch_private import graph_behind
 from surestep.runtime.ranks import Ranks
 from surestep.training.pipeline.wire import Specs, blanks
 
@@ -29,16 +30,9 @@ class _Callbacks(NamedTuple):
 
 def _splits(outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> bool:
     """Whether torch can run backward for the inputs and the weights apart. It fails if a weight is used twice."""
-    nodes: list[Any] = [output.grad_fn for output in outputs if output.grad_fn is not None]
-    users: dict[Any, list[Any]] = {node: [] for node in nodes}
-    for node in nodes:
-        if node.name() in _INDIVISIBLE:
-            return False
-        for parent, _ in node.next_functions:
-            if parent is not None:
-                if parent not in users:
-                    nodes.append(parent)
-                users.setdefault(parent, []).append(node)
+    users = graph_behind(outputs)
+    if any(node.name() in _INDIVISIBLE for node in users):
+        return False
     reached = [get_gradient_edge(tensor).node for tensor in inputs if tensor.requires_grad]
     for node in reached:
         reached += users.pop(node, ())

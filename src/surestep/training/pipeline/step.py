@@ -83,7 +83,7 @@ class PipelineStep(GuardedStep):
             raise ValueError(f"schedule must be one of {', '.join(map(repr, _SCHEDULES))}, not {schedule!r}.")
         self._loss_fn, self._schedule = loss_fn, schedule
         self._micro_batches = whole_number("micro_batches", micro_batches)
-        self._shards = Shards(modules)
+        shards = Shards(modules)
         self._topology = topology = Topology(mesh)
         everyone, pipeline = topology.everyone, topology.pipeline
         team = Team(everyone, pipeline.size, pipeline.rank)
@@ -94,6 +94,7 @@ class PipelineStep(GuardedStep):
                 modules,
                 optimizer,
                 team,
+                shards,
                 precision=precision,
                 max_grad_norm=max_grad_norm,
                 loss_scale=loss_scale,
@@ -234,8 +235,7 @@ class PipelineStep(GuardedStep):
         sums_here = len(plan.rows) > 1 and not self._shards.modules
         wide = WideGradients(params) if sums_here and needs_wide_sums(params) else None
         weighting = Weighting(self._topology, plan.rows, plan.mean_rows, mean_targets, scale, device)
-        alone = len(plan.rows) == 1 and self._topology.replicas == 1
-        self._rows.begin_step()
+        self._rows.begin_step(len(plan.rows))
 
         def forward(index: int, part: int, arrived: Sequence[Tensor]) -> Any:
             if tracer is not None:
@@ -249,11 +249,8 @@ class PipelineStep(GuardedStep):
                 if wire.specs_of(result) != plan.boundaries[index][part]:
                     raise ValueError(f"The shapes that stage {index} returns must depend on its inputs' shapes alone.")
                 return wire.pack(result, wires[index], anchor)
-            loss, rows = read_loss(result, device), plan.rows[part]
-            if loss.count is not None and rows:
-                count = loss.count
-            else:
-                count = float(rows) if alone else self._rows.counted(loss, batch, rows, device)
+            loss = read_loss(result, device)
+            count = self._rows.counted(loss, batch, plan.rows[part], device)
             mute_if_empty(loss, count, first_node)
             return weighting.weighted(loss, count)
 
@@ -272,9 +269,6 @@ class PipelineStep(GuardedStep):
         self._ties.sum_gradients_()
         self._shards.reshard()
         return weighting.produced()
-
-    def _reshard(self) -> None:
-        self._shards.reshard()
 
     def _recover(self) -> None:
         self._engines.clear()
