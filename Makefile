@@ -1,7 +1,10 @@
 PYTHON ?= python3
-VENV ?= .venv
+# `make test TORCH=2.11.0` tests on another torch, in an environment of its own, with the Triton that it ships with.
+TORCH ?=
+VENV ?= .venv$(if $(TORCH),-$(TORCH))
 BIN := $(VENV)/bin
-PIP := $(BIN)/python -m pip install --quiet -c constraints.txt
+PINS := $(if $(TORCH),"torch==$(TORCH)",-c constraints-torch.txt)
+PIP := $(BIN)/python -m pip install --quiet -c constraints.txt $(PINS)
 
 .PHONY: demo test bench gpu-check
 
@@ -11,8 +14,8 @@ demo: $(VENV)/.runtime
 test: $(VENV)/.development
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy
-	$(BIN)/pytest -q
+	$(if $(TORCH),,$(BIN)/mypy)
+	$(BIN)/pytest -q --numprocesses=2 --dist=loadgroup
 
 bench: $(VENV)/.development
 	$(BIN)/python -m benchmarks
@@ -23,7 +26,7 @@ gpu-check:
 	@$(PYTHON) -c "import sys, torch; torch.cuda.is_available() or sys.exit('This torch sees no CUDA GPU. Name another Python: make gpu-check PYTHON=...')"
 	$(GPU_PYTHON) -m pytest -q -rs -m cuda --cuda-files tests; tests=$$?; $(GPU_PYTHON) -m benchmarks.gpu && exit $$tests
 
-$(VENV)/.runtime: pyproject.toml constraints.txt
+$(VENV)/.runtime: pyproject.toml constraints.txt constraints-torch.txt
 	$(PYTHON) -m venv $(VENV)
 	$(PIP) -e .
 	touch $@
