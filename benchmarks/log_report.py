@@ -11,7 +11,7 @@ import time
 from pathlib import Path
 
 from benchmarks.timing import duration, print_table
-from surestep.training.log import StepLog
+from surestep.guard.log import StepLog
 
 ROWS = 1_000_000
 ROUNDS = 3
@@ -35,7 +35,7 @@ def write_log(path: Path) -> None:
                 "lr": 1e-3 * min(step / 10_000, 1 - step / ROWS),
                 "grad_norm": math.nan if overflow else draw.lognormvariate(3 if cause else -0.5, 0.3),
             }
-            log.write({**row, "cause": cause, "max_grad_norm": 1.0})
+            log.write(step, row, cause, 1.0)
         with path.open("a") as file:
             file.write(json.dumps(row)[:40])
 

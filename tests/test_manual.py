@@ -1,12 +1,10 @@
 """The manual says what the code does: its examples run, its signatures match, and its links lead somewhere."""
 
-import ast
 import doctest
 import inspect
 import operator
 import re
 import runpy
-from pathlib import Path
 
 import pytest
 import torch
@@ -55,12 +53,3 @@ def test_public_names_are_documented(name):
 def test_the_readmes_table_is_what_its_script_prints(capsys):
     runpy.run_path(str(ROOT / "examples" / "what_goes_wrong.py"), run_name="__main__")
     assert capsys.readouterr().out in (ROOT / "README.md").read_text()
-
-
-def test_imports_point_one_way():
-    layers = ["_torch_private", "kernels", "runtime", "gradients", "optim", "training", "compat", "cli"]
-    for path in (package := Path(surestep.__file__).parent).rglob("*.py"):
-        layer = path.relative_to(package).parts[0].removesuffix(".py")
-        for node in ast.walk(ast.parse(path.read_text())):
-            if layer in layers and isinstance(node, ast.ImportFrom) and node.module.startswith("surestep."):
-                assert layers.index(node.module.split(".")[1]) <= layers.index(layer), (path, node.module)

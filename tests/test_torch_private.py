@@ -3,7 +3,8 @@
 import torch
 from torch.utils.checkpoint import checkpoint
 
-from surestep import _torch_private as private
+from surestep._torch import autograd
+from surestep._torch import tensors as private
 
 
 def test_layout_check():
@@ -27,16 +28,16 @@ def test_shared_version_counters():
 def test_history():
     leaf = torch.ones(2, requires_grad=True)
     tensors = [leaf.detach(), leaf, leaf[:1][None], leaf * 2, (leaf * 2)[:1]]
-    assert list(map(private.has_history, tensors)) == [False, False, False, True, True]
+    assert list(map(autograd.has_history, tensors)) == [False, False, False, True, True]
 
 
 def test_scalar_tail():
     total = (torch.ones(2, requires_grad=True) * torch.ones((), requires_grad=True)).sum()
     nested = torch.nested.nested_tensor([torch.ones(1), torch.ones(2)], layout=torch.jagged, requires_grad=True).sum()
-    earlier, first = total.exp(), private.next_node_number()
-    assert private.scalar_tail(total, 0) == private.scalar_tail(nested, 0) == []
+    earlier, first = total.exp(), autograd.next_node_number()
+    assert autograd.scalar_tail(total, 0) == autograd.scalar_tail(nested, 0) == []
     loss = checkpoint(torch.sin, total / 2, use_reentrant=True) + earlier
-    names = [node.name() for node in private.scalar_tail(loss, first)]
+    names = [node.name() for node in autograd.scalar_tail(loss, first)]
     assert names == ["AddBackward0", "CheckpointFunctionBackward", "DivBackward0"]
 
 

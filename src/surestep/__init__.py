@@ -1,18 +1,18 @@
 """A PyTorch training step that cannot silently go wrong, and costs less than an unguarded one."""
 
-from surestep import compat
+import surestep.compat as compat
 from surestep.gradients.clip import clip_grad_norm_
 from surestep.gradients.guard import NonFiniteGradGuard, raise_nonfinite_gradient_norm
+from surestep.guard.divergence import DivergenceError
+from surestep.guard.report import StepReport
+from surestep.guard.scales import AdaptiveScale, DynamicScale, FixedScale
 from surestep.optim.adan import Adan
-from surestep.optim.quasi_newton import LBFGS, SSBroyden
+from surestep.optim.solvers import LBFGS, SSBroyden
 from surestep.runtime.devices import set_accelerator, set_gpu_device
 from surestep.runtime.precision import full_precision
-from surestep.training.divergence import DivergenceError
-from surestep.training.pipeline.split import split_sequential
-from surestep.training.pipeline.step import PipelineStep
-from surestep.training.report import StepReport
-from surestep.training.scales import AdaptiveScale, DynamicScale, FixedScale
-from surestep.training.train_step import TrainStep
+from surestep.steps.pipeline.split import split_sequential
+from surestep.steps.pipeline.step import PipelineStep
+from surestep.steps.train_step import TrainStep
 
 __all__ = [
     "LBFGS",

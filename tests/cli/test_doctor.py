@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from surestep import full_precision
-from surestep._torch_private import set_precision
+from surestep._torch.flags import set_precision
 from surestep.cli import checks, examination, main
 from surestep.kernels.numba_cpu import NumbaKernels, loops
 

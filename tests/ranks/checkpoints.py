@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import nn
 
 from surestep import DivergenceError, DynamicScale, PipelineStep, TrainStep
-from surestep.training import checked_file
+from surestep.checkpoint import checked_file
 from tests.ranks import common
 from tests.ranks.common import adan, language_model, on_model, text, token_loss, whole, wrapped
 from tests.ranks.pipelines import own_stages

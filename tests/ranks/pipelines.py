@@ -8,7 +8,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from surestep import LBFGS, DivergenceError, DynamicScale, PipelineStep, TrainStep, split_sequential
-from surestep.compat import MFPipelineWithLossScaleCell
+from surestep.integrations.mindformers import MFPipelineWithLossScaleCell
 from tests.ranks import common
 from tests.ranks.common import adan, language_model, mesh, on_model, text, timing, token_loss, wrapped
 from tests.ranks.replicas import own_rows

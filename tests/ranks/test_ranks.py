@@ -117,11 +117,13 @@ def launches(tmp_path_factory):
         for s in SCENARIOS[size]
     ],
 )
+@pytest.mark.xdist_group("launches")
 def test_scenario(launches, size, scenario):
     launches[size].check(scenario)
 
 
 @pytest.mark.parametrize("how", ["ddp", "fsdp", "pipeline"])
+@pytest.mark.xdist_group("launches")
 def test_a_checkpoint_of_two_ranks_resumes_on_one(launches, how):
     checkpoints.resume_for_two_steps(None, launches[2].folder / f"from-{how}")
 

@@ -8,7 +8,7 @@ import threading
 import pytest
 import torch
 
-from surestep import _torch_private as private
+from surestep._torch import flags as private
 from surestep.runtime.precision import full_precision
 from tests.support.tf32 import EmulatedTF32, tf32_allowed
 
@@ -74,7 +74,7 @@ def prepare(settings):
 
 before_import = read()
 import surestep
-from surestep.optim.quasi_newton import LBFGS
+from surestep.optim.solvers import LBFGS
 from surestep.runtime.precision import full_precision
 report = {"import": [before_import, read()], "cases": []}
 

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from torch import nn
 
 from surestep import Adan, PipelineStep, split_sequential
-from surestep.compat import MFPipelineWithLossScaleCell
-from surestep.training.pipeline.engine import _splits
+from surestep._torch.pipelining import can_split_backward
+from surestep.integrations.mindformers import MFPipelineWithLossScaleCell
 
 
 @given(st.lists(st.integers(0, 20), min_size=1, max_size=7), st.data())
@@ -35,10 +35,10 @@ def test_a_layer_may_repeat():
 def test_backward_is_split_unless_a_weight_is_used_twice():
     layer, x = nn.Linear(1, 1), torch.ones(1, 1, requires_grad=True)
     hidden = x.tanh()
-    assert _splits([layer(hidden) + hidden, hidden], [x])
-    assert not _splits([layer(layer(x))], [x])
+    assert can_split_backward([layer(hidden) + hidden, hidden], [x])
+    assert not can_split_backward([layer(layer(x))], [x])
     with torch.autocast("cpu"):  # Both uses share one cast.
-        assert not _splits([layer(x), layer(hidden)], [x])
+        assert not can_split_backward([layer(x), layer(hidden)], [x])
 
 
 def test_errors():

@@ -12,7 +12,7 @@ from tests.support.steps import column, one_weight
 def feed(scale, events):
     """Events: "." is a clean step, "x" an overflow, "s" another skip."""
     for event in events:
-        scale._update(torch.tensor(event == "x"), torch.tensor(event != "."))
+        scale.update(torch.tensor(event == "x"), torch.tensor(event != "."))
     return scale
 
 

@@ -108,7 +108,7 @@ def test_the_tighter_of_two_limits_holds():
             make=lambda p, adans=adans: Adan(p, max_grad_norm=adans), max_grad_norm=ours, loss_scale=8
         )
         assert step(column(5)).grad_norm == 5
-        assert step._own.optimizer.state[weight]["neg_pre_grad"].item() == pytest.approx(-1)
+        assert step._core.optimizer.state[weight]["neg_pre_grad"].item() == pytest.approx(-1)
 
 
 def test_a_fixed_spike_threshold(timing):
@@ -251,7 +251,7 @@ def test_the_step_works_without_float64(without_float64, timing):
     model = network()
     options = {"loss_scale": DynamicScale(), "spike_threshold": "auto", "local_norm": True, "micro_batches": 2}
     step = TrainStep(model, Adan(model.parameters()), lambda m, x, y: mse(m, x, y) * 1e25, **options)
-    step._own.scale._move(torch.device("cpu"))
+    step._core.scale.update(False)
     with without_float64():
         reports = [step(*batch) for batch in batches(2)]
     assert not reports[1].skipped
@@ -297,7 +297,7 @@ def test_reports_keep_their_values(timing):
         (TypeError, {"log": 3}),
         (TypeError, {"loss_fn": nn.MSELoss()}),
     ],
-    ids=str,
+    ids=lambda value: next(iter(value)) if isinstance(value, dict) else value.__name__,
 )
 def test_bad_options_are_named(error, options):
     with pytest.raises(error, match=next(iter(options))):

@@ -9,7 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from surestep import Adan, clip_grad_norm_, full_precision
+from surestep.gradients.clip import clip_grad_norm_
+from surestep.optim.adan import Adan
+from surestep.runtime.precision import full_precision
 
 REFERENCE = ("torch", torch.device("cpu"), torch.float64)
 

@@ -11,9 +11,11 @@ from typing import IO
 import torch
 from torch import Tensor, nn
 
-from surestep import Adan, TrainStep, kernels
+import surestep.kernels as kernels
 from surestep.cli.byte_model import CONTEXT, as_tokens, byte_transformer, language_reference, next_byte_loss, sample
 from surestep.cli.errors import CommandError
+from surestep.optim.adan import Adan
+from surestep.steps.train_step import TrainStep
 
 _ROWS = 16
 _HELD_OUT_SHARE = 10

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from surestep import kernels
-from surestep._torch_private import get_precision
+import surestep.kernels as kernels
+from surestep._torch.flags import get_precision
 from surestep.cli import checks
 from surestep.cli.errors import CommandError
 

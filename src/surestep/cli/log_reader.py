@@ -1,6 +1,5 @@
 """Reads the log of a live, killed or resumed run into columns."""
 
-import codecs
 import dataclasses
 import io
 import itertools
@@ -13,21 +12,20 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from surestep.cli.errors import CommandError
-from surestep.training.log import FORMAT_VERSION
-from surestep.training.report import SCALARS
+from surestep.guard.log import FORMAT_VERSION
+from surestep.guard.report import SCALARS
 
 _COLUMNS = ("step", *SCALARS, "max_grad_norm")
 _REQUIRED = frozenset(("step", "loss", "skipped"))
 _BLOCK_LINES = 1000
 _REMEDY = "Give the file that TrainStep(..., log=FILE) wrote."
-# UTF-32's little-endian mark begins with UTF-16's.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
+_OTHER_KINDS = {
+    "PK": "a checkpoint or a zip archive",
+    "\x1f": "gzip data",
+    ".PNG": "a picture",
+    ".*[\0-\b]": "a binary file",
 }
-_SIGNATURES = {b"PK": "a checkpoint or a zip archive", b"\x1f\x8b": "compressed with gzip", b"\x89PNG": "a picture"}
+_ARRAY = re.compile(r'\s*\[\s*(\{\s*["}]|\])')
 
 Row = dict[str, Any]
 
@@ -60,25 +58,15 @@ class _NotALog(Exception):
 
 def read_log(path: Path) -> Run:
     try:
-        with path.open("rb") as file, io.TextIOWrapper(file, _encoding(file.peek()), errors="replace") as lines:
+        with (
+            path.open("rb") as file,
+            io.TextIOWrapper(file, json.detect_encoding(file.peek()), errors="replace") as lines,
+        ):
             return _read(lines)
     except OSError as error:
         raise CommandError(f"cannot read {path}: {error.strerror}. {_REMEDY}") from error
     except _NotALog as error:
         raise CommandError(f"{path} {error}") from error
-
-
-def _encoding(head: bytes) -> str:
-    encoding = next((name for mark, name in _MARKS.items() if head.startswith(mark)), "utf-8-sig")
-    text = head.decode(encoding, errors="replace")
-    kind = next((name for signature, name in _SIGNATURES.items() if head.startswith(signature)), None)
-    if kind is None and "\0" in text and '"step"' not in text:  # A power cut can leave zeros in a real log.
-        kind = "a binary file"
-    if kind is None and re.match(r'\s*\[\s*(\{\s*["}]|\])', text):
-        kind = "a JSON array"
-    if kind is not None:
-        raise _NotALog(f"is {kind}, not a log with one JSON object a line. {_REMEDY}")
-    return encoding
 
 
 def _read(file: Iterable[str]) -> Run:
@@ -90,6 +78,8 @@ def _read(file: Iterable[str]) -> Run:
         numbers = [number for number, _ in chunk]
         if rows is None:
             rows, numbers = _parse_apart(chunk, ignored)
+        if not blocks and _ARRAY.match("".join(line for _, line in chunk[:2])):
+            raise _NotALog(f"is a JSON array, not a log with one JSON object a line. {_REMEDY}")
         if rows:
             blocks.append(_as_block(rows, numbers))
         elif not blocks:
@@ -142,6 +132,8 @@ def _check_version(version: Any, number: int) -> None:
 
 def _diagnosis(chunk: Sequence[tuple[int, str]]) -> str:
     number, line = chunk[0]
+    if kind := next((name for pattern, name in _OTHER_KINDS.items() if re.match(pattern, line)), None):
+        return f"is {kind}, not a log with one JSON object a line. {_REMEDY}"
     if isinstance(row := _decoded(line), dict):
         _check_version(row.get("version"), number)
         missing = " or ".join(map(repr, sorted(_REQUIRED - row.keys())))

@@ -7,8 +7,9 @@ from collections.abc import Iterable, Iterator
 import torch
 from torch import Tensor
 
-from surestep import kernels
+import surestep.kernels as kernels
 from surestep.gradients.norm import global_square_sums, native_verdict, p_norm_verdict
+from surestep.runtime.arguments import check_range
 from surestep.runtime.eager import eager
 
 
@@ -76,11 +77,7 @@ def _checked_limit(max_norm: float | Tensor) -> float | Tensor:
         return max_norm.detach().reshape(())  # Checking it would make the host wait; a negative one clips nothing.
     if not isinstance(max_norm, numbers.Real | str) and not hasattr(max_norm, "__float__"):
         raise TypeError(f"max_norm must be a number, not {max_norm!r}. Use float('inf') to measure without clipping.")
-    limit = float(max_norm)
-    if not limit >= 0:
-        raise ValueError(
-            f"max_norm must be zero or more, not {max_norm}. Use float('inf') to measure without clipping."
-        )
+    check_range("max_norm", limit := float(max_norm), 0, hint="Use float('inf') to measure without clipping.")
     return limit
 
 

@@ -6,8 +6,8 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from surestep import kernels
-from surestep._torch_private import local_shard
+import surestep.kernels as kernels
+from surestep._torch.tensors import local_shard
 from surestep.gradients.norm import global_square_sums
 
 NamedParameters = Iterable[tuple[str, Tensor]]

@@ -5,25 +5,25 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from surestep import kernels
-from surestep._torch_private import is_dtensor
+import surestep.kernels as kernels
+from surestep._torch.tensors import is_dtensor
+from surestep.distributed.dtensors import ShardGroups, whole, without_partial
 from surestep.kernels import layout, reference
 from surestep.runtime.constants import constant
-from surestep.runtime.ranks import Shards, without_partial
 
 
 def global_square_sums(grads: kernels.TensorList, *, per_tensor: bool = False) -> Tensor:
     if grads.plain_layout is not None or not any(map(is_dtensor, grads.tensors)):
         return grads.square_sums(per_tensor=per_tensor)
     tensors = list(map(without_partial, grads.tensors))
-    shards, rows = Shards(tensors), kernels.TensorList(tensors, fused=grads.fused).square_sums(per_tensor=True)
+    shards, rows = ShardGroups(tensors), kernels.TensorList(tensors, fused=grads.fused).square_sums(per_tensor=True)
     rows = rows * constant(shards.weights, rows.device, rows.dtype)[:, None]
     return shards.sum_(rows if per_tensor else rows.sum(0, keepdim=True))
 
 
 def p_norm_verdict(grads: Sequence[Tensor], order: float, max_norm: float | Tensor) -> Tensor:
     device, tensors = grads[0].device, list(map(without_partial, grads))
-    wide, shards = kernels.wide_dtype(device), Shards(tensors)
+    wide, shards = kernels.wide_dtype(device), ShardGroups(tensors)
     values = [layout.summed_values(tensor, wide) for tensor in tensors]
     return reference.verdict_for(*reference.p_norm(values, order, device, wide, shards.weights, shards.stack), max_norm)
 
@@ -33,5 +33,5 @@ def native_verdict(grads: Sequence[Tensor], order: float, max_norm: float | Tens
     wide = kernels.wide_dtype(device)
     values = [grad if grad.layout == torch.strided else layout.summed_values(grad, wide) for grad in grads]
     norm = torch.nn.utils.get_total_norm([value for value in values if value.numel()], order, foreach=foreach)
-    norm = reference.moved(norm.full_tensor() if is_dtensor(norm) else norm, device, wide)  # type: ignore[attr-defined]
+    norm = reference.moved(whole(norm), device, wide)
     return reference.verdict_for(norm, torch.ones_like(norm), max_norm)

@@ -1,35 +1,24 @@
 """Adan's update for one group of parameters of any devices, dtypes and layouts."""
 
-import collections
 import itertools
 import operator
 import weakref
-from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
 
-from surestep._torch_private import layout_check, local_shard, versions
+from surestep._torch.tensors import layout_check, local_shard, versions
 from surestep.kernels import backends, layout, reference
-from surestep.kernels.interface import ADAN_MASTER, ADAN_MOMENTS, AdanOptions, Kernels, Operands, compute_dtype
+from surestep.kernels.interface import ADAN_MASTER, ADAN_MOMENTS, AdanOptions, Operands, compute_dtype
+from surestep.kernels.planner import Part, plan_parts
 from surestep.kernels.tensor_list import TensorList
 
 State = Mapping[str, Tensor]
 
 _FULL_STATE = operator.itemgetter("step", *ADAN_MOMENTS)
 _STATE_WITH_MASTER = operator.itemgetter("step", *ADAN_MOMENTS, ADAN_MASTER)
-
-
-class _Part(NamedTuple):
-    indices: list[int]
-    device: torch.device
-    kernels: Kernels
-    state_of: Callable[[State], tuple[Tensor, ...]]
-
-    def state(self, states: Sequence[State]) -> list[Tensor]:
-        return list(itertools.chain.from_iterable(map(self.state_of, layout.pick(states, self.indices))))
 
 
 def _densified(sparse: Tensor) -> Tensor:
@@ -89,15 +78,16 @@ class AdanUpdate:
         # at the same address, is the memory that was checked. Weak references let the user free or offload it.
         self._freed: list[object] = []
         self._watchers: list[object] = []
-        self._parts: list[tuple[_Part, list[int] | None, list[int]]] = []
-        for part in _split(params, grads.tensors, states, grads.fused, foreach):
-            state = part.state(states)
+        self._parts: list[tuple[Part, list[int] | None, list[int]]] = []
+        traits = map(_trait, params, grads.tensors, states, itertools.repeat(grads.fused))
+        for part in plan_parts(params, traits, None, foreach):
+            state = _state_of(part.dtype, layout.pick(states, part.indices))
             if all(type(tensor) is Tensor for tensor in state):
                 self._watchers += (weakref.ref(tensor.untyped_storage(), self._freed.append) for tensor in state)
                 self._parts.append((part, Operands(state).addresses, _with_own_counters(state)))
             else:  # Subclasses may have no address, and torch operations count their own writes.
                 self._parts.append((part, None, []))
-        self._calls: list[tuple[_Part, Operands, Operands, Operands, list[int]]] = []
+        self._calls: list[tuple[Part, Operands, Operands, Operands, list[int]]] = []
         self._bind(params, grads, states)
 
     def rebind(self, params: Sequence[Tensor], grads: TensorList, states: Sequence[State], foreach: bool) -> bool:
@@ -120,7 +110,7 @@ class AdanUpdate:
     def _bind(self, params: Sequence[Tensor], grads: TensorList, states: Sequence[State]) -> bool:
         self._calls = []
         for part, addresses, counted in self._parts:
-            state = part.state(states)
+            state = _state_of(part.dtype, layout.pick(states, part.indices))
             if addresses is not None and list(map(Tensor.data_ptr, state)) != addresses:
                 return False
             weights = Operands(layout.pick(params, part.indices))
@@ -139,23 +129,12 @@ class AdanUpdate:
             increment_version(self._given_params)
 
 
-def _split(
-    params: Sequence[Tensor], grads: Sequence[Tensor], states: Sequence[State], fused: bool, foreach: bool
-) -> list[_Part]:
-    kinds = collections.defaultdict(list)
-    for index, (param, grad, state) in enumerate(zip(params, grads, states, strict=True)):
-        step, *moments = _state_getter(param.dtype)(state)
-        addressable = grad.dtype == param.dtype and layout.addressable(param, grad, *moments) and type(step) is Tensor
-        kinds[param.device, param.dtype, grad.dtype, addressable].append(index)
-    parts = []
-    for (device, dtype, _, addressable), indices in kinds.items():
-        kernels = None
-        if fused and addressable:
-            kernels = backends.fused_kernels(device, dtype, [params[i].numel() for i in indices])
-        chosen = kernels or reference.TorchKernels(device, backends.wide_dtype(device), batched=foreach)
-        parts.append(_Part(indices, device, chosen, _state_getter(dtype)))
-    return parts
+def _trait(param: Tensor, grad: Tensor, state: State, fused: bool) -> tuple[bool, torch.dtype]:
+    step, *moments = _state_of(param.dtype, [state])
+    addressable = grad.dtype == param.dtype and layout.addressable(param, grad, *moments) and type(step) is Tensor
+    return fused and addressable, grad.dtype
 
 
-def _state_getter(dtype: torch.dtype) -> Callable[[State], tuple[Tensor, ...]]:
-    return _FULL_STATE if compute_dtype(dtype) == dtype else _STATE_WITH_MASTER
+def _state_of(dtype: torch.dtype, states: Sequence[State]) -> list[Tensor]:
+    getter = _FULL_STATE if compute_dtype(dtype) == dtype else _STATE_WITH_MASTER
+    return list(itertools.chain.from_iterable(map(getter, states)))

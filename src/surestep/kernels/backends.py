@@ -4,12 +4,11 @@ import functools
 import importlib
 import os
 import warnings
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 
-from surestep.kernels.interface import Backend, Kernels
+from surestep.kernels.interface import Backend
 
 _VARIABLE = "SURESTEP_BACKEND"
 _FUSED_MODULES = {"numba": "surestep.kernels.numba_cpu", "triton": "surestep.kernels.triton_gpu"}
@@ -125,8 +124,3 @@ def fused_backend(device: torch.device, dtype: torch.dtype) -> Backend | None:
         _warned_about.add(choice.failed)
         warnings.warn(f"surestep is using slower torch operations, because {choice.reason}.", stacklevel=2)
     return choice.backend
-
-
-def fused_kernels(device: torch.device, dtype: torch.dtype, sizes: Sequence[int]) -> Kernels | None:
-    backend = fused_backend(device, dtype)
-    return None if backend is None else backend.prepare(device, dtype, sizes)

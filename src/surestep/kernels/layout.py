@@ -6,7 +6,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from surestep._torch_private import local_shard, stored_values
+from surestep._torch.tensors import local_shard, stored_values
 
 _Item = TypeVar("_Item")
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
@@ -98,3 +98,8 @@ def _address(tensor: Tensor) -> int:
 def pick(items: Sequence[_Item], indices: Sequence[int]) -> Sequence[_Item]:
     """Return the items at ascending `indices`."""
     return items if len(indices) == len(items) else [items[index] for index in indices]
+
+
+def holds_more_than_a_mask(tensor: Tensor) -> Tensor:
+    """Whether there is a NaN or +inf. Masks hold −inf on purpose."""
+    return ~(comparable_values(tensor) < torch.inf).all()

@@ -3,22 +3,15 @@
 import collections
 import operator
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
 
-from surestep._torch_private import layout_check
+from surestep._torch.tensors import layout_check
 from surestep.kernels import backends, layout, reference
-from surestep.kernels.interface import Kernels, Operands
-
-
-class _Part(NamedTuple):
-    indices: list[int]
-    device: torch.device
-    kernels: Kernels
-    fused: bool
+from surestep.kernels.interface import Operands
+from surestep.kernels.planner import Part, plan_parts
 
 
 class _Plan:
@@ -31,19 +24,11 @@ class _Plan:
         self.device = tensors[0].device
         self.wide = _common_wide_dtype(tensors)
         self.assessor = backends.fused_backend(self.device, self.wide) if fused and self.wide == torch.float64 else None
-        kinds = collections.defaultdict(list)
-        for index, tensor in enumerate(tensors):
-            kinds[tensor.device, tensor.dtype, layout.addressable(tensor)].append(index)
-        self.parts = []
-        for (device, dtype, addressable), indices in kinds.items():
-            kernels = None
-            if fused and addressable and self.wide == torch.float64:
-                kernels = backends.fused_kernels(device, dtype, [tensors[i].numel() for i in indices])
-            chosen = kernels or reference.TorchKernels(device, self.wide)
-            self.parts.append(_Part(indices, device, chosen, kernels is not None))
+        fusable = fused and self.wide == torch.float64
+        self.parts = plan_parts(tensors, ((fusable and layout.addressable(t), None) for t in tensors), self.wide)
         self._bytes = [tensors[index].nbytes for part in self.parts for index in part.indices]
 
-    def is_disjoint(self, bound: list[tuple[_Part, Operands]]) -> bool:
+    def is_disjoint(self, bound: list[tuple[Part, Operands]]) -> bool:
         """Whether the tensors are known not to share memory, from addresses that fused kernels need anyway."""
         if not all(part.fused for part in self.parts):
             return False
@@ -77,7 +62,7 @@ def _common_wide_dtype(tensors: Sequence[Tensor]) -> torch.dtype:
     return torch.float32 if narrow else torch.float64
 
 
-def _bind(plan: _Plan, tensors: Sequence[Tensor]) -> list[tuple[_Part, Operands]]:
+def _bind(plan: _Plan, tensors: Sequence[Tensor]) -> list[tuple[Part, Operands]]:
     return [(part, Operands(layout.pick(tensors, part.indices))) for part in plan.parts]
 
 
@@ -104,7 +89,7 @@ class TensorList:
             return self._plain[1][0][1]
         return Operands(layout.pick(self.tensors, indices))
 
-    def _measured_views(self) -> tuple[_Plan, list[tuple[_Part, Operands]]]:
+    def _measured_views(self) -> tuple[_Plan, list[tuple[Part, Operands]]]:
         wide = _common_wide_dtype(self.tensors)
         with torch.no_grad():
             views = [layout.real_view(layout.summed_values(tensor, wide)) for tensor in self.tensors]

@@ -8,23 +8,27 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from surestep import kernels
-from surestep._torch_private import with_hooks_on_demand
+import surestep.kernels as kernels
+from surestep._torch.optimizers import SkippingOptimizer, with_hooks_on_demand
+from surestep.distributed.dtensors import placed_like
 from surestep.gradients.norm import global_square_sums
 from surestep.optim import adan_state
+from surestep.optim.loading import load_uncast
 from surestep.runtime.eager import eager
-from surestep.runtime.ranks import placed_like
 
 
 class Measured(NamedTuple):
-    """The caller's square sums of the gradients, the norm that it wants, and its verdict if that is final."""
+    """What a guard knows of the gradients already, which spares a second read of them."""
 
     sums: Tensor
     max_norm: float
-    verdict: Tensor | None
+    divisor: Tensor | None
+    # Either the factors for `max_norm`, once the host knows that the step is applied, or the device's flag.
+    factors: Tensor | None
+    skipped: Tensor | None
 
 
-class Adan(torch.optim.Optimizer):
+class Adan(SkippingOptimizer):
     """Adaptive Nesterov momentum (Xie et al., arXiv 2208.06677), in one pass over the weights.
 
     `.grad` is left as it was. 16-bit weights get float32 state and a float32 master copy.
@@ -48,11 +52,6 @@ class Adan(torch.optim.Optimizer):
         >>> weight.detach()
         tensor([0.9000])
     """
-
-    # GradScaler then sets `grad_scale` and `found_inf` on the optimizer, and always calls `step`.
-    _step_supports_amp_scaling = True
-    # TrainStep sets this in the same way, which spares a second read of the gradients.
-    _measured: Measured | None = None
 
     def __init__(
         self,
@@ -104,27 +103,14 @@ class Adan(torch.optim.Optimizer):
                 if key in state:
                     state[key].zero_()
 
-    @torch.inference_mode(False)
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load this class's state dict, or one from timm's, pytorch-optimizer's or the authors' Adan."""
-        loaded: dict[Tensor, dict[str, Any]] = {}
-
-        def take_state(_: torch.optim.Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
-            groups, states = adan_state.read_state_dict(saved, self.param_groups)
-            loaded.update(states)
-            return {"state": {}, "param_groups": groups}
-
-        # torch would cast the state to the weights' dtype, so it goes around torch, but inside the user's hooks.
-        with (
-            self.register_load_state_dict_pre_hook(take_state),
-            self.register_load_state_dict_post_hook(lambda _: self.state.update(loaded), prepend=True),
-        ):
-            super().load_state_dict(state_dict)
+        load_uncast(self, state_dict, lambda saved: adan_state.read_state_dict(saved, self.param_groups))
 
     @with_hooks_on_demand
     @eager
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Update every parameter that has a gradient. Return the closure's loss, if there is a closure."""
+    def step(self, closure: Callable[[], Any] | None = None, *, measured: Measured | None = None) -> Any:
+        """Update every parameter that has a gradient, and return the closure's loss. Only a guard gives `measured`."""
         loss = None
         if closure is not None:
             with torch.enable_grad():
@@ -149,14 +135,15 @@ class Adan(torch.optim.Optimizer):
         if not work:
             return loss
 
-        grad_scale, found_inf = self.__dict__.get("grad_scale"), self.__dict__.get("found_inf")
-        if not isinstance(found_inf, Tensor):  # GradScaler passes a plain 0 when it saw no gradient.
-            found_inf = None
-        sums, outer_limit, verdict = self._measured or (
+        sums, outer_limit, grad_scale, verdict, found_inf = measured or (
             global_square_sums(_joined(gradients)) if guarded else None,
             math.inf,
+            getattr(self, "grad_scale", None),
             None,
+            getattr(self, "found_inf", None),
         )
+        if not isinstance(found_inf, Tensor):  # GradScaler passes a plain 0 when it saw no gradient.
+            found_inf = None
         needed = sums is not None or grad_scale is not None or found_inf is not None
         assessed_limit = None if verdict is None else outer_limit
         for update, options, own_limit in work:  # Each group has its own limit on the one global norm.

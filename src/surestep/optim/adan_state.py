@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from surestep import kernels
-from surestep._torch_private import is_dtensor, share_version_counter
+import surestep.kernels as kernels
+from surestep._torch.tensors import is_dtensor, share_version_counter
 from surestep.kernels import ADAN_MASTER, ADAN_MOMENTS, backends
+from surestep.runtime.arguments import check_range
 
 FORMAT_VERSION = 1
 
@@ -20,30 +21,21 @@ State = dict[str, Any]
 _UNSUPPORTED = ("caution", "maximize", "use_gc", "adanorm")
 
 
-def _check_range(name: str, value: Any, below: float | None) -> None:
-    if isinstance(value, Tensor):
-        if value.numel() != 1:
-            raise ValueError(f"{name} must be a single number, not a tensor of shape {list(value.shape)}.")
-        if not value.is_cpu:
-            return
-    if isinstance(value, str | bytes) or not hasattr(value, "__float__"):
-        raise TypeError(f"{name} must be a number, not {value!r}.")
-    if not (value >= 0 and (below is None or value < below)):
-        bound = {None: "", math.inf: " and finite"}.get(below, f" and below {below}")
-        raise ValueError(f"Invalid {name}: {value}. It must be zero or more{bound}.")
-
-
 def check_options(options: Group) -> None:
-    _check_range("learning rate (lr)", options["lr"], math.inf)
-    _check_range("epsilon (eps)", options["eps"], math.inf)
-    _check_range("weight_decay", options["weight_decay"], math.inf)
-    if options["max_grad_norm"] is not None:
-        _check_range("max_grad_norm", options["max_grad_norm"], None)
     betas = options["betas"]
     if not hasattr(betas, "__len__") or len(betas) != 3:
         raise ValueError(f"Adan takes three betas, such as (0.98, 0.92, 0.99), not {betas!r}.")
-    for index, beta in enumerate(betas):
-        _check_range(f"beta at index {index} of betas", beta, 1)
+    limits = [
+        ("learning rate (lr)", options["lr"], math.inf),
+        ("epsilon (eps)", options["eps"], math.inf),
+        ("weight_decay", options["weight_decay"], math.inf),
+        ("max_grad_norm", 0 if options["max_grad_norm"] is None else options["max_grad_norm"], None),
+        *((f"beta at index {index} of betas", beta, 1) for index, beta in enumerate(betas)),
+    ]
+    for name, value, below in limits:
+        if not hasattr(value, "__float__"):
+            raise TypeError(f"{name} must be a number, not {value!r}.")
+        check_range(name, value, 0, below=below)
 
 
 def check_group(group: Group) -> None:

@@ -11,8 +11,8 @@ from dataclasses import dataclass
 
 import torch
 
-from surestep import _torch_private as private
-from surestep._torch_private import Flag, get_precision, set_precision
+from surestep._torch import flags
+from surestep._torch.flags import Flag, get_precision, set_precision
 from surestep.runtime.eager import eager
 
 _PARENTS: list[Flag] = [("generic", "all"), ("cuda", "all"), ("mkldnn", "all")]
@@ -31,13 +31,13 @@ class _Settings:
     onednn_allow_tf32: bool | None
 
 
-_answer_cudnn_reads = eager(private.replace_cudnn_getter)
+_answer_cudnn_reads = eager(flags.replace_cudnn_getter)
 
 
 def _lenient_cudnn_getter() -> bool:
     """torch's getter raises while untouched flags inherit IEEE, and the only cure it offers is to write them."""
     try:
-        return private.get_cudnn_allow_tf32()
+        return flags.get_cudnn_allow_tf32()
     except RuntimeError:
         return get_precision(("cuda", "conv")) == "tf32"
 
@@ -58,18 +58,18 @@ def _force_ieee() -> _Settings:
             set_precision(flag, "ieee")
 
     try:
-        cudnn_allow_tf32 = private.get_cudnn_allow_tf32()
+        cudnn_allow_tf32 = flags.get_cudnn_allow_tf32()
     except RuntimeError:  # It disagrees with IEEE.
         cudnn_allow_tf32 = True
-    onednn_allow_tf32 = private.get_onednn_allow_tf32()
+    onednn_allow_tf32 = flags.get_onednn_allow_tf32()
     found = _Settings(stored, untouched, torch.get_float32_matmul_precision(), cudnn_allow_tf32, onednn_allow_tf32)
 
     # The old settings follow, because Inductor and cudnn.flags() still read them.
     torch.set_float32_matmul_precision("highest")
     if not untouched:
-        private.set_cudnn_allow_tf32(False)
+        flags.set_cudnn_allow_tf32(False)
     if onednn_allow_tf32:
-        private.set_onednn_allow_tf32(False)
+        flags.set_onednn_allow_tf32(False)
     return found
 
 
@@ -78,12 +78,12 @@ def _restore(found: _Settings) -> None:
     # The old settings go first, since they overwrite leaves.
     torch.set_float32_matmul_precision(found.matmul_precision)
     if found.onednn_allow_tf32 is not None:
-        private.set_onednn_allow_tf32(found.onednn_allow_tf32)
+        flags.set_onednn_allow_tf32(found.onednn_allow_tf32)
     for flag in _PARENTS:
         set_precision(flag, "none")
     untouched = found.untouched
     if not untouched or any(get_precision(flag) != "tf32" for flag in untouched):  # The block may have written them.
-        private.set_cudnn_allow_tf32(found.cudnn_allow_tf32)
+        flags.set_cudnn_allow_tf32(found.cudnn_allow_tf32)
         untouched = []
     for flag, value in found.stored.items():
         if flag not in untouched:
@@ -118,7 +118,7 @@ class _Holders:
                 if not self._threads:
                     assert self._users_settings is not None
                     if self._users_settings.untouched:
-                        _answer_cudnn_reads(private.get_cudnn_allow_tf32)
+                        _answer_cudnn_reads(flags.get_cudnn_allow_tf32)
                     _restore(self._users_settings)
                 elif outer_settings is not None and set(self._threads) == {thread}:
                     _restore(outer_settings)
@@ -130,7 +130,7 @@ _holders = _Holders()
 @contextlib.contextmanager
 def _autocast_suspended() -> Iterator[None]:
     # Entering autocast(enabled=False) would keep an inner autocast from dropping its cached copies of the weights.
-    enabled = [device for device in private.autocast_device_types() if torch.is_autocast_enabled(device)]
+    enabled = [device for device in flags.autocast_device_types() if torch.is_autocast_enabled(device)]
     for device in enabled:
         torch.set_autocast_enabled(device, False)
     try:

@@ -5,8 +5,11 @@ import random
 import sys
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
+
+from surestep.runtime.trees import map_tensors
 
 _MT19937_BYTES = 625 * 4  # 624 words and a position.
 _latest_numpy: tuple[bytes, dict[str, Any]] = (b"", {})
@@ -22,11 +25,6 @@ def _numpy_state(module: Any, exact: bool) -> dict[str, Any]:
     if current != latest or state["has_gauss"]:  # A spare normal value is used up without moving the generator.
         _latest_numpy = current, (state := module.get_state(legacy=False))
     return state
-
-
-def _forget_numpy_state() -> None:
-    global _latest_numpy
-    _latest_numpy = b"", {}
 
 
 class RandomState(NamedTuple):
@@ -47,18 +45,19 @@ class RandomState(NamedTuple):
         )
 
     def restore(self, device: torch.device) -> None:
+        global _latest_numpy
         torch.set_rng_state(self.cpu)
         if self.accelerator is not None and device.type not in ("cpu", "meta"):
             torch.get_device_module(device).set_rng_state(self.accelerator, device)
         random.setstate(self.python)
         if self.numpy is not None:
-            import numpy.random
-
-            numpy.random.set_state(self.numpy)
-            _forget_numpy_state()
+            np.random.set_state(self.numpy)
+            _latest_numpy = b"", {}
 
     def state_dict(self, device: torch.device) -> dict[str, Any]:
-        return {**self._asdict(), "numpy": _as_lists(self.numpy), "device_type": device.type}
+        numpy = map_tensors(lambda array: array.tolist(), self.numpy, (np.ndarray, np.generic))
+        streams = {"cpu": self.cpu, "accelerator": self.accelerator, "python": self.python, "numpy": numpy}
+        return {**streams, "device_type": device.type}
 
     @classmethod
     def from_state_dict(cls, state: dict[str, Any], device: torch.device) -> "RandomState":
@@ -66,9 +65,3 @@ class RandomState(NamedTuple):
         return cls(
             state["cpu"].cpu(), None if accelerator is None else accelerator.cpu(), state["python"], state["numpy"]
         )
-
-
-def _as_lists(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _as_lists(item) for key, item in value.items()}
-    return value.tolist() if hasattr(value, "tolist") else value

@@ -1,5 +1,7 @@
 """Reads small tensors on the host without waiting for work that is queued after them."""
 
+from collections.abc import Mapping
+
 import torch
 from torch import Tensor
 
@@ -11,19 +13,21 @@ def reads_are_free(device: torch.device) -> bool:
 
 
 class Readout:
-    """Starts copying a vector to the host now, for `values` to pick up later."""
+    """Starts copying named scalars to the host now, in the dtype of `like`, for `values` to pick up later."""
 
-    def __init__(self, vector: Tensor) -> None:
-        self._vector, self._copied = vector, None
-        if vector.is_cuda:
+    def __init__(self, scalars: Mapping[str, Tensor | float], like: Tensor) -> None:
+        self._known = {name: value for name, value in scalars.items() if not isinstance(value, Tensor)}
+        tensors = {name: value.to(like.dtype) for name, value in scalars.items() if isinstance(value, Tensor)}
+        self._names, self._vector, self._copied = list(tensors), torch.stack([*tensors.values()]), None
+        if (vector := self._vector).is_cuda:
             # A plain read would wait for all that is on the stream by then, the next backward included.
             self._vector = torch.empty(vector.shape, dtype=vector.dtype, device="cpu", pin_memory=True)
             self._vector.copy_(vector, non_blocking=True)
             self._copied = torch.cuda.current_stream(vector.device).record_event()
 
-    def values(self) -> list[float]:
+    def values(self) -> dict[str, float]:
         if self._vector.is_meta:  # There are no values, so nothing can have gone wrong.
-            return [0.0] * len(self._vector)
+            return self._known | dict.fromkeys(self._names, 0.0)
         if self._copied is not None and not self._copied.query():
             self._copied.synchronize()
-        return self._vector.tolist()
+        return self._known | dict(zip(self._names, self._vector.tolist(), strict=True))

@@ -6,6 +6,8 @@ from collections.abc import Iterable, Iterator, Sequence
 import torch
 from torch import Tensor
 
+from surestep._torch.tensors import copy_each_
+
 # A CPU's buckets should stay in its cache; an accelerator's must outweigh the launches.
 _CPU_BUCKET = 2**16
 _ACCELERATOR_BUCKET = 2**22
@@ -38,7 +40,7 @@ class Bucket:
             for target, source in zip(targets, sources, strict=True):
                 target.copy_(source)
         else:
-            torch._foreach_copy_(targets, sources)
+            copy_each_(targets, sources)
 
     def spread(self, per_row: Tensor) -> Tensor:
         """Turn a (k, rows) tensor into one that broadcasts to (k, the bucket's elements)."""

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
+from surestep._torch.tensors import copy_each_
 from surestep.kernels.interface import BIN_UNIT, EPS_FLOOR, GRADIENT_LIMIT, AdanOptions, Operands, compute_dtype
 from surestep.kernels.reference.buckets import buckets, padded_matrices
 from surestep.kernels.reference.verdict import moved
@@ -122,4 +123,4 @@ class TorchKernels:
                 bucket.write(column, after if verdict is None else torch.where(skip, before, after))
 
         steps = steps + 1 if verdict is None else torch.where(skip, steps, steps + 1)
-        torch._foreach_copy_(list(step_counts), list(steps.unbind()))
+        copy_each_(list(step_counts), list(steps.unbind()))

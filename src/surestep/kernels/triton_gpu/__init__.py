@@ -12,7 +12,7 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from surestep._torch_private import local_shard
+from surestep._torch.tensors import local_shard
 from surestep.kernels import layout
 from surestep.kernels.backends import capturing
 from surestep.kernels.interface import EPS_FLOOR, GRADIENT_LIMIT, AdanOptions, Operands, compute_dtype

@@ -1,0 +1,78 @@
+"""Reads of the autograd graph."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def next_node_number() -> int:
+    """Return the number that the next autograd node made on this thread will get."""
+    return torch.autograd._get_sequence_nr()
+
+
+def running_node() -> tuple[int, str] | None:
+    """Return the number and name of the autograd node that is running backward, if one is."""
+    node = torch._C._current_autograd_node()
+    return None if node is None else (node._sequence_nr(), node.name())
+
+
+def has_history(tensor: Tensor) -> bool:
+    """Whether a tensor was computed from others that need gradients. A view of a leaf was not."""
+    return tensor.grad_fn is not None and (tensor._base is None or tensor._base.grad_fn is not None)
+
+
+def _parents(node: Any) -> list[Any]:
+    return [parent for parent, _ in node.next_functions if parent is not None]
+
+
+def graph_behind(tensors: Sequence[Tensor], parents: Callable[[Any], list[Any]] = _parents) -> dict[Any, list[Any]]:
+    """Return the autograd nodes that lead to these tensors, each with the nodes that use its results."""
+    users: dict[Any, list[Any]] = {tensor.grad_fn: [] for tensor in tensors if tensor.grad_fn is not None}
+    nodes = list(users)
+    for node in nodes:
+        for parent in parents(node):
+            if parent not in users:
+                nodes.append(parent)
+            users.setdefault(parent, []).append(node)
+    return users
+
+
+def leaves_behind(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """Return the tensors that need gradients, and that these were computed from."""
+    return [node.variable for node in graph_behind(list(filter(has_history, tensors))) if hasattr(node, "variable")]
+
+
+def scalar_tail(loss: Tensor, first_node: int) -> list[Any]:
+    """Return the autograd nodes, from the number `first_node` on, that compute a loss from other scalars."""
+
+    def scalar_parents(node: Any) -> list[Any]:
+        edges = [(up, up._input_metadata[index]) for up, index in node.next_functions if up is not None]
+        is_new = node._sequence_nr() >= first_node
+        return [up for up, output in edges if is_new and not output.is_nested_tensor and not output.shape]
+
+    return list(filter(scalar_parents, graph_behind([loss], scalar_parents)))
+
+
+def averaged_targets(loss: Tensor) -> tuple[Tensor, int] | None:
+    """If `loss` is a mean cross-entropy, return what torch divided its sum by, and the number of targets."""
+    node: Any = loss.grad_fn
+    output = loss.output_nr
+    while node is not None and node.name() in ("ToCopyBackward0", "_DDPSinkBackward"):
+        node, output = node.next_functions[output]
+    if node is not None and node.name() == "AddBackward0":
+        # Label smoothing mixes in a second term over the same count. Python's own products are MulBackward0.
+        terms = [term for term, _ in node.next_functions if term is not None and term.name() == "MulBackward1"]
+        node = terms[0].next_functions[0][0] if len(terms) == 2 else None
+    if node is None or node.name() not in ("NllLossBackward0", "NllLoss2DBackward0") or node._saved_reduction != 1:
+        return None
+    unpack = getattr(node._raw_saved_target, "unpack_hook", None)
+    if getattr(unpack, "__module__", None) == "torch.utils.checkpoint":  # Reading it would run the forward again.
+        return None
+    targets, total = node._saved_target, node._saved_total_weight
+    if total.dtype.itemsize >= 4 or node._saved_weight is not None:  # In 16 bits, a count is rounded.
+        return total, targets.numel()
+    ignored = node._saved_ignore_index
+    ignored -= 2**64 * (ignored >= 2**63)  # It comes back unsigned.
+    return (targets != ignored).sum(), targets.numel()

@@ -1,0 +1,61 @@
+"""The state of DDP's reducer."""
+
+from typing import Any
+
+from torch import Tensor
+
+
+def ddp_reduced_parameters(ddp: Any) -> list[Tensor]:
+    try:
+        return [param for bucket in ddp.reducer._get_zeros_like_grad_buckets() for param in bucket.parameters()]
+    except RuntimeError:  # Sparse gradients have no bucket, so only their number can be checked.
+        trainable = [param for param in ddp._module_parameters if param.requires_grad]
+        return trainable if len(trainable) == len(ddp.reducer.get_backward_stats()) else []
+
+
+def ddp_expect_forward(ddp: Any) -> None:
+    # Every forward writes a bool here, so an int of the same truth shows that none has run.
+    ddp.require_forward_param_sync = int(ddp.require_forward_param_sync)
+
+
+def ddp_ran_forward(ddp: Any) -> bool:
+    return isinstance(ddp.require_forward_param_sync, bool)
+
+
+def ddp_finished(ddp: Any) -> bool:
+    try:
+        ddp._check_reducer_finalized()
+    except RuntimeError:
+        return False
+    return True
+
+
+def ddp_broadcast_buffers(ddp: Any) -> None:
+    if ddp.will_sync_module_buffers():
+        ddp._sync_buffers()
+
+
+def ddp_ignored_parameters(ddp: Any) -> list[Tensor]:
+    return [param for name, param in ddp.module.named_parameters() if name in ddp.parameters_to_ignore]
+
+
+def ddp_reset(ddp: Any) -> None:
+    ddp.reducer._reset_state()
+
+
+def ddp_disarm(ddp: Any) -> None:
+    """Undo a forward whose backward never came. The next backward would reduce, even under `no_sync`."""
+    # A reset forgets the order of the last backward, by which DDP sorts its buckets once.
+    ddp._has_rebuilt_buckets = ddp._has_rebuilt_buckets or ddp.reducer._rebuild_buckets()
+    ddp_reset(ddp)
+
+
+def ddp_keep_buckets(ddp: Any) -> None:
+    """After a reset, DDP would sort its buckets again, by a collective in whichever forward comes next."""
+    if ddp._has_rebuilt_buckets:
+        ddp_reset(ddp)
+
+
+def ddp_hides_shards(ddp: Any) -> bool:
+    """Whether DDP has replaced tensor-parallel parameters by their bare shards."""
+    return any(hasattr(param, "_st_info") for param in ddp.parameters())

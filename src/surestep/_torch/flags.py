@@ -1,0 +1,48 @@
+"""The float32 precision flags.
+
+The public attributes do not reach each of them: `torch.backends.mkldnn.fp32_precision` writes the generic flag, and
+all of them raise once `torch.backends.disable_global_flags()` was called.
+"""
+
+from collections.abc import Callable
+
+import torch
+
+Flag = tuple[str, str]  # backend, operation
+
+
+def get_precision(flag: Flag) -> str:
+    """The flag's value, or its parent's where it has none."""
+    return torch._C._get_fp32_precision_getter(*flag)
+
+
+def set_precision(flag: Flag, value: str) -> None:
+    torch._C._set_fp32_precision_setter(*flag, value)
+
+
+# Raises RuntimeError if cuDNN's conv and rnn flags say otherwise.
+get_cudnn_allow_tf32: Callable[[], bool] = torch._C._get_cudnn_allow_tf32
+
+
+def replace_cudnn_getter(getter: Callable[[], bool]) -> None:
+    """Route `cudnn.allow_tf32` and `cudnn.flags()` through `getter`."""
+    torch._C._get_cudnn_allow_tf32 = getter
+    vars(type(torch.backends.cudnn))["allow_tf32"].getter = getter
+
+
+def set_cudnn_allow_tf32(allow: bool) -> None:
+    """Also overwrites cuDNN's conv and rnn flags."""
+    torch._C._set_cudnn_allow_tf32(allow)
+
+
+def get_onednn_allow_tf32() -> bool | None:
+    """None in builds without Intel GPU support."""
+    return torch._C._get_onednn_allow_tf32()
+
+
+def set_onednn_allow_tf32(allow: bool) -> None:
+    torch._C._set_onednn_allow_tf32(allow)
+
+
+def autocast_device_types() -> list[str]:
+    return torch._C._autocast_supported_devices()

@@ -1,0 +1,55 @@
+"""Optimizers' hooks and GradScaler protocol, and the state of torch's schedulers."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+
+# The lists in a scheduler's state that have an entry per parameter group, and the key of the schedulers inside it.
+PER_GROUP = ("base_lrs", "_last_lr", "max_lrs", "min_lrs", "base_momentums", "max_momentums", "lr_lambdas")
+INNER_SCHEDULERS = "_schedulers"
+
+
+class SkippingOptimizer(Optimizer):
+    """GradScaler sets `grad_scale` and `found_inf` on such an optimizer, and always calls its `step`."""
+
+    _step_supports_amp_scaling = True
+
+
+def step_unless(optimizer: Any, skipped: Tensor) -> None:
+    """Step one of torch's fused optimizers as GradScaler does, so that it skips on the device."""
+    optimizer.found_inf, optimizer.grad_scale = skipped.float(), None
+    try:
+        optimizer.step()
+    finally:
+        del optimizer.found_inf, optimizer.grad_scale
+
+
+def takes_found_inf(optimizer: torch.optim.Optimizer) -> bool:
+    return bool(getattr(optimizer, "_step_supports_amp_scaling", False))
+
+
+def with_hooks_on_demand(step: Callable[..., Any]) -> Callable[..., Any]:
+    """Decorate an optimizer's `step` so that torch's wrapper runs only if a hook or the profiler needs it.
+
+    The wrapper's profiler label costs as much as updating 30,000 weights.
+    """
+    wrapped = torch.optim.Optimizer.profile_hook_step(step)
+
+    @functools.wraps(step)
+    def choose(optimizer: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> Any:
+        needed = (
+            optimizer._optimizer_step_pre_hooks
+            or optimizer._optimizer_step_post_hooks
+            or _global_optimizer_pre_hooks
+            or _global_optimizer_post_hooks
+            or torch.autograd.profiler._is_profiler_enabled
+        )
+        return (wrapped if needed else step)(optimizer, *args, **kwargs)
+
+    choose.hooked = True  # type: ignore[attr-defined]
+    return choose

@@ -1,0 +1,109 @@
+"""Matches saved state to a step by parameter name, since other ranks or another order give other positions."""
+
+import copy
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from surestep._torch.optimizers import INNER_SCHEDULERS, PER_GROUP
+from surestep._torch.tensors import is_dtensor
+from surestep.checkpoint.names import Names
+from surestep.runtime.text import listing
+
+State = dict[str, Any]
+
+FORMAT_VERSION = 1
+
+
+def check_version(state: Any) -> None:
+    if not isinstance(state, dict) or not isinstance(state.get("version"), int):
+        raise ValueError("This is not a surestep checkpoint: it has no format version. Write one with step.save().")
+    if state["version"] > FORMAT_VERSION:
+        raise ValueError(
+            f"The checkpoint has format version {state['version']}, newer than this surestep's ({FORMAT_VERSION}). "
+            "Upgrade surestep."
+        )
+
+
+def mismatch(what: str) -> ValueError:
+    return ValueError(f"The checkpoint does not match this step: {what}. Build the step as it was when it was saved.")
+
+
+def _sharded_like(value: Any, pattern: Any) -> Any:
+    if not (isinstance(value, Tensor) and is_dtensor(pattern)) or is_dtensor(value) or value.shape != pattern.shape:
+        return value
+    from torch.distributed.tensor import distribute_tensor
+
+    return distribute_tensor(value.to(pattern.device), pattern.device_mesh, pattern.placements, src_data_rank=None)
+
+
+def matched_model(saved: State, current: State, everywhere: Iterable[str]) -> State:
+    if missing := [name for name in current if name not in saved]:
+        raise mismatch(f"it lacks {listing(missing)}")
+    if unexpected := sorted(saved.keys() - everywhere):
+        raise mismatch(f"the model lacks {listing(unexpected)}")
+    for name, tensor in current.items():
+        if isinstance(tensor, Tensor):
+            found, wanted = ((getattr(t, "dtype", None), list(getattr(t, "shape", []))) for t in (saved[name], tensor))
+            # Some modules resize their buffers as they load, and the others refuse.
+            if found[0] != wanted[0] or (found != wanted and isinstance(tensor, nn.Parameter)):
+                raise mismatch(f"{name} was saved as {found[0]} {found[1]}, but is {wanted[0]} {wanted[1]}")
+    return {name: _sharded_like(saved[name], tensor) for name, tensor in current.items()}
+
+
+def _options(group: State) -> State:
+    return {key: value for key, value in group.items() if key not in ("params", "param_names")}
+
+
+def matched_optimizer(
+    saved: State, saved_names: list[str], optimizer: torch.optim.Optimizer, names: Names, *, whole: bool, ordered: bool
+) -> tuple[State, list[int] | None]:
+    """Return a state dict for this optimizer and, unless the groups are as saved, the saved group behind each.
+
+    With `whole`, the optimizer must have all the saved parameters, and with `ordered` also their order.
+    """
+    groups, trained = optimizer.param_groups, names.trained()
+    sizes, saved_sizes = (
+        [len(group["params"]) for group in some] for some in (groups, saved.get("param_groups", groups))
+    )
+    if (list(trained), sizes) == (saved_names, saved_sizes) and not any(map(is_dtensor, trained.values())):
+        return copy.deepcopy(saved), None  # Whatever else the optimizer keeps in there stays.
+    if missing := [name for name in trained if name not in saved_names]:
+        raise mismatch(f"its optimizer did not train {listing(missing)}")
+    if whole and len(trained) != len(saved_names):
+        raise mismatch(f"its optimizer trained {len(saved_names)} tensors, but this one trains {len(trained)}")
+    if ordered and list(trained) != saved_names:
+        raise mismatch("its optimizer had the parameters in another order")
+    saved_groups = saved["param_groups"]
+    numbered = [(number, index) for index, group in enumerate(saved_groups) for number in group["params"]]
+    by_name = dict(zip(saved_names, numbered, strict=True))
+    state = {key: copy.deepcopy(value) for key, value in saved["state"].items() if not isinstance(key, int)}
+    matched_groups, sources, count = [], [], 0
+    for index, group in enumerate(groups):
+        own = names.of(group["params"])
+        source, *others = [by_name[name][1] for name in own] or [min(index, len(saved_groups) - 1)]
+        if any(_options(saved_groups[other]) != _options(saved_groups[source]) for other in set(others) - {source}):
+            raise mismatch("its optimizer grouped the parameters differently")
+        sources.append(source)
+        matched_groups.append({**_options(saved_groups[source]), "params": list(range(count, count + len(own)))})
+        for name, param in zip(own, group["params"], strict=True):
+            if (entry := saved["state"].get(by_name[name][0])) is not None:
+                state[count] = {key: _sharded_like(value, param) for key, value in copy.deepcopy(entry).items()}
+            count += 1
+    return {"state": state, "param_groups": matched_groups}, sources
+
+
+def regrouped_scheduler(sources: Sequence[tuple[State, int]]) -> State:
+    """Return the first scheduler state, with each group's entries taken from a given state and position."""
+    result = dict(sources[0][0])
+    for key in PER_GROUP:
+        if isinstance(result.get(key), list):
+            result[key] = [state[key][index] for state, index in sources]
+    if INNER_SCHEDULERS in result:
+        result[INNER_SCHEDULERS] = [
+            regrouped_scheduler([(state[INNER_SCHEDULERS][inner], index) for state, index in sources])
+            for inner in range(len(result[INNER_SCHEDULERS]))
+        ]
+    return result

@@ -1,0 +1,100 @@
+"""The names under which a step's tensors appear in errors and checkpoints."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from surestep.distributed.ranks import Ranks
+from surestep.kernels import layout
+from surestep.runtime.wrappers import plain_name, trained_parameters
+
+
+class Names:
+    """Names as the unwrapped model has them. `prefixes` tells pipeline stages apart whose names would clash."""
+
+    def __init__(self, modules: Sequence[nn.Module], optimizer: torch.optim.Optimizer) -> None:
+        self._modules, self._optimizer = modules, optimizer
+        self.prefixes = [""] * len(modules)
+        self._outside_prefix = ""
+        # A tied parameter goes by its first name in the whole model, which may be another rank's.
+        self.aliases: dict[int, str] = {}
+        tensors = self.tensors()
+        if lazy := [name for name, tensor in tensors.items() if nn.parameter.is_lazy(tensor)]:
+            raise ValueError(f"{lazy[0]} is not initialised yet. Run the model once before building the step.")
+        owned = {id(param) for module in modules for param in module.parameters()}
+        trained = trained_parameters(self._optimizer)
+        if owned and trained and owned.isdisjoint(map(id, trained)):
+            raise ValueError(
+                "The optimizer holds none of the model's parameters. Build it from this model, after moving or "
+                "sharding the model."
+            )
+        self._began_infinite = {
+            id(tensor): layout.holds_more_than_a_mask(tensor)
+            for tensor in tensors.values()
+            if tensor.is_floating_point() and not (tensor.requires_grad or tensor.is_nested)
+        }
+
+    def tell_stages_apart(self, indices: Sequence[int], pipeline: Ranks) -> None:
+        """Prefix all names with their stage if two stages use the same one, which would mix them in a checkpoint."""
+        own = [plain_name(stage, key) for stage in self._modules for key in stage.state_dict()]
+        keys = [key for found in pipeline.gather(own) for key in found]
+        if len(set(keys)) < len(keys):
+            self.prefixes = [f"stage{index}." for index in indices]
+        self._outside_prefix = f"stage{indices[0]}." if pipeline.size > 1 else ""
+
+    def modules(self) -> dict[nn.Module, str]:
+        return {
+            module: (prefix + plain_name(root, name)).rstrip(".")
+            for prefix, root in zip(self.prefixes, self._modules, strict=True)
+            for name, module in root.named_modules()
+        }
+
+    def trained(self) -> dict[str, Tensor]:
+        params = trained_parameters(self._optimizer)
+        return dict(zip(self.of(params), params, strict=True))
+
+    def began_infinite(self, tensor: Tensor) -> bool:
+        """Whether a buffer held +inf from the start, as a running minimum does."""
+        return bool(self._began_infinite.get(id(tensor), False))
+
+    def _owned(self) -> Iterator[tuple[str, Tensor]]:
+        for prefix, root in zip(self.prefixes, self._modules, strict=True):
+            for name, tensor in (*root.named_parameters(), *root.named_buffers()):
+                yield prefix + plain_name(root, name), tensor
+
+    def outside(self) -> dict[str, Tensor]:
+        """Return what the optimizer trains beside the model, such as a PDE's unknown coefficient."""
+        owned = {id(param) for module in self._modules for param in module.parameters()}
+        outside = [param for param in trained_parameters(self._optimizer) if id(param) not in owned]
+        return {f"{self._outside_prefix}<optimizer's parameter {index}>": param for index, param in enumerate(outside)}
+
+    def tensors(self) -> dict[str, Tensor]:
+        return dict(self._owned()) | self.outside()
+
+    def of(self, params: Sequence[Tensor]) -> list[str]:
+        names = {id(tensor): name for name, tensor in reversed(self.tensors().items())} | self.aliases
+        return [names[id(param)] for param in params]
+
+    def model_state(self, *, keep_vars: bool = False) -> dict[str, Any]:
+        state = {
+            prefix + plain_name(root, key): value
+            for prefix, root in zip(self.prefixes, self._modules, strict=True)
+            for key, value in root.state_dict(keep_vars=keep_vars).items()
+        }
+        return state | {name: param if keep_vars else param.detach() for name, param in self.outside().items()}
+
+    def parameter_keys(self) -> set[str]:
+        state = self.model_state(keep_vars=True)
+        return {key for key, value in state.items() if isinstance(value, nn.Parameter)} | self.outside().keys()
+
+    @torch.no_grad()
+    def load_model_state(self, state: dict[str, Any]) -> None:
+        for prefix, root in zip(self.prefixes, self._modules, strict=True):
+            current = root.state_dict()  # Filling this one in keeps its record of the modules' versions.
+            for key in list(current):
+                current[key] = state[prefix + plain_name(root, key)]
+            root.load_state_dict(current)
+        for name, param in self.outside().items():
+            param.copy_(state[name])

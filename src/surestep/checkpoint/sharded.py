@@ -1,0 +1,183 @@
+"""Checkpoints of several ranks, over `torch.distributed.checkpoint`.
+
+A save fills a new subfolder and then replaces the index file, which is the one atomic step. Parameters and optimizer
+tensors go into torch's shards, by name, so that any number of ranks can read them. Each rank's other state, its
+buffers included, goes into a file of its own.
+"""
+
+import contextlib
+import os
+import re
+import shutil
+import uuid
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from surestep._torch.tensors import is_dtensor
+from surestep.checkpoint import checked_file
+from surestep.checkpoint.matching import FORMAT_VERSION, State, regrouped_scheduler
+from surestep.checkpoint.names import Names
+from surestep.distributed.ranks import Ranks
+
+INDEX = "index.pt"
+_SHARDS = re.compile(r"shards-[0-9a-f]{32}")
+
+
+def set_aside_name(target: Path) -> Path:
+    """Where a one-file checkpoint waits during the moment in which a folder takes its place."""
+    return target.with_name(f".{target.name}.previous")
+
+
+def remove_stale(folder: Path, keep: str | None) -> None:
+    for entry in folder.iterdir():
+        if _SHARDS.fullmatch(entry.name) and entry.name != keep:
+            shutil.rmtree(entry, ignore_errors=True)
+
+
+@contextlib.contextmanager
+def _torch_checkpoint(failure: type[Exception], advice: str) -> Iterator[Any]:
+    import torch.distributed.checkpoint as dcp
+
+    try:
+        with torch.device("cpu"), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "torch.distributed is disabled")
+            yield dcp
+    except dcp.CheckpointException as error:  # Which is no Exception.
+        cause, _ = next(iter(error.failures.values()))
+        raise failure(f"{advice}: {cause}") from error
+
+
+def _divide(state: State, parameter_keys: set[str]) -> tuple[dict[str, Tensor], State]:
+    """Return the tensors for the shards, and the rest."""
+    names, optimizer = state["parameter_names"], state["optimizer"]
+    shared = {f"model/{k}": v for k, v in state["model"].items() if k in parameter_keys or is_dtensor(v)}
+    own_model = {key: value for key, value in state["model"].items() if f"model/{key}" not in shared}
+    own_optimizer = dict(optimizer["state"])
+    for number, entry in ((key, entry) for key, entry in optimizer["state"].items() if isinstance(key, int)):
+        shared |= {f"optimizer/{names[number]}/{k}": v for k, v in entry.items() if isinstance(v, Tensor)}
+        own_optimizer[number] = {key: value for key, value in entry.items() if not isinstance(value, Tensor)}
+    return shared, {**state, "model": own_model, "optimizer": {**optimizer, "state": own_optimizer}}
+
+
+def save(target: Path, state: State, parameter_keys: set[str], ranks: Ranks) -> None:
+    name, is_folder = ranks.gather((f"shards-{uuid.uuid4().hex}", target.is_dir()))[0]
+    folder = target if is_folder else target.with_name(f".{target.name}.partial")
+    shards = folder / name
+    shared, own = _divide(state, parameter_keys)
+    committing = False
+
+    def write_own() -> None:
+        shards.mkdir(parents=True, exist_ok=True)
+        checked_file.write(shards / f"rank-{ranks.rank}.pt", own)
+
+    def add_up() -> dict[str, int]:
+        files = sorted(file for file in shards.iterdir() if not file.name.startswith("rank-"))
+        if not all((shards / f"rank-{rank}.pt").exists() for rank in range(ranks.size)):
+            raise OSError(f"The ranks do not see the same {target}. Save to a file system that all of them share.")
+        return {file.name: checked_file.checksum(file) for file in files[ranks.rank :: ranks.size]}
+
+    def commit() -> None:
+        checked_file.sync_folder(shards)
+        index = {"version": FORMAT_VERSION, "shards": name, "ranks": ranks.size, "checksums": checksums}
+        checked_file.write(folder / INDEX, index)
+        if not is_folder:
+            if target.exists():
+                os.replace(target, set_aside_name(target))
+            os.replace(folder, target)
+            checked_file.sync_folder(target.parent)
+            set_aside_name(target).unlink(missing_ok=True)
+        remove_stale(target, keep=name)
+
+    try:
+        ranks.together(write_own)
+        with _torch_checkpoint(OSError, "Could not write the checkpoint, and the previous one is unchanged") as dcp:
+            dcp.save(shared, checkpoint_id=shards, process_group=ranks.group)
+        checksums = {file: value for found in ranks.gather(ranks.together(add_up)) for file, value in found.items()}
+        committing = True
+        ranks.together(commit if ranks.rank == 0 else lambda: None)
+    except Exception:
+        if not committing:
+            shutil.rmtree(shards if is_folder else folder, ignore_errors=True)
+        raise
+
+
+def _verify(shards: Path, index: State, rank: int, size: int) -> None:
+    for file, expected in sorted(index["checksums"].items())[rank::size]:
+        if not (shards / file).is_file():
+            raise checked_file.damaged(shards / file, "missing")
+        if checked_file.checksum(shards / file) != expected:
+            raise checked_file.damaged(shards / file, "truncated or corrupted")
+
+
+def _merged(shards: Path, index: State, wanted: set[str], buffers: set[str], rank: int, size: int) -> State:
+    """Join the saved ranks' own files into one state dict. This rank's own, or else one with its parameters, leads."""
+    paths = [shards / f"rank-{saved}.pt" for saved in range(index["ranks"])]
+    if missing := [path for path in paths if not path.is_file()]:
+        raise checked_file.damaged(missing[0], "missing")
+    states = {rank: checked_file.read(paths[rank])} if rank < len(paths) else {}
+    if (
+        size != len(paths)
+        or not wanted <= set(states[rank]["parameter_names"])
+        or not buffers <= states[rank]["model"].keys()
+    ):
+        states = dict(enumerate(map(checked_file.read, paths)))
+    order = sorted(states, key=lambda saved: (wanted.isdisjoint(states[saved]["parameter_names"]), saved != rank))
+    merged = {**states[order[0]], "model": {}, "optimizer": {"state": {}, "param_groups": []}, "parameter_names": []}
+    merged["random"] = states[rank]["random"] if rank in states else None
+    merged["optimizer"]["state"] = {
+        k: v for k, v in states[order[0]]["optimizer"]["state"].items() if not isinstance(k, int)
+    }
+    numbers: dict[str, int] = {}
+    schedules = []
+    for state in map(states.__getitem__, order):
+        merged["model"] = state["model"] | merged["model"]
+        names = state["parameter_names"]
+        for position, group in enumerate(state["optimizer"]["param_groups"]):
+            new = [number for number in group["params"] if names[number] not in numbers]
+            for number in new:
+                numbers[names[number]] = len(numbers)
+                if number in state["optimizer"]["state"]:
+                    merged["optimizer"]["state"][len(numbers) - 1] = state["optimizer"]["state"][number]
+            if new or not group["params"]:
+                merged["optimizer"]["param_groups"].append({**group, "params": [numbers[names[n]] for n in new]})
+                if state["scheduler"] is not None:
+                    schedules.append((state["scheduler"]["state"], position))
+    merged["parameter_names"] = list(numbers)
+    if schedules:
+        merged["scheduler"] = {**merged["scheduler"], "state": regrouped_scheduler(schedules)}
+    return merged
+
+
+def _receiver(saved: Any, pattern: Any) -> Tensor:
+    if is_dtensor(pattern) and saved.size == pattern.shape:
+        return torch.empty_like(pattern.detach(), dtype=saved.properties.dtype)
+    return torch.empty(saved.size, dtype=saved.properties.dtype, device="cpu")
+
+
+def load(target: Path, index: State, names: Names, ranks: Ranks) -> State:
+    """Return this rank's state dict in new tensors, so that nothing changes until all of it has been checked."""
+    shards, rank, size = target / index["shards"], ranks.rank, ranks.size
+    model, params = names.model_state(), names.trained()
+    ranks.together(lambda: _verify(shards, index, rank, size))
+    state = ranks.together(
+        lambda: _merged(shards, index, set(params), model.keys() - names.parameter_keys(), rank, size)
+    )
+    numbers = {name: number for number, name in enumerate(state["parameter_names"])}
+    with _torch_checkpoint(ValueError, "Could not read the checkpoint's shards") as dcp:
+        receivers = {}
+        for key, saved in dcp.FileSystemReader(shards).read_metadata().state_dict_metadata.items():
+            kind, _, name = key.partition("/")
+            if kind == "model":  # Other ranks' names stay, to be checked.
+                state["model"][name] = None
+                if name in model:
+                    receivers[key] = state["model"][name] = _receiver(saved, model[name])
+            elif (owner := name.rpartition("/"))[0] in params and owner[0] in numbers:
+                entry = state["optimizer"]["state"].setdefault(numbers[owner[0]], {})
+                receivers[key] = entry[owner[2]] = _receiver(saved, params[owner[0]])
+        dcp.load(receivers, checkpoint_id=shards, process_group=ranks.group, no_dist=ranks.group is None)
+    return state

@@ -1,0 +1,1 @@
+"""Replays that find out what went wrong."""

@@ -1,0 +1,155 @@
+"""Replays an overflowed batch to find where the overflow began, and leaves everything as it was."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from surestep._torch.modules import all_modules
+from surestep._torch.tensors import versions
+from surestep.diagnose.replay import Pass, Produce, Replayer
+from surestep.diagnose.tracer import Origin, Tracer, most_suspect
+from surestep.guard.buffers import BufferSnapshot
+from surestep.guard.core import GuardCore
+from surestep.guard.explanation import Explanation
+from surestep.runtime.trees import map_tensors, tensors_in
+
+_INPUT = "<input>"
+
+
+def _trace(step: Replayer) -> tuple[bool, Origin | None]:
+    parts, scale = step.replay.copied_parts(), step.replay.scale
+    named = step.core.names.tensors()
+    masks = [name for name, tensor in named.items() if not tensor.requires_grad]
+    tracer = Tracer([*named.items(), *((_INPUT, tensor) for tensor in tensors_in(parts))], masks)
+    names = step.core.names.modules()
+    with step.sandbox() as buffers:
+        params = step.core.parameters()
+        with tracer.watching(names):
+            produced = step.produce(Pass(parts, params, scale, step.precision, tracer))
+        origin = tracer.origin_of(produced.loss) if not produced.loss.isfinite() else None
+        measured = step.core.measure(produced, params, scale, buffers)
+        if origin is None and (spoiled := measured.suspects.spoiled_buffers(step.core.names)):
+            (buffer, *_) = spoiled  # Batch norm writes its statistics where no trace can see.
+            fallback = Origin(0, 0, buffer.rpartition(".")[0], f"the update of '{buffer}'", "forward", None, None)
+            origin = (tracer.origin_of(step.core.names.tensors()[buffer]) if buffer in named else None) or fallback
+        bad = (param.grad for param in measured.suspects.bad_parameters() if param.grad is not None)
+        later = most_suspect(map(tracer.origin_of, bad))
+        if origin is None or (later is not None and later.order < origin.order and later.phase == "backward"):
+            origin = later  # An earlier micro-batch's backward comes before this one's forward.
+        if origin is None or (origin.source == "" and step.core.ranks.group is not None):
+            origin = tracer.first_fault or origin
+        if origin is not None and _is_the_scale_itself(origin, scale) and produced.loss.isfinite():
+            origin = origin._replace(operation="the cast of the loss scale to float16", phase="backward")
+        return bool(measured.overflowed()), origin
+
+
+def _is_the_scale_itself(origin: Origin, scale: Tensor | None) -> bool:
+    """Backward starts from the scale in the loss's dtype. That cast precedes autograd, so it looks like forward."""
+    is_bare_cast = (origin.module, origin.operation, origin.source) == (None, "_to_copy", None)
+    return is_bare_cast and scale is not None and bool(scale > torch.finfo(torch.float16).max)
+
+
+class _Holder(nn.Module):
+    """Lets `functional_call` swap the model's tensors for the length of a forward and a backward."""
+
+    def __init__(self, modules: Sequence[nn.Module]) -> None:
+        super().__init__()
+        self.held = nn.ModuleList(modules)
+
+    def forward(self, action: Callable[[], bool]) -> bool:
+        return action()
+
+
+def _is_finite(step: Replayer, scale: Tensor | None, dtype: torch.dtype | None) -> bool:
+    """Replay under a loss scale and, given a `dtype`, without autocast and with no narrower tensor."""
+
+    def widened(tensor: Tensor) -> Tensor:
+        if dtype is None or not (tensor.is_floating_point() or tensor.is_complex()):
+            return tensor
+        return tensor.detach().to(torch.promote_types(tensor.dtype, dtype)).requires_grad_(tensor.requires_grad)
+
+    holder, copies, parts = _Holder(step.core.modules), {}, step.replay.copied_parts()
+    state = dict((*holder.named_parameters(), *holder.named_buffers()))
+    if dtype is not None and step.core.ranks.group is None:  # Wrappers for many ranks own their tensors.
+        copies, parts = {id(tensor): widened(tensor) for tensor in state.values()}, map_tensors(widened, parts)
+    params = [copies.get(id(param), param) for param in step.core.parameters()]
+
+    def run() -> bool:
+        buffers = BufferSnapshot(all_modules(step.core.modules))
+        produced = step.produce(Pass(parts, params, scale, step.precision if dtype is None else None))
+        return not step.core.measure(produced, params, scale, buffers).overflowed()
+
+    plain = dtype is not None and torch.amp.is_autocast_available(kind := step.core.device().type)
+    with step.sandbox(), torch.autocast(kind, enabled=False) if plain else contextlib.nullcontext():
+        swaps = {name: copies[id(tensor)] for name, tensor in state.items() if copies}
+        return bool(torch.func.functional_call(holder, swaps, (run,)))
+
+
+def _precision_cure(step: Replayer) -> tuple[bool | None, str | None]:
+    narrowest = min(param.dtype.to_real().itemsize for param in step.core.parameters()) if step.core.parameters() else 4
+    ladder = [torch.float32] if step.precision is not None or (narrowest < 4 and step.core.ranks.group is None) else []
+    if step.core.ranks.group is None and narrowest < 8:
+        ladder.append(torch.float64)
+    cures = False if narrowest == 8 else None
+    for dtype in ladder:
+        try:
+            if _is_finite(step, None, dtype):
+                return True, str(dtype).removeprefix("torch.")
+            cures = False
+        except (RuntimeError, TypeError):  # The model, or the device, is tied to a dtype.
+            if step.core.ranks.group is not None:
+                raise
+    return cures, None
+
+
+def _earliest(findings: Sequence[tuple[Origin | None, int]]) -> int | None:
+    """Return the rank to blame, given each one's origin and stage. A value without a source came from another rank."""
+    keys = [
+        (origin.source == "", origin.phase == "backward", -stage if origin.phase == "backward" else stage, rank)
+        for rank, (origin, stage) in enumerate(findings)
+        if origin is not None
+    ]
+    return min(keys)[-1] if keys else None
+
+
+@torch.inference_mode(False)
+def explain(
+    core: GuardCore, precision: torch.dtype | None, produce: Produce, recover: Callable[[], None]
+) -> Explanation:
+    if (overflow := core.overflow) is None:
+        return Explanation()
+    step = Replayer(core, precision, produce, recover, overflow.replay)
+    parts, _, scale, batch_versions, _ = step.replay
+    result = Explanation(
+        step=overflow.step,
+        weights_moved=core.counter.updates != overflow.updates
+        or versions(core.parameters()) != overflow.weight_versions,
+        batch_changed=versions(list(tensors_in(parts))) != batch_versions,
+    )
+    reproduced, origin = _trace(step)
+    if not reproduced:
+        return result
+    findings = core.ranks.gather((origin, core.rank_layout.stage))
+    rank = _earliest(findings)
+    origin = None if rank is None else findings[rank][0]
+    result = dataclasses.replace(result, reproduced=True, rank=None if core.ranks.group is None else rank)
+    if origin is not None:
+        where = {key: getattr(origin, key) for key in ("module", "operation", "phase", "micro_batch")}
+        bad_input = origin.source == _INPUT or (origin.source == "" and _has_bad_array(parts))
+        result = dataclasses.replace(
+            result, **where, bad_input=bad_input, bad_state=None if bad_input else origin.source
+        )
+        if origin.source is not None:
+            return dataclasses.replace(result, higher_precision_cures=False)
+    cures, cured_by = _precision_cure(step)
+    lower = _is_finite(step, None, None) if scale is not None and scale > 1 else None
+    return dataclasses.replace(result, higher_precision_cures=cures, cured_by=cured_by, lower_scale_cures=lower)
+
+
+def _has_bad_array(parts: Any) -> bool:
+    return any(array.dtype.kind in "fc" and not np.isfinite(array).all() for array in tensors_in(parts, np.ndarray))

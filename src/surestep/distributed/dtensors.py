@@ -1,0 +1,70 @@
+"""Sums and exchanges over the shards of DTensors."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from surestep._torch.tensors import is_dtensor
+from surestep.distributed.ranks import Ranks
+
+
+class ShardGroups:
+    """The groups across which a list of tensors, plain ones among them, is divided.
+
+    Adding a value per tensor over all these groups counts it once per copy. `weights` cancel that.
+    """
+
+    def __init__(self, tensors: Sequence[Tensor]) -> None:
+        self._groups = list(map(Ranks, dict.fromkeys(group for tensor in tensors for group in _shard_groups(tensor))))
+        total = math.prod(ranks.size for ranks in self._groups)
+        self.weights = tuple(shard_count(tensor) / total for tensor in tensors)
+
+    def sum_(self, tensor: Tensor) -> Tensor:
+        for ranks in self._groups:
+            ranks.sum_(tensor)
+        return tensor
+
+    def stack(self, tensor: Tensor) -> Tensor:
+        for ranks in self._groups:
+            tensor = ranks.stack(tensor)
+        return tensor
+
+
+def _shard_groups(tensor: Any) -> tuple[Any, ...]:
+    """Return the process groups across which a tensor's elements are divided; none for a plain tensor."""
+    if not is_dtensor(tensor) or tensor.device_mesh.get_coordinate() is None:
+        return ()
+    divided = (dim for dim, place in enumerate(tensor.placements) if not (place.is_replicate() or place.is_partial()))
+    return tuple(map(tensor.device_mesh.get_group, divided))
+
+
+def shard_count(tensor: Any) -> int:
+    return math.prod(group.size() for group in _shard_groups(tensor))
+
+
+def without_partial(tensor: Any) -> Tensor:
+    """Return a tensor whose shards hold true values: the ranks' terms of a `Partial` DTensor are added up."""
+    if not is_dtensor(tensor) or not any(place.is_partial() for place in tensor.placements):
+        return tensor
+    from torch.distributed.tensor import Replicate
+
+    return _redistributed(tensor, [Replicate() if place.is_partial() else place for place in tensor.placements])
+
+
+def placed_like(tensor: Any, pattern: Any) -> Tensor:
+    """Return a gradient sharded like its parameter."""
+    if not is_dtensor(tensor) or tensor.placements == pattern.placements:
+        return tensor
+    return _redistributed(tensor, pattern.placements)
+
+
+def _redistributed(tensor: Any, placements: Sequence[Any]) -> Tensor:
+    with torch.no_grad():
+        return tensor.redistribute(placements=placements, async_op=False)
+
+
+def whole(tensor: Any) -> Tensor:
+    return tensor.full_tensor() if is_dtensor(tensor) else tensor

@@ -1,0 +1,51 @@
+"""Keeps a model's FSDP2 modules sharded between steps."""
+
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+from torch import nn
+
+from surestep._torch.fsdp import fsdp_reset, fsdp_shards_and_copies, fsdp_widen_gradients, is_fsdp
+
+_AMBIGUOUS = (
+    "A sharded parameter and FSDP2's whole copy of it disagree on requires_grad, and the shard's is used. After a "
+    "forward outside the step, call reshard() on the FSDP2 modules before you freeze or unfreeze."
+)
+
+
+class FsdpModules:
+    """The FSDP2 modules under some roots.
+
+    A forward without a backward leaves whole copies in place of the parameters. Ranks that differ in that disagree on
+    which gathers are due, and `requires_grad_` on such a copy is forgotten with it.
+    """
+
+    def __init__(self, roots: Sequence[nn.Module]) -> None:
+        self.modules: list[Any] = [module for root in roots for module in root.modules() if is_fsdp(module)]
+        for module in self.modules:
+            if hasattr(module, "set_reduce_scatter_unused_params"):
+                # Otherwise ranks that used different parameters add up each other's gradients by position.
+                module.set_reduce_scatter_unused_params(True, recurse=False)
+        self._trainable: dict[int, bool] = {}
+        self.reshard()
+
+    def reshard(self) -> None:
+        """Drop whole copies. A parameter is frozen or unfrozen if that was done to its shard or to its copy."""
+        for module in self.modules:
+            for shard, copy in fsdp_shards_and_copies(module):
+                if copy is not None and copy.requires_grad != shard.requires_grad:
+                    if shard.requires_grad == self._trainable.get(id(shard), shard.requires_grad):
+                        shard.requires_grad_(copy.requires_grad)
+                    else:
+                        warnings.warn(_AMBIGUOUS, stacklevel=1)
+                self._trainable[id(shard)] = shard.requires_grad
+            module.reshard()
+
+    def reset(self) -> None:
+        for module in self.modules:
+            fsdp_reset(module)
+
+    def widen_gradients(self) -> None:
+        for module in self.modules:
+            fsdp_widen_gradients(module)

@@ -1,0 +1,206 @@
+"""A group of processes, and the collectives over it."""
+
+import atexit
+import collections
+import functools
+import time
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from surestep._torch.tensors import copy_each_, local_shard
+
+_Item = TypeVar("_Item")
+_FORWARDED = (FileNotFoundError, OSError, ValueError, TypeError)
+_BUCKET_BYTES = 2**25
+_DIRECT_EXCHANGE_RANKS = 8
+_TURNS_AT_EXIT = 50
+
+
+def world_size() -> int:
+    """Return the number of ranks, or 0 without a process group."""
+    return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 0
+
+
+@functools.cache
+def _let_gloo_finish_at_exit() -> None:
+    """gloo's threads need the GIL to free a finished collective's tensors, and abort the process if Python is gone.
+
+    They can't be joined: torch keeps them alive past `destroy_process_group()`.
+    """
+
+    @atexit.register
+    def yield_to_threads() -> None:
+        for _ in range(_TURNS_AT_EXIT):  # One long sleep could pass while the whole process is held up.
+            time.sleep(0.002)
+
+
+class Ranks:
+    """A group of processes, all of which must call every method. Without a group, it is this process alone."""
+
+    def __init__(self, group: Any) -> None:
+        self.group, self.size, self.rank = group, 1, 0
+        if group is not None:
+            self.size, self.rank = dist.get_world_size(group), dist.get_rank(group)
+            _let_gloo_finish_at_exit()
+
+    @property
+    def members(self) -> list[int]:
+        return dist.get_process_group_ranks(self.group)
+
+    @property
+    def device(self) -> torch.device:
+        on_gpus = self.group is not None and "nccl" in dist.get_backend(self.group)
+        return torch.device("cuda", torch.cuda.current_device()) if on_gpus else torch.device("cpu")
+
+    @classmethod
+    def among(cls, members: Iterable[int]) -> "Ranks":
+        """Return the group of these global ranks, to be called by each of them."""
+        ordered = sorted(set(members))
+        if len(ordered) == world_size():
+            return cls(dist.group.WORLD)
+        return cls(dist.new_group(ordered, use_local_synchronization=True))
+
+    def on_host(self) -> "Ranks":
+        """Return the same ranks in a group for CPU tensors, whose collectives don't wait for an accelerator."""
+        if "gloo" in dist.get_backend(self.group):
+            return self
+        return Ranks(dist.new_group(self.members, backend="gloo", use_local_synchronization=self.size < world_size()))
+
+    def sum_(self, tensor: Tensor) -> Tensor:
+        """Add in place over the ranks. Unlike a maximum, a sum never drops a NaN."""
+        if self.size > 1 and not tensor.is_meta:
+            dist.all_reduce(tensor, group=self.group)
+        return tensor
+
+    def total(self, vector: Tensor) -> Tensor:
+        """Return the sum over the ranks of a short vector, whose cost is all latency."""
+        if vector.is_cpu and 1 < self.size <= _DIRECT_EXCHANGE_RANKS:
+            # gloo's reduction passes several messages in turn. Here the last rank to arrive waits for one.
+            outgoing = vector.expand(self.size, -1).contiguous()
+            dist.all_to_all_single(incoming := torch.empty_like(outgoing), outgoing, group=self.group)
+            return incoming.sum(0)
+        return self.sum_(vector)
+
+    def stack(self, tensor: Tensor) -> Tensor:
+        """Return every rank's tensor along a new first dimension."""
+        slots = tensor.new_zeros(self.size, *tensor.shape)
+        slots[self.rank] = tensor
+        return self.sum_(slots)
+
+    def gather(self, item: _Item) -> list[_Item]:
+        """Return every rank's Python object. The host waits."""
+        items = [item] * self.size
+        if self.size > 1:
+            with torch.device("cpu"):  # torch packs objects with factories that would follow a changed default device.
+                dist.all_gather_object(items, item, group=self.group)
+        return items
+
+    def union(self, names: Iterable[str]) -> list[str]:
+        """Return each name that some rank gave, once, in the order of the ranks."""
+        return list(dict.fromkeys(name for found in self.gather(list(names)) for name in found))
+
+    def together(self, action: Callable[[], _Item]) -> _Item:
+        """Run a local action. If it fails on any rank, raise on all, so that none waits for ever."""
+        try:
+            result = action()
+        except Exception as error:
+            self.gather((next((kind for kind in _FORWARDED if isinstance(error, kind)), RuntimeError), str(error)))
+            raise
+        for rank, failure in enumerate(self.gather(None)):
+            if failure is not None:
+                kind, message = failure
+                raise kind(f"On rank {rank}: {message}")
+        return result
+
+    def _exchange(self, tensor: Tensor, holders: Sequence[int]) -> list[Tensor]:
+        """Return each holder's tensor. Only the holders call this, and they need no group of their own."""
+        own, members = tensor.contiguous(), self.members
+        found = [own if holder == self.rank else torch.empty_like(own) for holder in holders]
+        transfers = [
+            dist.P2POp(operation, payload, members[holder], self.group)
+            for holder, theirs in zip(holders, found, strict=True)
+            if holder != self.rank
+            for operation, payload in ((dist.isend, own), (dist.irecv, theirs))
+        ]
+        for work in dist.batch_isend_irecv(transfers):
+            work.wait()
+        return found
+
+    def copy_among_(self, tensor: Tensor, holders: Sequence[int]) -> None:
+        shard = local_shard(tensor).detach()
+        shard.copy_(self._exchange(shard, holders)[0])
+
+    @torch.no_grad()
+    def sum_gradient_among_(self, param: Tensor, holders: Sequence[int]) -> None:
+        grad = _dense_gradient(param)
+        shard = local_shard(grad)
+        first, *others = self._exchange(
+            torch.cat([shard.reshape(-1), shard.new_full((1,), param.requires_grad)]), holders
+        )
+        total = sum(others, first)  # The same order gives the same bits on every holder.
+        agreed = total[-1] == len(holders) * param.requires_grad
+        if agreed.is_cpu and not agreed:
+            raise ValueError("A tied weight is frozen on only some of its stages. Freeze it on all, or on none.")
+        if param.requires_grad:  # Where the host can't be told, the step overflows.
+            shard.copy_(total[:-1].view(shard.shape).masked_fill_(~agreed, torch.nan))
+            param.grad = grad
+
+    def copy_from_first_(self, tensors: Iterable[Tensor]) -> None:
+        for tensor in tensors:
+            dense = local_shard(tensor).detach().contiguous()
+            dist.broadcast(dense, self.members[0], group=self.group)
+            local_shard(tensor).detach().copy_(dense)
+
+    @torch.no_grad()
+    def sum_gradients_(self, params: Sequence[Tensor], *, divisor: int = 1) -> None:
+        """Replace gradients by their sum over the ranks, divided by `divisor`. One that no rank has stays None."""
+        buckets: dict[tuple[torch.device, torch.dtype], list[list[Tensor]]] = collections.defaultdict(lambda: [[]])
+        filled: collections.Counter[object] = collections.Counter()
+        for param in params:
+            kind = param.device, param.dtype
+            if filled[kind] >= _BUCKET_BYTES:
+                buckets[kind].append([])
+                filled[kind] = 0
+            buckets[kind][-1].append(param)
+            filled[kind] += local_shard(param).nbytes
+        for same_kind in buckets.values():
+            for bucket in same_kind:
+                self._sum_bucket_(bucket, divisor)
+
+    def _sum_bucket_(self, params: Sequence[Tensor], divisor: int) -> None:
+        missing = [param.grad is None for param in params]
+        grads = list(map(_dense_gradient, params))
+        shards = [local_shard(grad) for grad in grads]
+        present = shards[0].new_ones(len(params))
+        for index in (index for index, absent in enumerate(missing) if absent):
+            present[index].zero_()
+        flat = torch.cat([*(shard.reshape(-1) for shard in shards), present])
+        *sums, present = self.sum_(flat.div_(divisor)).split([*(shard.numel() for shard in shards), len(params)])
+        copy_each_(shards, [total.view(shard.shape) for total, shard in zip(sums, shards, strict=True)])
+        used = (present != 0).tolist() if any(missing) else [True] * len(params)  # Only unused weights cost a read.
+        for param, grad, is_used in zip(params, grads, used, strict=True):
+            param.grad = grad if is_used else None
+
+
+ALONE = Ranks(None)
+
+
+class RankLayout(NamedTuple):
+    """The ranks that agree on a verdict. Each of `stages` equal groups of them holds other parameters."""
+
+    ranks: Ranks
+    stages: int = 1
+    stage: int = 0
+    # The most parameters in any stage, and for each tied parameter's id, how many stages hold it.
+    width: int = 0
+    ties: dict[int, int] = {}  # noqa: RUF012
+
+
+def _dense_gradient(param: Tensor) -> Tensor:
+    if param.grad is None:
+        return torch.zeros_like(param)
+    return param.grad if param.grad.layout == torch.strided else param.grad.to_dense()

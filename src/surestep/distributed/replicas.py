@@ -1,0 +1,155 @@
+"""How a DDP, FSDP2 or tensor-parallel model's gradients are held between micro-batches, and reduced once."""
+
+import contextlib
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from surestep._torch.ddp import (
+    ddp_disarm,
+    ddp_expect_forward,
+    ddp_finished,
+    ddp_hides_shards,
+    ddp_ignored_parameters,
+    ddp_keep_buckets,
+    ddp_ran_forward,
+    ddp_reduced_parameters,
+    ddp_reset,
+)
+from surestep._torch.fsdp import fsdp_unreduced_gradients
+from surestep._torch.tensors import is_dtensor
+from surestep.distributed.fsdp import FsdpModules
+from surestep.distributed.ranks import ALONE, Ranks, world_size
+
+_COMPOSABLE_DDP = "torch.distributed._composable.replicate"
+
+
+def ddp_modules(roots: Sequence[nn.Module]) -> list[DistributedDataParallel]:
+    found = [module for root in roots for module in root.modules() if isinstance(module, DistributedDataParallel)]
+    if any(map(ddp_hides_shards, found)):
+        raise ValueError(
+            "DDP hides how a tensor-parallel model is sharded, so its gradient norm cannot be taken. Use "
+            'fully_shard(model, mesh=mesh["dp"]) in place of DDP.'
+        )
+    return found
+
+
+class Replicas:
+    """The ranks that train one model."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model
+        self._ddp = ddp_modules([model])
+        self.shards = FsdpModules([model])
+        self.fsdp = self.shards.modules
+        params: Iterator[Any] = filter(is_dtensor, model.parameters())
+        meshes = list(dict.fromkeys(param.device_mesh for param in params))
+        self.sharded = bool(meshes)
+        if any(type(module).__name__ == "FullyShardedDataParallel" for module in model.modules()):
+            raise ValueError("The first FSDP is not supported. Shard with torch.distributed.fsdp.fully_shard instead.")
+        if any(kind.__module__ == _COMPOSABLE_DDP for module in model.modules() for kind in type(module).__mro__):
+            raise ValueError(
+                "torch's composable replicate() is not supported. Wrap in DistributedDataParallel instead."
+            )
+        self._ddp_ranks = Ranks(self._ddp[0].process_group if self._ddp else None)
+        self._ddp_owned = {id(param) for ddp in self._ddp for param in ddp_reduced_parameters(ddp)}
+        self._ddp_ignored = {id(param) for ddp in self._ddp for param in ddp_ignored_parameters(ddp)}
+        self._by_hand = False
+        self.ranks = self._ddp_ranks
+        if meshes:
+            members = {rank for mesh in meshes for rank in mesh.mesh.flatten().tolist()}
+            lines = [mesh for mesh in meshes if mesh.ndim == 1 and mesh.size() == len(members) and not self._ddp]
+            self.ranks = (
+                Ranks(lines[0].get_group()) if lines else Ranks.among(range(world_size()) if self._ddp else members)
+            )
+
+    def equalise_(self, params: Sequence[Tensor]) -> None:
+        """Give all ranks the first one's values of the parameters that no wrapper looks after."""
+        if self._ddp or self.fsdp:
+            known = self._ddp_owned | self._ddp_ignored
+            self.ranks.copy_from_first_(p for p in params if id(p) not in known and not is_dtensor(p))
+
+    def begin(self, params: Sequence[Tensor], parts: int) -> None:
+        """DDP reduces the parameters that were trainable when it wrapped the model. If that changed, we reduce."""
+        self.shards.reshard()
+        for ddp in self._ddp:
+            ddp.require_forward_param_sync = True  # A step that ended under `no_sync` left the buffers' broadcast off.
+            if not ddp.static_graph:
+                ddp_disarm(ddp)
+        if self._ddp:
+            trainable = {id(param) for param in (*self._model.parameters(), *params) if param.requires_grad}
+            self._by_hand = trainable - self._ddp_ignored != self._ddp_owned
+        if any(ddp.static_graph for ddp in self._ddp) and (self._by_hand or parts > 1):
+            raise ValueError(
+                "DDP's static_graph allows no micro-batches and no change of what is trained. Turn it off."
+            )
+
+    def micro_batch(self, last: bool) -> contextlib.AbstractContextManager[None]:
+        return self._reducing_if(last) if self._ddp or self.fsdp else contextlib.nullcontext()
+
+    @contextlib.contextmanager
+    def _reducing_if(self, last: bool) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            if self._by_hand or not last:
+                for ddp in self._ddp:
+                    stack.enter_context(ddp.no_sync())
+            for module in () if last else self.fsdp:
+                module.set_requires_gradient_sync(False, recurse=False)
+                stack.callback(module.set_requires_gradient_sync, True, recurse=False)
+            for ddp in self._ddp:
+                ddp_expect_forward(ddp)
+            yield
+            if not last:
+                self.shards.widen_gradients()
+
+    def held_gradients(self, params: Sequence[Tensor]) -> list[Tensor]:
+        unsharded = [grad for module in self.fsdp for grad in fsdp_unreduced_gradients(module)]
+        return [grad for param in params if (grad := param.grad) is not None] + unsharded
+
+    def finish(self, params: Sequence[Tensor]) -> None:
+        """Average the gradients that no wrapper has."""
+        if not all(map(ddp_finished, self._ddp)):
+            raise RuntimeError(
+                "DDP could not reduce the gradients, because a parameter got none. Nothing was updated. Pass "
+                "find_unused_parameters=True to DDP."
+            )
+        self.shards.reshard()
+        for ddp in self._ddp:
+            if not ddp.static_graph:
+                ddp_keep_buckets(ddp)
+        # A loss_fn that calls `model.module` goes past DDP.
+        if self._ddp and (self._by_hand or not all(map(ddp_ran_forward, self._ddp))):
+            ranks, loose = self._ddp_ranks, [param for param in params if id(param) not in self._ddp_ignored]
+        elif self.fsdp:
+            ranks, loose = self.ranks, [param for param in params if not is_dtensor(param)]
+        else:
+            return
+        ranks.sum_gradients_([param for param in loose if param.requires_grad], divisor=ranks.size)
+
+    def recover(self) -> None:
+        for ddp in self._ddp:
+            ddp_reset(ddp)
+        self.shards.reset()
+
+
+class ReplicaFinder:
+    """Notices whether a closure runs some parameters through DDP, which averages gradients but not the loss."""
+
+    def __init__(self, params: Iterable[Tensor]) -> None:
+        self._params = set(map(id, params))
+        self._ranks = ALONE
+
+    def _inspect(self, module: torch.nn.Module, _: Any) -> None:
+        if isinstance(module, DistributedDataParallel) and not self._params.isdisjoint(map(id, module.parameters())):
+            self._ranks = Ranks(module.process_group)
+
+    def watching(self) -> contextlib.AbstractContextManager[Any]:
+        if world_size() < 2:
+            return contextlib.nullcontext()
+        return torch.nn.modules.module.register_module_forward_pre_hook(torch.compiler.disable(self._inspect))
+
+    def mean(self, loss: float) -> float:
+        return sum(self._ranks.gather(loss)) / self._ranks.size

@@ -1,0 +1,1 @@
+"""The verdict on a step, and all that follows from it."""

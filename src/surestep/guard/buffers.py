@@ -1,0 +1,186 @@
+"""Copies of a model's buffers, to judge what a step did to them and to undo it."""
+
+import collections
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor, nn
+
+import surestep.kernels as kernels
+from surestep._torch.modules import buffer_tables
+from surestep._torch.tensors import copy_each_, local_shard, max_of_each, stored_values
+from surestep.kernels import layout, reference
+from surestep.kernels.reference.buckets import buckets
+from surestep.runtime.readout import reads_are_free
+
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+def _is_watched(tensor: Tensor) -> bool:
+    """Training cannot write to inference tensors, and the kernels cannot read meta or nested ones."""
+    return not (tensor.is_inference() or tensor.is_meta or tensor.is_nested)
+
+
+def _is_writable_float(tensor: Tensor) -> bool:
+    return (tensor.is_floating_point() or tensor.is_complex()) and _is_watched(tensor)
+
+
+def _alike(first: Tensor | None, second: Tensor | None) -> bool:
+    if first is None or second is None or first.is_nested or second.is_nested:
+        return first is second
+    return (first.shape, first.dtype, first.device) == (second.shape, second.dtype, second.device)
+
+
+def _has_new_values(before: Tensor, sparse: Tensor) -> bool:
+    """An in-place operation on a sparse tensor may swap its indices and values for others."""
+    return not before.is_sparse or not stored_values(before).is_set_to(stored_values(sparse))
+
+
+def _totals(tensors: Sequence[Tensor]) -> Tensor:
+    return kernels.TensorList(tensors).square_sums(per_tensor=True).sum(1)
+
+
+def _defects(tensors: Sequence[Tensor]) -> Tensor:
+    """Return for each tensor whether it holds anything non-finite, a NaN, and a +inf."""
+    totals = _totals(tensors)
+    values = [view if view.numel() else view.new_zeros(1) for view in map(layout.comparable_values, tensors)]
+    peaks = torch.stack([peak.to(totals.device) for peak in max_of_each(values)])
+    return torch.stack([~totals.isfinite(), totals.isnan(), peaks.isposinf()], dim=1)
+
+
+def _write_back(values: Tensor, copy: Tensor) -> None:
+    """Leave unchanged host memory alone. It may be a read-only file mapping, and writing to that is a crash."""
+    bits = _INTEGERS[values.dtype.itemsize]
+    comparable = type(values) is Tensor and values.is_cpu and not (values.is_neg() or values.is_quantized)
+    if not (comparable and torch.equal(values.view(bits), copy.view(bits))):
+        values.copy_(copy)
+
+
+def _renormalises(module: nn.Module) -> bool:
+    """Whether this is an embedding with `max_norm`, whose forward writes to its weight."""
+    return vars(module).get("max_norm") is not None and type(getattr(module, "weight", None)) is nn.Parameter
+
+
+def _by_kind(pairs: Sequence[tuple[Tensor, Tensor]]) -> Iterator[tuple[torch.device, list[tuple[Tensor, Tensor]]]]:
+    kinds = collections.defaultdict(list)
+    for pair in pairs:
+        kinds[pair[0].device, pair[0].dtype].append(pair)
+    return ((device, same) for (device, _), same in kinds.items())
+
+
+class BufferSnapshot:
+    """These modules' own buffers. All are copied, since batch norm and `.data` write without leaving a mark."""
+
+    def __init__(self, modules: Sequence[nn.Module], *, with_weights: bool = False) -> None:
+        self._tables = buffer_tables(modules)
+        # A cache is a buffer and the attributes that describe it, so they go back together.
+        self._attributes = {id(module): (module, vars(module).copy()) for module in modules}
+        if with_weights:
+            self._tables |= {
+                -id(module): {"weight": module.get_parameter("weight")} for module in modules if _renormalises(module)
+            }
+        self._before = {key: dict(table.items()) for key, table in self._tables.items() if table}
+        # Per buffer: the tensor, a view that remembers its memory and shape, and a copy of that view.
+        self._saved: dict[int, tuple[Tensor, Tensor, Tensor]] = {}
+        if self._before:
+            self._copy()
+
+    @torch.no_grad()
+    def _copy(self) -> None:
+        for table in self._before.values():
+            for tensor in table.values():
+                if tensor is not None and _is_watched(tensor):
+                    self._saved[id(tensor)] = tensor, tensor.detach(), torch.empty_like(layout.writable_values(tensor))
+        for _, pairs in _by_kind(self._pairs()):
+            values, copies = zip(*pairs, strict=True)
+            copy_each_(copies, values)
+
+    def _pairs(self) -> list[tuple[Tensor, Tensor]]:
+        return [(layout.writable_values(view), copy) for _, view, copy in self._saved.values()]
+
+    def _slots(self) -> Iterator[tuple[int, str, Tensor | None, Tensor | None]]:
+        """Yield each buffer's module id and name, a view of the tensor that was there, and the one that is."""
+        for key, table in self._tables.items():
+            for name, now in table.items() if table else ():
+                before = self._before.get(key, {}).get(name)
+                yield key, name, self._saved[id(before)][1] if id(before) in self._saved else before, now
+
+    def spoiled(self) -> tuple[list[tuple[int, str]], Tensor | None]:
+        """Return the buffers that may have turned non-finite, and for each whether it has."""
+        return self._spoiled() if any(self._tables.values()) else ([], None)
+
+    @torch.no_grad()
+    def _spoiled(self) -> tuple[list[tuple[int, str]], Tensor | None]:
+        floats = [slot for slot in self._slots() if slot[3] is not None and _is_writable_float(slot[3])]
+        current = [now for *_, now in floats if now is not None]
+        if not current or (reads_are_free(current[0].device) and _totals(current).sum().isfinite()):
+            return [], None
+        kept: dict[tuple[int, str], tuple[Tensor, Tensor]] = {}
+        fresh: dict[tuple[int, str], Tensor] = {}
+        for (key, name, before, _), now in zip(floats, current, strict=True):
+            saved = self._saved.get(id(self._before.get(key, {}).get(name)))
+            if saved is not None and _alike(before, now):
+                kept[key, name] = saved[2], now
+            else:
+                fresh[key, name] = layout.holds_more_than_a_mask(now)[None]
+        flags = list(fresh.values())
+        if kept:
+            earlier, later = map(_defects, zip(*kept.values(), strict=True))
+            flags.append((later & ~earlier.to(later.device)).any(1))
+        return [*fresh, *kept], torch.cat([flag.to(flags[0].device) for flag in flags])
+
+    def reshaped(self) -> bool:
+        """Whether a buffer came, changed shape, or changed along with an attribute. No select can undo that."""
+        for key, name, before, now in self._slots():
+            replaced = now is not self._before.get(key, {}).get(name)
+            if not _alike(before, now) or (replaced and self._changed_attributes(key)):
+                return True
+            if before is not None and now is not None and now.is_sparse and _has_new_values(before, now):
+                return True
+            if replaced and not all(
+                t is not None and layout.is_plain(t) and not t.is_inference() for t in (before, now)
+            ):
+                return True
+        return False
+
+    def _changed_attributes(self, key: int) -> list[str]:
+        module, before = self._attributes[key]
+        return [name for name, value in vars(module).items() if name not in before or before[name] is not value]
+
+    def _restore_attributes(self, key: int) -> None:
+        module, before = self._attributes[key]
+        for name in self._changed_attributes(key):
+            del vars(module)[name]
+        vars(module).update(before)
+
+    @torch.no_grad()
+    def restore(self, *, all_attributes: bool = False) -> None:
+        for key, table in self._tables.items():
+            before, now = self._before.get(key, {}), dict(table.items())
+            changed = [name for name in before | now if name not in before or before[name] is not now.get(name)]
+            for name in changed:
+                if name in before:
+                    table[name] = before[name]
+                else:
+                    del table[name]
+            if key in self._attributes and (changed or all_attributes):
+                self._restore_attributes(key)
+        for tensor, view, copy in self._saved.values():
+            if local_shard(tensor) is tensor and tensor.layout in (torch.strided, torch.sparse_coo):
+                tensor.data = view
+            _write_back(layout.writable_values(view), copy)
+
+    @torch.no_grad()
+    def restore_if(self, skipped: Tensor) -> None:
+        """Undo the step by selects on the device. No buffer may have been `reshaped`."""
+        pairs = []
+        for key, name, _, now in self._slots():
+            saved = self._saved.get(id(self._before.get(key, {}).get(name)))
+            if saved is not None and now is not None:
+                if now is not saved[0]:  # The new tensor may be part of the caller's batch.
+                    now = self._tables[key][name] = now.detach().clone()
+                pairs.append((layout.writable_values(now), saved[2]))
+        for device, same in _by_kind(pairs):
+            flag = reference.moved(skipped, device, torch.bool)
+            for bucket in buckets(same, device):
+                bucket.write(0, torch.where(flag, bucket.read(1), bucket.read(0)))

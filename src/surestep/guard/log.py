@@ -1,0 +1,53 @@
+"""The run's log: JSON Lines, one row per step, appended."""
+
+import contextlib
+import json
+import math
+import os
+import weakref
+from collections.abc import Mapping
+from pathlib import Path
+from typing import IO
+
+from surestep.guard.report import SCALARS
+
+FORMAT_VERSION = 1
+
+LogTarget = str | os.PathLike[str] | IO[str]
+
+
+class StepLog:
+    def __init__(self, target: LogTarget) -> None:
+        if isinstance(target, str | os.PathLike):
+            path = Path(target)
+            path.parent.mkdir(parents=True, exist_ok=True)
+            self._file: IO[str] = path.open("a", encoding="utf-8", newline="\n")
+            weakref.finalize(self, _close, self._file)
+            self._pending = "\n" if _ends_mid_line(path) else ""
+        elif hasattr(target, "write"):
+            self._file, self._pending = target, ""
+        else:
+            raise TypeError(f"log must be a path or an open text file, not {target!r}.")
+
+    def write(self, step: int, values: Mapping[str, float], cause: str | None, max_norm: float) -> None:
+        scalars = {name: values[name] for name in SCALARS} | {key: bool(values[key]) for key in ("overflow", "skipped")}
+        row = {"step": step, **scalars, "cause": cause, "max_grad_norm": max_norm}
+        # JSON has no NaN or infinity.
+        strict = {key: None if isinstance(v, float) and not math.isfinite(v) else v for key, v in row.items()}
+        line, self._pending = self._pending + json.dumps({**strict, "version": FORMAT_VERSION}) + "\n", ""
+        self._file.write(line)
+        self._file.flush()  # A killed run keeps its rows, and a live one can be watched.
+
+
+def _close(file: IO[str]) -> None:
+    with contextlib.suppress(OSError):  # Every row was flushed, so the step has raised this already.
+        file.close()
+
+
+def _ends_mid_line(path: Path) -> bool:
+    """Whether a killed run left a torn row, which must not swallow the next one."""
+    if not path.is_file() or not path.stat().st_size:
+        return False
+    with path.open("rb") as file:
+        file.seek(-1, os.SEEK_END)
+        return file.read(1) != b"\n"

@@ -1,0 +1,144 @@
+"""One read of the gradients, and one small sum over ranks, give all that the verdict needs."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+import surestep.kernels as kernels
+from surestep._torch.tensors import norm_of_each
+from surestep.distributed.dtensors import placed_like, shard_count
+from surestep.distributed.ranks import RankLayout
+from surestep.guard.buffers import BufferSnapshot
+from surestep.guard.report import Signs, StepReport
+from surestep.guard.suspects import Suspects
+from surestep.kernels import layout, reference
+from surestep.loss.weighting import BatchLoss, as_tensor
+from surestep.runtime.constants import constant
+
+
+def _fullness(grads: Sequence[Tensor], like: Tensor) -> Tensor:
+    """Return the largest share of its dtype's range that a gradient takes. The norm can't tell if unscaling fits."""
+    values = ((grad.dtype, layout.real_view(layout.summed_values(grad, like.dtype))) for grad in grads)
+    filled = [(torch.finfo(dtype).max, value) for dtype, value in values if value.numel()]
+    if not filled:
+        return torch.zeros_like(like)
+    limits, tensors = zip(*filled, strict=True)
+    peaks = [reference.moved(peak, like.device, like.dtype) for peak in norm_of_each(tensors, math.inf)]
+    return (torch.stack(peaks) / constant(limits, like.device, like.dtype)).amax()
+
+
+class Measurement:
+    """The loss, the count and the gradients' square sums, the same on every rank.
+
+    `divisor` is what the stored gradients must be divided by, and `may_grow` says that it could be below 1.
+    """
+
+    def __init__(
+        self,
+        batch: BatchLoss,
+        params: Sequence[Tensor],
+        scale: Tensor | None,
+        may_grow: bool,
+        buffers: BufferSnapshot,
+        rank_layout: RankLayout,
+        per_parameter: bool,
+        lr: Tensor | None,
+    ) -> None:
+        self.lr = lr
+        self.loss, self.count, self.divisor = batch.loss, batch.count, scale
+        self._params = params
+        grads = [grad for param in params if (grad := param.grad) is not None]
+        self._live = params if len(grads) == len(params) else [param for param in params if param.grad is not None]
+        if rank_layout.ranks.size > 1:
+            for index, param in enumerate(self._live):
+                grads[index] = param.grad = placed_like(grads[index], param)
+        device, wide = self.loss.device, self.loss.dtype
+        self.grads = kernels.TensorList(grads or [self.loss.new_zeros(0)])
+        self.sums = self._rows = reference.moved(self.grads.square_sums(per_tensor=True), device, wide)
+        slots, spoiled = buffers.spoiled()
+        self.suspects = Suspects(self._live, self._rows, slots, spoiled)
+        self.bad_buffers = None if spoiled is None else reference.moved(spoiled.any(), device, wide)
+        self._fullness = _fullness(grads, self.loss) if may_grow else None
+        self._all_rows: Tensor | None = None
+        if rank_layout.ranks.size > 1:
+            self._agree(rank_layout, per_parameter)
+        if batch.relative:
+            correction = (count := as_tensor(self.count, device)).masked_fill(count == 0, 1)
+            self.loss, self.divisor = self.loss / correction, correction if scale is None else correction * scale
+
+    def _padded(self, rows: Tensor) -> Tensor:
+        """Add rows of zeros for the parameters without a gradient."""
+        if len(self._live) == len(self._params):
+            return rows[: len(self._params)]  # Without any gradient, there is one row of a stand-in.
+        position = {id(param): index for index, param in enumerate(self._live)}
+        order = tuple(position.get(id(param), len(rows)) for param in self._params)
+        return torch.nn.functional.pad(rows, (0, 0, 0, 1))[constant(order, rows.device, torch.int64)]
+
+    def _agree(self, rank_layout: RankLayout, per_parameter: bool) -> None:
+        device, wide, size = self.loss.device, self.loss.dtype, rank_layout.ranks.size
+        # Every rank adds all that it holds, divided by the number of ranks that hold the same elements.
+        shares = tuple(shard_count(param) * rank_layout.stages / size for param in self._live) or (0.0,)
+        rows = untied = self._rows if set(shares) == {1} else self._rows * constant(shares, device, wide)[:, None]
+        if rank_layout.ties and self._live:
+            untied = (
+                rows
+                / constant(tuple(rank_layout.ties.get(id(param), 1) for param in self._live), device, wide)[:, None]
+            )
+        scalars = (self.loss, self.count, 0.0 if self.bad_buffers is None else self.bad_buffers)
+        means = torch.stack([as_tensor(scalar, device) for scalar in scalars]) / size
+        pieces = [untied.sum(0), means]
+        if self.lr is not None:  # Stages may have other rates, and all report the first one's.
+            pieces[1] = torch.cat([means, self.lr[None] if rank_layout.ranks.rank == 0 else means.new_zeros(1)])
+        if self._fullness is not None:  # A slot per rank turns the sum into a maximum.
+            pieces.append(
+                torch.nn.functional.pad(
+                    self._fullness[None], (rank_layout.ranks.rank, size - rank_layout.ranks.rank - 1)
+                )
+            )
+        if per_parameter := per_parameter and size > rank_layout.stages:
+            width = rank_layout.width if rank_layout.stages > 1 else len(self._params)
+            if len(self._params) > width:
+                raise ValueError("Parameters from outside the stages were added to the optimizer. Build a new step.")
+            before, after = (
+                rank_layout.stage * width,
+                (rank_layout.stages - rank_layout.stage) * width - len(self._params),
+            )
+            pieces.append(torch.nn.functional.pad(self._padded(rows), (0, 0, before, after)).flatten())
+        sums, agreed, *others = rank_layout.ranks.total(torch.cat(pieces)).split_with_sizes(
+            [piece.numel() for piece in pieces]
+        )
+        self.sums = sums[None]
+        self.loss, self.count, self.bad_buffers, *first_lr = agreed.unbind()
+        self.lr = first_lr[0] if first_lr else None
+        if self._fullness is not None:
+            self._fullness = others[0].amax()
+        if per_parameter:
+            self._all_rows = others[-1].view(-1, 3)[before : before + len(self._params)]
+
+    def rows(self) -> Tensor:
+        """Return the square sums of each parameter's whole gradient."""
+        return self._padded(self._rows) if self._all_rows is None else self._all_rows
+
+    def assess(self, max_norm: float) -> Tensor:
+        """Return the norm, the two factors that unscale and clip, and whether anything is non-finite."""
+        faults = self.loss - self.loss  # NaN, unless the loss is finite.
+        if self.bad_buffers is not None:
+            faults = faults + self.bad_buffers
+        if self._fullness is not None and self.divisor is not None:
+            faults = faults + (self._fullness > self.divisor)
+        return self.grads.assess(self.sums, max_norm, self.divisor, faults)
+
+    def overflowed(self) -> Tensor:
+        return self.assess(math.inf)[kernels.SKIP] != 0
+
+
+class Verdict(NamedTuple):
+    """What is to be done with a step, still on the device. `factors` is `Measurement.assess`'s result."""
+
+    report: StepReport
+    signs: Signs
+    measured: Measurement
+    factors: Tensor

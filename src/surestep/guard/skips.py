@@ -1,0 +1,58 @@
+"""Counts steps and skips, and knows when too many came in a row."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from surestep.checkpoint.names import Names
+from surestep.guard.divergence import Streak
+from surestep.guard.suspects import Suspects
+from surestep.runtime.arguments import whole_number
+from surestep.runtime.records import as_stored, from_stored
+
+
+class SkipCounter:
+    def __init__(self, max_skips: int | None, names: Names) -> None:
+        self.max_skips = None if max_skips is None else whole_number("max_skips", max_skips, least=0)
+        self.steps = self.skips = 0
+        self._names = names
+        self._streak: Streak | None = None
+        self._suspects: Suspects | None = None
+
+    @property
+    def updates(self) -> int:
+        return self.steps - self.skips
+
+    def count(self, cause: str | None, values: Mapping[str, float], suspects: Suspects) -> None:
+        self.steps += 1
+        if cause is None:
+            self._streak = self._suspects = None
+            return
+        self.skips += 1
+        if self._streak is None:
+            self._streak, self._suspects = Streak(self.steps, cause, []), suspects
+        self._streak.length += 1
+        self._streak.overflowed |= bool(values["overflow"])
+        # A scale above its floor is still searching for its level.
+        self._streak.counted += not (values["overflow"] and values["scale_can_fall"])
+
+    def is_due(self) -> bool:
+        return self._streak is not None and self.max_skips is not None and self._streak.counted > self.max_skips
+
+    def _named_streak(self) -> Streak | None:
+        """Naming the culprits makes the host wait, so it is put off until they are needed."""
+        if self._streak is not None and self._suspects is not None:
+            self._streak.names, self._suspects = self._suspects.culprits(self._streak.cause, self._names), None
+        return self._streak
+
+    def end_streak(self) -> Streak:
+        streak, self._streak = self._named_streak(), None
+        assert streak is not None
+        return streak
+
+    def state_dict(self) -> dict[str, Any]:
+        streak = self._named_streak()
+        return {"steps": self.steps, "skips": self.skips, "streak": streak and as_stored(streak)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.steps, self.skips = state["steps"], state["skips"]
+        self._streak, self._suspects = state["streak"] and from_stored(Streak, state["streak"]), None

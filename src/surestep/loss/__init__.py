@@ -1,0 +1,1 @@
+"""Splitting a batch, reading what its loss counts, and weighting the parts."""

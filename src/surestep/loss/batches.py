@@ -1,0 +1,118 @@
+"""A call's arguments, and their division into micro-batches by rows."""
+
+import inspect
+import itertools
+from collections.abc import Mapping, Sequence, Sized
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
+
+from surestep.runtime.trees import map_tensors, tensors_in, with_new_containers
+
+_WITH_ROWS = (Tensor, np.ndarray, PackedSequence)
+
+
+class Batch(NamedTuple):
+    args: tuple[Any, ...]
+    kwargs: Mapping[str, Any]
+
+
+# Micro-batches, each with its number of rows.
+Parts = list[tuple[Batch, int]]
+
+
+def repacked(parts: Parts) -> Parts:
+    """Return the same tensors in new containers, since a loss_fn may pop or replace items of its arguments."""
+    return [(Batch(*with_new_containers((args, dict(kwargs)))), rows) for (args, kwargs), rows in parts]
+
+
+def _lengths(batch: Any) -> list[int]:
+    return [
+        int(item.batch_sizes[0]) if isinstance(item, PackedSequence) else item.shape[0]
+        for item in tensors_in(batch, _WITH_ROWS)
+        if isinstance(item, PackedSequence) or item.ndim
+    ]
+
+
+def _has_rows(item: Any) -> bool:
+    return isinstance(item, Sized) and not isinstance(item, (*_WITH_ROWS, str, bytes, Mapping))
+
+
+def with_rows(parts: Sequence[Batch]) -> Parts:
+    """Take the rows from the first tensor that is not empty or a single row throughout, as a broadcast one is."""
+    lengths = [
+        _lengths(part) or [len(item) for item in (*part.args, *part.kwargs.values()) if _has_rows(item)] or [1]
+        for part in parts
+    ]
+    columns = list(zip(*lengths, strict=False))
+    rows = next((column for column in columns if max(column) > 1), None) or max(columns, key=any, default=())
+    return list(zip(parts, rows, strict=True))
+
+
+def _common_rows(batch: Any) -> int:
+    """Return the one length that a batch's tensors share. Scalars and single rows fit any length."""
+    lengths, remedy = set(_lengths(batch)), "split the batch yourself and call step.accumulate(parts)"
+    if not lengths:
+        raise ValueError(
+            "There is no tensor with rows to split into micro-batches. Pass tensors, or dicts, tuples, lists or "
+            f"dataclasses of them, or {remedy}."
+        )
+    if len(lengths - {1}) > 1:
+        raise ValueError(
+            f"Cannot split into micro-batches: the tensors differ in their first dimension ({sorted(lengths)}). Let "
+            f"loss_fn capture those that are not per row, or {remedy}."
+        )
+    return max(lengths - {1}, default=1)
+
+
+def _take_rows(batch: Batch, rows: int, start: int, stop: int) -> Batch:
+    # A tensor that is passed twice, as inputs and labels often are, stays one tensor.
+    taken: dict[int, Any] = {}
+
+    def take(item: Any) -> Any:
+        if isinstance(item, PackedSequence):
+            raise ValueError("A PackedSequence cannot be split. Pack inside loss_fn, or call step.accumulate(parts).")
+        if not item.ndim or item.shape[0] != rows:
+            return item
+        if id(item) not in taken:
+            sparse = isinstance(item, Tensor) and item.is_sparse
+            taken[id(item)] = item.narrow_copy(0, start, stop - start) if sparse else item[start:stop]
+        return taken[id(item)]
+
+    return Batch(*map_tensors(take, tuple(batch), _WITH_ROWS))
+
+
+def row_ranges(rows: int, parts: int) -> list[tuple[int, int]]:
+    """Cut rows into runs whose lengths differ by at most one, the longer ones first."""
+    size, longer = divmod(rows, parts)
+    edges = [part * size + min(part, longer) for part in range(parts + 1)]
+    return list(itertools.pairwise(edges))
+
+
+def split(batch: Batch, parts: int) -> Parts:
+    """Return up to `parts` micro-batches, each with its number of rows."""
+    if parts == 1:
+        return with_rows([batch])
+    rows = _common_rows(batch)
+    ranges = row_ranges(rows, max(1, min(parts, rows)))
+    with torch.enable_grad():  # An argument may itself be trained.
+        return [(_take_rows(batch, rows, start, stop), stop - start) for start, stop in ranges]
+
+
+def as_batch(item: Any, signature: inspect.Signature | None) -> Batch:
+    """Unpack a tuple into arguments and a mapping into keywords, unless the function takes it only as a whole."""
+    if isinstance(item, Mapping):
+        unpacked = Batch((), item)
+    elif isinstance(item, tuple | list):
+        unpacked = Batch(tuple(item), {})
+    else:
+        return Batch((item,), {})
+    if signature is not None:
+        try:
+            signature.bind(*unpacked.args, **unpacked.kwargs)
+        except TypeError:
+            return Batch((item,), {})
+    return unpacked

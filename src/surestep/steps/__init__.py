@@ -1,0 +1,1 @@
+"""The steps that run forward and backward themselves."""

@@ -1,0 +1,97 @@
+"""A step that owns forward and backward: what `TrainStep` and `PipelineStep` share."""
+
+import contextlib
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from surestep._torch.modules import all_modules, own_parameters
+from surestep.diagnose.explain import explain
+from surestep.diagnose.replay import Pass, Replay
+from surestep.distributed.fsdp import FsdpModules
+from surestep.distributed.ranks import RankLayout
+from surestep.guard.core import GuardCore, clear_gradients
+from surestep.guard.explanation import Explanation
+from surestep.guard.guarded import Guarded
+from surestep.guard.measurement import Measurement
+from surestep.guard.options import GuardOptions
+from surestep.guard.report import StepReport
+from surestep.guard.scales import DynamicScale
+from surestep.loss.batches import Parts
+from surestep.loss.weighting import BatchLoss
+from surestep.runtime.eager import eager
+from surestep.steps.closures import step_by_closure
+
+_PRECISIONS = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def autocast(device: torch.device, dtype: torch.dtype | None) -> contextlib.AbstractContextManager[Any]:
+    if dtype is None or not torch.amp.is_autocast_available(device.type):
+        return contextlib.nullcontext()
+    return torch.autocast(device.type, dtype)
+
+
+class Step(Guarded):
+    """Subclasses say how gradients are produced."""
+
+    def _set_up(
+        self,
+        modules: Sequence[nn.Module],
+        optimizer: Optimizer,
+        rank_layout: RankLayout,
+        fsdp: FsdpModules,
+        precision: str,
+        options: GuardOptions,
+    ) -> None:
+        if not isinstance(precision, str) or precision not in _PRECISIONS:
+            raise ValueError(f'precision must be "fp32", "bf16" or "fp16", not {precision!r}.')
+        if precision == "fp16" and options.loss_scale is None:
+            options = options._replace(loss_scale=DynamicScale())
+        self._precision, self._core = _PRECISIONS[precision], GuardCore(modules, optimizer, rank_layout, fsdp, options)
+
+    def _produce(self, run: Pass) -> BatchLoss:
+        """Run forward and backward, and leave the scaled gradients, reduced over the ranks, in `.grad`."""
+        raise NotImplementedError
+
+    def _recover(self) -> None:
+        """Reset the engine after an exception in `_produce`."""
+
+    def _explain(self) -> Explanation:
+        return explain(self._core, self._precision, self._produce, self._recover)
+
+    @eager
+    def _run(self, parts: Parts) -> StepReport:
+        core = self._core
+        core.stop_if_due(self._explain)
+        modules, params, device = all_modules(core.modules), core.parameters(), core.device()
+        leaves, scale = own_parameters(modules) + params, core.loss_scale(device)
+        replay = Replay.of(parts, modules, scale, device)
+        buffers = core.begin(modules)
+
+        def evaluate(batch: Parts) -> Measurement:
+            clear_gradients(leaves)
+            try:
+                with torch.enable_grad():
+                    loss = self._produce(Pass(batch, params, scale, self._precision))
+            except BaseException:
+                self._recover()
+                raise
+            core.settle()  # The device has this step's work queued, so the host may wait for the one before.
+            core.stop_if_due(self._explain)
+            return core.measure(loss, params, scale, buffers)
+
+        try:
+            verdict = (
+                step_by_closure(core, evaluate, parts, replay, buffers)
+                if core.by_closure
+                else core.judge(evaluate(parts))
+            )
+            core.conclude(verdict, replay)
+        except BaseException:
+            core.discard()
+            raise
+        core.stop_if_due(self._explain)
+        return verdict.report

@@ -1,0 +1,113 @@
+"""A guarded step for optimizers that evaluate the loss themselves, such as L-BFGS."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import surestep.kernels as kernels
+from surestep._torch.autograd import leaves_behind
+from surestep._torch.modules import all_modules
+from surestep._torch.tensors import versions
+from surestep.diagnose.replay import Replay
+from surestep.guard.buffers import BufferSnapshot
+from surestep.guard.core import GuardCore
+from surestep.guard.measurement import Measurement, Verdict
+from surestep.loss.batches import Parts, repacked
+from surestep.optim.solvers import LBFGS, SSBroyden
+from surestep.runtime.random_state import RandomState
+from surestep.runtime.trees import tensors_in
+from surestep.runtime.wrappers import trained_parameters
+
+
+class _Skip(Exception):
+    """Leaves the optimizer's step before it has moved anything."""
+
+
+class _Backup:
+    """Weights and state from before a closure optimizer's step, which moves them between evaluations."""
+
+    def __init__(self, optimizer: torch.optim.Optimizer) -> None:
+        self._optimizer = optimizer
+        self._params = params = trained_parameters(optimizer)
+        self._weights = [param.detach().clone() for param in params]
+        # Ours keep their large matrices valid whatever happens, so those need no copy.
+        self._state = None
+        if not isinstance(optimizer, LBFGS | SSBroyden):
+            self._state = {
+                param: {key: _copied(value) for key, value in state.items()} for param, state in optimizer.state.items()
+            }
+
+    def weights_are_finite(self) -> bool:
+        before, now = (kernels.TensorList(weights).square_sums().sum() for weights in (self._weights, self._params))
+        return bool(now.isfinite() | ~before.isfinite())
+
+    @torch.no_grad()
+    def undo(self) -> None:
+        for param, weight in zip(self._params, self._weights, strict=True):
+            param.copy_(weight)
+        if self._state is not None:
+            self._optimizer.state.clear()
+            self._optimizer.state.update(self._state)
+
+
+def _copied(value: Any) -> Any:
+    # torch's L-BFGS adds to and removes from its history lists, but never writes to their tensors.
+    return value.clone() if isinstance(value, Tensor) else list(value) if isinstance(value, list) else value
+
+
+def step_by_closure(
+    core: GuardCore, evaluate: Callable[[Parts], Measurement], parts: Parts, start: Replay, buffers: BufferSnapshot
+) -> Verdict:
+    """Begin every evaluation from `start` and `buffers`. The first one is judged, and its side effects last."""
+    device, inputs = core.device(), list(tensors_in(parts))
+    if set(map(id, leaves_behind(inputs))) & set(map(id, core.parameters())):
+        raise ValueError(
+            "An input was computed from weights that this optimizer moves between its evaluations. Compute it "
+            "inside loss_fn."
+        )
+    backup = _Backup(core.optimizer)
+    first: list[tuple[Verdict, BufferSnapshot, RandomState]] = []
+
+    def closure() -> Tensor:
+        if first:
+            buffers.restore()
+            start.random.restore(device)
+        before = versions(inputs)  # The optimizer itself moves a trained tensor that is passed in.
+        # The first gets the caller's own containers, in which a loss_fn may leave results.
+        measured = evaluate(repacked(start.parts) if first else parts)
+        if versions(inputs) != before:
+            raise ValueError(
+                "The model or loss_fn wrote to a tensor of the batch, which this optimizer evaluates many times. "
+                "Clone the tensor first, or turn off inplace=True in the first layer."
+            )
+        if not first:
+            first.append((core.judge(measured), BufferSnapshot(all_modules(core.modules)), RandomState.capture(device)))
+            if first[0][0].report.skipped:
+                raise _Skip
+        if measured.divisor is not None:
+            measured.grads.scale_(measured.grads.assess(None, math.inf, measured.divisor))
+        return measured.loss.clone()
+
+    try:
+        core.optimizer.step(closure)  # type: ignore[arg-type]
+        if not first:
+            closure()
+    except _Skip:
+        backup.undo()
+        return first[0][0]
+    except BaseException:
+        backup.undo()
+        raise
+    verdict, advanced_buffers, advanced_random = first[0]
+    advanced_buffers.restore()
+    advanced_random.restore(device)
+    if backup.weights_are_finite():
+        return verdict
+    backup.undo()
+    true = torch.ones_like(verdict.report.skipped)
+    report = dataclasses.replace(verdict.report, overflow=true, skipped=true)
+    return verdict._replace(report=report, signs=verdict.signs._replace(bad_update=True))

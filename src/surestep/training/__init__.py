@@ -1,1 +1,0 @@
-"""The guarded step: all that turns a batch into an update, a report and a checkpoint."""

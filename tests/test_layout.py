@@ -1,0 +1,83 @@
+"""The package keeps to its layers, and private torch APIs and collectives keep to theirs."""
+
+import ast
+import re
+from pathlib import Path
+
+import pytest
+
+import surestep
+
+PACKAGE = Path(surestep.__file__).parent
+LAYERS = ["_torch", "runtime", "kernels", "distributed", "gradients", "optim", "loss", "checkpoint", "guard"]
+LAYERS += ["diagnose", "steps", "integrations", "compat", "cli", "__main__", "__init__"]
+NAMED_TUPLE_API = {"_replace", "_asdict", "_fields", "_make"}
+COLLECTIVES = re.compile(
+    r"(all_(reduce|gather|to_all)|reduce_scatter)(_single|_object|_tensor|_into_tensor)?|broadcast(_object_list)?"
+    r"|barrier|i?send|i?recv|batch_isend_irecv|(gather|scatter)_object(_list)?|new_group|full_tensor|redistribute"
+)
+
+
+def is_private(name):
+    return name.startswith("_") and not name.endswith("__") and name not in NAMED_TUPLE_API
+
+
+def imported(node):
+    if isinstance(node, ast.ImportFrom):
+        return [f"{'.' * node.level}{node.module}.{alias.name}" for alias in node.names]
+    return [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
+
+
+def faults(source, layer):
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.ImportFrom) and (node.module == "surestep" or node.level):
+            yield "an import that hides its layer"
+            continue
+        for root, *path in (name.split(".") for name in imported(node)):
+            if root == "surestep" and (not path or LAYERS.index(path[0]) > LAYERS.index(layer)):
+                yield "an import from below"
+            if root == "torch" and any(map(is_private, path)) and layer != "_torch":
+                yield "a private member"
+            if root == "torch" and path in (["distributed"], ["distributed", "gather"]) and layer != "distributed":
+                yield "a collective"
+            if root == "torch" and path and COLLECTIVES.fullmatch(path[-1]) and layer != "distributed":
+                yield "a collective"
+        owner = name = None
+        if isinstance(node, ast.Attribute):
+            owner, name = ast.unparse(node.value), node.attr
+        elif isinstance(node, ast.Call) and ast.unparse(node.func) in ("getattr", "setattr", "hasattr"):
+            owner, name = ast.unparse(node.args[0]), getattr(node.args[1], "value", "")
+        if isinstance(name, str):
+            if (
+                (is_private(name) or name == "__dict__")
+                and owner not in ("self", "cls", "super()")
+                and layer != "_torch"
+            ):
+                yield "a private member"
+            if COLLECTIVES.fullmatch(name) and layer != "distributed":
+                yield "a collective"
+
+
+def test_the_package_keeps_its_layers():
+    paths = [path.relative_to(PACKAGE) for path in PACKAGE.rglob("*.py")]
+    found = {path: list(faults((PACKAGE / path).read_text(), path.parts[0].removesuffix(".py"))) for path in paths}
+    assert (len(found) > 50, {path: each for path, each in found.items() if each}) == (True, {})
+
+
+@pytest.mark.parametrize(
+    ("source", "fault"),
+    [
+        ("from surestep import Adan", "an import that hides its layer"),
+        ("from ..steps import base", "an import that hides its layer"),
+        ("import surestep.steps.base", "an import from below"),
+        ("from torch.utils._pytree import tree_map", "a private member"),
+        ("torch._foreach_add_(a, b)", "a private member"),
+        ("getattr(tensor, '_version')", "a private member"),
+        ("optimizer.__dict__.update(a)", "a private member"),
+        ("torch.distributed.all_reduce(a)", "a collective"),
+        ("from torch.distributed import broadcast", "a collective"),
+        ("loss.full_tensor()", "a collective"),
+    ],
+)
+def test_each_kind_of_fault_is_seen(source, fault):
+    assert list(faults(source, "guard")) == [fault]
