@@ -48,6 +48,16 @@ def guarded(model, batch, loss_fn):
     return lambda: step(*batch)
 
 
+def own_loop(model, batch, loss_fn):
+    guard, (x, y) = surestep.Guard(model, surestep.Adan(model.parameters(), LR, weight_decay=0.01)), batch
+
+    def step():
+        guard.backward(loss_fn(model(x), y))
+        guard.step()
+
+    return step
+
+
 def by_hand(model, batch, loss_fn):
     optimizer, (x, y) = torch.optim.AdamW(model.parameters(), LR, fused=True), batch
 
@@ -75,9 +85,12 @@ def with_accelerate(model, batch, loss_fn):
 
 def speed_rows():
     for name, build in MODELS.items():
-        times = race({loop.__name__: loop(*build()) for loop in (guarded, by_hand, with_accelerate)}, seconds=25)
+        times = race(
+            {loop.__name__: loop(*build()) for loop in (guarded, by_hand, with_accelerate, own_loop)}, seconds=25
+        )
         ours = times.pop("guarded")
-        yield name, duration(ours), *(f"{seconds / ours:.2f}×" for seconds in times.values())
+        guard = times.pop("own_loop")
+        yield name, duration(ours), *(f"{seconds / ours:.2f}×" for seconds in times.values()), f"{ours / guard:.2f}×"
 
 
 def memory_rows():
@@ -95,7 +108,13 @@ def memory_rows():
 
 
 def main() -> None:
-    header = ["Model", "TrainStep with Adan", "Against the hand-written loop", "Against Accelerate's loop"]
+    header = [
+        "Model",
+        "TrainStep with Adan",
+        "Against the hand-written loop",
+        "Against Accelerate's loop",
+        "Guard, against TrainStep",
+    ]
     print_table("The whole step", header, speed_rows())
     print_table(
         "Memory over a run, one step in 100 skipped", ["Steps", "Resident memory, against step 500"], memory_rows()

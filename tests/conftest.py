@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from surestep.kernels import backends, tensor_list
+from surestep.runtime import readout
 from tests.support.modes import NoFloat64
 from tests.support.tensors import CPU_BACKENDS, INTERPRETING
 
@@ -70,3 +71,16 @@ def fresh_choices():
     forget()
     yield
     forget()
+
+
+@pytest.fixture
+def late(monkeypatch):
+    """Treat the CPU like an accelerator, whose verdict the host reads one step late."""
+    monkeypatch.setattr(readout, "_FREE_READS", frozenset())
+
+
+@pytest.fixture(params=["at once", "late"])
+def timing(request):
+    if request.param == "late":
+        request.getfixturevalue("late")
+    return request.param

@@ -52,4 +52,5 @@ def test_public_names_are_documented(name):
 
 def test_the_readmes_table_is_what_its_script_prints(capsys):
     runpy.run_path(str(ROOT / "examples" / "what_goes_wrong.py"), run_name="__main__")
-    assert capsys.readouterr().out in (ROOT / "README.md").read_text()
+    (table,) = re.findall(r"^\| Input \|.*\n(?:\|.*\n)+", (ROOT / "README.md").read_text(), flags=re.MULTILINE)
+    assert capsys.readouterr().out == table

@@ -1,36 +1,27 @@
-"""A PyTorch training step that cannot silently go wrong, and costs less than an unguarded one."""
+"""A PyTorch training step that cannot silently go wrong."""
 
-import surestep.compat as compat
-from surestep.gradients.clip import clip_grad_norm_
-from surestep.gradients.guard import NonFiniteGradGuard, raise_nonfinite_gradient_norm
-from surestep.guard.divergence import DivergenceError
-from surestep.guard.report import StepReport
-from surestep.guard.scales import AdaptiveScale, DynamicScale, FixedScale
-from surestep.optim.adan import Adan
-from surestep.optim.solvers import LBFGS, SSBroyden
-from surestep.runtime.devices import set_accelerator, set_gpu_device
-from surestep.runtime.precision import full_precision
-from surestep.steps.pipeline.split import split_sequential
-from surestep.steps.pipeline.step import PipelineStep
-from surestep.steps.train_step import TrainStep
+import importlib.util
+from typing import TYPE_CHECKING, Any
 
-__all__ = [
-    "LBFGS",
-    "Adan",
-    "AdaptiveScale",
-    "DivergenceError",
-    "DynamicScale",
-    "FixedScale",
-    "NonFiniteGradGuard",
-    "PipelineStep",
-    "SSBroyden",
-    "StepReport",
-    "TrainStep",
-    "clip_grad_norm_",
-    "compat",
-    "full_precision",
-    "raise_nonfinite_gradient_norm",
-    "set_accelerator",
-    "set_gpu_device",
-    "split_sequential",
-]
+import surestep.runtime.process  # noqa: F401
+
+if TYPE_CHECKING:
+    from surestep._api import *  # noqa: F403
+else:
+
+    def __getattr__(name: str) -> Any:
+        """Load the public names on first use, so that the command can answer without torch."""
+        if (
+            name.isidentifier()
+            and not name.startswith("__")
+            and importlib.util.find_spec(f"surestep.{name}") is not None
+        ):
+            return importlib.import_module(f"surestep.{name}")
+        api = importlib.import_module("surestep._api")
+        globals().update({public: getattr(api, public) for public in api.__all__}, __all__=api.__all__)
+        if name not in globals():
+            raise AttributeError(f"module 'surestep' has no attribute {name!r}")
+        return globals()[name]
+
+    def __dir__() -> list[str]:
+        return sorted({*__getattr__("__all__"), *globals()})

@@ -70,3 +70,12 @@ def test_a_file_name_that_the_terminal_cannot_encode(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(printed := io.BytesIO(), "ascii"))
     assert main(["demo", "--text", str(path), "--steps", "2"]) == 0
     assert rb"gr\xf6\xdfe" in printed.getvalue()
+
+
+@pytest.mark.parametrize("arguments", [["--help"], ["demo", "--help"], ["report", "--help"]])
+def test_help_answers_without_torch(arguments):
+    command = [sys.executable, "-X", "importtime", "-m", "surestep", *arguments]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    run = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300, check=True)
+    imported = {line.rpartition("|")[2].strip() for line in run.stderr.splitlines()}
+    assert ("usage: surestep" in run.stdout, "argparse" in imported, "torch" in imported) == (True, True, False)

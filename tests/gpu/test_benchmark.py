@@ -1,12 +1,14 @@
 """The GPU benchmark's logic, run on the CPU."""
 
 import copy
+import functools
 import math
+import re
 
 import pytest
 import torch
 
-from benchmarks import gpu
+from benchmarks import gpu, timing
 from benchmarks.peers import timm_adan
 from surestep import Adan
 from tests.support.operations import Operations
@@ -44,19 +46,39 @@ def test_the_batched_peer_takes_no_more_passes_than_timms():
     assert 0 < passes[0] <= passes[1]
 
 
-def test_it_prints_each_size_or_why_not(monkeypatch, capsys):
+class CountingClock:
+    now = 0.0
+
+    def perf_counter(self):
+        self.now += 1e-4
+        return self.now
+
+    def charging(self, function, seconds):
+        @functools.wraps(function)
+        def charged(*args, **kwargs):
+            self.now += seconds
+            return function(*args, **kwargs)
+
+        return charged
+
+
+def test_it_prints_what_it_timed_or_why_not(monkeypatch, capsys):
+    """The optimizers and the timing run for real, on a clock that each call of an optimizer advances."""
     answers = {"is_available": True, "synchronize": None, "mem_get_info": (2**30, 2**30), "get_device_name": "no GPU"}
-    with monkeypatch.context() as patch:
-        # Only the benchmark gets these answers: torch itself asks too.
-        fake = type("cuda", (), {name: lambda found=found: found for name, found in answers.items()})
-        fake.empty_cache = torch.cuda.empty_cache
-        patch.setattr(gpu, "torch", type("torch", (), {**vars(torch), "cuda": fake}))
-        patch.setattr(gpu, "SHAPES", {"small": [(4, 3), (3,)], "large": [(2**40,)]})
-        patch.setattr(gpu, "_COPY_BYTES", 64)
-        patch.setattr(
-            gpu, "race", lambda calls: {name: (call(), 1 if name == "ours" else 4)[1] for name, call in calls.items()}
-        )
-        gpu.main("cpu")
+    # Only the benchmark gets these answers: torch itself asks too.
+    fake = type("cuda", (), {name: lambda found=found: found for name, found in answers.items()})
+    fake.empty_cache = torch.cuda.empty_cache
+    monkeypatch.setattr(gpu, "torch", type("torch", (), {**vars(torch), "cuda": fake}))
+    monkeypatch.setattr(gpu, "SHAPES", {"small": [(4, 3), (3,)], "large": [(2**40,)]})
+    monkeypatch.setattr(gpu, "_COPY_BYTES", 64)
+    monkeypatch.setattr(gpu, "race", functools.partial(gpu.race, seconds=0, min_rounds=1))
+    clock = CountingClock()
+    monkeypatch.setattr(timing, "time", clock)
+    for owner, seconds in ((Adan, 0.002), (gpu.BatchedAdan, 0.006), (torch.optim.AdamW, 0.003)):
+        monkeypatch.setattr(owner, "step", clock.charging(owner.step, seconds))
+    gpu.main("cpu")
     printed = capsys.readouterr().out
-    assert "| small, float32 | 100.00 ms | 4.0× (target 3.5×: met) | 4.00× |" in printed
+    assert re.search(r"\| small, float32 \| 2\.0\d ms \| 3\.0× \(target 3\.5×: MISSED\) \| 1\.[45]\d× \|", printed), (
+        printed
+    )
     assert "| large, bfloat16 | not measured" in printed

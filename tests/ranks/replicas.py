@@ -87,10 +87,10 @@ def sixteen_bit_weights_lose_nothing(how):
         wrapped(model, how),
         torch.optim.SGD(model.parameters(), lr=0),
         lambda m, x: m(x).mean(),
-        micro_batches=300,
+        micro_batches=1000,
         max_grad_norm=None,
     )
-    step(torch.ones(300, 1, dtype=torch.bfloat16))
+    step(torch.ones(1000, 1, dtype=torch.bfloat16))
     assert whole(model.weight.grad).item() == pytest.approx(1, abs=2**-7)
 
 

@@ -1,5 +1,6 @@
 """Each scenario runs on real ranks, and asserts there."""
 
+import itertools
 import subprocess
 import sys
 
@@ -32,6 +33,21 @@ SCENARIOS = {
         *ON_BOTH,
         *cases("replicas", "matches_one_process", ["ddp", "row_loss", True], ["fsdp", "row_loss", False]),
         *cases("replicas", "matches_one_process", ["ddp", "divided_loss", False], ["fsdp", "divided_loss", True]),
+        *cases(
+            "guards", "matches_one_process", *([how, late, "synced"] for (how,) in WRAPPERS for late in (False, True))
+        ),
+        *cases(
+            "guards",
+            "matches_one_process",
+            *([how, False, ending] for (how,) in WRAPPERS for ending in ("plain backward", "no sync")),
+        ),
+        *cases("guards", "matches_one_process", ["ddp", False, "bypass"]),
+        *cases("guards", "one_bad_rank_stops_all", *([how, late] for (how,) in WRAPPERS for late in (False, True))),
+        *cases(
+            "guards", "lost_weights_stop_all_ranks", *itertools.product(("ddp", "fsdp"), (False, True), (False, True))
+        ),
+        *cases("guards", "several_optimizers_resume_under_another_layout", ["ddp", "pipeline"], ["pipeline", "fsdp"]),
+        *cases("guards", "a_wrapped_optimizer_resumes_under_ddp"),
         *cases("replicas", "tensor_parallel", [False]),
         *cases("replicas", "gradients_are_reduced_once", *WRAPPERS),
         *cases("replicas", "sixteen_bit_weights_lose_nothing", *WRAPPERS),
@@ -78,6 +94,8 @@ SCENARIOS = {
     ],
     4: [
         *ON_BOTH,
+        *cases("guards", "a_groups_first_tensor_comes_from_all_ranks"),
+        *cases("guards", "matches_one_process", ["ddp", False, "synced"], ["fsdp", True, "synced"]),
         *cases("replicas", "tensor_parallel", [True]),
         *cases("replicas", "ddp_around_tensor_parallel_is_refused"),
         *cases("pipelines", "validation_on_one_stage"),
@@ -157,6 +175,11 @@ def test_a_process_ends_cleanly_right_after_a_collective():
 
 def test_accelerate_under_torchrun(tmp_path):
     assert torchrun("-m", "tests.ranks.with_accelerate", cwd=tmp_path).count("matches") == 2
+
+
+@pytest.mark.parametrize("framework", ["transformers", "lightning"])
+def test_a_callback_under_torchrun(tmp_path, framework):
+    assert torchrun("-m", "tests.ranks.under_frameworks", framework, cwd=tmp_path).count("matches") == 2
 
 
 def test_the_pipeline_example(tmp_path):

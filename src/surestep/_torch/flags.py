@@ -1,10 +1,13 @@
-"""The float32 precision flags.
+"""The precision flags.
 
-The public attributes do not reach each of them: `torch.backends.mkldnn.fp32_precision` writes the generic flag, and
-all of them raise once `torch.backends.disable_global_flags()` was called.
+The public attributes do not reach each float32 flag: `torch.backends.mkldnn.fp32_precision` writes the generic flag,
+and all of them raise once `torch.backends.disable_global_flags()` was called.
 """
 
+import contextlib
+import sys
 from collections.abc import Callable
+from typing import Any
 
 import torch
 
@@ -46,3 +49,11 @@ def set_onednn_allow_tf32(allow: bool) -> None:
 
 def autocast_device_types() -> list[str]:
     return torch._C._autocast_supported_devices()
+
+
+def compiling_backward_without_autocast() -> contextlib.AbstractContextManager[Any]:
+    """By default, a compiled backward runs under its forward's autocast, even where the model turned that off."""
+    config = sys.modules.get("torch._functorch.config")  # Nothing is compiled before it is imported.
+    if config is None or config.backward_pass_autocast != "same_as_forward":
+        return contextlib.nullcontext()
+    return config.patch(backward_pass_autocast="off")

@@ -4,6 +4,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 
@@ -25,24 +26,36 @@ def fsdp_shards_and_copies(module: Any) -> Iterator[tuple[Tensor, Tensor | None]
         yield param.sharded_param, getattr(param, stand_in.get(param.sharded_state.name, ""), None)
 
 
+def _keeps_own_sum(param: Any) -> bool:
+    """From torch 2.16 on, the sum is the whole copy's `.grad`, in the dtype of the reduction."""
+    return not isinstance(getattr(type(param), "unsharded_accumulated_grad", None), property)
+
+
+def _whole_gradient(param: Any) -> Tensor | None:
+    return getattr(getattr(param, "_unsharded_param", None), "grad", None)
+
+
 def fsdp_unreduced_gradients(module: Any) -> list[Tensor]:
     """Return the whole gradients that FSDP2 keeps out of sight while its gradient sync is off."""
-    held = (
-        grad
-        for param in _fsdp_parameters(module)
-        for grad in (param.unsharded_accumulated_grad, getattr(getattr(param, "_unsharded_param", None), "grad", None))
-    )
+    params = list(_fsdp_parameters(module))
+    held = [*map(_whole_gradient, params), *(p.unsharded_accumulated_grad for p in params if _keeps_own_sum(p))]
     return [grad for grad in held if grad is not None]
 
 
 def fsdp_widen_gradients(module: Any) -> None:
-    """Move 16-bit unreduced gradients into the float32 sums that FSDP2 keeps for a float32 `reduce_dtype`."""
+    """Turn 16-bit unreduced gradients into the float32 sums that FSDP2 keeps for a float32 `reduce_dtype`."""
     for param in _fsdp_parameters(module):
-        grad = getattr(getattr(param, "_unsharded_param", None), "grad", None)
-        if grad is not None and grad.dtype.itemsize == 2:
+        grad = _whole_gradient(param)
+        if grad is None or grad.dtype.itemsize != 2:
+            continue
+        leaf = param._unsharded_param
+        leaf.grad = None
+        if _keeps_own_sum(param):
             total = param.unsharded_accumulated_grad
             param.unsharded_accumulated_grad = grad.float() if total is None else total.add_(grad)
-            param._unsharded_param.grad = None
+        else:
+            param.reduce_dtype = leaf.grad_dtype = torch.float32
+            leaf.grad = grad.float()
 
 
 def fsdp_reset(module: Any) -> None:
@@ -51,6 +64,7 @@ def fsdp_reset(module: Any) -> None:
         module.reset_iter_state()
     module.reshard()
     for param in _fsdp_parameters(module):
-        param.unsharded_accumulated_grad = None
+        if _keeps_own_sum(param):
+            param.unsharded_accumulated_grad = None
         if hasattr(param, "_unsharded_param"):
             param._unsharded_param.grad = None

@@ -1,6 +1,8 @@
 """Optimizers' hooks and GradScaler protocol, and the state of torch's schedulers."""
 
 import functools
+import inspect
+import traceback
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +14,8 @@ from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimize
 # The lists in a scheduler's state that have an entry per parameter group, and the key of the schedulers inside it.
 PER_GROUP = ("base_lrs", "_last_lr", "max_lrs", "min_lrs", "base_momentums", "max_momentums", "lr_lambdas")
 INNER_SCHEDULERS = "_schedulers"
+_SKIPS_ON_MPS = torch.__version__ >= "2.13"
+_HOOK_RUNNER = Optimizer.profile_hook_step(lambda: None).__code__
 
 
 class SkippingOptimizer(Optimizer):
@@ -29,8 +33,16 @@ def step_unless(optimizer: Any, skipped: Tensor) -> None:
         del optimizer.found_inf, optimizer.grad_scale
 
 
-def takes_found_inf(optimizer: torch.optim.Optimizer) -> bool:
+def unscales_itself(optimizer: Optimizer) -> bool:
     return bool(getattr(optimizer, "_step_supports_amp_scaling", False))
+
+
+def obeys_found_inf(optimizer: Optimizer) -> bool:
+    """Whether this is one of torch's fused optimizers. Before 2.13, they ignore the flag on MPS."""
+    groups = optimizer.param_groups
+    if not (unscales_itself(optimizer) and all(group.get("fused") for group in groups)):
+        return False
+    return _SKIPS_ON_MPS or not any(param.is_mps for group in groups for param in group["params"])
 
 
 def with_hooks_on_demand(step: Callable[..., Any]) -> Callable[..., Any]:
@@ -53,3 +65,14 @@ def with_hooks_on_demand(step: Callable[..., Any]) -> Callable[..., Any]:
 
     choose.hooked = True  # type: ignore[attr-defined]
     return choose
+
+
+def failed_hook(error: BaseException, optimizer: Optimizer) -> str | None:
+    """Return "pre" or "post" if one of the optimizer's step hooks raised this error, and not its `step` itself."""
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        if frame.f_code is _HOOK_RUNNER and (found := frame.f_locals).get("self") is optimizer:
+            if "out" in found:
+                return "post"
+            step = inspect.unwrap(found["func"]).__code__
+            return None if any(inner.f_code is step for inner, _ in traceback.walk_tb(error.__traceback__)) else "pre"
+    return None

@@ -7,6 +7,7 @@ Each is what `torch.save` writes, a zip archive, with a checksum of all its byte
 import collections
 import contextlib
 import glob
+import io
 import os
 import pickle
 import re
@@ -19,12 +20,14 @@ from typing import Any
 import numpy as np
 import torch
 
+from surestep.runtime.text import warn
 from surestep.runtime.trees import map_tensors
 
 _MARK = b"surestep crc32 "
 _COMMENT_SIZE = len(_MARK) + 8
 _BLOCK = 2**22
 _PARTIAL = ".partial"
+_UNSTORABLE = (pickle.PickleError, AttributeError, TypeError)
 
 
 def checksum(path: Path, ignore_last: int = 0) -> int:
@@ -56,6 +59,17 @@ def _unsafe_object(error: Exception) -> str:
     return found[1] if found else "an object"
 
 
+def warn_if_unstorable(owner: str, content: Any) -> None:
+    try:
+        torch.save(_plain(map_tensors(lambda _: None, content)), file := io.BytesIO())
+        torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+    except _UNSTORABLE as error:
+        warn(
+            f"{owner} holds {_unsafe_object(error)}, which cannot be loaded safely, so `save` will refuse it. Allow "
+            "its type with torch.serialization.add_safe_globals, or keep it out of the state dict."
+        )
+
+
 def write(path: Path, content: Any) -> None:
     for leftover in path.parent.glob(f".{glob.escape(path.name)}.{'?' * 32}{_PARTIAL}"):  # From a killed run.
         leftover.unlink(missing_ok=True)
@@ -63,7 +77,7 @@ def write(path: Path, content: Any) -> None:
     try:
         _write_in_place(partial, _plain(content))
         os.replace(partial, path)
-    except (pickle.PickleError, AttributeError, TypeError) as error:
+    except _UNSTORABLE as error:
         raise TypeError(
             f"Nothing was saved: the checkpoint would hold {_unsafe_object(error)}, which cannot be loaded safely. "
             "Keep to tensors, numbers, strings, lists and dicts in `extras` and in the scheduler's state."

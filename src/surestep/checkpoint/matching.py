@@ -10,11 +10,21 @@ from torch import Tensor, nn
 from surestep._torch.optimizers import INNER_SCHEDULERS, PER_GROUP
 from surestep._torch.tensors import is_dtensor
 from surestep.checkpoint.names import Names
-from surestep.runtime.text import listing
+from surestep.runtime.text import listing, printable
 
 State = dict[str, Any]
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+OPTIMIZER_KEYS = ("optimizer", "optimizer_type", "parameter_names", "scheduler")
+
+
+def optimizer_parts(state: State) -> list[State]:
+    """Return the entries of each optimizer. The first one's are at the top, as version 1 has them."""
+    return [{key: state[key] for key in OPTIMIZER_KEYS}, *state.get("further_optimizers", [])]
+
+
+def with_optimizer_parts(state: State, parts: Sequence[State]) -> State:
+    return {**state, **parts[0], **({"further_optimizers": list(parts[1:])} if state["version"] > 1 else {})}
 
 
 def check_version(state: Any) -> None:
@@ -28,7 +38,9 @@ def check_version(state: Any) -> None:
 
 
 def mismatch(what: str) -> ValueError:
-    return ValueError(f"The checkpoint does not match this step: {what}. Build the step as it was when it was saved.")
+    return ValueError(
+        f"The checkpoint does not match this step: {printable(what)}. Build the step as it was when it was saved."
+    )
 
 
 def _sharded_like(value: Any, pattern: Any) -> Any:
@@ -64,11 +76,12 @@ def matched_optimizer(
 
     With `whole`, the optimizer must have all the saved parameters, and with `ordered` also their order.
     """
-    groups, trained = optimizer.param_groups, names.trained()
+    groups, trained = optimizer.param_groups, names.trained(optimizer)
     sizes, saved_sizes = (
         [len(group["params"]) for group in some] for some in (groups, saved.get("param_groups", groups))
     )
-    if (list(trained), sizes) == (saved_names, saved_sizes) and not any(map(is_dtensor, trained.values())):
+    as_saved = (list(trained), sizes) == (saved_names, saved_sizes)
+    if as_saved and not ("state" in saved and any(map(is_dtensor, trained.values()))):
         return copy.deepcopy(saved), None  # Whatever else the optimizer keeps in there stays.
     if missing := [name for name in trained if name not in saved_names]:
         raise mismatch(f"its optimizer did not train {listing(missing)}")

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from surestep.distributed.ranks import Ranks
 from surestep.kernels import layout
@@ -14,9 +15,11 @@ from surestep.runtime.wrappers import plain_name, trained_parameters
 class Names:
     """Names as the unwrapped model has them. `prefixes` tells pipeline stages apart whose names would clash."""
 
-    def __init__(self, modules: Sequence[nn.Module], optimizer: torch.optim.Optimizer) -> None:
-        self._modules, self._optimizer = modules, optimizer
-        self.prefixes = [""] * len(modules)
+    def __init__(
+        self, modules: Sequence[nn.Module], optimizers: Sequence[Optimizer], prefixes: list[str] | None
+    ) -> None:
+        self._modules, self._optimizers = modules, optimizers
+        self.prefixes = prefixes or [""] * len(modules)
         self._outside_prefix = ""
         # A tied parameter goes by its first name in the whole model, which may be another rank's.
         self.aliases: dict[int, str] = {}
@@ -24,7 +27,7 @@ class Names:
         if lazy := [name for name, tensor in tensors.items() if nn.parameter.is_lazy(tensor)]:
             raise ValueError(f"{lazy[0]} is not initialised yet. Run the model once before building the step.")
         owned = {id(param) for module in modules for param in module.parameters()}
-        trained = trained_parameters(self._optimizer)
+        trained = trained_parameters(self._optimizers)
         if owned and trained and owned.isdisjoint(map(id, trained)):
             raise ValueError(
                 "The optimizer holds none of the model's parameters. Build it from this model, after moving or "
@@ -51,8 +54,8 @@ class Names:
             for name, module in root.named_modules()
         }
 
-    def trained(self) -> dict[str, Tensor]:
-        params = trained_parameters(self._optimizer)
+    def trained(self, optimizer: Optimizer | None = None) -> dict[str, Tensor]:
+        params = trained_parameters(self._optimizers if optimizer is None else [optimizer])
         return dict(zip(self.of(params), params, strict=True))
 
     def began_infinite(self, tensor: Tensor) -> bool:
@@ -67,7 +70,7 @@ class Names:
     def outside(self) -> dict[str, Tensor]:
         """Return what the optimizer trains beside the model, such as a PDE's unknown coefficient."""
         owned = {id(param) for module in self._modules for param in module.parameters()}
-        outside = [param for param in trained_parameters(self._optimizer) if id(param) not in owned]
+        outside = [param for param in trained_parameters(self._optimizers) if id(param) not in owned]
         return {f"{self._outside_prefix}<optimizer's parameter {index}>": param for index, param in enumerate(outside)}
 
     def tensors(self) -> dict[str, Tensor]:

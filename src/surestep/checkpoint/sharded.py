@@ -20,7 +20,12 @@ from torch import Tensor
 
 from surestep._torch.tensors import is_dtensor
 from surestep.checkpoint import checked_file
-from surestep.checkpoint.matching import FORMAT_VERSION, State, regrouped_scheduler
+from surestep.checkpoint.matching import (
+    State,
+    optimizer_parts,
+    regrouped_scheduler,
+    with_optimizer_parts,
+)
 from surestep.checkpoint.names import Names
 from surestep.distributed.ranks import Ranks
 
@@ -40,11 +45,11 @@ def remove_stale(folder: Path, keep: str | None) -> None:
 
 
 @contextlib.contextmanager
-def _torch_checkpoint(failure: type[Exception], advice: str) -> Iterator[Any]:
+def _torch_checkpoint(ranks: Ranks, failure: type[Exception], advice: str) -> Iterator[Any]:
     import torch.distributed.checkpoint as dcp
 
     try:
-        with torch.device("cpu"), warnings.catch_warnings():
+        with ranks.for_objects(), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "torch.distributed is disabled")
             yield dcp
     except dcp.CheckpointException as error:  # Which is no Exception.
@@ -54,14 +59,21 @@ def _torch_checkpoint(failure: type[Exception], advice: str) -> Iterator[Any]:
 
 def _divide(state: State, parameter_keys: set[str]) -> tuple[dict[str, Tensor], State]:
     """Return the tensors for the shards, and the rest."""
-    names, optimizer = state["parameter_names"], state["optimizer"]
     shared = {f"model/{k}": v for k, v in state["model"].items() if k in parameter_keys or is_dtensor(v)}
     own_model = {key: value for key, value in state["model"].items() if f"model/{key}" not in shared}
-    own_optimizer = dict(optimizer["state"])
-    for number, entry in ((key, entry) for key, entry in optimizer["state"].items() if isinstance(key, int)):
-        shared |= {f"optimizer/{names[number]}/{k}": v for k, v in entry.items() if isinstance(v, Tensor)}
-        own_optimizer[number] = {key: value for key, value in entry.items() if not isinstance(value, Tensor)}
-    return shared, {**state, "model": own_model, "optimizer": {**optimizer, "state": own_optimizer}}
+    parts = [dict(part) for part in optimizer_parts(state)]
+    for part in filter(_has_usual_layout, parts):
+        names, own = part["parameter_names"], dict(part["optimizer"]["state"])
+        for number, entry in [(key, entry) for key, entry in own.items() if isinstance(key, int)]:
+            shared |= {f"optimizer/{names[number]}/{k}": v for k, v in entry.items() if isinstance(v, Tensor)}
+            own[number] = {key: value for key, value in entry.items() if not isinstance(value, Tensor)}
+        part["optimizer"] = {**part["optimizer"], "state": own}
+    return shared, with_optimizer_parts({**state, "model": own_model}, parts)
+
+
+def _has_usual_layout(part: State) -> bool:
+    """A wrapper such as Lookahead has a state dict of its own making, which each rank keeps whole."""
+    return {"state", "param_groups"} <= part["optimizer"].keys()
 
 
 def save(target: Path, state: State, parameter_keys: set[str], ranks: Ranks) -> None:
@@ -83,7 +95,7 @@ def save(target: Path, state: State, parameter_keys: set[str], ranks: Ranks) -> 
 
     def commit() -> None:
         checked_file.sync_folder(shards)
-        index = {"version": FORMAT_VERSION, "shards": name, "ranks": ranks.size, "checksums": checksums}
+        index = {"version": state["version"], "shards": name, "ranks": ranks.size, "checksums": checksums}
         checked_file.write(folder / INDEX, index)
         if not is_folder:
             if target.exists():
@@ -95,7 +107,9 @@ def save(target: Path, state: State, parameter_keys: set[str], ranks: Ranks) -> 
 
     try:
         ranks.together(write_own)
-        with _torch_checkpoint(OSError, "Could not write the checkpoint, and the previous one is unchanged") as dcp:
+        with _torch_checkpoint(
+            ranks, OSError, "Could not write the checkpoint, and the previous one is unchanged"
+        ) as dcp:
             dcp.save(shared, checkpoint_id=shards, process_group=ranks.group)
         checksums = {file: value for found in ranks.gather(ranks.together(add_up)) for file, value in found.items()}
         committing = True
@@ -114,43 +128,49 @@ def _verify(shards: Path, index: State, rank: int, size: int) -> None:
             raise checked_file.damaged(shards / file, "truncated or corrupted")
 
 
-def _merged(shards: Path, index: State, wanted: set[str], buffers: set[str], rank: int, size: int) -> State:
+def _merged(shards: Path, index: State, wanted: set[str], buffers: set[str], ranks: Ranks) -> State:
     """Join the saved ranks' own files into one state dict. This rank's own, or else one with its parameters, leads."""
-    paths = [shards / f"rank-{saved}.pt" for saved in range(index["ranks"])]
+    rank, paths = ranks.rank, [shards / f"rank-{saved}.pt" for saved in range(index["ranks"])]
     if missing := [path for path in paths if not path.is_file()]:
         raise checked_file.damaged(missing[0], "missing")
     states = {rank: checked_file.read(paths[rank])} if rank < len(paths) else {}
-    if (
-        size != len(paths)
-        or not wanted <= set(states[rank]["parameter_names"])
-        or not buffers <= states[rank]["model"].keys()
-    ):
+    if ranks.size != len(paths) or not wanted <= _trained(states[rank]) or not buffers <= states[rank]["model"].keys():
         states = dict(enumerate(map(checked_file.read, paths)))
-    order = sorted(states, key=lambda saved: (wanted.isdisjoint(states[saved]["parameter_names"]), saved != rank))
-    merged = {**states[order[0]], "model": {}, "optimizer": {"state": {}, "param_groups": []}, "parameter_names": []}
-    merged["random"] = states[rank]["random"] if rank in states else None
-    merged["optimizer"]["state"] = {
-        k: v for k, v in states[order[0]]["optimizer"]["state"].items() if not isinstance(k, int)
-    }
+    order = sorted(states, key=lambda saved: (wanted.isdisjoint(_trained(states[saved])), saved != rank))
+    model = {key: value for saved in reversed(order) for key, value in states[saved]["model"].items()}
+    merged = {**states[order[0]], "model": model, "random": states[rank]["random"] if rank in states else None}
+    by_rank = [optimizer_parts(states[saved]) for saved in order]
+    joined = [_joined([parts[at] for parts in by_rank if at < len(parts)]) for at in range(len(by_rank[0]))]
+    return with_optimizer_parts(merged, joined)
+
+
+def _trained(state: State) -> set[str]:
+    return {name for part in optimizer_parts(state) for name in part["parameter_names"]}
+
+
+def _joined(parts: list[State]) -> State:
+    """Join what several ranks saved of one optimizer."""
+    lead = parts[0]
+    if not _has_usual_layout(lead):
+        return lead
+    state = {key: value for key, value in lead["optimizer"]["state"].items() if not isinstance(key, int)}
     numbers: dict[str, int] = {}
-    schedules = []
-    for state in map(states.__getitem__, order):
-        merged["model"] = state["model"] | merged["model"]
-        names = state["parameter_names"]
-        for position, group in enumerate(state["optimizer"]["param_groups"]):
+    groups, schedules = [], []
+    for part in (part for part in parts if part["optimizer_type"] == lead["optimizer_type"]):
+        names, saved = part["parameter_names"], part["optimizer"]
+        for position, group in enumerate(saved["param_groups"]):
             new = [number for number in group["params"] if names[number] not in numbers]
             for number in new:
                 numbers[names[number]] = len(numbers)
-                if number in state["optimizer"]["state"]:
-                    merged["optimizer"]["state"][len(numbers) - 1] = state["optimizer"]["state"][number]
+                if number in saved["state"]:
+                    state[len(numbers) - 1] = saved["state"][number]
             if new or not group["params"]:
-                merged["optimizer"]["param_groups"].append({**group, "params": [numbers[names[n]] for n in new]})
-                if state["scheduler"] is not None:
-                    schedules.append((state["scheduler"]["state"], position))
-    merged["parameter_names"] = list(numbers)
-    if schedules:
-        merged["scheduler"] = {**merged["scheduler"], "state": regrouped_scheduler(schedules)}
-    return merged
+                groups.append({**group, "params": [numbers[names[number]] for number in new]})
+                if part["scheduler"] is not None:
+                    schedules.append((part["scheduler"]["state"], position))
+    optimizer = {**lead["optimizer"], "state": state, "param_groups": groups}
+    scheduler = lead["scheduler"] and {**lead["scheduler"], "state": regrouped_scheduler(schedules)}
+    return {**lead, "optimizer": optimizer, "parameter_names": list(numbers), "scheduler": scheduler}
 
 
 def _receiver(saved: Any, pattern: Any) -> Tensor:
@@ -164,11 +184,13 @@ def load(target: Path, index: State, names: Names, ranks: Ranks) -> State:
     shards, rank, size = target / index["shards"], ranks.rank, ranks.size
     model, params = names.model_state(), names.trained()
     ranks.together(lambda: _verify(shards, index, rank, size))
-    state = ranks.together(
-        lambda: _merged(shards, index, set(params), model.keys() - names.parameter_keys(), rank, size)
-    )
-    numbers = {name: number for number, name in enumerate(state["parameter_names"])}
-    with _torch_checkpoint(ValueError, "Could not read the checkpoint's shards") as dcp:
+    state = ranks.together(lambda: _merged(shards, index, set(params), model.keys() - names.parameter_keys(), ranks))
+    places = {
+        name: (part["optimizer"], number)
+        for part in optimizer_parts(state)
+        for number, name in enumerate(part["parameter_names"])
+    }
+    with _torch_checkpoint(ranks, ValueError, "Could not read the checkpoint's shards") as dcp:
         receivers = {}
         for key, saved in dcp.FileSystemReader(shards).read_metadata().state_dict_metadata.items():
             kind, _, name = key.partition("/")
@@ -176,8 +198,9 @@ def load(target: Path, index: State, names: Names, ranks: Ranks) -> State:
                 state["model"][name] = None
                 if name in model:
                     receivers[key] = state["model"][name] = _receiver(saved, model[name])
-            elif (owner := name.rpartition("/"))[0] in params and owner[0] in numbers:
-                entry = state["optimizer"]["state"].setdefault(numbers[owner[0]], {})
+            elif (owner := name.rpartition("/"))[0] in params and owner[0] in places:
+                optimizer, number = places[owner[0]]
+                entry = optimizer["state"].setdefault(number, {})
                 receivers[key] = entry[owner[2]] = _receiver(saved, params[owner[0]])
         dcp.load(receivers, checkpoint_id=shards, process_group=ranks.group, no_dist=ranks.group is None)
     return state

@@ -11,6 +11,7 @@ CAUSES = {
     "gradient": "non-finite gradient",
     "buffer": "non-finite buffer",
     "update": "non-finite update",
+    "weights": "non-finite weights",
     "spike": "gradient spike",
     "empty": "nothing counted",
 }

@@ -28,9 +28,9 @@ def _trace(step: Replayer) -> tuple[bool, Origin | None]:
     tracer = Tracer([*named.items(), *((_INPUT, tensor) for tensor in tensors_in(parts))], masks)
     names = step.core.names.modules()
     with step.sandbox() as buffers:
-        params = step.core.parameters()
+        params, others = step.core.all_parameters(all_modules(step.core.modules))
         with tracer.watching(names):
-            produced = step.produce(Pass(parts, params, scale, step.precision, tracer))
+            produced = step.produce(Pass(parts, params + others, scale, step.precision, tracer))
         origin = tracer.origin_of(produced.loss) if not produced.loss.isfinite() else None
         measured = step.core.measure(produced, params, scale, buffers)
         if origin is None and (spoiled := measured.suspects.spoiled_buffers(step.core.names)):
@@ -77,11 +77,13 @@ def _is_finite(step: Replayer, scale: Tensor | None, dtype: torch.dtype | None) 
     state = dict((*holder.named_parameters(), *holder.named_buffers()))
     if dtype is not None and step.core.ranks.group is None:  # Wrappers for many ranks own their tensors.
         copies, parts = {id(tensor): widened(tensor) for tensor in state.values()}, map_tensors(widened, parts)
-    params = [copies.get(id(param), param) for param in step.core.parameters()]
+    params, others = (
+        [copies.get(id(p), p) for p in some] for some in step.core.all_parameters(all_modules(step.core.modules))
+    )
 
     def run() -> bool:
         buffers = BufferSnapshot(all_modules(step.core.modules))
-        produced = step.produce(Pass(parts, params, scale, step.precision if dtype is None else None))
+        produced = step.produce(Pass(parts, params + others, scale, step.precision if dtype is None else None))
         return not step.core.measure(produced, params, scale, buffers).overflowed()
 
     plain = dtype is not None and torch.amp.is_autocast_available(kind := step.core.device().type)
@@ -123,8 +125,9 @@ def explain(
 ) -> Explanation:
     if (overflow := core.overflow) is None:
         return Explanation()
-    step = Replayer(core, precision, produce, recover, overflow.replay)
-    parts, _, scale, batch_versions, _ = step.replay
+    core.fsdp.reshard()
+    step = Replayer(core, precision, produce, recover, overflow.replay, overflow.modes)
+    parts, _, scale, batch_versions = step.replay
     result = Explanation(
         step=overflow.step,
         weights_moved=core.counter.updates != overflow.updates

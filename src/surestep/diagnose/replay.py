@@ -38,12 +38,10 @@ class Replay(NamedTuple):
     random: RandomState
     scale: Tensor | None
     batch_versions: list[int]
-    modes: list[bool]
 
     @classmethod
-    def of(cls, parts: Parts, modules: Sequence[nn.Module], scale: Tensor | None, device: torch.device) -> "Replay":
-        modes = [module.training for module in modules]
-        return cls(repacked(parts), RandomState.capture(device), scale, versions(list(tensors_in(parts))), modes)
+    def of(cls, parts: Parts, scale: Tensor | None, device: torch.device) -> "Replay":
+        return cls(repacked(parts), RandomState.capture(device), scale, versions(list(tensors_in(parts))))
 
     def copied_parts(self) -> Parts:
         return map_tensors(_copied, self.parts)
@@ -55,13 +53,14 @@ def _copied(tensor: Tensor) -> Tensor:
 
 
 class Replayer(NamedTuple):
-    """A step's guard, its ways to run a batch and to recover from an exception, and the batch to run."""
+    """A step's guard, its ways to run a batch and to recover from an exception, and what to run."""
 
     core: GuardCore
     precision: torch.dtype | None
     produce: Produce
     recover: Callable[[], None]
     replay: Replay
+    modes: Sequence[bool]
 
     @contextlib.contextmanager
     def sandbox(self) -> Iterator[BufferSnapshot]:
@@ -73,10 +72,15 @@ class Replayer(NamedTuple):
         random, buffers = RandomState.capture(device, exact=True), BufferSnapshot(modules, with_weights=True)
         try:
             clear_gradients(leaves)
-            for module, mode in zip(modules, self.replay.modes, strict=False):
+            for module, mode in zip(modules, self.modes, strict=False):
                 module.training = mode
             self.replay.random.restore(device)
-            with torch.compiler.set_stance("force_eager"), torch.enable_grad():
+            # On another thread, as on an accelerator, backward could not be matched with its forward.
+            with (
+                torch.compiler.set_stance("force_eager"),
+                torch.autograd.set_multithreading_enabled(False),
+                torch.enable_grad(),
+            ):
                 yield buffers
         except BaseException:
             self.recover()

@@ -61,6 +61,7 @@ class Tracer(DispatchMode):
         self._masks = {None, "", *masks}  # The sources in which −inf is taken to be on purpose.
         self._sources = {_storage(tensor): name for name, tensor in sources}
         self._origins: weakref.WeakKeyDictionary[Any, Origin] = weakref.WeakKeyDictionary()
+        self._padded: weakref.WeakSet[Any] = weakref.WeakSet()
         self._order = itertools.count()
         # For when the trail is lost in a collective or a fused kernel.
         self.first_fault: Origin | None = None
@@ -118,7 +119,7 @@ class Tracer(DispatchMode):
     def _inherited(self, inputs: Any, operation: str) -> Origin | None:
         found = []
         for tensor in tensors_in(inputs):
-            if (suspicion := _suspicion(tensor, _GIVEN_MASK)) is not None:
+            if (suspicion := _suspicion(tensor, _GIVEN_MASK)) is not None and _storage(tensor) not in self._padded:
                 source = self._sources.get(_storage(tensor), "")
                 found.append(self.origin_of(tensor) or self._here(suspicion, operation, source))
         return most_suspect(found)
@@ -139,8 +140,13 @@ class Tracer(DispatchMode):
         overwrites = operation in ("copy_", "fill_", "zero_")
         inherited = self._inherited((args[overwrites:], [v for k, v in kwargs.items() if k != "out"]), operation)
         result = func(*args, **kwargs)
+        results = list(tensors_in(args[:1] if result is None else result))
+        if "attention" in operation and "backward" not in operation and operation.startswith("_"):
+            # Fused attention also returns what its backward needs, and CUDA's pads that with +inf.
+            results, saved = results[:1], results[1:]
+            self._padded.update(map(_storage, (tensor for tensor in saved if not tensor.is_nested)))
         given = any(mark in operation for mark in ("fill", "full", "where", "scalar_tensor", "lift_fresh"))
-        for tensor in tensors_in(args[:1] if result is None else result):
+        for tensor in results:
             suspicion = _suspicion(tensor, _GIVEN_MASK if given else _COMPUTED_MINUS_INF)
             if suspicion is None:
                 continue

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from surestep._torch.tensors import is_dtensor
 from surestep.distributed.ranks import Ranks
@@ -68,3 +68,20 @@ def _redistributed(tensor: Any, placements: Sequence[Any]) -> Tensor:
 
 def whole(tensor: Any) -> Tensor:
     return tensor.full_tensor() if is_dtensor(tensor) else tensor
+
+
+def compute_device(tensor: Any) -> torch.device:
+    """Return where a parameter is computed with. FSDP2 may keep it on the CPU between uses."""
+    if (
+        type(tensor) is nn.Parameter
+        or not is_dtensor(tensor)
+        or not tensor.is_cpu
+        or tensor.device_mesh.device_type == "cpu"
+    ):
+        return tensor.device
+    kind = tensor.device_mesh.device_type
+    return torch.device(kind, torch.get_device_module(kind).current_device())
+
+
+def device_of(modules: Sequence[nn.Module]) -> torch.device | None:
+    return next((compute_device(param) for module in modules for param in module.parameters()), None)

@@ -2,9 +2,10 @@
 
 import atexit
 import collections
+import contextlib
 import functools
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -41,8 +42,9 @@ def _let_gloo_finish_at_exit() -> None:
 class Ranks:
     """A group of processes, all of which must call every method. Without a group, it is this process alone."""
 
-    def __init__(self, group: Any) -> None:
-        self.group, self.size, self.rank = group, 1, 0
+    def __init__(self, group: Any, device: torch.device | None = None) -> None:
+        self.group, self.size, self.rank, self._model_device = group, 1, 0, device
+        self._only_gpus = group is not None and "nccl" in (backend := dist.get_backend(group)) and "gloo" not in backend
         if group is not None:
             self.size, self.rank = dist.get_world_size(group), dist.get_rank(group)
             _let_gloo_finish_at_exit()
@@ -54,15 +56,28 @@ class Ranks:
     @property
     def device(self) -> torch.device:
         on_gpus = self.group is not None and "nccl" in dist.get_backend(self.group)
+        if on_gpus and self._model_device is not None and self._model_device.type == "cuda":
+            return self._model_device  # A user of DDP need not have made it the current one.
         return torch.device("cuda", torch.cuda.current_device()) if on_gpus else torch.device("cpu")
 
+    @contextlib.contextmanager
+    def for_objects(self) -> Iterator[None]:
+        """torch packs objects with factories that follow the default device, and sends them from the current GPU."""
+        device = self.device
+        with torch.device("cpu"), torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
+            yield
+
+    def _sendable(self, tensor: Tensor) -> Tensor:
+        """NCCL takes no tensor on the CPU, where FSDP2 may have offloaded it."""
+        return tensor.to(self.device) if self._only_gpus and tensor.is_cpu else tensor
+
     @classmethod
-    def among(cls, members: Iterable[int]) -> "Ranks":
+    def among(cls, members: Iterable[int], device: torch.device | None = None) -> "Ranks":
         """Return the group of these global ranks, to be called by each of them."""
         ordered = sorted(set(members))
         if len(ordered) == world_size():
-            return cls(dist.group.WORLD)
-        return cls(dist.new_group(ordered, use_local_synchronization=True))
+            return cls(dist.group.WORLD, device)
+        return cls(dist.new_group(ordered, use_local_synchronization=True), device)
 
     def on_host(self) -> "Ranks":
         """Return the same ranks in a group for CPU tensors, whose collectives don't wait for an accelerator."""
@@ -73,12 +88,14 @@ class Ranks:
     def sum_(self, tensor: Tensor) -> Tensor:
         """Add in place over the ranks. Unlike a maximum, a sum never drops a NaN."""
         if self.size > 1 and not tensor.is_meta:
-            dist.all_reduce(tensor, group=self.group)
+            dist.all_reduce(sent := self._sendable(tensor), group=self.group)
+            if sent is not tensor:
+                tensor.copy_(sent)
         return tensor
 
     def total(self, vector: Tensor) -> Tensor:
         """Return the sum over the ranks of a short vector, whose cost is all latency."""
-        if vector.is_cpu and 1 < self.size <= _DIRECT_EXCHANGE_RANKS:
+        if vector.is_cpu and not self._only_gpus and 1 < self.size <= _DIRECT_EXCHANGE_RANKS:
             # gloo's reduction passes several messages in turn. Here the last rank to arrive waits for one.
             outgoing = vector.expand(self.size, -1).contiguous()
             dist.all_to_all_single(incoming := torch.empty_like(outgoing), outgoing, group=self.group)
@@ -95,7 +112,7 @@ class Ranks:
         """Return every rank's Python object. The host waits."""
         items = [item] * self.size
         if self.size > 1:
-            with torch.device("cpu"):  # torch packs objects with factories that would follow a changed default device.
+            with self.for_objects():
                 dist.all_gather_object(items, item, group=self.group)
         return items
 
@@ -118,7 +135,7 @@ class Ranks:
 
     def _exchange(self, tensor: Tensor, holders: Sequence[int]) -> list[Tensor]:
         """Return each holder's tensor. Only the holders call this, and they need no group of their own."""
-        own, members = tensor.contiguous(), self.members
+        own, members = self._sendable(tensor.contiguous()), self.members
         found = [own if holder == self.rank else torch.empty_like(own) for holder in holders]
         transfers = [
             dist.P2POp(operation, payload, members[holder], self.group)
@@ -128,7 +145,7 @@ class Ranks:
         ]
         for work in dist.batch_isend_irecv(transfers):
             work.wait()
-        return found
+        return [each.to(tensor.device) for each in found]
 
     def copy_among_(self, tensor: Tensor, holders: Sequence[int]) -> None:
         shard = local_shard(tensor).detach()
@@ -151,7 +168,7 @@ class Ranks:
 
     def copy_from_first_(self, tensors: Iterable[Tensor]) -> None:
         for tensor in tensors:
-            dense = local_shard(tensor).detach().contiguous()
+            dense = self._sendable(local_shard(tensor).detach().contiguous())
             dist.broadcast(dense, self.members[0], group=self.group)
             local_shard(tensor).detach().copy_(dense)
 

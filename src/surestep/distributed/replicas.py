@@ -20,7 +20,9 @@ from surestep._torch.ddp import (
     ddp_reset,
 )
 from surestep._torch.fsdp import fsdp_unreduced_gradients
+from surestep._torch.modules import all_modules
 from surestep._torch.tensors import is_dtensor
+from surestep.distributed.dtensors import device_of
 from surestep.distributed.fsdp import FsdpModules
 from surestep.distributed.ranks import ALONE, Ranks, world_size
 
@@ -40,31 +42,29 @@ def ddp_modules(roots: Sequence[nn.Module]) -> list[DistributedDataParallel]:
 class Replicas:
     """The ranks that train one model."""
 
-    def __init__(self, model: nn.Module) -> None:
-        self._model = model
-        self._ddp = ddp_modules([model])
-        self.shards = FsdpModules([model])
+    def __init__(self, roots: Sequence[nn.Module]) -> None:
+        self._ddp = ddp_modules(roots)
+        self.shards = FsdpModules(roots)
         self.fsdp = self.shards.modules
-        params: Iterator[Any] = filter(is_dtensor, model.parameters())
+        modules, device = all_modules(roots), device_of(roots)
+        params: Iterator[Any] = filter(is_dtensor, (param for root in roots for param in root.parameters()))
         meshes = list(dict.fromkeys(param.device_mesh for param in params))
         self.sharded = bool(meshes)
-        if any(type(module).__name__ == "FullyShardedDataParallel" for module in model.modules()):
+        if any(type(module).__name__ == "FullyShardedDataParallel" for module in modules):
             raise ValueError("The first FSDP is not supported. Shard with torch.distributed.fsdp.fully_shard instead.")
-        if any(kind.__module__ == _COMPOSABLE_DDP for module in model.modules() for kind in type(module).__mro__):
+        if any(kind.__module__ == _COMPOSABLE_DDP for module in modules for kind in type(module).__mro__):
             raise ValueError(
                 "torch's composable replicate() is not supported. Wrap in DistributedDataParallel instead."
             )
-        self._ddp_ranks = Ranks(self._ddp[0].process_group if self._ddp else None)
+        self.ranks = self._ddp_ranks = Ranks(self._ddp[0].process_group if self._ddp else None, device)
         self._ddp_owned = {id(param) for ddp in self._ddp for param in ddp_reduced_parameters(ddp)}
         self._ddp_ignored = {id(param) for ddp in self._ddp for param in ddp_ignored_parameters(ddp)}
         self._by_hand = False
-        self.ranks = self._ddp_ranks
         if meshes:
             members = {rank for mesh in meshes for rank in mesh.mesh.flatten().tolist()}
             lines = [mesh for mesh in meshes if mesh.ndim == 1 and mesh.size() == len(members) and not self._ddp]
-            self.ranks = (
-                Ranks(lines[0].get_group()) if lines else Ranks.among(range(world_size()) if self._ddp else members)
-            )
+            everyone = range(world_size()) if self._ddp else members
+            self.ranks = Ranks(lines[0].get_group(), device) if lines else Ranks.among(everyone, device)
 
     def equalise_(self, params: Sequence[Tensor]) -> None:
         """Give all ranks the first one's values of the parameters that no wrapper looks after."""
@@ -74,18 +74,18 @@ class Replicas:
 
     def begin(self, params: Sequence[Tensor], parts: int) -> None:
         """DDP reduces the parameters that were trainable when it wrapped the model. If that changed, we reduce."""
-        self.shards.reshard()
         for ddp in self._ddp:
             ddp.require_forward_param_sync = True  # A step that ended under `no_sync` left the buffers' broadcast off.
             if not ddp.static_graph:
                 ddp_disarm(ddp)
-        if self._ddp:
-            trainable = {id(param) for param in (*self._model.parameters(), *params) if param.requires_grad}
-            self._by_hand = trainable - self._ddp_ignored != self._ddp_owned
+        self._by_hand = self._differs_from_ddp(params)
         if any(ddp.static_graph for ddp in self._ddp) and (self._by_hand or parts > 1):
             raise ValueError(
                 "DDP's static_graph allows no micro-batches and no change of what is trained. Turn it off."
             )
+
+    def _differs_from_ddp(self, params: Sequence[Tensor]) -> bool:
+        return bool(self._ddp) and {id(p) for p in params if p.requires_grad} - self._ddp_ignored != self._ddp_owned
 
     def micro_batch(self, last: bool) -> contextlib.AbstractContextManager[None]:
         return self._reducing_if(last) if self._ddp or self.fsdp else contextlib.nullcontext()
@@ -129,6 +129,22 @@ class Replicas:
             return
         ranks.sum_gradients_([param for param in loose if param.requires_grad], divisor=ranks.size)
 
+    def finish_own_loop(self, params: Sequence[Tensor]) -> None:
+        """Like `finish`, after forwards and backwards that the user ran, perhaps the last of them without sync."""
+        if self.fsdp and any(map(fsdp_unreduced_gradients, self.fsdp)):
+            raise RuntimeError(
+                "FSDP2 has not reduced the gradients, so nothing was updated. Call set_requires_gradient_sync(True) "
+                "before the step's last backward."
+            )
+        self._by_hand = self._differs_from_ddp(params) or not all(ddp.require_forward_param_sync for ddp in self._ddp)
+        self.finish(params)
+        self.expect_forward()
+
+    def expect_forward(self) -> None:
+        for ddp in self._ddp:
+            ddp.require_forward_param_sync = True
+            ddp_expect_forward(ddp)
+
     def recover(self) -> None:
         for ddp in self._ddp:
             ddp_reset(ddp)
@@ -144,7 +160,7 @@ class ReplicaFinder:
 
     def _inspect(self, module: torch.nn.Module, _: Any) -> None:
         if isinstance(module, DistributedDataParallel) and not self._params.isdisjoint(map(id, module.parameters())):
-            self._ranks = Ranks(module.process_group)
+            self._ranks = Ranks(module.process_group, device_of([module]))
 
     def watching(self) -> contextlib.AbstractContextManager[Any]:
         if world_size() < 2:

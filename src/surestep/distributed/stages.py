@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from surestep._torch.tensors import is_dtensor
@@ -12,7 +13,7 @@ _PIPELINE_DIMENSIONS = ("pp", "pipeline")
 
 
 class Topology:
-    def __init__(self, mesh: Any) -> None:
+    def __init__(self, mesh: Any, device: torch.device | None) -> None:
         if not world_size():
             raise ValueError(
                 "A pipeline needs a process group. Call torch.distributed.init_process_group() first, and start the "
@@ -20,7 +21,7 @@ class Topology:
             )
         self.copies: list[Ranks] = []
         if mesh is None:
-            self.everyone = self.pipeline = Ranks.among(range(world_size()))
+            self.everyone = self.pipeline = Ranks.among(range(world_size()), device)
             return
         if not hasattr(mesh, "mesh_dim_names"):
             raise TypeError(f'mesh must be a DeviceMesh with a dimension named "pp", not {mesh!r}.')
@@ -28,10 +29,10 @@ class Topology:
         along = [dim for dim, name in enumerate(names) if name in _PIPELINE_DIMENSIONS]
         if len(along) != 1 and (names or mesh.ndim != 1):
             raise ValueError(f'One dimension of the mesh must be named "pp", but its names are {names}.')
-        groups = [Ranks(mesh.get_group(dim)) for dim in range(mesh.ndim)]
+        groups = [Ranks(mesh.get_group(dim), device) for dim in range(mesh.ndim)]
         self.pipeline = groups.pop(along[0] if along else 0)
         self.copies = [ranks for ranks in groups if ranks.size > 1]
-        self.everyone = Ranks.among(mesh.mesh.flatten().tolist()) if self.copies else self.pipeline
+        self.everyone = Ranks.among(mesh.mesh.flatten().tolist(), device) if self.copies else self.pipeline
 
     @property
     def replicas(self) -> int:

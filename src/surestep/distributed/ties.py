@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -25,9 +26,10 @@ def _tie_keys(tied: Iterable[Sequence[str]]) -> dict[str, str]:
     return keys
 
 
-def _treatment(param: Tensor, optimizer: Optimizer) -> str:
+def _treatment(param: Tensor, optimizers: Sequence[Optimizer]) -> str:
     """Describe all that must be equal for two copies of a weight to stay equal."""
-    group = next((group for group in optimizer.param_groups if any(p is param for p in group["params"])), {})
+    groups = ((optimizer, group) for optimizer in optimizers for group in optimizer.param_groups)
+    optimizer, group = next((pair for pair in groups if any(p is param for p in pair[1]["params"])), (None, {}))
     options = {key: value for key, value in sorted(group.items()) if isinstance(value, int | float | tuple)}
     return (
         f"{param.dtype} {list(param.shape)}, {f'{type(optimizer).__name__} with {options}' if group else 'untrained'}"
@@ -40,7 +42,7 @@ class Ties:
     def __init__(
         self,
         stages: Iterable[tuple[str, nn.Module]],
-        optimizer: Optimizer,
+        optimizers: Sequence[Optimizer],
         tied: Iterable[Sequence[str]],
         pipeline: Ranks,
     ) -> None:
@@ -55,7 +57,7 @@ class Ties:
                 seen |= {name, prefix + name} & stated.keys()
                 if (key := stated.get(prefix + name) or stated.get(name) or marks.get(name)) is not None:
                     doubled |= own.setdefault(key, param) is not param
-                    described.setdefault(key, (prefix + name, _treatment(param, optimizer)))
+                    described.setdefault(key, (prefix + name, _treatment(param, optimizers)))
         found = pipeline.gather((seen, doubled, described))
         if missing := stated.keys() - set().union(*(seen for seen, _, _ in found)):
             raise ValueError(f"`tied` names {sorted(missing)}, which no stage has. Use names from named_parameters().")
@@ -74,7 +76,9 @@ class Ties:
                 self.aliases[id(own[key])] = key if key in all_names else all_names[0]
         self.holders = {id(param): len(holders) for param, holders in self._shared}
 
-    def equalise_(self) -> None:
+    def equalise_(self, device: torch.device) -> None:
+        # NCCL's first call on a group must come from all of its ranks, and the exchanges come from the holders alone.
+        self._pipeline.sum_(torch.zeros(1, device=device))
         for param, holders in self._shared:
             self._pipeline.copy_among_(param, holders)
 

@@ -9,6 +9,7 @@ from torch import Tensor
 import surestep.kernels as kernels
 from surestep._torch.tensors import local_shard
 from surestep.gradients.norm import global_square_sums
+from surestep.runtime.text import printable
 
 NamedParameters = Iterable[tuple[str, Tensor]]
 
@@ -77,7 +78,9 @@ def _diagnosis(named_parameters: NamedParameters, when: str) -> str:
         sums = global_square_sums(kernels.TensorList([grad for _, grad in named]), per_tensor=True)
         for (name, grad), total in zip(named, sums.sum(1).tolist(), strict=True):
             if total - total != 0:
-                lines.append(f"\n  {name}: shape {list(grad.shape)}, holds {'NaN' if total != total else 'inf'}")
+                lines.append(
+                    f"\n  {printable(str(name))}: shape {list(grad.shape)}, holds {'NaN' if total != total else 'inf'}"
+                )
     if lines:
         return f"The gradient norm is non-finite.{when} Parameters with non-finite gradients:{''.join(lines)}"
     return (

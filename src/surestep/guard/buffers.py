@@ -1,7 +1,8 @@
 """Copies of a model's buffers, to judge what a step did to them and to undo it."""
 
 import collections
-from collections.abc import Iterator, Sequence
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -48,11 +49,15 @@ def _defects(tensors: Sequence[Tensor]) -> Tensor:
     return torch.stack([~totals.isfinite(), totals.isnan(), peaks.isposinf()], dim=1)
 
 
+def _same_bits(values: Tensor, copy: Tensor) -> bool:
+    bits = _INTEGERS[values.dtype.itemsize]
+    comparable = type(values) is Tensor and not (values.is_neg() or values.is_quantized)
+    return comparable and torch.equal(values.view(bits), copy.view(bits))
+
+
 def _write_back(values: Tensor, copy: Tensor) -> None:
     """Leave unchanged host memory alone. It may be a read-only file mapping, and writing to that is a crash."""
-    bits = _INTEGERS[values.dtype.itemsize]
-    comparable = type(values) is Tensor and values.is_cpu and not (values.is_neg() or values.is_quantized)
-    if not (comparable and torch.equal(values.view(bits), copy.view(bits))):
+    if not (values.is_cpu and _same_bits(values, copy)):
         values.copy_(copy)
 
 
@@ -68,6 +73,18 @@ def _by_kind(pairs: Sequence[tuple[Tensor, Tensor]]) -> Iterator[tuple[torch.dev
     return ((device, same) for (device, _), same in kinds.items())
 
 
+@torch.no_grad()
+def _copies(tables: Iterable[dict[str, Tensor | None]]) -> dict[int, tuple[Tensor, Tensor, Tensor]]:
+    tensors = {id(t): t for table in tables for t in table.values() if t is not None and _is_watched(t)}
+    pairs = [(values, torch.empty_like(values)) for values in map(layout.writable_values, tensors.values())]
+    for _, same in _by_kind(pairs):
+        sources, copies = zip(*same, strict=True)
+        copy_each_(copies, sources)
+    return {
+        key: (tensor, tensor.detach(), copy) for (key, tensor), (_, copy) in zip(tensors.items(), pairs, strict=True)
+    }
+
+
 class BufferSnapshot:
     """These modules' own buffers. All are copied, since batch norm and `.data` write without leaving a mark."""
 
@@ -76,27 +93,37 @@ class BufferSnapshot:
         # A cache is a buffer and the attributes that describe it, so they go back together.
         self._attributes = {id(module): (module, vars(module).copy()) for module in modules}
         if with_weights:
-            self._tables |= {
-                -id(module): {"weight": module.get_parameter("weight")} for module in modules if _renormalises(module)
-            }
+            writers = (
+                module for module, found in self._attributes.values() if "max_norm" in found and _renormalises(module)
+            )
+            self._tables |= {-id(module): {"weight": module.get_parameter("weight")} for module in writers}
         self._before = {key: dict(table.items()) for key, table in self._tables.items() if table}
         # Per buffer: the tensor, a view that remembers its memory and shape, and a copy of that view.
         self._saved: dict[int, tuple[Tensor, Tensor, Tensor]] = {}
         if self._before:
-            self._copy()
+            self._saved = _copies(self._before.values())
+
+    def is_empty(self) -> bool:
+        return not self._before
+
+    def retake(self, modules: Sequence[nn.Module]) -> None:
+        """Note afresh those of these modules that the snapshot covers."""
+        shared = [module for module in modules if id(module) in self._attributes]
+        self._attributes |= {id(module): (module, vars(module).copy()) for module in shared}
+        keys = [key for module in shared for key in (id(module), -id(module)) if self._tables.get(key)]
+        self._before |= {key: dict(self._tables[key].items()) for key in keys}
+        kept = {id(tensor) for table in self._before.values() for tensor in table.values()}
+        self._saved = {key: saved for key, saved in self._saved.items() if key in kept} | _copies(
+            map(self._before.__getitem__, keys)
+        )
 
     @torch.no_grad()
-    def _copy(self) -> None:
-        for table in self._before.values():
-            for tensor in table.values():
-                if tensor is not None and _is_watched(tensor):
-                    self._saved[id(tensor)] = tensor, tensor.detach(), torch.empty_like(layout.writable_values(tensor))
-        for _, pairs in _by_kind(self._pairs()):
-            values, copies = zip(*pairs, strict=True)
-            copy_each_(copies, values)
-
-    def _pairs(self) -> list[tuple[Tensor, Tensor]]:
-        return [(layout.writable_values(view), copy) for _, view, copy in self._saved.values()]
+    def has_changed(self) -> bool:
+        """The host waits."""
+        if any(now is not self._before.get(key, {}).get(name) for key, name, _, now in self._slots()):
+            return True
+        pairs = ((layout.writable_values(tensor), copy) for tensor, _, copy in self._saved.values())
+        return not all(itertools.starmap(_same_bits, pairs))
 
     def _slots(self) -> Iterator[tuple[int, str, Tensor | None, Tensor | None]]:
         """Yield each buffer's module id and name, a view of the tensor that was there, and the one that is."""

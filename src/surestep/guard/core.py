@@ -1,54 +1,66 @@
 """The guard behind every loop. It is told when a step begins and when the gradients are ready."""
 
 import math
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.optim import Optimizer
-from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 import surestep.kernels as kernels
 from surestep._torch.modules import all_modules, own_parameters
-from surestep._torch.tensors import versions
+from surestep._torch.tensors import is_dtensor, versions
 from surestep.checkpoint.names import Names
+from surestep.distributed.dtensors import compute_device
 from surestep.distributed.fsdp import FsdpModules
 from surestep.distributed.ranks import RankLayout
-from surestep.guard import updater
 from surestep.guard.buffers import BufferSnapshot
+from surestep.guard.bystanders import Bystanders
 from surestep.guard.explanation import Explanation
 from surestep.guard.local_norms import local_norms
 from surestep.guard.log import StepLog
 from surestep.guard.measurement import Measurement, Verdict
+from surestep.guard.optimizers import checked_optimizers, needs_closure, refuse_shared_parameters
 from surestep.guard.options import GuardOptions
-from surestep.guard.report import Signs, StepReport, cause_of, start_reading
+from surestep.guard.report import Signs, StepReport, cause_of, read_now, report_on_device, report_on_host, start_reading
 from surestep.guard.scales import DynamicScale, as_scale
+from surestep.guard.schedules import Schedules
 from surestep.guard.skips import SkipCounter
 from surestep.guard.spikes import SpikeFilter
 from surestep.guard.suspects import Suspects
+from surestep.guard.updater import Updater
+from surestep.guard.weights import WeightWatch
 from surestep.kernels import reference
 from surestep.loss.weighting import BatchLoss
+from surestep.runtime.arguments import one_or_many
+from surestep.runtime.interrupts import Turns, uninterrupted
 from surestep.runtime.readout import Readout, reads_are_free
-from surestep.runtime.wrappers import trained_parameters, without_accelerate
+from surestep.runtime.wrappers import trained_parameters
 
 
 class Overflow(NamedTuple):
-    """The latest step that overflowed. `replay` is whatever its caller needs to run it again."""
+    """A step as it was left, in case it overflowed. `replay` is whatever its caller needs to run it again."""
 
     step: int
     updates: int
     weight_versions: list[int]
+    modes: list[bool]
+    suspects: Suspects
     replay: Any
+    cause: str | None = None
 
 
 class _Unread(NamedTuple):
     """A step that the device has applied or skipped, while the host does not know which."""
 
     readout: Readout
-    suspects: Suspects
     as_left: Overflow
     ids_with_state: set[int]
+
+
+# The guards whose steps may stay open while other guards step, as a GAN's do.
+_watching: dict[int, "weakref.ref[GuardCore]"] = {}
 
 
 class GuardCore:
@@ -57,61 +69,97 @@ class GuardCore:
     def __init__(
         self,
         modules: Sequence[nn.Module],
-        optimizer: Optimizer,
+        optimizer: Any,
         rank_layout: RankLayout,
         fsdp: FsdpModules,
         options: GuardOptions,
+        prefixes: list[str] | None = None,
     ) -> None:
-        self.modules, self.rank_layout, self.ranks = modules, rank_layout, rank_layout.ranks
-        self.fsdp = fsdp
-        self.optimizer, self.scheduler = updater.checked_optimizer(optimizer, options.scheduler), options.scheduler
-        self.by_closure = updater.needs_closure(self.optimizer)
+        self.modules, self.rank_layout, self.ranks, self.fsdp = modules, rank_layout, rank_layout.ranks, fsdp
+        self.optimizers = checked_optimizers(optimizer)
+        self.by_closure = needs_closure(self.optimizers[0])
+        self.schedules = Schedules(options.scheduler, self.optimizers)
         self.scale = None if options.loss_scale is None else as_scale(options.loss_scale)
         # Accelerate's own scaler is bypassed along with its wrapper, so ours takes over.
-        if self.scale is None and getattr(optimizer, "scaler", None) is not None:
+        if self.scale is None and any(getattr(each, "scaler", None) is not None for each in one_or_many(optimizer)):
             self.scale = DynamicScale()
-        self._max_norm = max(options.clip_limit(), math.inf if self.by_closure else 0)
+        options.check()
+        self._max_norm = math.inf if options.max_grad_norm is None or self.by_closure else float(options.max_grad_norm)
         self._local_norm = options.local_norm
-        if not isinstance(self._local_norm, bool) and self._local_norm != "group":
-            raise ValueError(f'local_norm must be False, True or "group", not {self._local_norm!r}.')
         self.spikes = None if options.spike_threshold is None else SpikeFilter(options.spike_threshold)
-        self.names = Names(modules, self.optimizer)
+        self.names = Names(modules, self.optimizers, prefixes)
+        refuse_shared_parameters(self.optimizers, self.names)
         self.counter = SkipCounter(options.max_skips, self.names)
-        self._updater = updater.Updater(self.optimizer, self._max_norm)
+        self.updater = Updater(self.optimizers, self._max_norm)
+        self._weights = WeightWatch(self.parameters())
         self._log = None if options.log is None or self.ranks.rank else StepLog(options.log)
-        self._wants_loss = isinstance(without_accelerate(self.scheduler, "scheduler"), ReduceLROnPlateau)
-        self._buffers: BufferSnapshot | None = None
-        self._unread: _Unread | None = None
+        self.turns = Turns()
+        self.buffers: BufferSnapshot | None = None  # As the open step found them.
+        self.is_open = False
+        self.bystanders = Bystanders(())
         self.overflow: Overflow | None = None
+        self._unread: _Unread | None = None
 
     @property
     def steps(self) -> int:
         return self.counter.steps + (self._unread is not None)
 
     def parameters(self) -> list[Tensor]:
-        return trained_parameters(self.optimizer)
+        return trained_parameters(self.optimizers)
+
+    def all_parameters(self, modules: Sequence[nn.Module]) -> tuple[list[Tensor], list[Tensor]]:
+        """Return the optimizers' parameters, and these modules' others that are trainable or hold a gradient."""
+        trained = self.parameters()
+        known = set(map(id, trained))
+        if known.issuperset(map(id, owned := own_parameters(modules))):
+            return trained, []
+        others = {id(param): param for param in owned if id(param) not in known}
+        return trained, [param for param in others.values() if param.requires_grad or param.grad is not None]
 
     def device(self) -> torch.device:
-        for group in self.optimizer.param_groups:
-            if group["params"]:
-                return group["params"][0].device
+        for optimizer in self.optimizers:
+            for group in optimizer.param_groups:
+                if group["params"]:
+                    return compute_device(group["params"][0])
         # A pipeline stage may have nothing to train.
-        return next((tensor.device for tensor in self.names.tensors().values()), self.ranks.device)
+        return next(map(compute_device, self.names.tensors().values()), self.ranks.device)
 
     def loss_scale(self, device: torch.device) -> Tensor | None:
         return None if self.scale is None else reference.moved(self.scale.value, device, kernels.wide_dtype(device))
 
-    def begin(self, modules: Sequence[nn.Module]) -> BufferSnapshot:
-        """Note the buffers of `modules`, which are all those under the roots."""
-        self._buffers = BufferSnapshot(modules, with_weights=not self.by_closure)
-        return self._buffers
+    def follow_other_guards(self) -> None:
+        """From now on, a skip does not undo what another guard's step has done to shared modules."""
+        _watching[id(self)] = weakref.ref(self)
+        weakref.finalize(self, _watching.pop, id(self), None)
 
+    def note_buffers(self, modules: Sequence[nn.Module]) -> BufferSnapshot:
+        self.buffers = BufferSnapshot(modules, with_weights=not self.by_closure)
+        return self.buffers
+
+    def begin(self, modules: Sequence[nn.Module]) -> BufferSnapshot:
+        """Open a step. `modules` are all those under the roots."""
+        buffers, self.is_open = self.note_buffers(modules), True
+        return buffers
+
+    @uninterrupted
     def discard(self) -> None:
         """Give up the open step, if there is one, without a trace."""
-        if self._buffers is not None:
-            self._buffers.restore()
+        if self.is_open and self.buffers is not None:
+            self.buffers.restore()
             clear_gradients(own_parameters(all_modules(self.modules)) + self.parameters())
-            self._buffers = None
+            self._close()
+
+    def _close(self) -> None:
+        self.buffers, self.is_open = None, False
+        for other in (found() for found in tuple(_watching.values())):
+            if other is not None and other.buffers is not None:
+                other.buffers.retake(all_modules(self.modules))
+
+    def start_afresh(self) -> None:
+        """Forget all that a loaded state has outdated."""
+        self.overflow = self.updater.torn_by = None
+        self._weights.forget()
+        self._close()
 
     def measure(
         self, batch: BatchLoss, params: Sequence[Tensor], scale: Tensor | None, buffers: BufferSnapshot
@@ -120,16 +168,44 @@ class GuardCore:
             batch.relative and self._max_norm == math.inf
         )
         lr = self._lr(batch.loss) if self.rank_layout.stages > 1 else None
-        return Measurement(batch, params, scale, may_grow, buffers, self.rank_layout, bool(self._local_norm), lr)
+        local, lost = bool(self._local_norm), self._weights.lost()
+        return Measurement(batch, params, scale, may_grow, buffers, self.rank_layout, local, lr, lost)
 
     def _lr(self, like: Tensor) -> Tensor:
-        lr = self.optimizer.param_groups[0].get("lr")
+        lr = self.optimizers[0].param_groups[0].get("lr")
         if isinstance(lr, Tensor) and lr.device == like.device:
             return lr.detach().reshape(()).to(like.dtype, copy=True)
         return torch.full_like(like, math.nan if lr is None else float(lr))
 
     def judge(self, measured: Measurement) -> Verdict:
-        loss, factors = measured.loss, measured.assess(self._max_norm)
+        factors = measured.assess(self._max_norm)
+        is_simple = measured.on_host and self.spikes is None and not self._local_norm
+        report = self._judged_on_host(measured, factors) if is_simple else self._judged_on_device(measured, factors)
+        return Verdict(report, measured, factors)
+
+    def _judged_on_host(self, measured: Measurement, factors: Tensor) -> StepReport:
+        """As on the device, but in Python's numbers. Each tensor operation would cost a small step 1%."""
+        norm, _, _, non_finite = factors.tolist()
+        empty, scale = bool(measured.count == 0), 1.0 if self.scale is None else self.scale.value.item()
+        lr = self.optimizers[0].param_groups[0].get("lr") if measured.lr is None else measured.lr
+        values = {
+            "loss": measured.loss.item(),
+            "overflow": non_finite and not empty,
+            "skipped": non_finite or empty,
+            "loss_scale": scale,
+            "lr": math.nan if lr is None else float(lr),
+            "grad_norm": norm,
+            "spike": False,
+            "bad_buffers": bool(measured.bad_buffers),
+            "scale_can_fall": isinstance(self.scale, DynamicScale) and scale > self.scale.minimum,
+            "loss_is_known": measured.loss_is_known,
+            "lost_weights": bool(measured.lost_weights),
+            "bad_update": False,
+        }
+        return report_on_host(measured.loss, values)
+
+    def _judged_on_device(self, measured: Measurement, factors: Tensor) -> StepReport:
+        loss = measured.loss
         norm, _, _, non_finite = reference.moved(factors, loss.device, loss.dtype).unbind()
         overflow = skipped = non_finite.bool()
         if isinstance(empty := measured.count == 0, Tensor) or empty:
@@ -139,86 +215,140 @@ class GuardCore:
             spike = self.spikes.is_spike(norm) & ~skipped
             skipped = skipped | spike
         lr = self._lr(loss) if measured.lr is None else measured.lr
-        scale = self.loss_scale(loss.device)
+        scale = torch.ones_like(loss) if (used := self.loss_scale(loss.device)) is None else used
         local: tuple[Tensor, ...] = ()
         if self._local_norm:
-            groups = [group["params"] for group in self.optimizer.param_groups]
+            groups = [group["params"] for optimizer in self.optimizers for group in optimizer.param_groups]
             local = local_norms(measured, self.modules, groups, self._local_norm == "group")
-        report = StepReport(
-            loss, overflow, skipped, torch.ones_like(loss) if scale is None else scale, lr, norm, *local
-        )
-        can_fall = isinstance(self.scale, DynamicScale) and report.loss_scale > self.scale.minimum
+        can_fall = isinstance(self.scale, DynamicScale) and scale > self.scale.minimum
         bad_buffers = False if measured.bad_buffers is None else measured.bad_buffers
-        return Verdict(report, Signs(spike, bad_buffers, can_fall), measured, factors)
+        lost = False if measured.lost_weights is None else measured.lost_weights
+        signs = Signs(spike, bad_buffers, can_fall, measured.loss_is_known, lost)
+        return report_on_device(signs, loss, overflow, skipped, scale, lr, norm, *local)
 
-    def conclude(self, verdict: Verdict, replay: Any) -> None:
-        """Update or skip, and book the step. A closure optimizer has stepped already."""
-        assert self._buffers is not None
-        report, buffers, suspects = verdict.report, self._buffers, verdict.measured.suspects
-        free = reads_are_free(report.loss.device)
-        if not free and self._updater.skips_on_device() and not buffers.reshaped():
-            ids_with_state = self._updater.ids_with_state()
-            buffers.restore_if(report.skipped)
-            self._updater.apply(verdict, report.skipped)
-            self._close(verdict)
-            self._unread = _Unread(
-                start_reading(report, verdict.signs), suspects, self._as_left(replay), ids_with_state
-            )
-            return
-        needs_values = not free or self._log is not None or self._wants_loss or report.skipped
-        values = start_reading(report, verdict.signs).values() if needs_values else {}
-        if values.get("skipped"):
+    @uninterrupted
+    def conclude(self, verdict: Verdict, others: Sequence[Tensor], replay: Any = None, *, wait: bool = False) -> None:
+        """Update or skip, and book the step. A closure optimizer has stepped already.
+
+        `others` are the parameters outside the optimizers. With `wait`, the host learns the verdict now.
+        """
+        assert self.buffers is not None
+        self.bystanders = Bystanders(others)
+        # Weights that are offloaded to the host are updated by it, so it must know the verdict.
+        on_device = (
+            not (wait or verdict.measured.on_host or reads_are_free(verdict.factors.device))
+            and self.updater.skips_on_device()
+        )
+        if on_device and not self.buffers.reshaped():
+            hook_error = self._conclude_on_device(verdict, self.buffers, replay)
+        else:
+            hook_error = self._conclude_on_host(verdict, self.buffers, replay)
+        if hook_error is not None:
+            raise hook_error
+
+    def _conclude_on_host(self, verdict: Verdict, buffers: BufferSnapshot, replay: Any) -> BaseException | None:
+        values, hook_error = read_now(verdict.report), None
+        if values["skipped"]:
             buffers.restore()
-        elif not self.by_closure:
-            self._updater.apply(verdict, None)
-        self._close(verdict)
-        if values.get("overflow"):
-            self.overflow = self._as_left(replay)
-        self._book(values, suspects)
+        else:
+            self.bystanders.unscale(verdict.measured.divisor, None)
+            if not self.by_closure:
+                hook_error = self.updater.apply(verdict, None)
+                self._watch_weights(verdict, None)
+        self._adapt_and_close(verdict)
+        self._book(values, self._as_left(verdict, replay) if values["skipped"] else None)
+        return hook_error
 
-    def _close(self, verdict: Verdict) -> None:
-        report, spike, self._buffers = verdict.report, verdict.signs.spike, None
-        torch.clear_autocast_cache()  # An enclosing autocast would go on using casts of the old weights.
-        if self.scale is not None:
+    def _conclude_on_device(self, verdict: Verdict, buffers: BufferSnapshot, replay: Any) -> BaseException | None:
+        skipped, ids_with_state = verdict.report.skipped, self.updater.ids_with_state()
+        buffers.restore_if(skipped)
+        self.bystanders.unscale(verdict.measured.divisor, skipped)
+        hook_error = self.updater.apply(verdict, skipped)
+        lost = self._watch_weights(verdict, skipped)
+        # Ranks that hold other weights learn of it together, in the next verdict.
+        more = {} if lost is None or self._holds_a_share() else {"loses_weights": lost}
+        self._adapt_and_close(verdict)
+        self._unread = _Unread(start_reading(verdict.report, **more), self._as_left(verdict, replay), ids_with_state)
+        return hook_error
+
+    def _watch_weights(self, verdict: Verdict, skipped: Tensor | None) -> Tensor | None:
+        return self._weights.note_update(verdict.measured.live if self.updater.may_lose_weights() else (), skipped)
+
+    def _holds_a_share(self) -> bool:
+        """Whether other ranks hold other weights."""
+        return self.ranks.size > 1 and (self.rank_layout.stages > 1 or any(map(is_dtensor, self.parameters())))
+
+    def _adapt_and_close(self, verdict: Verdict) -> None:
+        report = verdict.report
+        if isinstance(self.scale, DynamicScale):
             self.scale.update(report.overflow, report.skipped)
-        if self.spikes is not None and isinstance(spike, Tensor):
-            self.spikes.update(report.grad_norm, spike, report.skipped)
+        if self.spikes is not None:
+            self.spikes.update(report.grad_norm, report.overflow, report.skipped)
+        torch.clear_autocast_cache()  # An enclosing autocast would go on using casts of the old weights.
+        self._close()
 
-    def _as_left(self, replay: Any) -> Overflow:
-        return Overflow(self.counter.steps + 1, self.counter.updates, versions(self.parameters()), replay)
+    def _as_left(self, verdict: Verdict, replay: Any) -> Overflow:
+        counter, suspects = self.counter, verdict.measured.suspects
+        modes = [module.training for module in all_modules(self.modules)]
+        return Overflow(counter.steps + 1, counter.updates, versions(self.parameters()), modes, suspects, replay)
 
     def settle(self) -> None:
         """Book the step that the host has not read yet, if there is one."""
-        if (unread := self._unread) is not None:
-            values, self._unread = unread.readout.values(), None
-            if values["skipped"]:
-                self._updater.drop_state(keep=unread.ids_with_state)  # A skipped first step must not leave any.
-            if values["overflow"]:
-                self.overflow = unread.as_left
-            self._book(values, unread.suspects)
+        if self._unread is not None:
+            self._book_unread(self._unread, self._unread.readout.values())
 
-    def _book(self, values: dict[str, float], suspects: Suspects) -> None:
-        """`values` may be empty for an applied step, unless the log or the scheduler needs them."""
+    @uninterrupted
+    def _book_unread(self, unread: _Unread, values: dict[str, float]) -> None:
+        self._unread = None
+        if values["skipped"]:
+            self.updater.drop_state(keep=unread.ids_with_state)  # A skipped first step must not leave any.
+        self._book(values, unread.as_left)
+
+    def _book(self, values: dict[str, float], as_left: Overflow | None) -> None:
+        """For an applied step, `as_left` may be None."""
         cause = cause_of(values)
-        self.counter.count(cause, values, suspects)
+        self.counter.count(cause, values, as_left and as_left.suspects)
+        if cause is not None and as_left is not None:
+            self.bystanders.drop()
+            if values["overflow"]:
+                self.overflow = as_left._replace(cause=cause)
+        if values.get("loses_weights"):
+            self.counter.note_lost_weights(self.counter.steps)
         try:
-            if cause is None and self.scheduler is not None:
-                self.scheduler.step(*([values["loss"]] if self._wants_loss else []))
+            if cause is None:
+                self.schedules.step(self.counter.updates, values["loss"])
         finally:  # The step was taken, even if its schedule has run out.
             if self._log is not None:
                 self._log.write(self.counter.steps, values, cause, self._max_norm)
+
+    def check(self, explain: Callable[[], Explanation]) -> None:
+        """Settle, and look at the latest update's weights, for which no next step may come."""
+        self.settle()
+        lost = (flag := self._weights.lost()) is not None and not flag.is_meta and bool(flag)
+        if any(self.ranks.gather(lost)) if self._holds_a_share() else lost:
+            self.counter.note_lost_weights(self.counter.steps)
+        self.stop_if_due(explain)
 
     def stop_if_due(self, explain: Callable[[], Explanation]) -> None:
         if not self.counter.is_due():
             return
         self.discard()
         streak = self.counter.end_streak()  # Whoever catches the error may go on, or save.
-        names = self.ranks.union(streak.names)
+        names = self.ranks.union(
+            self.names.of(self._weights.take_culprits()) if streak.cause == "weights" else streak.names
+        )
         try:
             explanation = explain() if streak.overflowed else None
         except Exception as failure:  # The stop matters more than its explanation.
             raise streak.error(self.counter.max_skips, names, None) from failure
         raise streak.error(self.counter.max_skips, names, explanation)
+
+    def what_was_non_finite(self) -> Explanation:
+        """Explain the latest overflow without a replay."""
+        if (overflow := self.overflow) is None or overflow.cause is None:
+            return Explanation()
+        culprits = self.ranks.union(overflow.suspects.culprits(overflow.cause, self.names))
+        return Explanation(overflow.step, cause=overflow.cause, parameters=tuple(culprits))
 
 
 def clear_gradients(params: Sequence[Tensor]) -> None:

@@ -4,18 +4,9 @@ import dataclasses
 from collections.abc import Sequence
 from typing import ClassVar
 
-from surestep.guard.explanation import Explanation
+from surestep.guard.explanation import CAUSES, Explanation
 from surestep.runtime.text import listing
 
-# The keys are what the log calls a skip's cause.
-CAUSES = {
-    "loss": "the loss was non-finite",
-    "gradient": "gradients were non-finite",
-    "buffer": "a buffer turned non-finite",
-    "update": "the optimizer made the weights non-finite",
-    "spike": "the gradient norm spiked",
-    "empty": "the batch counted nothing",
-}
 _REMEDIES = {
     "update": 'Use surestep.LBFGS, or line_search_fn="strong_wolfe".',
     "spike": "Raise spike_threshold, or lower the learning rate.",
@@ -24,11 +15,11 @@ _REMEDIES = {
 
 
 class DivergenceError(RuntimeError):
-    """Training cannot go on: too many steps in a row were skipped, or `save` found non-finite state.
+    """Training cannot go on: too many skips in a row, weights lost in an update, or a refused `save`.
 
     Attributes:
         step: The first bad step, counted from 1; None when raised by `save` for non-finite state.
-        cause: Why it was bad: "loss", "gradient", "buffer", "update", "spike", "empty", or "state" from `save`.
+        cause: "loss", "gradient", "buffer", "update", "weights", "spike", "empty", or "state" in `save`.
         parameters: Names of the parameters or buffers involved.
         explanation: What `explain()` found, if a step overflowed.
     """
@@ -59,13 +50,20 @@ class Streak:
     KEYS: ClassVar = {key: key for key in ("first_step", "cause", "names", "length", "counted", "overflowed")}
 
     def error(self, max_skips: int | None, names: Sequence[str], explanation: Explanation | None) -> DivergenceError:
+        if self.cause == "weights":
+            message = (
+                f"The update of step {self.first_step} made these weights non-finite, and they are lost: "
+                f"{listing(names)}. Its gradients were finite, so look at the optimizer: its learning rate, an eps of "
+                "zero, or float16 weights. Load the previous checkpoint."
+            )
+            return DivergenceError(message, self.first_step, self.cause, names)
         lines = [
             f"{self.length} step{'s in a row were' if self.length > 1 else ' was'} skipped (max_skips={max_skips}). "
             f"The first bad step was step {self.first_step}: {CAUSES[self.cause]}."
         ]
         if names:
             lines.append(f"{'Largest gradients' if self.cause == 'spike' else 'Involved'}: {listing(names)}.")
-        if explanation is not None:
+        if explanation is not None and explanation.cause is None:
             lines.append(str(explanation))
         if self.cause in _REMEDIES:
             lines.append(_REMEDIES[self.cause])

@@ -2,6 +2,19 @@
 
 import dataclasses
 
+from surestep.runtime.text import listing, printable
+
+# The keys are what the log calls a skip's cause.
+CAUSES = {
+    "loss": "the loss was non-finite",
+    "gradient": "gradients were non-finite",
+    "buffer": "a buffer turned non-finite",
+    "update": "the optimizer made the weights non-finite",
+    "weights": "the update before it had made the weights non-finite",
+    "spike": "the gradient norm spiked",
+    "empty": "the batch counted nothing",
+}
+
 
 @dataclasses.dataclass(frozen=True)
 class Explanation:
@@ -23,6 +36,8 @@ class Explanation:
         weights_moved: Whether the weights have changed since, so that the replay may differ from the step.
         batch_changed: Whether the batch's tensors were overwritten since.
         rank: On several ranks, the one where the value appeared.
+        cause: From a `Guard`, which cannot replay: the log's word for what was non-finite.
+        parameters: With `cause`, the parameters whose gradients were non-finite, and the buffers that turned so.
     """
 
     step: int | None = None
@@ -39,16 +54,23 @@ class Explanation:
     weights_moved: bool = False
     batch_changed: bool = False
     rank: int | None = None
+    cause: str | None = None
+    parameters: tuple[str, ...] = ()
 
     def __str__(self) -> str:
         if self.step is None:
             return "Nothing overflowed, so there is nothing to explain."
+        if self.cause is not None:
+            involved = f" Involved: {listing(self.parameters)}." if self.parameters else ""
+            return (
+                f"In step {self.step}, {CAUSES[self.cause]}.{involved} A TrainStep would replay it to find the origin."
+            )
         sentences = [self._finding(), *self._advice()] if self.reproduced else [self._no_finding()]
         if self.weights_moved:
             sentences.append("The weights have moved since that step, so the replay may differ from it.")
         if self.batch_changed:
             sentences.append("The batch's tensors were overwritten since that step, so the replay may differ from it.")
-        return " ".join(sentences)
+        return printable(" ".join(sentences))
 
     def _no_finding(self) -> str:
         return f"Step {self.step} overflowed, but its replay was finite."

@@ -19,6 +19,12 @@ class Guarded:
     def _explain(self) -> Explanation:
         raise NotImplementedError
 
+    def _collect(self) -> dict[str, Any]:
+        return state.collect(self._core)
+
+    def _restore(self, loaded: dict[str, Any]) -> None:
+        state.restore(self._core, loaded)
+
     @property
     def steps(self) -> int:
         """How many steps were taken, skipped ones included. A checkpoint restores it."""
@@ -26,22 +32,25 @@ class Guarded:
 
     def check(self) -> None:
         """Settle the latest step: advance the scheduler, write its log row, and raise a `DivergenceError` if due."""
-        self._core.settle()
-        self._core.stop_if_due(self._explain)
+        if not self._core.turns.is_mine():  # Inside a step, that step does it.
+            self._core.turns.take(False, self._core.check, self._explain)
 
     def explain(self) -> Explanation:
-        """Say where the latest overflow began, changing nothing. A step replays that batch to find out."""
+        """Say where the latest overflow began, changing nothing. A `Guard` cannot replay, and says what it hit."""
+        return self._core.turns.take(False, self._settle_and_explain)
+
+    def _settle_and_explain(self) -> Explanation:
         self._core.settle()
         return self._explain()
 
     def state_dict(self) -> dict[str, Any]:
         """Return all that resuming needs. Like a module's, it shares tensors with the live model."""
-        return state.collect(self._core)
+        return self._core.turns.take(False, self._collect)
 
     @torch.inference_mode(False)
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Resume from `state_dict()`'s result. If it does not fit, raise a ValueError and change nothing."""
-        state.restore(self._core, state_dict)
+        self._core.turns.take(False, self._restore, state_dict)
 
     def save(self, path: str | os.PathLike[str], extras: Any = None) -> None:
         """Call `check()`, then write a checkpoint atomically. Non-finite state raises a `DivergenceError`.
@@ -50,15 +59,22 @@ class Guarded:
             path: A file; on several ranks, a folder that all of them can reach.
             extras: Your own tensors and plain Python values, such as the data position. `load` returns them.
         """
-        self.check()
-        content = {**state.collect(self._core), "extras": extras}
-        state.refuse_non_finite(self._core)
-        location.save(path, content, self._core.names, self._core.ranks)
+        self._core.turns.take(False, self._save, path, extras)
+
+    def _save(self, path: str | os.PathLike[str], extras: Any) -> None:
+        core = self._core
+        core.check(self._explain)
+        content = {**core.ranks.together(self._collect), "extras": extras}
+        state.refuse_non_finite(core)
+        location.save(path, content, core.names, core.ranks)
 
     @torch.inference_mode(False)
     def load(self, path: str | os.PathLike[str]) -> Any:
         """Resume from a checkpoint and return its extras. A damaged or unfit one raises before any change."""
+        return self._core.turns.take(False, self._load, path)
+
+    def _load(self, path: str | os.PathLike[str]) -> Any:
         self._core.fsdp.reshard()
         loaded = location.load(path, self._core.names, self._core.ranks)
-        state.restore(self._core, loaded)
+        self._restore(loaded)
         return loaded.get("extras")

@@ -12,11 +12,12 @@ from surestep._torch.tensors import norm_of_each
 from surestep.distributed.dtensors import placed_like, shard_count
 from surestep.distributed.ranks import RankLayout
 from surestep.guard.buffers import BufferSnapshot
-from surestep.guard.report import Signs, StepReport
+from surestep.guard.report import StepReport
 from surestep.guard.suspects import Suspects
 from surestep.kernels import layout, reference
 from surestep.loss.weighting import BatchLoss, as_tensor
 from surestep.runtime.constants import constant
+from surestep.runtime.readout import reads_are_free
 
 
 def _fullness(grads: Sequence[Tensor], like: Tensor) -> Tensor:
@@ -46,21 +47,24 @@ class Measurement:
         rank_layout: RankLayout,
         per_parameter: bool,
         lr: Tensor | None,
+        lost_weights: Tensor | None,
     ) -> None:
-        self.lr = lr
+        self.lr, self.loss_is_known = lr, batch.is_known
         self.loss, self.count, self.divisor = batch.loss, batch.count, scale
         self._params = params
         grads = [grad for param in params if (grad := param.grad) is not None]
-        self._live = params if len(grads) == len(params) else [param for param in params if param.grad is not None]
+        self.live = params if len(grads) == len(params) else [param for param in params if param.grad is not None]
         if rank_layout.ranks.size > 1:
-            for index, param in enumerate(self._live):
+            for index, param in enumerate(self.live):
                 grads[index] = param.grad = placed_like(grads[index], param)
         device, wide = self.loss.device, self.loss.dtype
+        self.on_host = reads_are_free(device)
         self.grads = kernels.TensorList(grads or [self.loss.new_zeros(0)])
         self.sums = self._rows = reference.moved(self.grads.square_sums(per_tensor=True), device, wide)
         slots, spoiled = buffers.spoiled()
-        self.suspects = Suspects(self._live, self._rows, slots, spoiled)
+        self.suspects = Suspects(self.live, self._rows, slots, spoiled)
         self.bad_buffers = None if spoiled is None else reference.moved(spoiled.any(), device, wide)
+        self.lost_weights = None if lost_weights is None else reference.moved(lost_weights, device, wide)
         self._fullness = _fullness(grads, self.loss) if may_grow else None
         self._all_rows: Tensor | None = None
         if rank_layout.ranks.size > 1:
@@ -71,23 +75,26 @@ class Measurement:
 
     def _padded(self, rows: Tensor) -> Tensor:
         """Add rows of zeros for the parameters without a gradient."""
-        if len(self._live) == len(self._params):
+        if len(self.live) == len(self._params):
             return rows[: len(self._params)]  # Without any gradient, there is one row of a stand-in.
-        position = {id(param): index for index, param in enumerate(self._live)}
+        position = {id(param): index for index, param in enumerate(self.live)}
         order = tuple(position.get(id(param), len(rows)) for param in self._params)
         return torch.nn.functional.pad(rows, (0, 0, 0, 1))[constant(order, rows.device, torch.int64)]
 
     def _agree(self, rank_layout: RankLayout, per_parameter: bool) -> None:
         device, wide, size = self.loss.device, self.loss.dtype, rank_layout.ranks.size
         # Every rank adds all that it holds, divided by the number of ranks that hold the same elements.
-        shares = tuple(shard_count(param) * rank_layout.stages / size for param in self._live) or (0.0,)
+        shares = tuple(shard_count(param) * rank_layout.stages / size for param in self.live) or (0.0,)
         rows = untied = self._rows if set(shares) == {1} else self._rows * constant(shares, device, wide)[:, None]
-        if rank_layout.ties and self._live:
+        if rank_layout.ties and self.live:
             untied = (
-                rows
-                / constant(tuple(rank_layout.ties.get(id(param), 1) for param in self._live), device, wide)[:, None]
+                rows / constant(tuple(rank_layout.ties.get(id(param), 1) for param in self.live), device, wide)[:, None]
             )
-        scalars = (self.loss, self.count, 0.0 if self.bad_buffers is None else self.bad_buffers)
+        scalars = (
+            self.loss,
+            self.count,
+            *(0.0 if flag is None else flag for flag in (self.bad_buffers, self.lost_weights)),
+        )
         means = torch.stack([as_tensor(scalar, device) for scalar in scalars]) / size
         pieces = [untied.sum(0), means]
         if self.lr is not None:  # Stages may have other rates, and all report the first one's.
@@ -111,7 +118,7 @@ class Measurement:
             [piece.numel() for piece in pieces]
         )
         self.sums = sums[None]
-        self.loss, self.count, self.bad_buffers, *first_lr = agreed.unbind()
+        self.loss, self.count, self.bad_buffers, self.lost_weights, *first_lr = agreed.unbind()
         self.lr = first_lr[0] if first_lr else None
         if self._fullness is not None:
             self._fullness = others[0].amax()
@@ -124,12 +131,12 @@ class Measurement:
 
     def assess(self, max_norm: float) -> Tensor:
         """Return the norm, the two factors that unscale and clip, and whether anything is non-finite."""
-        faults = self.loss - self.loss  # NaN, unless the loss is finite.
-        if self.bad_buffers is not None:
-            faults = faults + self.bad_buffers
+        faults = [flag for flag in (self.bad_buffers, self.lost_weights) if flag is not None]
+        if self.loss_is_known and not (self.on_host and math.isfinite(self.loss.item())):
+            faults.append(self.loss - self.loss)  # NaN, unless the loss is finite.
         if self._fullness is not None and self.divisor is not None:
-            faults = faults + (self._fullness > self.divisor)
-        return self.grads.assess(self.sums, max_norm, self.divisor, faults)
+            faults.append(self._fullness > self.divisor)
+        return self.grads.assess(self.sums, max_norm, self.divisor, sum(faults[1:], faults[0]) if faults else None)
 
     def overflowed(self) -> Tensor:
         return self.assess(math.inf)[kernels.SKIP] != 0
@@ -139,6 +146,5 @@ class Verdict(NamedTuple):
     """What is to be done with a step, still on the device. `factors` is `Measurement.assess`'s result."""
 
     report: StepReport
-    signs: Signs
     measured: Measurement
     factors: Tensor

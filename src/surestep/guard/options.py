@@ -1,13 +1,12 @@
 """The options that every caller of the guard shares."""
 
-import math
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from surestep.guard.log import LogTarget
 from surestep.guard.scales import LossScale
-from surestep.runtime.arguments import number
+from surestep.runtime.arguments import number, whole_number
 
 
 class GuardOptions(NamedTuple):
@@ -19,6 +18,10 @@ class GuardOptions(NamedTuple):
     local_norm: bool | str = False
     log: LogTarget | None = None
 
-    def clip_limit(self) -> float:
-        limit = math.inf if self.max_grad_norm is None else self.max_grad_norm
-        return number("max_grad_norm", limit, finite=False, hint="None turns clipping off.")
+    def check(self) -> None:
+        if self.max_grad_norm is not None:
+            number("max_grad_norm", self.max_grad_norm, finite=False, hint="None turns clipping off.")
+        if self.max_skips is not None:
+            whole_number("max_skips", self.max_skips, least=0)
+        if not isinstance(self.local_norm, bool) and self.local_norm != "group":
+            raise ValueError(f'local_norm must be False, True or "group", not {self.local_norm!r}.')

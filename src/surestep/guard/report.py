@@ -10,6 +10,7 @@ from torch import Tensor
 from surestep.runtime.readout import Readout
 
 SCALARS = ("loss", "overflow", "skipped", "loss_scale", "lr", "grad_norm")
+_FLAGS = ("overflow", "skipped")
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
@@ -36,6 +37,18 @@ class StepReport:
     local_norms: Tensor | None = None
     sizes: Tensor | None = None
 
+    @property
+    def cause(self) -> str | None:
+        """None, or the log's word for why the step was skipped. Reading it makes the host wait."""
+        return cause_of(read_now(self))
+
+    def __getattr__(self, name: str) -> Any:
+        """Make a field of a report from the host when it is first asked for. Most steps' reports never are."""
+        if name not in SCALARS or "values" not in vars(self):
+            raise AttributeError(f"'StepReport' object has no attribute {name!r}")
+        dtype = torch.bool if name in _FLAGS else self.loss.dtype
+        return vars(self).setdefault(name, self.loss.new_full((), vars(self)["values"][name], dtype=dtype))
+
     def as_dict(self) -> dict[str, Any]:
         """Return plain numbers for a logger. Local norms, if any, are `local_norm/0`, `local_norm/1` and so on."""
         scalars = torch.stack([getattr(self, name).to(self.loss.dtype) for name in SCALARS])
@@ -59,22 +72,50 @@ class Signs(NamedTuple):
     spike: Tensor | bool = False
     bad_buffers: Tensor | bool = False
     scale_can_fall: Tensor | bool = False
+    loss_is_known: bool = True
+    lost_weights: Tensor | bool = False  # By the update before this step.
     bad_update: bool = False
 
 
-def start_reading(report: StepReport, signs: Signs) -> Readout:
+def report_on_device(signs: Signs, *fields: Any) -> StepReport:
+    report = StepReport(*fields)
+    vars(report)["signs"] = signs  # No field, since the fields are public.
+    return report
+
+
+def report_on_host(loss: Tensor, values: dict[str, float]) -> StepReport:
+    """`values` has the report's `SCALARS` and the `Signs`."""
+    report = object.__new__(StepReport)
+    vars(report).update(loss=loss, values=values)
+    return report
+
+
+def start_reading(report: StepReport, **more: Tensor) -> Readout:
     """Queue one copy to the host."""
-    values = dict(zip(Signs._fields, signs, strict=True)) | {name: getattr(report, name) for name in SCALARS}
-    return Readout(values, like=report.loss)
+    signs = vars(report).get("signs", Signs())._asdict()
+    return Readout(signs | {name: getattr(report, name) for name in SCALARS} | more, like=report.loss)
+
+
+def read_now(report: StepReport) -> dict[str, float]:
+    return vars(report).get("values") or start_reading(report).values()
+
+
+def with_changes(report: StepReport, **changes: float) -> StepReport:
+    """Return a report with other values and signs. The host waits."""
+    changed = report_on_host(report.loss, read_now(report) | changes)
+    vars(changed).update(local_norms=report.local_norms, sizes=report.sizes)
+    return changed
 
 
 def cause_of(values: dict[str, Any]) -> str | None:
-    if not values.get("skipped"):
+    if not values["skipped"]:
         return None
     if not values["overflow"]:
         return "spike" if values["spike"] else "empty"
+    if values["lost_weights"]:
+        return "weights"
     if values["bad_update"]:
         return "update"
-    if not math.isfinite(values["loss"]):
+    if values["loss_is_known"] and not math.isfinite(values["loss"]):
         return "loss"
     return "buffer" if values["bad_buffers"] and math.isfinite(values["grad_norm"]) else "gradient"

@@ -6,13 +6,12 @@ from typing import Any
 from surestep.checkpoint.names import Names
 from surestep.guard.divergence import Streak
 from surestep.guard.suspects import Suspects
-from surestep.runtime.arguments import whole_number
 from surestep.runtime.records import as_stored, from_stored
 
 
 class SkipCounter:
     def __init__(self, max_skips: int | None, names: Names) -> None:
-        self.max_skips = None if max_skips is None else whole_number("max_skips", max_skips, least=0)
+        self.max_skips = max_skips
         self.steps = self.skips = 0
         self._names = names
         self._streak: Streak | None = None
@@ -22,12 +21,14 @@ class SkipCounter:
     def updates(self) -> int:
         return self.steps - self.skips
 
-    def count(self, cause: str | None, values: Mapping[str, float], suspects: Suspects) -> None:
+    def count(self, cause: str | None, values: Mapping[str, float], suspects: Suspects | None) -> None:
         self.steps += 1
         if cause is None:
             self._streak = self._suspects = None
             return
         self.skips += 1
+        if cause == "weights":
+            return self.note_lost_weights(self.steps - 1)
         if self._streak is None:
             self._streak, self._suspects = Streak(self.steps, cause, []), suspects
         self._streak.length += 1
@@ -35,8 +36,13 @@ class SkipCounter:
         # A scale above its floor is still searching for its level.
         self._streak.counted += not (values["overflow"] and values["scale_can_fall"])
 
+    def note_lost_weights(self, step: int) -> None:
+        self._streak, self._suspects = Streak(step, "weights", []), None
+
     def is_due(self) -> bool:
-        return self._streak is not None and self.max_skips is not None and self._streak.counted > self.max_skips
+        if self._streak is None:
+            return False
+        return self._streak.cause == "weights" or (self.max_skips is not None and self._streak.counted > self.max_skips)
 
     def _named_streak(self) -> Streak | None:
         """Naming the culprits makes the host wait, so it is put off until they are needed."""

@@ -38,9 +38,10 @@ class SpikeFilter:
         level, pressure, seen = self._state_like(norm)
         return (norm > _FACTOR * level) & (seen >= _WARM_UP) & (pressure < _PRESSURE_LIMIT)
 
-    def update(self, norm: Tensor, spike: Tensor, skipped: Tensor) -> None:
+    def update(self, norm: Tensor, overflow: Tensor, skipped: Tensor) -> None:
         if self._fixed is None:
             level, pressure, seen = self._state_like(norm)
+            spike = skipped & ~overflow & (norm > 0)  # The other such skip is a batch that counted nothing.
             informative = ~skipped & (norm > 0) & norm.isfinite()
             self.state = {
                 "level": torch.where(informative, torch.maximum(norm, _LEVEL_DECAY * level), level),

@@ -2,76 +2,70 @@
 
 import contextlib
 import copy
+import itertools
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
-import surestep.kernels as kernels
 from surestep._torch.modules import all_modules
 from surestep._torch.tensors import is_dtensor
 from surestep.checkpoint.matching import (
     FORMAT_VERSION,
+    OPTIMIZER_KEYS,
     State,
     check_version,
     matched_model,
     matched_optimizer,
     mismatch,
+    optimizer_parts,
     regrouped_scheduler,
+    with_optimizer_parts,
 )
 from surestep.guard.buffers import BufferSnapshot
 from surestep.guard.core import GuardCore
 from surestep.guard.divergence import DivergenceError
 from surestep.kernels import layout
+from surestep.kernels.tensor_list import non_finite
+from surestep.runtime.interrupts import uninterrupted
 from surestep.runtime.random_state import RandomState
 from surestep.runtime.text import listing
 from surestep.runtime.trees import map_tensors, tensors_in
-from surestep.runtime.wrappers import without_accelerate
+from surestep.runtime.wrappers import trained_parameters
 
-_KEYS = {
-    "model",
-    "optimizer",
-    "optimizer_type",
-    "parameter_names",
-    "scheduler",
-    "scale",
-    "spikes",
-    "counters",
-    "random",
-}
-
-
-def _type_name(value: Any, attribute: str) -> str | None:
-    return None if value is None else type(without_accelerate(value, attribute)).__name__
+_KEYS = {"model", *OPTIMIZER_KEYS, "scale", "spikes", "counters", "random"}
 
 
 def _prepare(core: GuardCore) -> None:
     core.settle()
     core.fsdp.reshard()
-    if hasattr(core.optimizer, "consolidate_state_dict"):
-        raise ValueError(
-            f"{type(core.optimizer).__name__} keeps each parameter's state on one rank, which a checkpoint of the step "
-            "cannot hold. Shard with fully_shard instead, or save the model and the optimizer yourself."
-        )
+    for optimizer in core.optimizers:
+        if hasattr(optimizer, "consolidate_state_dict"):
+            raise ValueError(
+                f"{type(optimizer).__name__} keeps each parameter's state on one rank, which a checkpoint of the step "
+                "cannot hold. Shard with fully_shard instead, or save the model and the optimizer yourself."
+            )
 
 
 def collect(core: GuardCore) -> State:
+    core.updater.refuse_torn_state()
     _prepare(core)
-    return {
-        "version": FORMAT_VERSION,
-        "model": core.names.model_state(),
-        "optimizer": core.optimizer.state_dict(),
-        "optimizer_type": _type_name(core.optimizer, "optimizer"),
-        "parameter_names": core.names.of(core.parameters()),
-        **_small_parts(core),
-    }
+    parts = [
+        {
+            "optimizer": optimizer.state_dict(),
+            "optimizer_type": type(optimizer).__name__,
+            "parameter_names": core.names.of(trained_parameters([optimizer])),
+            "scheduler": core.schedules.state_dict(optimizer),
+        }
+        for optimizer in core.optimizers
+    ]
+    version = FORMAT_VERSION if len(parts) > 1 or len(core.schedules) > 1 else 1  # The oldest that can hold it.
+    return with_optimizer_parts({"version": version, "model": core.names.model_state(), **_small_parts(core)}, parts)
 
 
 def _small_parts(core: GuardCore) -> State:
-    device, scheduler = core.device(), core.scheduler
+    device = core.device()
     return {
-        "scheduler": scheduler and {"type": _type_name(scheduler, "scheduler"), "state": scheduler.state_dict()},
         "scale": core.scale and core.scale.state_dict(),
         "spikes": {} if core.spikes is None else core.spikes.state,
         "counters": core.counter.state_dict(),
@@ -79,12 +73,19 @@ def _small_parts(core: GuardCore) -> State:
     }
 
 
+def _load_small_parts(core: GuardCore, state: State) -> None:
+    device = core.device()
+    if core.scale is not None:
+        core.scale.load_state_dict(state["scale"])
+    if core.spikes is not None:
+        core.spikes.state = dict(state["spikes"])
+    core.counter.load_state_dict(state["counters"])
+    if state["random"] is not None:  # A rank that the saved run did not have keeps its own streams.
+        RandomState.from_state_dict(state["random"], device).restore(device)
+
+
 def _non_finite(named: Sequence[tuple[str, Tensor]]) -> list[str]:
-    floats = [(name, t.detach()) for name, t in named if (t.is_floating_point() or t.is_complex()) and not t.is_meta]
-    if not floats:
-        return []
-    finite = kernels.TensorList([tensor for _, tensor in floats]).square_sums(per_tensor=True).sum(1).isfinite()
-    return [name for (name, _), is_finite in zip(floats, finite.tolist(), strict=True) if not is_finite]
+    return [name for name, _ in itertools.compress(named, non_finite([tensor for _, tensor in named]))]
 
 
 def refuse_non_finite(core: GuardCore) -> None:
@@ -98,12 +99,12 @@ def refuse_non_finite(core: GuardCore) -> None:
         return bool(layout.holds_more_than_a_mask(tensor)) and not names.began_infinite(tensor)
 
     bad = list(filter(is_fault, _non_finite(list(tensors.items()))))
-    params = [param for param in core.parameters() if param in core.optimizer.state]
     bad += _non_finite(
         [
             (f"the optimizer's {key} for {name}", tensor)
-            for name, param in zip(names.of(params), params, strict=True)
-            for key, value in core.optimizer.state[param].items()
+            for optimizer in core.optimizers
+            for name, param in names.trained(optimizer).items()
+            for key, value in optimizer.state.get(param, {}).items()
             for tensor in tensors_in(value)
         ]
     )
@@ -112,72 +113,68 @@ def refuse_non_finite(core: GuardCore) -> None:
         raise DivergenceError(message, cause="state", parameters=bad)
 
 
-def _matched(core: GuardCore, state: State, everywhere: set[str]) -> State:
+def _require_same(part: str, saved: str | None, current: str | None) -> None:
+    if saved != current:
+        raise mismatch(f"its {part} is {saved}, but the step's is {current}")
+
+
+def _load_all_but_the_model(core: GuardCore, state: State, everywhere: set[str]) -> State:
+    """Return the model's part, matched to the model."""
     check_version(state)
     if missing := _KEYS - state.keys():
         raise ValueError(f"The checkpoint is incomplete: it lacks {listing(sorted(missing))}. Use another one.")
-    kinds = {
-        "optimizer": (state["optimizer_type"], _type_name(core.optimizer, "optimizer")),
-        "scheduler": (
-            state["scheduler"] and state["scheduler"]["type"],
-            _type_name(core.scheduler, "scheduler"),
-        ),
-        "loss scale": (state["scale"] and state["scale"]["type"], _type_name(core.scale, "")),
-    }
-    for part, (saved, current) in kinds.items():
-        if saved != current:
-            raise mismatch(f"its {part} is {saved}, but the step's is {current}")
+    if state["version"] > 1 and "further_optimizers" not in state:
+        raise ValueError("The checkpoint has version 2, but is incomplete or from a newer release. Upgrade surestep.")
+    parts = optimizer_parts(state)
+    saved, current = (part["optimizer_type"] for part in parts), (type(each).__name__ for each in core.optimizers)
+    _require_same("optimizer", " and ".join(saved), " and ".join(current))
+    _require_same(
+        "loss scale",
+        state["scale"] and state["scale"]["type"],
+        None if core.scale is None else type(core.scale).__name__,
+    )
     model = matched_model(state["model"], core.names.model_state(keep_vars=True), everywhere)
     whole = core.rank_layout.stages == 1
-    optimizer, sources = matched_optimizer(
-        state["optimizer"], state["parameter_names"], core.optimizer, core.names, whole=whole, ordered=core.by_closure
-    )
-    scheduler = state["scheduler"]
-    if scheduler is not None and sources is not None:
-        scheduler = {**scheduler, "state": regrouped_scheduler([(scheduler["state"], index) for index in sources])}
-    return {**state, "model": model, "optimizer": optimizer, "scheduler": scheduler}
+    for optimizer, part in zip(core.optimizers, parts, strict=True):
+        scheduler = part["scheduler"]
+        _require_same("scheduler", scheduler and scheduler["type"], core.schedules.type_name(optimizer))
+        matched, sources = matched_optimizer(
+            part["optimizer"], part["parameter_names"], optimizer, core.names, whole=whole, ordered=core.by_closure
+        )
+        if scheduler is not None and sources is not None:
+            scheduler = {**scheduler, "state": regrouped_scheduler([(scheduler["state"], index) for index in sources])}
+        _load_optimizer(optimizer, matched)
+        core.schedules.load_state_dict(optimizer, scheduler)
+    _load_small_parts(core, state)
+    return model
 
 
-def _load_optimizer(optimizer: torch.optim.Optimizer, matched: State, params: Sequence[Tensor]) -> None:
+def _load_optimizer(optimizer: torch.optim.Optimizer, matched: State) -> None:
     optimizer.load_state_dict(matched)
     # torch casts all state to the weight's dtype, which rounds NAdam's and ASGD's float32 scalars.
     if type(optimizer).load_state_dict is torch.optim.Optimizer.load_state_dict:
-        for number, param in enumerate(params):
+        for number, param in enumerate(trained_parameters([optimizer])):
             for key, value in matched["state"].get(number, {}).items():
                 loaded = optimizer.state[param]
                 if isinstance(value, Tensor) and key != "step" and loaded[key].dtype != value.dtype:
                     loaded[key] = value.to(loaded[key].device)
 
 
-def _load_small_parts(core: GuardCore, state: State) -> None:
-    device = core.device()
-    if core.scheduler is not None:
-        core.scheduler.load_state_dict(copy.deepcopy(state["scheduler"]["state"]))
-    if core.scale is not None:
-        core.scale.load_state_dict(state["scale"])
-    if core.spikes is not None:
-        core.spikes.state = dict(state["spikes"])
-    core.counter.load_state_dict(state["counters"])
-    if state["random"] is not None:  # A rank that the saved run did not have keeps its own streams.
-        RandomState.from_state_dict(state["random"], device).restore(device)
-
-
+@uninterrupted
 def restore(core: GuardCore, state: State) -> None:
     _prepare(core)
-    ranks, optimizer = core.ranks, core.optimizer
-    everywhere = set(ranks.union(core.names.model_state()))
-    old_optimizer = {"state": optimizer.state, "param_groups": optimizer.param_groups}
+    everywhere = set(core.ranks.union(core.names.model_state()))
+    old_optimizers = [
+        {"state": optimizer.state, "param_groups": optimizer.param_groups} for optimizer in core.optimizers
+    ]
+    old_schedules = copy.deepcopy(list(map(core.schedules.state_dict, core.optimizers)))
     before = {**_small_parts(core), "model": None}
-    before["scheduler"] = copy.deepcopy(before["scheduler"])
 
-    def load_all_but_the_model() -> State:
+    def load_others() -> State:
         try:
-            matched = _matched(core, state, everywhere)
-            _load_optimizer(optimizer, matched["optimizer"], core.parameters())
-            _load_small_parts(core, matched)
+            return _load_all_but_the_model(core, state, everywhere)
         except (KeyError, IndexError, TypeError, AttributeError, RuntimeError) as error:
             raise ValueError(f"The checkpoint is malformed ({error!r}). Use another one.") from error
-        return matched["model"]
 
     def load_model() -> None:
         before["model"] = map_tensors(_host_copy, core.names.model_state())
@@ -187,19 +184,21 @@ def restore(core: GuardCore, state: State) -> None:
             raise mismatch(" ".join(str(error).split()).rstrip(".")) from error
 
     try:
-        model = ranks.together(load_all_but_the_model)
+        model = core.ranks.together(load_others)
         buffers = BufferSnapshot(all_modules(core.modules))
-        ranks.together(load_model)  # A module's own loading code can still refuse.
+        core.ranks.together(load_model)  # A module's own loading code can still refuse.
     except BaseException:
         if before["model"] is not None:
             buffers.restore()
             with contextlib.suppress(RuntimeError):  # torch loads all other tensors before it reports those it can't.
                 core.names.load_model_state(before["model"])
-        if optimizer.state is not old_optimizer["state"]:
-            optimizer.__setstate__(old_optimizer)
+        for optimizer, old, schedule in zip(core.optimizers, old_optimizers, old_schedules, strict=True):
+            if optimizer.state is not old["state"]:
+                optimizer.__setstate__(old)
+            core.schedules.load_state_dict(optimizer, schedule)
         _load_small_parts(core, before)
         raise
-    core.overflow = None
+    core.start_afresh()
 
 
 def _host_copy(tensor: Tensor) -> Tensor:

@@ -30,7 +30,7 @@ class Suspects(NamedTuple):
         return [f"{prefixes.get(key, '')}.{name}".lstrip(".") for (key, name), spoiled in flagged if spoiled]
 
     def culprits(self, cause: str, names: Names) -> list[str]:
-        if cause in ("empty", "update"):
+        if cause in ("empty", "update", "weights"):
             return []
         params = self.bad_parameters()
         # Finite gradients overflowed as they were unscaled, or another rank's did.

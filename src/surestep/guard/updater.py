@@ -1,50 +1,16 @@
-"""Hands a verdict to an optimizer, in the cheapest way that the optimizer understands."""
+"""Hands a verdict to the optimizers, each in the cheapest way that it understands."""
 
 import inspect
-import warnings
+from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from surestep._torch.optimizers import step_unless, takes_found_inf
+from surestep._torch.optimizers import failed_hook, obeys_found_inf, step_unless
 from surestep.guard.measurement import Verdict
 from surestep.optim.adan import Adan, Measured
-from surestep.optim.solvers import LBFGS, SSBroyden
-from surestep.runtime.wrappers import without_accelerate
-
-
-def checked_optimizer(optimizer: Any, scheduler: Any) -> torch.optim.Optimizer:
-    if not isinstance(optimizer, torch.optim.Optimizer):
-        raise TypeError(f"optimizer must be a torch.optim.Optimizer, not {optimizer!r}.")
-    optimizer = without_accelerate(optimizer, "optimizer")
-    if scheduler is not None:
-        if not all(hasattr(scheduler, method) for method in ("step", "state_dict", "load_state_dict")):
-            raise TypeError(f"scheduler must be a learning-rate scheduler, not {scheduler!r}.")
-        scheduled = getattr(without_accelerate(scheduler, "scheduler"), "optimizer", optimizer)
-        if without_accelerate(scheduled, "optimizer") is not optimizer:
-            raise ValueError("The scheduler belongs to another optimizer. Build it on the one that this step uses.")
-    for group in optimizer.param_groups:
-        eps, unfused = group.get("eps"), not (group.get("fused") or isinstance(optimizer, Adan))
-        if (
-            unfused
-            and isinstance(eps, float)
-            and eps < 2**-25
-            and any(p.dtype == torch.float16 for p in group["params"])
-        ):
-            warnings.warn(
-                f"eps={eps} is zero in float16, so {type(optimizer).__name__} will turn weights with small gradients "
-                'into NaN. Use surestep.Adan, or float32 weights with precision="fp16".',
-                stacklevel=4,
-            )
-    return optimizer
-
-
-def needs_closure(optimizer: torch.optim.Optimizer) -> bool:
-    closure = inspect.signature(type(optimizer).step).parameters.get("closure")
-    required = closure is not None and closure.default is inspect.Parameter.empty
-    return required or isinstance(optimizer, LBFGS | SSBroyden | torch.optim.LBFGS)
+from surestep.runtime.text import warn
 
 
 def _takes_measured(optimizer: Optimizer) -> bool:
@@ -53,29 +19,65 @@ def _takes_measured(optimizer: Optimizer) -> bool:
 
 
 class Updater:
-    def __init__(self, optimizer: Optimizer, max_norm: float) -> None:
-        self._optimizer, self._max_norm, self._is_ours = optimizer, max_norm, _takes_measured(optimizer)
+    def __init__(self, optimizers: Sequence[Optimizer], max_norm: float) -> None:
+        self._max_norm = max_norm
+        self._ours: list[Any] = [optimizer for optimizer in optimizers if _takes_measured(optimizer)]
+        self._others: list[Any] = [optimizer for optimizer in optimizers if optimizer not in self._ours]
+        self.torn_by: str | None = None
 
     def skips_on_device(self) -> bool:
-        optimizer = self._optimizer
-        return isinstance(optimizer, Adan) or (
-            takes_found_inf(optimizer) and all(group.get("fused") for group in optimizer.param_groups)
+        return all(isinstance(optimizer, Adan) or obeys_found_inf(optimizer) for optimizer in self._others)
+
+    def may_lose_weights(self) -> bool:
+        """Ours turn finite gradients into finite moves of about `lr`, so their weights need no further read."""
+        rates = (group["lr"] for optimizer in self._ours for group in optimizer.param_groups)
+        return bool(self._others) or any(isinstance(rate, Tensor) or rate > 1 for rate in rates)
+
+    def apply(self, verdict: Verdict, skipped: Tensor | None) -> BaseException | None:
+        """Unscale, clip and step. `skipped` is for optimizers that skip on the device.
+
+        An error from a hook after an optimizer's update is returned, to be raised once the step is complete.
+        """
+        measured, late_error = verdict.measured, None
+        known = Measured(
+            measured.sums, self._max_norm, measured.divisor, verdict.factors if skipped is None else None, skipped
+        )
+        for optimizer in self._ours[1:]:
+            optimizer.validate()
+        for position, optimizer in enumerate(self._ours + self._others):
+            is_ours = position < len(self._ours)
+            try:
+                if position == len(self._ours):
+                    # torch's fused optimizers could take a divisor, but only one that float32 can hold.
+                    measured.grads.scale_(verdict.factors)
+                if is_ours:
+                    optimizer.step(measured=known)
+                else:
+                    optimizer.step() if skipped is None else step_unless(optimizer, skipped)
+            except BaseException as error:
+                if (hook := failed_hook(error, optimizer)) == "post":
+                    late_error = late_error or error
+                    continue
+                if position or known.written or not (is_ours or hook == "pre"):
+                    self.torn_by = f"{type(optimizer).__name__} raised {type(error).__name__}"
+                    warn(self._torn_message())
+                raise
+        return late_error
+
+    def _torn_message(self) -> str:
+        return (
+            f"The state is torn: {self.torn_by} half-way through an update, so some weights and optimizer state may "
+            "have moved and others not. It can be neither trained nor saved. Call load() with a checkpoint to go on."
         )
 
-    def apply(self, verdict: Verdict, skipped: Tensor | None) -> None:
-        """Unscale, clip and step. `skipped` is for optimizers that skip on the device."""
-        measured, optimizer = verdict.measured, self._optimizer
-        if self._is_ours:
-            factors = verdict.factors if skipped is None else None
-            optimizer.step(measured=Measured(measured.sums, self._max_norm, measured.divisor, factors, skipped))  # type: ignore[call-overload]
-            return
-        # torch's fused optimizers could take a divisor, but only one that float32 can hold.
-        measured.grads.scale_(verdict.factors)
-        optimizer.step() if skipped is None else step_unless(optimizer, skipped)
+    def refuse_torn_state(self) -> None:
+        if self.torn_by is not None:
+            raise RuntimeError(self._torn_message())
 
     def ids_with_state(self) -> set[int]:
-        return {id(param) for param, state in self._optimizer.state.items() if state}
+        return {id(param) for each in self._ours + self._others for param, state in each.state.items() if state}
 
     def drop_state(self, keep: set[int]) -> None:
-        for param in [param for param in self._optimizer.state if id(param) not in keep]:
-            del self._optimizer.state[param]
+        for optimizer in self._ours + self._others:
+            for param in [param for param in optimizer.state if id(param) not in keep]:
+                del optimizer.state[param]

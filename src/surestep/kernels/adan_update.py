@@ -11,7 +11,7 @@ from torch.autograd.graph import increment_version
 
 from surestep._torch.tensors import layout_check, local_shard, versions
 from surestep.kernels import backends, layout, reference
-from surestep.kernels.interface import ADAN_MASTER, ADAN_MOMENTS, AdanOptions, Operands, compute_dtype
+from surestep.kernels.interface import ADAN_MASTER, ADAN_MOMENTS, FREED, AdanOptions, Operands, compute_dtype
 from surestep.kernels.planner import Part, plan_parts
 from surestep.kernels.tensor_list import TensorList
 
@@ -59,6 +59,13 @@ def _with_own_counters(tensors: list[Tensor]) -> list[int]:
     return indices
 
 
+def _require_memory(*operands: Operands) -> None:
+    """The kernels check this too, but only after earlier parts have been updated."""
+    for each in operands:
+        if 0 in each.addresses and any(t.numel() and not (t.data_ptr() or t.is_meta) for t in each.tensors):
+            raise RuntimeError(FREED)
+
+
 class AdanUpdate:
     """Splits a group among backends once, and reuses that plan for as long as `rebind` succeeds.
 
@@ -83,6 +90,7 @@ class AdanUpdate:
         for part in plan_parts(params, traits, None, foreach):
             state = _state_of(part.dtype, layout.pick(states, part.indices))
             if all(type(tensor) is Tensor for tensor in state):
+                _require_memory(Operands(state))
                 self._watchers += (weakref.ref(tensor.untyped_storage(), self._freed.append) for tensor in state)
                 self._parts.append((part, Operands(state).addresses, _with_own_counters(state)))
             else:  # Subclasses may have no address, and torch operations count their own writes.
@@ -114,8 +122,14 @@ class AdanUpdate:
             if addresses is not None and list(map(Tensor.data_ptr, state)) != addresses:
                 return False
             weights = Operands(layout.pick(params, part.indices))
-            self._calls.append((part, weights, grads.operands(part.indices), Operands(state, addresses), counted))
+            gradients = grads.operands(part.indices)
+            if part.fused or self._plain:
+                _require_memory(weights, gradients)
+            self._calls.append((part, weights, gradients, Operands(state, addresses), counted))
         return True
+
+    def unbind(self) -> None:
+        self._calls = []
 
     def apply(self, options: AdanOptions, verdict: Tensor | None) -> None:
         calls, self._calls = self._calls, []  # Keep no gradient alive.

@@ -17,13 +17,8 @@ _DEFAULTS = {"cpu": "numba", "cuda": "triton"}
 _DEVICE_TYPES = {"numba": ("cpu",), "triton": ("cuda", "cpu")}
 _WITHOUT_FLOAT64 = frozenset({"mps"})
 
-_IMPORTED_BY = os.getpid()
 
 Settings = tuple[str, frozenset[str]]
-
-
-def in_forked_child() -> bool:
-    return os.getpid() != _IMPORTED_BY
 
 
 def capturing(device: torch.device) -> bool:

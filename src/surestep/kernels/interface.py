@@ -30,6 +30,8 @@ EPS_FLOOR = {torch.float64: 2.0**-511, torch.float32: 2.0**-63}
 ADAN_MOMENTS = ("exp_avg", "exp_avg_diff", "exp_avg_sq", "neg_pre_grad")
 ADAN_MASTER = "master_weight"
 
+FREED = "A tensor has no memory: its storage was freed. Restore it before the step."
+
 
 def compute_dtype(dtype: torch.dtype) -> torch.dtype:
     """Return the dtype in which weights of this dtype are updated and their state is kept."""
@@ -68,7 +70,7 @@ def address_array(addresses: list[int], filled: np.ndarray) -> np.ndarray:
     """Return the addresses of some tensors per parameter. `filled` tells which parameters have elements."""
     array = np.array(addresses, np.int64)
     if 0 in addresses and not array.reshape(len(filled), -1)[filled].all():
-        raise RuntimeError("A tensor has no memory: its storage was freed. Restore it before the step.")
+        raise RuntimeError(FREED)
     return array
 
 

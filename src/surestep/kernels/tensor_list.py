@@ -151,3 +151,13 @@ class TensorList:
             view.detach().copy_(scaled)
         if self._plain is None:  # A DTensor counts apart from its shard.
             increment_version(self.tensors)
+
+
+def non_finite(tensors: Sequence[Tensor]) -> list[bool]:
+    """Return for each tensor whether this rank's part of it holds a NaN or an infinity. The host waits."""
+    floats = {
+        i: t.detach() for i, t in enumerate(tensors) if (t.is_floating_point() or t.is_complex()) and not t.is_meta
+    }
+    finite = TensorList([*floats.values()]).square_sums(per_tensor=True).sum(1).isfinite().tolist() if floats else []
+    bad = {index for index, is_finite in zip(floats, finite, strict=True) if not is_finite}
+    return [index in bad for index in range(len(tensors))]

@@ -24,6 +24,7 @@ class BatchLoss(NamedTuple):
     loss: Tensor
     count: Weight  # type: ignore[assignment]
     relative: bool = False
+    is_known: bool = True  # A caller that never sees the loss gives NaN.
 
 
 def as_tensor(weight: Weight, device: torch.device) -> Tensor:
@@ -73,3 +74,16 @@ def seed_for(loss: PartLoss, count: Weight, weight: Weight, scale: Tensor | None
     if scale is not None:
         seed = scale if is_one(seed) else scale * seed
     return reference.moved(seed, loss.value.device, loss.value.dtype) if isinstance(seed, Tensor) else seed
+
+
+def backward_part(loss: PartLoss, count: Weight, weight: Weight, scale: Tensor | None, keep_graph: bool) -> None:
+    if not loss.value.requires_grad:
+        raise RuntimeError(
+            "The loss does not depend on any trainable parameter. Check that the model is not frozen, and that "
+            "the loss is neither detached nor computed under no_grad."
+        )
+    seed = seed_for(loss, count, weight, scale)
+    if isinstance(seed, Tensor):
+        loss.value.backward(seed, keep_graph)
+    else:
+        loss.value.backward(None if seed == 1 else torch.full_like(loss.value, seed), keep_graph)

@@ -1,5 +1,6 @@
 """Adan, with unscaling, clipping and skipping inside the update."""
 
+import dataclasses
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -15,17 +16,28 @@ from surestep.gradients.norm import global_square_sums
 from surestep.optim import adan_state
 from surestep.optim.loading import load_uncast
 from surestep.runtime.eager import eager
+from surestep.runtime.interrupts import Turns, uninterrupted
 
 
-class Measured(NamedTuple):
+@dataclasses.dataclass
+class Measured:
     """What a guard knows of the gradients already, which spares a second read of them."""
 
-    sums: Tensor
+    sums: Tensor | None
     max_norm: float
     divisor: Tensor | None
     # Either the factors for `max_norm`, once the host knows that the step is applied, or the device's flag.
     factors: Tensor | None
     skipped: Tensor | None
+    # The optimizer sets this before its first write. An exception up to there has changed nothing.
+    written: bool = False
+
+
+class _GroupUpdate(NamedTuple):
+    update: kernels.AdanUpdate
+    options: kernels.AdanOptions
+    gradients: kernels.TensorList
+    max_norm: float  # 0 for none
 
 
 class Adan(SkippingOptimizer):
@@ -82,6 +94,7 @@ class Adan(SkippingOptimizer):
 
     def _forget(self) -> None:
         self._updates: dict[int, kernels.AdanUpdate] = {}
+        self._turns = Turns()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -116,42 +129,55 @@ class Adan(SkippingOptimizer):
             with torch.enable_grad():
                 loss = closure()
 
-        # Everything that can fail comes before the first write.
-        work: list[tuple[kernels.AdanUpdate, kernels.AdanOptions, float]] = []
-        gradients: list[kernels.TensorList] = []
-        guarded = False
-        for index, group in enumerate(self.param_groups):
-            params = group["params"]
-            grads = [grad for param in params if (grad := param.grad) is not None]
-            if len(grads) < len(params):
-                params = [param for param in params if param.grad is not None]
-            if grads:
-                gradients.append(_listed(params, grads, group["fused"] is not False))
-                limit = group["max_grad_norm"]
-                guarded = guarded or bool(limit)
-                work.append(
-                    (self._bound_update(index, params, gradients[-1]), _options(group), float(limit or math.inf))
-                )
-        if not work:
-            return loss
-
-        sums, outer_limit, grad_scale, verdict, found_inf = measured or (
-            global_square_sums(_joined(gradients)) if guarded else None,
-            math.inf,
-            getattr(self, "grad_scale", None),
-            None,
-            getattr(self, "found_inf", None),
-        )
-        if not isinstance(found_inf, Tensor):  # GradScaler passes a plain 0 when it saw no gradient.
-            found_inf = None
-        needed = sums is not None or grad_scale is not None or found_inf is not None
-        assessed_limit = None if verdict is None else outer_limit
-        for update, options, own_limit in work:  # Each group has its own limit on the one global norm.
-            limit = min(own_limit, outer_limit)
-            if needed and limit != assessed_limit:
-                verdict, assessed_limit = gradients[0].assess(sums, limit, grad_scale, found_inf), limit
-            update.apply(options, verdict)
+        self._turns.take(True, self._step, measured)
         return loss
+
+    def validate(self) -> None:
+        """Raise now what `step` would raise for the present options, weights and gradients."""
+        for group in self._planned():
+            group.update.unbind()
+
+    @uninterrupted
+    def _step(self, measured: Measured | None) -> None:
+        groups = self._planned()  # Everything that can fail comes before the first write.
+        if not groups:
+            return
+        known = measured or self._measure(groups)
+        verdicts = {} if known.factors is None else {known.max_norm: known.factors}
+        limits = [min(group.max_norm or math.inf, known.max_norm) for group in groups]  # Each on the one global norm.
+        if known.sums is not None or known.divisor is not None or known.skipped is not None:
+            for limit in limits:
+                if limit not in verdicts:
+                    verdicts[limit] = groups[0].gradients.assess(known.sums, limit, known.divisor, known.skipped)
+        known.written = True
+        for group, limit in zip(groups, limits, strict=True):
+            group.update.apply(group.options, verdicts.get(limit))
+
+    def _measure(self, groups: list[_GroupUpdate]) -> Measured:
+        sums = None
+        if any(group.max_norm for group in groups):
+            sums = global_square_sums(_joined([group.gradients for group in groups]))
+        found_inf = getattr(self, "found_inf", None)  # GradScaler passes a plain 0 when it saw no gradient.
+        skipped = found_inf if isinstance(found_inf, Tensor) else None
+        return Measured(sums, math.inf, getattr(self, "grad_scale", None), None, skipped)
+
+    def _planned(self) -> list[_GroupUpdate]:
+        planned, with_state = [], len(self.state)
+        try:
+            for index, group in enumerate(self.param_groups):
+                params = group["params"]
+                grads = [grad for param in params if (grad := param.grad) is not None]
+                if len(grads) < len(params):
+                    params = [param for param in params if param.grad is not None]
+                if grads:
+                    options, listed = _options(group), _listed(params, grads, group["fused"] is not False)
+                    update = self._bound_update(index, params, listed)
+                    planned.append(_GroupUpdate(update, options, listed, float(group["max_grad_norm"] or 0)))
+        except BaseException:
+            while len(self.state) > with_state:
+                self.state.popitem()
+            raise
+        return planned
 
     def _bound_update(self, index: int, params: list[Tensor], grads: kernels.TensorList) -> kernels.AdanUpdate:
         group = self.param_groups[index]
@@ -182,7 +208,7 @@ def _joined(lists: list[kernels.TensorList]) -> kernels.TensorList:
 def _options(group: dict[str, Any]) -> kernels.AdanOptions:
     lr, (beta1, beta2, beta3) = group["lr"], map(float, group["betas"])
     eps, decay, limit = float(group["eps"]), float(group["weight_decay"]), float(group["max_grad_norm"] or 0)
-    rate = 0.0 if isinstance(lr, Tensor) else (lr := float(lr))
+    rate = (0.0 if lr.numel() == 1 else math.nan) if isinstance(lr, Tensor) else (lr := float(lr))
     # A scheduler may have changed them. The full check, which words the error, is too slow for every step.
     sizes_fit = 0 <= rate < math.inf and 0 <= eps < math.inf and 0 <= decay < math.inf and limit >= 0
     if not (sizes_fit and 0 <= beta1 < 1 and 0 <= beta2 < 1 and 0 <= beta3 < 1):

@@ -36,3 +36,7 @@ def whole_number(name: str, value: Any, *, least: int = 1) -> int:
         raise TypeError(f"{name} must be a whole number, not {value!r}.")
     check_range(name, value, least)
     return int(value)
+
+
+def one_or_many(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple) else [] if value is None else [value]

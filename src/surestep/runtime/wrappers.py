@@ -1,5 +1,6 @@
 """Sees through DDP, `torch.compile` and Accelerate, so that names and checkpoints don't depend on them."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor, nn
@@ -38,5 +39,5 @@ def without_accelerate(wrapper: Any, attribute: str) -> Any:
     return wrapper
 
 
-def trained_parameters(optimizer: Optimizer) -> list[Tensor]:
-    return [param for group in optimizer.param_groups for param in group["params"]]
+def trained_parameters(optimizers: Sequence[Optimizer]) -> list[Tensor]:
+    return [param for optimizer in optimizers for group in optimizer.param_groups for param in group["params"]]

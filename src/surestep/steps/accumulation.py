@@ -10,7 +10,7 @@ from surestep.distributed.replicas import Replicas
 from surestep.kernels import reference
 from surestep.loss.batches import Parts
 from surestep.loss.reading import PartLoss, Weight, is_one, ratio
-from surestep.loss.weighting import BatchLoss, Weighting, as_tensor, seed_for
+from surestep.loss.weighting import BatchLoss, Weighting, as_tensor, backward_part
 
 
 class WideGradients:
@@ -41,19 +41,6 @@ class WideGradients:
 
 def needs_wide_sums(params: Sequence[Tensor]) -> bool:
     return any(param.dtype.itemsize == 2 and param.requires_grad for param in params)
-
-
-def backward_part(loss: PartLoss, count: Weight, weight: Weight, scale: Tensor | None, keep_graph: bool) -> None:
-    if not loss.value.requires_grad:
-        raise RuntimeError(
-            "The loss does not depend on any trainable parameter. Check that the model is not frozen, and that "
-            "the loss is neither detached nor computed under no_grad."
-        )
-    seed = seed_for(loss, count, weight, scale)
-    if isinstance(seed, Tensor):
-        loss.value.backward(seed, keep_graph)
-    else:
-        loss.value.backward(None if seed == 1 else torch.full_like(loss.value, seed), keep_graph)
 
 
 class Accumulation:

@@ -1,14 +1,15 @@
 """A step that owns forward and backward: what `TrainStep` and `PipelineStep` share."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from surestep._torch.modules import all_modules, own_parameters
+from surestep._torch.flags import compiling_backward_without_autocast
+from surestep._torch.modules import all_modules
 from surestep.diagnose.explain import explain
 from surestep.diagnose.replay import Pass, Replay
 from surestep.distributed.fsdp import FsdpModules
@@ -31,7 +32,13 @@ _PRECISIONS = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
 def autocast(device: torch.device, dtype: torch.dtype | None) -> contextlib.AbstractContextManager[Any]:
     if dtype is None or not torch.amp.is_autocast_available(device.type):
         return contextlib.nullcontext()
-    return torch.autocast(device.type, dtype)
+    return _autocast_of_forward(device, dtype)
+
+
+@contextlib.contextmanager
+def _autocast_of_forward(device: torch.device, dtype: torch.dtype) -> Iterator[None]:
+    with torch.autocast(device.type, dtype), compiling_backward_without_autocast():
+        yield
 
 
 class Step(Guarded):
@@ -40,7 +47,7 @@ class Step(Guarded):
     def _set_up(
         self,
         modules: Sequence[nn.Module],
-        optimizer: Optimizer,
+        optimizer: Optimizer | Sequence[Optimizer],
         rank_layout: RankLayout,
         fsdp: FsdpModules,
         precision: str,
@@ -64,15 +71,22 @@ class Step(Guarded):
 
     @eager
     def _run(self, parts: Parts) -> StepReport:
+        return self._core.turns.take(True, self._step, parts)
+
+    def _step(self, parts: Parts) -> StepReport:
         core = self._core
+        core.updater.refuse_torn_state()
         core.stop_if_due(self._explain)
-        modules, params, device = all_modules(core.modules), core.parameters(), core.device()
-        leaves, scale = own_parameters(modules) + params, core.loss_scale(device)
-        replay = Replay.of(parts, modules, scale, device)
-        buffers = core.begin(modules)
+        core.fsdp.reshard()
+        for optimizer in core.optimizers:
+            if hasattr(optimizer, "train"):  # A schedule-free optimizer keeps other weights in place for evaluation.
+                optimizer.train()
+        modules, device = all_modules(core.modules), core.device()
+        (trained, others), scale = core.all_parameters(modules), core.loss_scale(device)
+        params, replay = trained + others, Replay.of(parts, scale, device)
 
         def evaluate(batch: Parts) -> Measurement:
-            clear_gradients(leaves)
+            clear_gradients(params)
             try:
                 with torch.enable_grad():
                     loss = self._produce(Pass(batch, params, scale, self._precision))
@@ -81,15 +95,14 @@ class Step(Guarded):
                 raise
             core.settle()  # The device has this step's work queued, so the host may wait for the one before.
             core.stop_if_due(self._explain)
-            return core.measure(loss, params, scale, buffers)
+            return core.measure(loss, trained, scale, buffers)
 
         try:
-            verdict = (
-                step_by_closure(core, evaluate, parts, replay, buffers)
-                if core.by_closure
-                else core.judge(evaluate(parts))
-            )
-            core.conclude(verdict, replay)
+            buffers = core.begin(modules)
+            if core.by_closure:
+                verdict = step_by_closure(core, evaluate, parts, others, replay, buffers)
+            else:
+                core.conclude(verdict := core.judge(evaluate(parts)), others, replay)
         except BaseException:
             core.discard()
             raise

@@ -1,8 +1,8 @@
 """A guarded step for optimizers that evaluate the loss themselves, such as L-BFGS."""
 
-import dataclasses
+import contextlib
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -16,8 +16,10 @@ from surestep.diagnose.replay import Replay
 from surestep.guard.buffers import BufferSnapshot
 from surestep.guard.core import GuardCore
 from surestep.guard.measurement import Measurement, Verdict
+from surestep.guard.report import with_changes
 from surestep.loss.batches import Parts, repacked
 from surestep.optim.solvers import LBFGS, SSBroyden
+from surestep.runtime.interrupts import uninterrupted
 from surestep.runtime.random_state import RandomState
 from surestep.runtime.trees import tensors_in
 from surestep.runtime.wrappers import trained_parameters
@@ -32,7 +34,7 @@ class _Backup:
 
     def __init__(self, optimizer: torch.optim.Optimizer) -> None:
         self._optimizer = optimizer
-        self._params = params = trained_parameters(optimizer)
+        self._params = params = trained_parameters([optimizer])
         self._weights = [param.detach().clone() for param in params]
         # Ours keep their large matrices valid whatever happens, so those need no copy.
         self._state = None
@@ -45,6 +47,7 @@ class _Backup:
         before, now = (kernels.TensorList(weights).square_sums().sum() for weights in (self._weights, self._params))
         return bool(now.isfinite() | ~before.isfinite())
 
+    @uninterrupted
     @torch.no_grad()
     def undo(self) -> None:
         for param, weight in zip(self._params, self._weights, strict=True):
@@ -60,7 +63,12 @@ def _copied(value: Any) -> Any:
 
 
 def step_by_closure(
-    core: GuardCore, evaluate: Callable[[Parts], Measurement], parts: Parts, start: Replay, buffers: BufferSnapshot
+    core: GuardCore,
+    evaluate: Callable[[Parts], Measurement],
+    parts: Parts,
+    others: Sequence[Tensor],
+    start: Replay,
+    buffers: BufferSnapshot,
 ) -> Verdict:
     """Begin every evaluation from `start` and `buffers`. The first one is judged, and its side effects last."""
     device, inputs = core.device(), list(tensors_in(parts))
@@ -69,7 +77,7 @@ def step_by_closure(
             "An input was computed from weights that this optimizer moves between its evaluations. Compute it "
             "inside loss_fn."
         )
-    backup = _Backup(core.optimizer)
+    backup = _Backup(core.optimizers[0])
     first: list[tuple[Verdict, BufferSnapshot, RandomState]] = []
 
     def closure() -> Tensor:
@@ -93,21 +101,20 @@ def step_by_closure(
         return measured.loss.clone()
 
     try:
-        core.optimizer.step(closure)  # type: ignore[arg-type]
-        if not first:
-            closure()
-    except _Skip:
-        backup.undo()
-        return first[0][0]
+        with contextlib.suppress(_Skip):
+            core.optimizers[0].step(closure)  # type: ignore[arg-type]
+            if not first:
+                closure()
+        verdict, advanced_buffers, advanced_random = first[0]
+        advanced_buffers.restore()
+        advanced_random.restore(device)
+        if not verdict.report.skipped and not backup.weights_are_finite():
+            verdict = verdict._replace(report=with_changes(verdict.report, overflow=1, skipped=1, bad_update=1))
+        if verdict.report.skipped:
+            backup.undo()
+        core.conclude(verdict, others, start, wait=True)
     except BaseException:
-        backup.undo()
+        if core.is_open:
+            backup.undo()
         raise
-    verdict, advanced_buffers, advanced_random = first[0]
-    advanced_buffers.restore()
-    advanced_random.restore(device)
-    if backup.weights_are_finite():
-        return verdict
-    backup.undo()
-    true = torch.ones_like(verdict.report.skipped)
-    report = dataclasses.replace(verdict.report, overflow=true, skipped=true)
-    return verdict._replace(report=report, signs=verdict.signs._replace(bad_update=True))
+    return verdict

@@ -2,11 +2,12 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from surestep._torch.autograd import has_history, next_node_number
 from surestep.diagnose.replay import Pass
@@ -16,13 +17,12 @@ from surestep.guard.log import LogTarget
 from surestep.guard.options import GuardOptions
 from surestep.guard.report import StepReport
 from surestep.guard.scales import LossScale
-from surestep.guard.updater import needs_closure
 from surestep.loss.batches import Batch, Parts, as_batch, split, with_rows
 from surestep.loss.reading import PartLoss, RowCounter, mute_if_empty, read_loss
 from surestep.loss.weighting import BatchLoss
 from surestep.runtime.arguments import whole_number
 from surestep.runtime.trees import tensors_in
-from surestep.runtime.wrappers import unwrapped, without_accelerate
+from surestep.runtime.wrappers import unwrapped
 from surestep.steps.accumulation import Accumulation
 from surestep.steps.base import Step, autocast
 
@@ -32,14 +32,14 @@ class TrainStep(Step):
 
     Args:
         model: A module, plain, compiled, or wrapped by DDP, FSDP2 or Accelerate.
-        optimizer: Any torch optimizer. With Adan or a fused one, the host never waits for the current step.
+        optimizer: Any torch optimizer, or a list of them. With Adan and fused ones, the host never waits.
         loss_fn: `loss_fn(model, *args, **kwargs)` returns the mean over the rows, or `(sum, count)`. Without it, the
             model's output is the loss, or has a `.loss`.
         precision: "fp32", or "bf16" or "fp16" for autocast.
         max_grad_norm: The global norm to clip to; None turns clipping off. Closure optimizers are never clipped.
         loss_scale: A scale object, a number or a tensor. "fp16" defaults to `DynamicScale()`.
         micro_batches: How many parts each batch is split into, by rows.
-        scheduler: Stepped after every applied update.
+        scheduler: A scheduler or a list of them, stepped after every applied update.
         spike_threshold: Also skip a step whose norm reaches this number or, with "auto", five times the recent level.
         max_skips: More skips in a row raise a `DivergenceError`; None never does.
         local_norm: Report the norm of each trainable tensor, or with "group" of each parameter group.
@@ -56,7 +56,7 @@ class TrainStep(Step):
     def __init__(
         self,
         model: nn.Module,
-        optimizer: torch.optim.Optimizer,
+        optimizer: Optimizer | Sequence[Optimizer],
         loss_fn: Callable[..., Any] | None = None,
         *,
         precision: str = "fp32",
@@ -70,7 +70,7 @@ class TrainStep(Step):
         log: LogTarget | None = None,
     ) -> None:
         if not isinstance(model, nn.Module):
-            raise TypeError(f"model must be a torch.nn.Module, not {model!r}.")
+            raise TypeError(f"model must be a torch.nn.Module, not {model!r}. Put several in an nn.ModuleList.")
         if loss_fn is not None and not callable(loss_fn):
             raise TypeError(f"loss_fn must be a function of the model and the batch, not {loss_fn!r}.")
         if type(loss_fn).__module__ == nn.MSELoss.__module__:
@@ -79,12 +79,12 @@ class TrainStep(Step):
             )
         self._model, self._inner, self._loss_fn = model, unwrapped(model), loss_fn
         self._micro_batches = whole_number("micro_batches", micro_batches)
-        self._replicas = Replicas(model)
+        self._replicas = Replicas([model])
         self._rows = RowCounter(on_ranks=self._replicas.ranks.group is not None)
-        if self._replicas.sharded and needs_closure(without_accelerate(optimizer, "optimizer")):
-            raise ValueError(f"{type(optimizer).__name__} needs whole parameters, but these are sharded. Use DDP.")
         options = GuardOptions(max_grad_norm, loss_scale, scheduler, spike_threshold, max_skips, local_norm, log)
         self._set_up([model], optimizer, RankLayout(self._replicas.ranks), self._replicas.shards, precision, options)
+        if self._replicas.sharded and self._core.by_closure:
+            raise ValueError(f"{type(optimizer).__name__} needs whole parameters, but these are sharded. Use DDP.")
         self._replicas.equalise_(self._core.parameters())
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> StepReport:

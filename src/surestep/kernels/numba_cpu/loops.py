@@ -4,14 +4,13 @@
 """
 
 import math
-from collections.abc import Callable
-from typing import Any
 
 import numba
 import numpy as np
 import torch
 
 from surestep.kernels.interface import BIN_UNIT, FIRST_FACTOR, NORM, SECOND_FACTOR, SINGLE_FACTOR_LIMIT, SKIP
+from surestep.kernels.numba_cpu.compiling import compiled
 from surestep.kernels.numba_cpu.memory import (
     computed,
     computed_at,
@@ -29,19 +28,7 @@ _UNIT = BIN_UNIT[torch.float64]
 ADAN_NUMBERS = 12
 
 
-def _compiled(**options: Any) -> Callable[[Callable[..., Any]], Any]:
-    def decorate(function: Callable[..., Any]) -> Any:
-        # NumPy's error model lets division vectorise. Full fastmath is out: it assumes that there is no NaN.
-        settings = {"nogil": True, "error_model": "numpy", "fastmath": False, "no_cfunc_wrapper": True, **options}
-        try:
-            return numba.njit(cache=True, **settings)(function)
-        except RuntimeError:  # No cache folder is writable.
-            return numba.njit(**settings)(function)
-
-    return decorate
-
-
-@_compiled()
+@compiled()
 def _share(chunks: Array, worker: int, workers: int) -> tuple[int, int]:
     """Return a run of chunks with about 1/workers of the elements."""
     total = 0
@@ -56,12 +43,12 @@ def _share(chunks: Array, worker: int, workers: int) -> tuple[int, int]:
     return start, stop
 
 
-@_compiled(fastmath={"reassoc", "contract"})
+@compiled(fastmath={"reassoc", "contract"})
 def _add_square(total: float, value: float) -> float:
     return total + value * value
 
 
-@_compiled()
+@compiled()
 def _square_sums(tag: Array, chunks: Array, addresses: Array, partial: Array, worker: int, workers: int) -> None:
     start, stop = _share(chunks, worker, workers)
     for chunk in range(start, stop):
@@ -85,7 +72,7 @@ def _square_sums(tag: Array, chunks: Array, addresses: Array, partial: Array, wo
         partial[chunk, 0], partial[chunk, 1], partial[chunk, 2] = low, mid, high
 
 
-@_compiled()
+@compiled()
 def add_chunks(chunks: Array, partial: Array, sums_address: int, tensors: int) -> None:
     sums = float64_at(sums_address, 0)
     for i in range(3 * tensors):
@@ -95,7 +82,7 @@ def add_chunks(chunks: Array, partial: Array, sums_address: int, tensors: int) -
             sums[3 * chunks[chunk, 0] + column] += partial[chunk, column]
 
 
-@_compiled()
+@compiled()
 def assess(sums_address: int, rows: int, max_norm: float, scale_address: int, flag_address: int, out: int) -> None:
     sums, verdict = float64_at(sums_address, 0), float64_at(out, 0)
     low = mid = high = 0.0
@@ -121,7 +108,7 @@ def assess(sums_address: int, rows: int, max_norm: float, scale_address: int, fl
     verdict[SKIP] = 1.0 if flagged or not finite else 0.0
 
 
-@_compiled()
+@compiled()
 def _scale(tag: Array, chunks: Array, addresses: Array, verdict_address: int, worker: int, workers: int) -> None:
     verdict = float64_at(verdict_address, 0)
     first, second = computed(tag, verdict[FIRST_FACTOR]), computed(tag, verdict[SECOND_FACTOR])
@@ -134,7 +121,7 @@ def _scale(tag: Array, chunks: Array, addresses: Array, verdict_address: int, wo
             values[i] = narrow(tag, widen(tag, values[i]) * first * second)
 
 
-@_compiled()
+@compiled()
 def start_adan(
     state: Array, settings: tuple[float, ...], no_prox: bool, lr_address: int, verdict_address: int, numbers: Array
 ) -> bool:
@@ -167,7 +154,7 @@ def start_adan(
     return True
 
 
-@_compiled()
+@compiled()
 def _adan(
     tag: Array, chunks: Array, params: Array, grads: Array, state: Array, numbers: Array, worker: int, workers: int
 ) -> None:
@@ -207,19 +194,19 @@ def _adan(
                 masters[i] = weight
 
 
-@_compiled(parallel=True)
+@compiled(parallel=True)
 def _square_sums_threaded(tag: Array, chunks: Array, addresses: Array, partial: Array, workers: int) -> None:
     for worker in numba.prange(workers):
         _square_sums(tag, chunks, addresses, partial, np.int64(worker), workers)
 
 
-@_compiled(parallel=True)
+@compiled(parallel=True)
 def _scale_threaded(tag: Array, chunks: Array, addresses: Array, verdict_address: int, workers: int) -> None:
     for worker in numba.prange(workers):
         _scale(tag, chunks, addresses, verdict_address, np.int64(worker), workers)
 
 
-@_compiled(parallel=True)
+@compiled(parallel=True)
 def _adan_threaded(
     tag: Array, chunks: Array, params: Array, grads: Array, state: Array, numbers: Array, workers: int
 ) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numba
 import torch
 
-from surestep.kernels.backends import in_forked_child
+from surestep.runtime.process import in_forked_child
 
 # Below this much work, waking threads costs more than it saves.
 _THREADED_FROM = 2**17

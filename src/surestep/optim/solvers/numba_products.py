@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from surestep.kernels.numba_cpu import threads
-from surestep.kernels.numba_cpu.loops import _compiled
+from surestep.kernels.numba_cpu.compiling import compiled
 from surestep.kernels.numba_cpu.memory import computed_at
 
 Array = np.ndarray
@@ -25,7 +25,7 @@ def sweep(matrix: Tensor, vector: Tensor, coefficients: Tensor | None, dot: bool
     return torch.from_numpy(sums.sum(0)) if dot else vector
 
 
-@_compiled(fastmath={"reassoc", "contract"})
+@compiled(fastmath={"reassoc", "contract"})
 def _add_panel(matrix: Array, part: Array, coefficients: Array, start: int) -> None:
     last, stop, zero = len(matrix) - 1, start + len(part), part.dtype.type(0)
     for row in range(0, len(matrix), 4):  # Four streams at a time. Past the end, the last row repeats.
@@ -39,7 +39,7 @@ def _add_panel(matrix: Array, part: Array, coefficients: Array, start: int) -> N
             part[i] += of_a * a[i] + of_b * b[i] + of_c * c[i] + of_d * d[i]
 
 
-@_compiled(fastmath={"reassoc", "contract"})
+@compiled(fastmath={"reassoc", "contract"})
 def _dot_panel(matrix: Array, part: Array, sums: Array, start: int) -> None:
     stop = start + len(part)
     for row in range(len(matrix) - 1, -1, -4):  # Backwards, because the last rows read are the likeliest in cache.
@@ -56,7 +56,7 @@ def _dot_panel(matrix: Array, part: Array, sums: Array, start: int) -> None:
             sums[row - back] += totals[back]
 
 
-@_compiled()
+@compiled()
 def _serial(addresses: tuple[int, int, int], columns: int, dot: bool, sums: Array, worker: int, workers: int) -> None:
     rows = sums.shape[1]
     matrix = numba.carray(computed_at(sums, addresses[0], 0), (rows, columns))
@@ -73,7 +73,7 @@ def _serial(addresses: tuple[int, int, int], columns: int, dot: bool, sums: Arra
             _dot_panel(matrix, part, sums[worker], start)
 
 
-@_compiled(parallel=True)
+@compiled(parallel=True)
 def _threaded(addresses: tuple[int, int, int], columns: int, dot: bool, sums: Array, workers: int) -> None:
     for worker in numba.prange(workers):
         _serial(addresses, columns, dot, sums, np.int64(worker), workers)

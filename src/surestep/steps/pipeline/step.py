@@ -7,12 +7,14 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
 
 from surestep._torch.autograd import next_node_number
 from surestep._torch.ddp import ddp_broadcast_buffers
 from surestep._torch.modules import all_modules
 from surestep._torch.tensors import is_dtensor
 from surestep.diagnose.replay import Pass
+from surestep.distributed.dtensors import device_of
 from surestep.distributed.fsdp import FsdpModules
 from surestep.distributed.ranks import RankLayout
 from surestep.distributed.replicas import ddp_modules
@@ -48,7 +50,7 @@ class PipelineStep(Step):
     Args:
         stages: This rank's module, or its list of modules: rank r of n holds stages r, r + n, and so on. A stage
             returns a tensor or a tuple of them, and may be wrapped by DDP or FSDP2.
-        optimizer: An optimizer of this rank's parameters.
+        optimizer: An optimizer of this rank's parameters, or a list of them.
         loss_fn: `loss_fn(output, target)` returns the mean over the rows, or `(sum, count)`. With None, the last
             stage's output is the loss.
         schedule: "gpipe" or "1f1b" for one stage per rank; "interleaved" or "zero-bubble" for any number.
@@ -61,7 +63,7 @@ class PipelineStep(Step):
     def __init__(
         self,
         stages: nn.Module | Sequence[nn.Module],
-        optimizer: torch.optim.Optimizer,
+        optimizer: Optimizer | Sequence[Optimizer],
         loss_fn: Callable[[Any, Any], Any] | None,
         *,
         schedule: str = "1f1b",
@@ -85,7 +87,7 @@ class PipelineStep(Step):
         self._loss_fn, self._schedule = loss_fn, schedule
         self._micro_batches = whole_number("micro_batches", micro_batches)
         self._shards = FsdpModules(modules)
-        self._topology = topology = Topology(mesh)
+        self._topology = topology = Topology(mesh, device_of(modules))
         everyone, pipeline = topology.everyone, topology.pipeline
         options = GuardOptions(max_grad_norm, loss_scale, scheduler, spike_threshold, max_skips, local_norm, log)
         rank_layout = RankLayout(everyone, pipeline.size, pipeline.rank)
@@ -104,12 +106,12 @@ class PipelineStep(Step):
             for sharded in self._shards.modules:
                 sharded.set_reshard_after_forward(False, recurse=False)
         names.tell_stages_apart(list(self._stages), pipeline)
-        self._ties = Ties(zip(names.prefixes, modules, strict=True), self._core.optimizer, tied, pipeline)
+        self._ties = Ties(zip(names.prefixes, modules, strict=True), self._core.optimizers, tied, pipeline)
         names.aliases = self._ties.aliases
         self._core.rank_layout = rank_layout._replace(width=max(widths), ties=self._ties.holders)
         for ranks in topology.copies:
             ranks.copy_from_first_(tensor for tensor in tensors if not is_dtensor(tensor))
-        self._ties.equalise_()
+        self._ties.equalise_(self._core.device())
         self._rows = RowCounter(on_ranks=topology.replicas > 1)
         self._planner = Planner(topology, self._last + 1)
         self._engines: dict[Any, Engine] = {}
@@ -117,7 +119,7 @@ class PipelineStep(Step):
     def _check_stages(self) -> None:
         if self._core.by_closure:
             raise ValueError(
-                f"{type(self._core.optimizer).__name__} needs all parameters on each rank. Use TrainStep with DDP."
+                f"{type(self._core.optimizers[0]).__name__} needs all parameters on each rank. Use TrainStep with DDP."
             )
         if len(self._core.modules) > 1 and self._schedule in ("gpipe", "1f1b"):
             raise ValueError(
@@ -208,7 +210,6 @@ class PipelineStep(Step):
     def _produce(self, run: Pass) -> BatchLoss:
         parts, params, scale, precision, tracer = run
         device = self._core.device()
-        self._shards.reshard()
         plan = self._planner.plan(parts, precision, functools.partial(self._probe, parts, precision))
         split_backward = self._schedule == "zero-bubble"
         wires = tuple(wire.wire_for(boundary, always_flat=split_backward) for boundary in plan.boundaries)

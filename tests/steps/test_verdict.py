@@ -108,7 +108,7 @@ def test_the_tighter_of_two_limits_holds():
             make=lambda p, adans=adans: Adan(p, max_grad_norm=adans), max_grad_norm=ours, loss_scale=8
         )
         assert step(column(5)).grad_norm == 5
-        assert step._core.optimizer.state[weight]["neg_pre_grad"].item() == pytest.approx(-1)
+        assert step._core.optimizers[0].state[weight]["neg_pre_grad"].item() == pytest.approx(-1)
 
 
 def test_a_fixed_spike_threshold(timing):

@@ -232,16 +232,16 @@ def test_reordered_groups_keep_their_own_schedules(path):
 
     trained(make([1, 4])).save(path)
     (resumed := make([4, 1])).load(path)
-    assert [group["lr"] for group in trained(resumed)._core.optimizer.param_groups] == pytest.approx([5e-5, 0.05])
+    assert [group["lr"] for group in trained(resumed)._core.optimizers[0].param_groups] == pytest.approx([5e-5, 0.05])
 
 
 def test_an_optimizers_own_entries_are_kept(path):
     step, resumed = trained(full("SGD")), full("SGD")
-    step._core.optimizer.state["count"] = 7
+    step._core.optimizers[0].state["count"] = 7
     step.save(path)
     with torch.inference_mode():
         resumed.load(path)
-    assert trained(resumed)._core.optimizer.state["count"] == 7
+    assert trained(resumed)._core.optimizers[0].state["count"] == 7
 
 
 class Picky(nn.Linear):

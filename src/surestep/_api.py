@@ -1,0 +1,38 @@
+"""The public names. Importing them loads torch, so the package does that on first use."""
+
+import surestep.compat as compat
+from surestep.gradients.clip import clip_grad_norm_
+from surestep.gradients.guard import NonFiniteGradGuard, raise_nonfinite_gradient_norm
+from surestep.guard.divergence import DivergenceError
+from surestep.guard.guard import Guard
+from surestep.guard.report import StepReport
+from surestep.guard.scales import AdaptiveScale, DynamicScale, FixedScale
+from surestep.optim.adan import Adan
+from surestep.optim.solvers import LBFGS, SSBroyden
+from surestep.runtime.devices import set_accelerator, set_gpu_device
+from surestep.runtime.precision import full_precision
+from surestep.steps.pipeline.split import split_sequential
+from surestep.steps.pipeline.step import PipelineStep
+from surestep.steps.train_step import TrainStep
+
+__all__ = [
+    "LBFGS",
+    "Adan",
+    "AdaptiveScale",
+    "DivergenceError",
+    "DynamicScale",
+    "FixedScale",
+    "Guard",
+    "NonFiniteGradGuard",
+    "PipelineStep",
+    "SSBroyden",
+    "StepReport",
+    "TrainStep",
+    "clip_grad_norm_",
+    "compat",
+    "full_precision",
+    "raise_nonfinite_gradient_norm",
+    "set_accelerator",
+    "set_gpu_device",
+    "split_sequential",
+]

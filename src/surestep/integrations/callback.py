@@ -1,0 +1,166 @@
+"""What the callbacks share. The framework runs forward and backward, and owns the schedule."""
+
+import contextlib
+import functools
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+import surestep.kernels as kernels
+from surestep._torch.modules import all_modules
+from surestep._torch.tensors import is_dtensor
+from surestep.distributed.dtensors import device_of, whole
+from surestep.distributed.fsdp import FsdpModules
+from surestep.distributed.ranks import ALONE, RankLayout, Ranks
+from surestep.guard.buffers import BufferSnapshot
+from surestep.guard.core import GuardCore
+from surestep.guard.explanation import CAUSES
+from surestep.guard.options import GuardOptions
+from surestep.guard.report import StepReport, with_changes
+from surestep.kernels import reference
+from surestep.loss.weighting import BatchLoss, as_tensor
+
+_FORMAT_VERSION = 1
+_FRAMEWORKS_OWN = {"loss_scale": "scales the loss", "scheduler": "steps the scheduler"}
+
+
+def checked_options(given: dict[str, Any]) -> dict[str, Any]:
+    for name in given:
+        if name in _FRAMEWORKS_OWN:
+            raise TypeError(
+                f"GuardCallback takes no {name}, since the framework {_FRAMEWORKS_OWN[name]}. Set it there."
+            )
+        if name not in GuardOptions._fields:
+            known = ", ".join(field for field in GuardOptions._fields if field not in _FRAMEWORKS_OWN)
+            raise TypeError(f"GuardCallback has no option {name!r}. It takes {known}.")
+    GuardOptions(**given).check()
+    return given
+
+
+def cannot_guard(what: str, remedy: str) -> ValueError:
+    return ValueError(f"GuardCallback cannot guard {what}. {remedy}")
+
+
+class StandIn:
+    """Takes the place of one object's `step` for one step. Frameworks have no hook that can hold an update back."""
+
+    def __init__(self, owner: Any, step: Callable[..., Any]) -> None:
+        self._owner, self._hidden = owner, vars(owner).get("step")
+        self._step = owner.step = functools.update_wrapper(functools.partial(step), owner.step)
+
+    def remove(self) -> None:
+        if vars(self._owner).get("step") is self._step:
+            del self._owner.step
+            if self._hidden is not None:
+                self._owner.step = self._hidden
+
+
+class FrameworkGuard:
+    """One training run's guard. `scaler` is the framework's GradScaler, if it has one."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: Optimizer,
+        scaler: Any,
+        replicas: int,
+        clip_limit: float | None,
+        options: dict[str, Any],
+    ) -> None:
+        if any(map(is_dtensor, model.parameters())):
+            raise cannot_guard("a sharded model", "Use DDP, or surestep.Guard in a loop of your own.")
+        ranks = Ranks.among(range(replicas), device_of([model])) if replicas > 1 else ALONE
+        limit = clip_limit if clip_limit is not None and clip_limit > 0 else None
+        chosen = GuardOptions(**{"max_grad_norm": limit, **options})
+        self._core = GuardCore([model], optimizer, RankLayout(ranks), FsdpModules(()), chosen)
+        if self._core.by_closure:
+            raise cannot_guard(
+                f"{type(optimizer).__name__}, which evaluates the loss itself", "Use surestep.TrainStep."
+            )
+        self._scaler = scaler if scaler is not None and scaler.is_enabled() else None
+        self._loss: Tensor | None = None
+        self._scale = 1.0
+        self.report: StepReport | None = None
+
+    @property
+    def is_open(self) -> bool:
+        return self._core.is_open
+
+    def begin(self) -> None:
+        self._core.updater.refuse_torn_state()
+        if not self._core.is_open:
+            self._core.begin(all_modules(self._core.modules))
+            self._loss = self.report = None
+
+    def discard(self) -> None:
+        self._core.discard()
+
+    def add_scaled_loss(self, loss: Tensor) -> None:
+        device = self._core.device()
+        share = reference.moved(whole(loss).detach().reshape(()), device, kernels.wide_dtype(device))
+        self._loss = share.clone() if self._loss is None else self._loss + share
+
+    def before_scaler_moves(self) -> None:
+        self._scale = 1.0 if self._scaler is None else self._scaler.get_scale()
+
+    def step(self) -> StepReport:
+        """Judge the unscaled gradients, then update or skip."""
+        core, device = self._core, self._core.device()
+        assert core.buffers is not None
+        trained, others = core.all_parameters(all_modules(core.modules))
+        count = float(any(param.grad is not None for param in trained))
+        loss = as_tensor(math.nan if self._loss is None else self._loss / self._scale, device)
+        verdict = core.judge(
+            core.measure(BatchLoss(loss, count, is_known=self._loss is not None), trained, None, core.buffers)
+        )
+        self.report = report = with_changes(verdict.report, loss_scale=self._scale, scale_can_fall=self._scale > 1)
+        try:
+            core.conclude(verdict._replace(report=report), others, wait=True)
+        finally:
+            core.discard()
+        return report
+
+    def after_scaler_moved(self) -> str | None:
+        """Return a line on a skip, or raise the stop if it is due."""
+        core, report = self._core, self.report
+        assert report is not None
+        if self._scaler is not None and report.overflow:
+            # GradScaler sees neither buffers nor the loss, and would sink to zero.
+            self._scaler.update(max(self._scale * self._scaler.get_backoff_factor(), min(self._scale, 1.0)))
+        core.check(core.what_was_non_finite)
+        return None if (cause := report.cause) is None else f"surestep skipped step {core.steps}: {CAUSES[cause]}."
+
+    def figures(self) -> dict[str, float]:
+        latest = {} if self.report is None else self.report.as_dict()
+        norms = {name: value for name, value in latest.items() if "norm" in name and math.isfinite(value)}
+        return {
+            f"surestep/{name}": float(value) for name, value in {"skips": self._core.counter.skips, **norms}.items()
+        }
+
+    @contextlib.contextmanager
+    def buffers_as_at_the_beginning(self) -> Iterator[None]:
+        assert self._core.buffers is not None
+        advanced = BufferSnapshot(all_modules(self._core.modules))
+        try:
+            self._core.buffers.restore()
+            yield
+        finally:
+            advanced.restore()
+
+    def state_dict(self) -> dict[str, Any]:
+        """Plain values, since Trainer stores them as JSON."""
+        core = self._core
+        core.updater.refuse_torn_state()
+        spikes = {} if core.spikes is None else {key: value.item() for key, value in core.spikes.state.items()}
+        return {"version": _FORMAT_VERSION, "counters": core.counter.state_dict(), "spikes": spikes}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if state["version"] > _FORMAT_VERSION:
+            raise ValueError(f"GuardCallback's saved state has the newer version {state['version']}. Upgrade surestep.")
+        core = self._core
+        core.counter.load_state_dict(state["counters"])
+        if core.spikes is not None:
+            core.spikes.state = {key: as_tensor(value, core.device()) for key, value in state["spikes"].items()}

@@ -1,0 +1,114 @@
+"""The guard as a callback of Hugging Face's Trainer."""
+
+import functools
+import inspect
+import traceback
+from typing import Any
+
+from transformers import TrainerCallback
+from transformers.trainer_callback import CallbackHandler
+from transformers.utils import logging
+
+from surestep.integrations.callback import FrameworkGuard, StandIn, cannot_guard, checked_options
+from surestep.runtime.wrappers import without_accelerate
+
+__all__ = ["GuardCallback"]
+
+_STATE_KEY = "surestep"
+_logger = logging.get_logger("transformers.surestep")
+
+
+class _NoClipping(float):
+    """Trainer reads 0. The limit stays at hand, in case an exception leaves this in the arguments."""
+
+    limit: float
+
+
+def _limit(args: Any) -> float:
+    return getattr(args.max_grad_norm, "limit", args.max_grad_norm)
+
+
+class GuardCallback(TrainerCallback):
+    """Skips a Trainer's bad steps without a trace, clips safely to its `max_grad_norm`, and stops it loudly.
+
+    It takes `Guard`'s options but `loss_scale` and `scheduler`, which are the Trainer's.
+    """
+
+    _guard: FrameworkGuard
+
+    def __init__(self, **guard_options: Any) -> None:
+        self._options = checked_options(guard_options)
+        self._stand_ins: list[StandIn] = []
+
+    def _remove_stand_ins(self) -> None:
+        while self._stand_ins:
+            self._stand_ins.pop().remove()
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
+        self._remove_stand_ins()
+        args.max_grad_norm = _limit(args)
+        wrapper = parts["optimizer"]
+        optimizer = without_accelerate(wrapper, "optimizer")
+        engine = getattr(getattr(wrapper, "accelerator_state", None), "distributed_type", "NO")
+        if args.deepspeed or args.fsdp or not (engine == "NO" or engine.startswith("MULTI_")):
+            raise cannot_guard(
+                "a run under DeepSpeed, FSDP, XLA or Megatron", "Use DDP, or surestep.Guard in a loop of your own."
+            )
+        if type(optimizer).__name__ in ("LayerWiseDummyOptimizer", "Lomo", "AdaLomo"):
+            raise cannot_guard(
+                "an optimizer that updates during backward", "Choose an `optim` that is neither layerwise nor LOMO."
+            )
+        scaler = getattr(wrapper, "scaler", None)
+        self._guard = FrameworkGuard(
+            parts["model"], optimizer, scaler, args.world_size, args.max_grad_norm, self._options
+        )
+        if _STATE_KEY in state.stateful_callbacks:
+            self._guard.load_state_dict(state.stateful_callbacks[_STATE_KEY])
+        self._move_to_the_front()
+
+    def _move_to_the_front(self) -> None:
+        """Trainer puts its loggers before the user's callbacks, where they would not see what `on_log` adds."""
+        for frame, _ in traceback.walk_stack(inspect.currentframe()):
+            if isinstance(handler := frame.f_locals.get("self"), CallbackHandler) and self in handler.callbacks:
+                if sum(isinstance(callback, GuardCallback) for callback in handler.callbacks) > 1:
+                    raise ValueError("This Trainer has two GuardCallbacks. Keep one.")
+                handler.callbacks = sorted(handler.callbacks, key=lambda callback: callback is not self)
+                return
+
+    def on_step_begin(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
+        self._guard.begin()
+        off = _NoClipping(0)
+        off.limit, args.max_grad_norm = _limit(args), off
+
+    def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
+        args.max_grad_norm = _limit(args)
+        self._guard.begin()
+        step = functools.partial(self._step, parts["optimizer"], parts["lr_scheduler"])
+        self._stand_ins.append(StandIn(parts["optimizer"], step))
+
+    def _step(self, wrapper: Any, scheduler: Any) -> None:
+        """Trainer has unscaled the gradients, to take their norm."""
+        self._remove_stand_ins()
+        self._guard.before_scaler_moves()
+        skipped = self._guard.step().skipped
+        if (scaler := getattr(wrapper, "scaler", None)) is not None:
+            scaler.update()
+        if line := self._guard.after_scaler_moved():
+            _logger.warning(line)
+        if skipped:
+            self._stand_ins.append(StandIn(scheduler, lambda *_: None))
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
+        self._remove_stand_ins()
+        if self._guard.is_open:
+            raise cannot_guard("a Trainer that does not call on_pre_optimizer_step", "Use surestep.Guard in its loop.")
+        state.stateful_callbacks[_STATE_KEY] = self._guard.state_dict()
+
+    def on_epoch_end(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
+        args.max_grad_norm = _limit(args)
+        self._guard.discard()  # Another callback may have stopped the run in the middle of a step.
+
+    def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **parts: Any) -> None:
+        if logs is not None and "loss" in logs and hasattr(self, "_guard"):
+            for row in (logs, *state.log_history[-1:]):
+                row.update(self._guard.figures())

@@ -1,0 +1,27 @@
+"""Run by torchrun: a batch that is bad on one rank alone leaves no trace on any."""
+
+import os
+import sys
+
+from surestep.integrations import lightning, transformers
+from tests.support import callbacks
+from tests.support.callbacks import GOOD, with_bad
+from tests.support.tensors import assert_identical
+
+rank = int(os.environ["RANK"])
+outcomes = []
+for data in (GOOD, with_bad(4, 2, 1e25 if rank else 1)):
+    own = [(x + rank, y) for x, y in data]
+    if sys.argv[1] == "lightning":
+        options = {"strategy": "ddp", "devices": 2, "accumulate_grad_batches": 2, "use_distributed_sampler": False}
+        trainer, outcome = callbacks.lightning(own, callbacks=[lightning.GuardCallback()], **options)
+        assert trainer.world_size == 2
+    else:
+        options = {"gradient_accumulation_steps": 2, "ddp_backend": "gloo"}
+        trainer, finish = callbacks.hugging_face("out", own, callbacks=[transformers.GuardCallback()], **options)
+        trainer.train()
+        assert type(trainer.model_wrapped).__name__ == "DistributedDataParallel"
+        outcome = finish()
+    outcomes.append(outcome)
+assert_identical(*outcomes)
+print("matches")
