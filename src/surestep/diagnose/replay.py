@@ -69,7 +69,10 @@ class Replayer(NamedTuple):
         grads, modes = [leaf.grad for leaf in leaves], [module.training for module in modules]
         if self.core.ranks.group is not None:  # They may be views of DDP's buckets, which the replay fills.
             grads = [grad if grad is None else grad.clone() for grad in grads]
-        random, buffers = RandomState.capture(device, exact=True), BufferSnapshot(modules, with_weights=True)
+        random, buffers = (
+            RandomState.capture(device, exact=True),
+            BufferSnapshot(modules, with_weights=True, all_attributes=True),
+        )
         try:
             clear_gradients(leaves)
             for module, mode in zip(modules, self.modes, strict=False):
@@ -86,7 +89,7 @@ class Replayer(NamedTuple):
             self.recover()
             raise
         finally:
-            buffers.restore(all_attributes=True)
+            buffers.restore()
             random.restore(device)
             for module, mode in zip(modules, modes, strict=True):
                 module.training = mode

@@ -15,6 +15,11 @@ from surestep.kernels.reference.buckets import buckets
 from surestep.runtime.readout import reads_are_free
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+# torch's own layers set no attribute in forward, except these.
+_KEEPING_STATE = (nn.Embedding, nn.EmbeddingBag, nn.RNNBase)
+_STATELESS = {kind for kind in vars(nn).values() if isinstance(kind, type) and not issubclass(kind, _KEEPING_STATE)} - {
+    nn.Module
+}
 
 
 def _is_watched(tensor: Tensor) -> bool:
@@ -88,10 +93,17 @@ def _copies(tables: Iterable[dict[str, Tensor | None]]) -> dict[int, tuple[Tenso
 class BufferSnapshot:
     """These modules' own buffers. All are copied, since batch norm and `.data` write without leaving a mark."""
 
-    def __init__(self, modules: Sequence[nn.Module], *, with_weights: bool = False) -> None:
+    def __init__(
+        self, modules: Sequence[nn.Module], *, with_weights: bool = False, all_attributes: bool = False
+    ) -> None:
         self._tables = buffer_tables(modules)
         # A cache is a buffer and the attributes that describe it, so they go back together.
-        self._attributes = {id(module): (module, vars(module).copy()) for module in modules}
+        self._attributes = {
+            id(module): (module, vars(module).copy())
+            for module in modules
+            if all_attributes or type(module) not in _STATELESS or self._tables[id(module)]
+        }
+        self._all_attributes = all_attributes
         if with_weights:
             writers = (
                 module for module, found in self._attributes.values() if "max_norm" in found and _renormalises(module)
@@ -108,7 +120,7 @@ class BufferSnapshot:
 
     def retake(self, modules: Sequence[nn.Module]) -> None:
         """Note afresh those of these modules that the snapshot covers."""
-        shared = [module for module in modules if id(module) in self._attributes]
+        shared = [module for module in modules if id(module) in self._tables]
         self._attributes |= {id(module): (module, vars(module).copy()) for module in shared}
         keys = [key for module in shared for key in (id(module), -id(module)) if self._tables.get(key)]
         self._before |= {key: dict(self._tables[key].items()) for key in keys}
@@ -160,7 +172,7 @@ class BufferSnapshot:
         """Whether a buffer came, changed shape, or changed along with an attribute. No select can undo that."""
         for key, name, before, now in self._slots():
             replaced = now is not self._before.get(key, {}).get(name)
-            if not _alike(before, now) or (replaced and self._changed_attributes(key)):
+            if not _alike(before, now) or (replaced and key in self._attributes and self._changed_attributes(key)):
                 return True
             if before is not None and now is not None and now.is_sparse and _has_new_values(before, now):
                 return True
@@ -181,7 +193,7 @@ class BufferSnapshot:
         vars(module).update(before)
 
     @torch.no_grad()
-    def restore(self, *, all_attributes: bool = False) -> None:
+    def restore(self) -> None:
         for key, table in self._tables.items():
             before, now = self._before.get(key, {}), dict(table.items())
             changed = [name for name in before | now if name not in before or before[name] is not now.get(name)]
@@ -190,7 +202,7 @@ class BufferSnapshot:
                     table[name] = before[name]
                 else:
                     del table[name]
-            if key in self._attributes and (changed or all_attributes):
+            if key in self._attributes and (changed or self._all_attributes):
                 self._restore_attributes(key)
         for tensor, view, copy in self._saved.values():
             if local_shard(tensor) is tensor and tensor.layout in (torch.strided, torch.sparse_coo):

@@ -2,7 +2,7 @@
 
 import math
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
@@ -13,7 +13,10 @@ from surestep.kernels.tensor_list import TensorList
 class Bystanders:
     """Their gradients at the end of one step, which must be left true, and not at all after a skip."""
 
-    def __init__(self, params: Sequence[Tensor]) -> None:
+    def __init__(self) -> None:
+        self._held: list[tuple[Tensor, Callable[[], Tensor | None]]] = []
+
+    def note(self, params: Sequence[Tensor]) -> None:
         self._held = [(param, weakref.ref(grad)) for param in params if (grad := param.grad) is not None]
 
     def _unchanged(self) -> list[tuple[Tensor, Tensor]]:
@@ -21,8 +24,10 @@ class Bystanders:
 
     def unscale(self, divisor: Tensor | None, skipped: Tensor | None) -> None:
         """Where only the device knows of the skip, they are zero until the host does too."""
+        if not self._held:
+            return
         grads = [grad for _, grad in self._unchanged()]
-        if grads and divisor is not None:
+        if divisor is not None:
             listed = TensorList(grads)
             listed.scale_(listed.assess(None, math.inf, divisor))
         if skipped is not None:

@@ -96,7 +96,7 @@ class GuardCore:
         self.turns = Turns()
         self.buffers: BufferSnapshot | None = None  # As the open step found them.
         self.is_open = False
-        self.bystanders = Bystanders(())
+        self.bystanders = Bystanders()
         self.overflow: Overflow | None = None
         self._unread: _Unread | None = None
 
@@ -179,7 +179,7 @@ class GuardCore:
 
     def judge(self, measured: Measurement) -> Verdict:
         factors = measured.assess(self._max_norm)
-        is_simple = measured.on_host and self.spikes is None and not self._local_norm
+        is_simple = measured.host_loss is not None and self.spikes is None and not self._local_norm
         report = self._judged_on_host(measured, factors) if is_simple else self._judged_on_device(measured, factors)
         return Verdict(report, measured, factors)
 
@@ -188,8 +188,8 @@ class GuardCore:
         norm, _, _, non_finite = factors.tolist()
         empty, scale = bool(measured.count == 0), 1.0 if self.scale is None else self.scale.value.item()
         lr = self.optimizers[0].param_groups[0].get("lr") if measured.lr is None else measured.lr
-        values = {
-            "loss": measured.loss.item(),
+        values: dict[str, Any] = {
+            "loss": measured.host_loss,
             "overflow": non_finite and not empty,
             "skipped": non_finite or empty,
             "loss_scale": scale,
@@ -233,10 +233,10 @@ class GuardCore:
         `others` are the parameters outside the optimizers. With `wait`, the host learns the verdict now.
         """
         assert self.buffers is not None
-        self.bystanders = Bystanders(others)
+        self.bystanders.note(others)
         # Weights that are offloaded to the host are updated by it, so it must know the verdict.
         on_device = (
-            not (wait or verdict.measured.on_host or reads_are_free(verdict.factors.device))
+            not (wait or verdict.measured.host_loss is not None or reads_are_free(verdict.factors.device))
             and self.updater.skips_on_device()
         )
         if on_device and not self.buffers.reshaped():

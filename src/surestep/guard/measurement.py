@@ -58,7 +58,6 @@ class Measurement:
             for index, param in enumerate(self.live):
                 grads[index] = param.grad = placed_like(grads[index], param)
         device, wide = self.loss.device, self.loss.dtype
-        self.on_host = reads_are_free(device)
         self.grads = kernels.TensorList(grads or [self.loss.new_zeros(0)])
         self.sums = self._rows = reference.moved(self.grads.square_sums(per_tensor=True), device, wide)
         slots, spoiled = buffers.spoiled()
@@ -72,6 +71,7 @@ class Measurement:
         if batch.relative:
             correction = (count := as_tensor(self.count, device)).masked_fill(count == 0, 1)
             self.loss, self.divisor = self.loss / correction, correction if scale is None else correction * scale
+        self.host_loss = self.loss.item() if reads_are_free(device) else None
 
     def _padded(self, rows: Tensor) -> Tensor:
         """Add rows of zeros for the parameters without a gradient."""
@@ -132,7 +132,7 @@ class Measurement:
     def assess(self, max_norm: float) -> Tensor:
         """Return the norm, the two factors that unscale and clip, and whether anything is non-finite."""
         faults = [flag for flag in (self.bad_buffers, self.lost_weights) if flag is not None]
-        if self.loss_is_known and not (self.on_host and math.isfinite(self.loss.item())):
+        if self.loss_is_known and not (self.host_loss is not None and math.isfinite(self.host_loss)):
             faults.append(self.loss - self.loss)  # NaN, unless the loss is finite.
         if self._fullness is not None and self.divisor is not None:
             faults.append(self._fullness > self.divisor)

@@ -43,6 +43,14 @@ def _has_rows(item: Any) -> bool:
 
 def with_rows(parts: Sequence[Batch]) -> Parts:
     """Take the rows from the first tensor that is not empty or a single row throughout, as a broadcast one is."""
+    if (
+        len(parts) == 1
+        and (args := parts[0].args)
+        and type(args[0]) is Tensor
+        and args[0].dim()
+        and args[0].size(0) > 1
+    ):
+        return [(parts[0], args[0].size(0))]  # The usual case, at a fifth of the cost.
     lengths = [
         _lengths(part) or [len(item) for item in (*part.args, *part.kwargs.values()) if _has_rows(item)] or [1]
         for part in parts
