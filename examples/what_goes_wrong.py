@@ -68,7 +68,7 @@ def uneven_micro_batches(library):
 
 
 def overshooting_lbfgs(library):
-    """L-BFGS on log cosh x, from 4"""
+    """L-BFGS on log cosh x, from 4; torch's default has no line search"""
     x = nn.Parameter(torch.tensor(4.0))
     optimizer = (library or torch.optim).LBFGS([x])
 
