@@ -7,9 +7,11 @@ from surestep.guard.divergence import DivergenceError
 from surestep.guard.guard import Guard
 from surestep.guard.report import StepReport
 from surestep.guard.scales import AdaptiveScale, DynamicScale, FixedScale
+from surestep.loss.stated import Loss
 from surestep.optim.adan import Adan
 from surestep.optim.solvers import LBFGS, SSBroyden
 from surestep.runtime.devices import set_accelerator, set_gpu_device
+from surestep.runtime.findings import TrainingWarning
 from surestep.runtime.precision import full_precision
 from surestep.steps.pipeline.split import split_sequential
 from surestep.steps.pipeline.step import PipelineStep
@@ -23,11 +25,13 @@ __all__ = [
     "DynamicScale",
     "FixedScale",
     "Guard",
+    "Loss",
     "NonFiniteGradGuard",
     "PipelineStep",
     "SSBroyden",
     "StepReport",
     "TrainStep",
+    "TrainingWarning",
     "clip_grad_norm_",
     "compat",
     "full_precision",

@@ -13,6 +13,7 @@ import transformers as hf
 from benchmarks.peers import timm_adan
 from surestep import LBFGS, DivergenceError
 from surestep.integrations import lightning, transformers
+from tests.guard.test_all_or_nothing import Halting
 from tests.support import callbacks
 from tests.support.callbacks import GOOD, with_bad
 from tests.support.tensors import assert_identical
@@ -181,3 +182,58 @@ def test_lightnings_unguardable_settings_are_refused():
 
     with pytest.raises(ValueError, match="manual optimization"):
         callbacks.lightning(GOOD, callbacks=[Manual(), lightning.GuardCallback()])
+
+
+def test_lightning_may_replace_the_optimizer_or_clip_by_itself():
+    class Meddler(pl.Callback):
+        def setup(self, trainer, module, stage):
+            def configure_gradient_clipping(optimizer, gradient_clip_val, gradient_clip_algorithm):
+                torch.nn.utils.clip_grad_norm_(module.net[4].parameters(), gradient_clip_val * 2)
+
+            module.configure_gradient_clipping = configure_gradient_clipping
+
+        def on_train_epoch_start(self, trainer, module):
+            trainer.strategy.setup_optimizers(trainer)
+
+    plain, guarded = (
+        callbacks.lightning(data, "SGD", [Meddler(), *guard], max_epochs=2, gradient_clip_val=0.01)[1]
+        for data, guard in ((GOOD, []), (with_bad(3), [lightning.GuardCallback()]))
+    )
+    assert_identical(guarded, plain)
+
+
+def test_lightnings_rate_finder_may_run_in_the_middle(tmp_path):
+    class Finder(pl.callbacks.LearningRateFinder):
+        def on_fit_start(self, *_):
+            pass
+
+        def on_train_epoch_start(self, trainer, module):
+            if trainer.current_epoch == 1:
+                module.lr = 0.05
+                self.lr_find(trainer, module)
+
+    finder = Finder(num_training_steps=4, update_attr=False, attr_name="lr")
+    trainer, outcome = callbacks.lightning(
+        with_bad(3),
+        callbacks=[lightning.GuardCallback(), finder],
+        max_epochs=3,
+        default_root_dir=tmp_path,
+        gradient_clip_val=0.5,
+    )
+    assert (trainer.gradient_clip_val, all(tensor.isfinite().all() for tensor in outcome["model"].values())) == (
+        0.5,
+        True,
+    )
+
+
+def test_trainer_saves_no_torn_weights(tmp_path):
+    trainer, _ = callbacks.hugging_face(
+        tmp_path, GOOD, lambda params, lr: Halting(params, lambda: 1 / 0), [transformers.GuardCallback()]
+    )
+    with pytest.raises(ZeroDivisionError):
+        trainer.train()
+    for action in (trainer.save_model, trainer.train):
+        with pytest.raises(RuntimeError, match="torn"):
+            action()
+    trainer.model.load_state_dict(callbacks.Regressor().state_dict())
+    trainer.save_model()

@@ -138,3 +138,27 @@ def test_mistakes_name_their_remedy():
         step_on(model, micro_batches=2)(**batch, num_items_in_batch=torch.tensor(10))
     with pytest.raises(TypeError, match="count must be one number"):
         step_on(hf.BertForMaskedLM(bert()))(**batch, return_dict=False)
+
+
+@pytest.mark.filterwarnings("error::surestep.TrainingWarning")
+def test_a_compiled_model_with_virtual_tokens_counts_its_first_label():
+    class Prompted(torch.nn.Module):
+        """Prompt tuning, as peft does it."""
+
+        def __init__(self):
+            super().__init__()
+            self.base = hf.GPT2LMHeadModel(gpt2())
+            self.prompt = torch.nn.Parameter(torch.randn(1, 2, self.base.config.n_embd))
+
+        def forward(self, input_ids, labels):
+            embedded = torch.cat([self.prompt.expand(len(labels), -1, -1), self.base.transformer.wte(input_ids)], 1)
+            return self.base(inputs_embeds=embedded, labels=torch.nn.functional.pad(labels, (2, 0), value=-100))
+
+    model, tokens = Prompted(), torch.randint(5, (4, 4))
+    labels = tokens.masked_fill(torch.arange(4) >= torch.tensor([[1], [2], [4], [4]]), -100)
+    (expected,) = torch.autograd.grad(model(tokens, labels).loss, model.prompt)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0)
+    TrainStep(torch.compile(model, backend="aot_eager"), optimizer, micro_batches=2, max_grad_norm=None)(
+        input_ids=tokens, labels=labels
+    )
+    torch.testing.assert_close(model.prompt.grad, expected)

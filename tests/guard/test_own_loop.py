@@ -1,18 +1,22 @@
 """Guard in a hand-written loop."""
 
+import concurrent.futures
 import copy
 import gc
 import io
 import math
 import pickle
+import types
 import warnings
 import weakref
 
 import pytest
+import pytorch_optimizer
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
+from torch.utils.checkpoint import checkpoint_sequential
 
 from surestep import LBFGS, Adan, DivergenceError, DynamicScale, Guard, TrainStep
 from tests.support.modes import host_reads
@@ -305,3 +309,88 @@ def test_a_name_cannot_steer_the_terminal():
     with pytest.raises(DivergenceError) as caught:
         step(column(math.nan))
     assert ("\x1b" in str(caught.value), str(caught.value).count(r"red\x1b[31m")) == (False, 2)
+
+
+@pytest.mark.parametrize("way", ["reentrant", "frozen backbone"])
+def test_a_first_part_without_gradients_is_undone_if_it_spoils_a_buffer(timing, way):
+    def call(x):
+        if way == "reentrant":
+            return checkpoint_sequential(model, 2, x.requires_grad_(), use_reentrant=True)
+        with torch.no_grad():
+            features = model[:2](x)
+        return model[2:](features)
+
+    (model, guard), (x, y) = guarded(), batches(1)[0]
+    train(call, guard, x.clone(), y)
+    before = lasting_state(guard)
+    assert train(call, guard, x.detach() * math.nan, y).skipped
+    assert_identical(lasting_state(guard), before)
+
+
+def test_a_buffer_that_was_spoiled_before_any_module_ran_is_told():
+    (model, guard), (x, y) = guarded(), batches(1)[0]
+    train(model, guard, x, y)
+    model[1].running_mean.fill_(math.nan)
+    with pytest.warns(UserWarning, match=r"1\.running_mean, which holds NaN. Call guard\.begin"):
+        train(model, guard, x * math.nan, y)
+
+
+def test_weights_that_are_loaded_after_a_validation_with_gradients_stay():
+    (model, guard), (x, y) = guarded(), batches(1)[0]
+    train(model, guard, x, y)
+    model.eval()(x)
+    model.train().load_state_dict(network(seed=1).state_dict())
+    train(model, guard, x * math.nan, y)
+    assert_identical(model.state_dict(), network(seed=1).state_dict())
+
+
+def test_a_guard_leaves_the_gradients_that_another_has_yet_to_step():
+    (maker, critic), (x, y) = gan(), batches(1)[0]
+    for_maker = Guard([maker, critic], Adan(maker.parameters()), loss_scale=1024)
+    for_critic = Guard(critic, Adan(critic.parameters(), lr=0), loss_scale=1024)
+    expected = torch.cat(
+        [grad.flatten() for grad in torch.autograd.grad(mse(critic, x, y), critic.parameters())]
+    ).norm()
+    for factor in (1, math.nan):
+        for_critic.backward(mse(critic, x, y)), for_maker.backward(maker(x[:, :2]).sum() * factor)
+        assert (for_maker.step().skipped, for_critic.step().grad_norm.item()) == (factor != 1, pytest.approx(expected))
+
+
+def test_gradients_that_leak_from_another_guard_are_told():
+    (maker, critic), (x, y) = gan(), batches(1)[0]
+    for_maker, for_critic = (Guard(each, Adan(each.parameters())) for each in (maker, critic))
+    train(lambda z: critic(maker(z)), for_maker, x[:, :2], y)
+    with pytest.warns(UserWarning, match="both guards both modules"):
+        train(critic, for_critic, x, y)
+
+
+def test_a_compiled_backward_heeds_a_block_without_autocast():
+    class Exact(nn.Linear):
+        def forward(self, x):
+            with torch.autocast("cpu", enabled=False):
+                return super().forward(x)
+
+    model, guard = guarded(model=compiled(Exact(1, 1, bias=False)), max_grad_norm=None)
+    with torch.autocast("cpu", torch.float16):
+        loss = model(column(1e5)).mean()
+    guard.backward(loss)
+    assert (guard.step().grad_norm, torch._functorch.config.backward_pass_autocast) == (1e5, "same_as_forward")
+
+
+def test_a_step_that_the_optimizer_is_not_ready_for_is_refused():
+    model, (x, y) = network(), batches(1)[0]
+    guard = Guard(model, optimizer := pytorch_optimizer.ScheduleFreeWrapper(torch.optim.Adam(model.parameters())))
+    with pytest.raises(RuntimeError, match=r"optimizer\.train\(\)"):
+        train(model, guard, x, y)
+    optimizer.train()
+    assert not guard.step().skipped
+    (optimizer := Adan(model.parameters())).gradient_state = types.SimpleNamespace(sync_gradients=False)
+    with pytest.raises(RuntimeError, match="sync_gradients"):
+        train(model, Guard(model, optimizer), x, y)
+
+
+def test_another_thread_cannot_save_a_step_that_has_begun(tmp_path):
+    _, guard = guarded()
+    guard.begin()
+    with concurrent.futures.ThreadPoolExecutor(1) as pool, pytest.raises(RuntimeError, match="half done"):
+        pool.submit(guard.save, tmp_path / "checkpoint").result()

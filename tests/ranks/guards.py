@@ -137,3 +137,24 @@ def a_groups_first_tensor_comes_from_all_ranks():
         PipelineStep(stage, adan([stage]), row_loss)
     assert common.gathered(calls[:1]) == [["all_reduce"]] * dist.get_world_size()
     assert ("batch_isend_irecv" in calls) == (dist.get_rank() in (0, dist.get_world_size() - 1))
+
+
+def ddp_loops_that_bend_the_pattern():
+    x, y = (tensor + dist.get_rank() for tensor in batches(1)[0])
+    inner = nn.Linear(3, 1)
+    guard = Guard(inner, adan([inner]))
+    with pytest.raises(ValueError, match="DDP wrapper"):
+        wrapped(inner, "ddp")(x)
+    maker, critic = wrapped(nn.Linear(3, 3), "ddp"), wrapped(nn.Linear(3, 1), "ddp")
+    guard, optimizer = Guard([maker, critic], adan([critic])), adan([maker])
+    for _ in range(4):
+        fake = maker(x)  # Its backward comes after the critic's step.
+        guard.begin()
+        guard.backward(mse(critic, fake.detach(), y))
+        if dist.get_rank() == 0:
+            with torch.no_grad():
+                critic(x)
+        guard.step()
+        mse(critic, fake, y).backward()
+        optimizer.step()
+    assert len(set(common.gathered(repr([p.tolist() for p in (*maker.parameters(), *critic.parameters())])))) == 1

@@ -256,12 +256,11 @@ def explain_spares_gradients_in_buckets():
     assert (step.explain().bad_input, model.module.weight.grad) == (True, 3)
 
 
-def dynamic_padding_is_warned_of():
+def dynamic_padding_is_exact():
     def mean(logits, labels):
         return nn.functional.cross_entropy(logits.flatten(0, 1), labels.flatten())
 
-    model = wrapped(language_model(), "ddp")
-    step = TrainStep(model, adan([model]), on_model(mean))
-    step(*text(2, 3))
-    with pytest.warns(UserWarning, match="targets in a row varies"):
-        step(*text(2, 4 + dist.get_rank()))
+    model, reference = wrapped(language_model(), "ddp"), language_model()
+    report = TrainStep(model, adan([model]), on_model(mean))(*text(2, 4 + dist.get_rank()))
+    single = TrainStep(reference, adan([reference]), on_model(token_loss))
+    common.assert_same_report(report, single.accumulate([text(2, 4), text(2, 5)]))

@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
 from tests.ranks import checkpoints
 from tests.support.launch import ROOT, Launch, environment, start
@@ -48,6 +49,22 @@ SCENARIOS = {
         ),
         *cases("guards", "several_optimizers_resume_under_another_layout", ["ddp", "pipeline"], ["pipeline", "fsdp"]),
         *cases("guards", "a_wrapped_optimizer_resumes_under_ddp"),
+        *cases(
+            "losses",
+            "match_one_process",
+            *itertools.product(("ddp", "fsdp"), ("terms", "with_metrics", "summed", "entropy"), [False]),
+        ),
+        *cases("losses", "match_one_process", ["ddp", "terms", True], ["fsdp", "entropy", True]),
+        *cases(
+            "losses",
+            "a_guard_weighs_over_calls_and_ranks",
+            *itertools.product(("ddp", "fsdp"), ("terms", "with_metrics", "summed")),
+        ),
+        *cases("guards", "ddp_loops_that_bend_the_pattern"),
+        *cases("losses", "metrics_cost_no_collective"),
+        *cases("losses", "a_name_may_come_late_on_one_rank", [False], [True]),
+        *cases("losses", "rows_of_another_length_on_each_rank_are_told"),
+        *cases("losses", "a_pipeline_is_exact_or_tells", ["terms"], ["with_metrics"], ["summed"], ["entropy"]),
         *cases("replicas", "tensor_parallel", [False]),
         *cases("replicas", "gradients_are_reduced_once", *WRAPPERS),
         *cases("replicas", "sixteen_bit_weights_lose_nothing", *WRAPPERS),
@@ -82,7 +99,7 @@ SCENARIOS = {
         *cases("pipelines", "float16_with_a_count_of_all_elements", [None, False], [None, True]),
         *cases("replicas", "zero_redundancy_trains_but_is_not_saved"),
         *cases("replicas", "explain_spares_gradients_in_buckets"),
-        *cases("replicas", "dynamic_padding_is_warned_of"),
+        *cases("replicas", "dynamic_padding_is_exact"),
         *cases("replicas", "validation_between_steps", ["ddp", True], ["fsdp", True], ["fsdp", False]),
         *cases("checkpoints", "resuming_is_bit_for_bit", *WRAPPERS, ["pipeline"]),
         *(
@@ -117,6 +134,15 @@ SCENARIOS = {
         ),
     ],
 }
+
+
+if torch.__version__ < "2.13":  # The limits page lists what these need.
+    NEWER = (
+        "fsdp_ranks_may_use_different_parameters",
+        "tuples_frozen_stages_and_stated_ties",
+        "lengths_may_cross_a_boundary",
+    )
+    SCENARIOS[2] = [scenario for scenario in SCENARIOS[2] if scenario[1] not in NEWER]
 
 
 @pytest.fixture(scope="module")

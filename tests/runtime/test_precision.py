@@ -103,7 +103,9 @@ with full_precision() if protected else contextlib.nullcontext():
 assert torch._C._get_cudnn_allow_tf32 is getter is vars(type(cudnn))["allow_tf32"].getter
 for parent in ("none", "ieee"):
     torch.backends.fp32_precision = parent
-    print(cudnn.allow_tf32, cudnn.fp32_precision, cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision)
+    with contextlib.suppress(RuntimeError):  # torch's own getter raises for some settings.
+        print(cudnn.allow_tf32)
+    print(cudnn.fp32_precision, cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision)
 """
 
 

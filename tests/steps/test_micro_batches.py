@@ -299,25 +299,19 @@ def test_label_smoothing_is_counted(weight):
     )
 
 
-@pytest.mark.parametrize(
-    "loss_fn",
-    [
-        lambda *arguments: cross_entropy(*arguments) * 0.5 + cross_entropy(*arguments) * 0.5,
-        lambda *arguments: checkpoint(cross_entropy, *arguments, use_reentrant=False),
-    ],
-)
-def test_padding_that_cannot_be_counted_is_warned_of(loss_fn):
+def test_padding_that_cannot_be_counted_is_warned_of():
     model, (x, y) = nn.Linear(2, 3), padded_labels()
+    loss_fn = functools.partial(checkpoint, cross_entropy, use_reentrant=False)
     with pytest.warns(UserWarning, match="labels of -100"):
         loss, _ = gradient_of(model, loss_fn, lambda step: step(x, y), micro_batches=2)
     assert loss == pytest.approx(sum(cross_entropy(model, x[i : i + 2], y[i : i + 2]).item() for i in (0, 2)) / 2)
 
 
-def test_a_mean_over_parts_of_other_lengths_goes_by_rows():
-    model, parts = nn.Linear(2, 3), [(torch.randn(4, n, 2), torch.randint(3, (4, n))) for n in (2, 9)]
-    with pytest.warns(UserWarning, match="targets in a row varies"):
-        loss, _ = gradient_of(model, cross_entropy, lambda step: step.accumulate(parts))
-    assert loss == pytest.approx(sum(cross_entropy(model, *part).item() for part in parts) / 2)
+def test_another_mean_over_parts_of_other_lengths_goes_by_rows_and_is_told():
+    model, parts = nn.Linear(2, 3), [torch.randn(4, n, 2) for n in (2, 9)]
+    with pytest.warns(UserWarning, match="elements in a row varies"):
+        loss, _ = gradient_of(model, lambda m, x: m(x).mean(), lambda step: step.accumulate(parts))
+    assert loss == pytest.approx(sum(model(part).mean().item() for part in parts) / 2)
 
 
 @pytest.mark.filterwarnings("error")

@@ -53,26 +53,3 @@ def scalar_tail(loss: Tensor, first_node: int) -> list[Any]:
         return [up for up, output in edges if is_new and not output.is_nested_tensor and not output.shape]
 
     return list(filter(scalar_parents, graph_behind([loss], scalar_parents)))
-
-
-def averaged_targets(loss: Tensor) -> tuple[Tensor, int] | None:
-    """If `loss` is a mean cross-entropy, return what torch divided its sum by, and the number of targets."""
-    node: Any = loss.grad_fn
-    output = loss.output_nr
-    while node is not None and node.name() in ("ToCopyBackward0", "_DDPSinkBackward"):
-        node, output = node.next_functions[output]
-    if node is not None and node.name() == "AddBackward0":
-        # Label smoothing mixes in a second term over the same count. Python's own products are MulBackward0.
-        terms = [term for term, _ in node.next_functions if term is not None and term.name() == "MulBackward1"]
-        node = terms[0].next_functions[0][0] if len(terms) == 2 else None
-    if node is None or node.name() not in ("NllLossBackward0", "NllLoss2DBackward0") or node._saved_reduction != 1:
-        return None
-    unpack = getattr(node._raw_saved_target, "unpack_hook", None)
-    if getattr(unpack, "__module__", None) == "torch.utils.checkpoint":  # Reading it would run the forward again.
-        return None
-    targets, total = node._saved_target, node._saved_total_weight
-    if total.dtype.itemsize >= 4 or node._saved_weight is not None:  # In 16 bits, a count is rounded.
-        return total, targets.numel()
-    ignored = node._saved_ignore_index
-    ignored -= 2**64 * (ignored >= 2**63)  # It comes back unsigned.
-    return (targets != ignored).sum(), targets.numel()

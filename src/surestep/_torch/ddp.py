@@ -3,6 +3,7 @@
 from typing import Any
 
 from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
 
 
 def ddp_reduced_parameters(ddp: Any) -> list[Tensor]:
@@ -59,3 +60,8 @@ def ddp_keep_buckets(ddp: Any) -> None:
 def ddp_hides_shards(ddp: Any) -> bool:
     """Whether DDP has replaced tensor-parallel parameters by their bare shards."""
     return any(hasattr(param, "_st_info") for param in ddp.parameters())
+
+
+def running_ddp() -> Any:
+    """Return the DDP wrapper whose forward is running, or None."""
+    return DistributedDataParallel._get_active_ddp_module()

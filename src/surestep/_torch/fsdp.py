@@ -68,3 +68,8 @@ def fsdp_reset(module: Any) -> None:
             param.unsharded_accumulated_grad = None
         if hasattr(param, "_unsharded_param"):
             param._unsharded_param.grad = None
+
+
+def fsdp_ranks(module: Any) -> int:
+    """Return over how many ranks the module's gradients are averaged, or 1 if it has no parameter of its own."""
+    return next((param.mesh_info.mesh.size() for param in _fsdp_parameters(module)), 1)

@@ -59,3 +59,7 @@ def run_while_compiling(function: _Function) -> _Function:
     """Like `torch.compiler.assume_constant_result`, which would import the compiler."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
+
+
+def is_compiled(module: nn.Module) -> bool:
+    return "_orig_mod" in module._modules or getattr(module, "_compiled_call_impl", None) is not None

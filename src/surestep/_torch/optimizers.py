@@ -76,3 +76,8 @@ def failed_hook(error: BaseException, optimizer: Optimizer) -> str | None:
             step = inspect.unwrap(found["func"]).__code__
             return None if any(inner.f_code is step for inner, _ in traceback.walk_tb(error.__traceback__)) else "pre"
     return None
+
+
+def note_as_stepped(optimizer: Any) -> None:
+    """Keep a scheduler from warning that it came before the optimizer's step."""
+    optimizer._opt_called = True

@@ -13,7 +13,6 @@ from surestep._torch.modules import all_modules
 from surestep._torch.tensors import versions
 from surestep.diagnose.replay import Pass, Produce, Replayer
 from surestep.diagnose.tracer import Origin, Tracer, most_suspect
-from surestep.guard.buffers import BufferSnapshot
 from surestep.guard.core import GuardCore
 from surestep.guard.explanation import Explanation
 from surestep.runtime.trees import map_tensors, tensors_in
@@ -27,10 +26,15 @@ def _trace(step: Replayer) -> tuple[bool, Origin | None]:
     masks = [name for name, tensor in named.items() if not tensor.requires_grad]
     tracer = Tracer([*named.items(), *((_INPUT, tensor) for tensor in tensors_in(parts))], masks)
     names = step.core.names.modules()
-    with step.sandbox() as buffers:
+    with step.sandbox():
+        buffers = step.snapshot()
         params, others = step.core.all_parameters(all_modules(step.core.modules))
         with tracer.watching(names):
-            produced = step.produce(Pass(parts, params + others, scale, step.precision, tracer))
+            produced = step.produce(
+                Pass(
+                    parts, params + others, scale, step.precision, buffers, step.replay.random, tracer.begin_micro_batch
+                )
+            )
         origin = tracer.origin_of(produced.loss) if not produced.loss.isfinite() else None
         measured = step.core.measure(produced, params, scale, buffers)
         if origin is None and (spoiled := measured.suspects.spoiled_buffers(step.core.names)):
@@ -82,8 +86,8 @@ def _is_finite(step: Replayer, scale: Tensor | None, dtype: torch.dtype | None) 
     )
 
     def run() -> bool:
-        buffers = BufferSnapshot(all_modules(step.core.modules))
-        produced = step.produce(Pass(parts, params + others, scale, step.precision if dtype is None else None))
+        buffers, precision = step.snapshot(), step.precision if dtype is None else None
+        produced = step.produce(Pass(parts, params + others, scale, precision, buffers, step.replay.random))
         return not step.core.measure(produced, params, scale, buffers).overflowed()
 
     plain = dtype is not None and torch.amp.is_autocast_available(kind := step.core.device().type)

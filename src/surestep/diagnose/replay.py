@@ -9,7 +9,6 @@ from torch import Tensor, nn
 
 from surestep._torch.modules import all_modules, own_parameters
 from surestep._torch.tensors import versions
-from surestep.diagnose.tracer import Tracer
 from surestep.guard.buffers import BufferSnapshot
 from surestep.guard.core import GuardCore, clear_gradients
 from surestep.loss.batches import Parts, repacked
@@ -25,7 +24,14 @@ class Pass(NamedTuple):
     params: Sequence[Tensor]
     scale: Tensor | None
     precision: torch.dtype | None
-    tracer: Tracer | None = None
+    # The state that it starts from.
+    buffers: BufferSnapshot
+    random: RandomState
+    before_part: Callable[[int], None] | None = None
+
+    def rewind(self, device: torch.device) -> None:
+        self.buffers.restore()
+        self.random.restore(device)
 
 
 Produce = Callable[[Pass], BatchLoss]
@@ -44,12 +50,49 @@ class Replay(NamedTuple):
         return cls(repacked(parts), RandomState.capture(device), scale, versions(list(tensors_in(parts))))
 
     def copied_parts(self) -> Parts:
-        return map_tensors(_copied, self.parts)
+        return map_tensors(copied, self.parts)
 
 
-def _copied(tensor: Tensor) -> Tensor:
+def copied(tensor: Tensor) -> Tensor:
     """Replays get copies of the batch, in case the model writes to its input."""
     return tensor if isinstance(tensor, nn.Parameter) else tensor.detach().clone().requires_grad_(tensor.requires_grad)
+
+
+@contextlib.contextmanager
+def sandbox(core: GuardCore, recover: Callable[[], None]) -> Iterator[None]:
+    """Start without gradients, and put back gradients, buffers, attributes, modes and random streams."""
+    device, modules = core.device(), all_modules(core.modules)
+    leaves = [*core.parameters(), *own_parameters(modules)]
+    grads, modes = [leaf.grad for leaf in leaves], [module.training for module in modules]
+    if core.ranks.group is not None:  # They may be views of DDP's buckets, which a replay fills.
+        grads = [grad if grad is None else grad.clone() for grad in grads]
+    random = RandomState.capture(device, exact=True)
+    buffers = BufferSnapshot(modules, with_weights=True, all_attributes=True)
+    try:
+        clear_gradients(leaves)
+        yield
+    except BaseException:
+        recover()
+        raise
+    finally:
+        buffers.restore()
+        random.restore(device)
+        for module, mode in zip(modules, modes, strict=True):
+            module.training = mode
+        for leaf, grad in zip(leaves, grads, strict=True):
+            leaf.grad = grad
+
+
+@contextlib.contextmanager
+def observed(core: GuardCore) -> Iterator[None]:
+    """Run eagerly, and backward on this thread. On an accelerator's own, it could not be matched with forward."""
+    with (
+        torch.compiler.set_stance("force_eager"),
+        torch.autograd.set_multithreading_enabled(False),
+        torch.enable_grad(),
+        core.findings.muted(),
+    ):
+        yield
 
 
 class Replayer(NamedTuple):
@@ -63,35 +106,12 @@ class Replayer(NamedTuple):
     modes: Sequence[bool]
 
     @contextlib.contextmanager
-    def sandbox(self) -> Iterator[BufferSnapshot]:
-        device, modules = self.core.device(), all_modules(self.core.modules)
-        leaves = [*self.core.parameters(), *own_parameters(modules)]
-        grads, modes = [leaf.grad for leaf in leaves], [module.training for module in modules]
-        if self.core.ranks.group is not None:  # They may be views of DDP's buckets, which the replay fills.
-            grads = [grad if grad is None else grad.clone() for grad in grads]
-        random, buffers = (
-            RandomState.capture(device, exact=True),
-            BufferSnapshot(modules, with_weights=True, all_attributes=True),
-        )
-        try:
-            clear_gradients(leaves)
-            for module, mode in zip(modules, self.modes, strict=False):
+    def sandbox(self) -> Iterator[None]:
+        with sandbox(self.core, self.recover), observed(self.core):
+            for module, mode in zip(all_modules(self.core.modules), self.modes, strict=False):
                 module.training = mode
-            self.replay.random.restore(device)
-            # On another thread, as on an accelerator, backward could not be matched with its forward.
-            with (
-                torch.compiler.set_stance("force_eager"),
-                torch.autograd.set_multithreading_enabled(False),
-                torch.enable_grad(),
-            ):
-                yield buffers
-        except BaseException:
-            self.recover()
-            raise
-        finally:
-            buffers.restore()
-            random.restore(device)
-            for module, mode in zip(modules, modes, strict=True):
-                module.training = mode
-            for leaf, grad in zip(leaves, grads, strict=True):
-                leaf.grad = grad
+            self.replay.random.restore(self.core.device())
+            yield
+
+    def snapshot(self) -> BufferSnapshot:
+        return BufferSnapshot(all_modules(self.core.modules))

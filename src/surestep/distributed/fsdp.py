@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from surestep._torch.fsdp import fsdp_reset, fsdp_shards_and_copies, fsdp_widen_gradients, is_fsdp
+from surestep._torch.fsdp import fsdp_ranks, fsdp_reset, fsdp_shards_and_copies, fsdp_widen_gradients, is_fsdp
 
 _AMBIGUOUS = (
     "A sharded parameter and FSDP2's whole copy of it disagree on requires_grad, and the shard's is used. After a "
@@ -41,6 +41,9 @@ class FsdpModules:
                         warnings.warn(_AMBIGUOUS, stacklevel=1)
                 self._trainable[id(shard)] = shard.requires_grad
             module.reshard()
+
+    def data_ranks(self) -> int:
+        return max(map(fsdp_ranks, self.modules), default=1)
 
     def reset(self) -> None:
         for module in self.modules:

@@ -1,6 +1,7 @@
 """How a DDP, FSDP2 or tensor-parallel model's gradients are held between micro-batches, and reduced once."""
 
 import contextlib
+import functools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from surestep._torch.ddp import (
+    ddp_broadcast_buffers,
     ddp_disarm,
     ddp_expect_forward,
     ddp_finished,
@@ -66,6 +68,33 @@ class Replicas:
             everyone = range(world_size()) if self._ddp else members
             self.ranks = Ranks(lines[0].get_group(), device) if lines else Ranks.among(everyone, device)
 
+    @functools.cached_property
+    def data_ranks(self) -> int:
+        """How many ranks have rows of their own. Tensor-parallel ones share theirs."""
+        return max(self._ddp_ranks.size, self.shards.data_ranks())
+
+    @contextlib.contextmanager
+    def without_backward(self) -> Iterator[None]:
+        """For forwards that no backward follows."""
+        with contextlib.ExitStack() as stack:
+            stack.callback(self.shards.reset)
+            for ddp in self._ddp:
+                stack.enter_context(ddp.no_sync())
+            yield
+
+    @contextlib.contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """Let DDP's ranks run different numbers of forwards, all with the first rank's buffers."""
+        self._rewind_ddp()
+        for ddp in self._ddp:
+            ddp_broadcast_buffers(ddp)
+            ddp.require_forward_param_sync = False
+        try:
+            with self.without_backward():
+                yield
+        finally:
+            self.expect_forward()
+
     def equalise_(self, params: Sequence[Tensor]) -> None:
         """Give all ranks the first one's values of the parameters that no wrapper looks after."""
         if self._ddp or self.fsdp:
@@ -74,15 +103,18 @@ class Replicas:
 
     def begin(self, params: Sequence[Tensor], parts: int) -> None:
         """DDP reduces the parameters that were trainable when it wrapped the model. If that changed, we reduce."""
-        for ddp in self._ddp:
-            ddp.require_forward_param_sync = True  # A step that ended under `no_sync` left the buffers' broadcast off.
-            if not ddp.static_graph:
-                ddp_disarm(ddp)
+        self._rewind_ddp()
         self._by_hand = self._differs_from_ddp(params)
         if any(ddp.static_graph for ddp in self._ddp) and (self._by_hand or parts > 1):
             raise ValueError(
                 "DDP's static_graph allows no micro-batches and no change of what is trained. Turn it off."
             )
+
+    def _rewind_ddp(self) -> None:
+        for ddp in self._ddp:
+            ddp.require_forward_param_sync = True  # A step that ended under `no_sync` left the buffers' broadcast off.
+            if not ddp.static_graph:
+                ddp_disarm(ddp)
 
     def _differs_from_ddp(self, params: Sequence[Tensor]) -> bool:
         return bool(self._ddp) and {id(p) for p in params if p.requires_grad} - self._ddp_ignored != self._ddp_owned
@@ -129,16 +161,30 @@ class Replicas:
             return
         ranks.sum_gradients_([param for param in loose if param.requires_grad], divisor=ranks.size)
 
-    def finish_own_loop(self, params: Sequence[Tensor]) -> None:
-        """Like `finish`, after forwards and backwards that the user ran, perhaps the last of them without sync."""
-        if self.fsdp and any(map(fsdp_unreduced_gradients, self.fsdp)):
-            raise RuntimeError(
-                "FSDP2 has not reduced the gradients, so nothing was updated. Call set_requires_gradient_sync(True) "
-                "before the step's last backward."
-            )
-        self._by_hand = self._differs_from_ddp(params) or not all(ddp.require_forward_param_sync for ddp in self._ddp)
-        self.finish(params)
-        self.expect_forward()
+    def focus_on(self, trained: Sequence[Tensor]) -> None:
+        """Leave alone the DDP wrappers that train none of these. A generator's backward may be pending."""
+        known = set(map(id, trained))
+        for ddp in [ddp for ddp in self._ddp if known.isdisjoint(map(id, ddp.parameters()))]:
+            self._ddp.remove(ddp)
+            self._ddp_ignored |= set(map(id, ddp.parameters()))
+        self._ddp_owned -= self._ddp_ignored
+
+    def last_forward_syncs(self) -> bool:
+        """A forward under `no_sync` or past the wrapper does not. A later one without gradients hides the answer."""
+        return all(ddp.require_forward_param_sync is True for ddp in self._ddp)
+
+    def finish_own_loop(self, params: Sequence[Tensor], has_synced: bool | None) -> None:
+        """Like `finish`, after forwards and backwards that the user ran. `has_synced` is None if we saw no backward."""
+        if self._ddp or self.fsdp:
+            if any(map(fsdp_unreduced_gradients, self.fsdp)):
+                raise RuntimeError(
+                    "FSDP2 has not reduced the gradients, so nothing was updated. Call "
+                    "set_requires_gradient_sync(True) before the step's last backward."
+                )
+            has_synced = self.last_forward_syncs() if has_synced is None else has_synced
+            self._by_hand = self._differs_from_ddp(params) or not has_synced
+            self.finish(params)
+            self.expect_forward()
 
     def expect_forward(self) -> None:
         for ddp in self._ddp:

@@ -115,6 +115,15 @@ class BufferSnapshot:
         if self._before:
             self._saved = _copies(self._before.values())
 
+    def is_spoiled(self) -> bool:
+        """The host waits."""
+        _, flags = self.spoiled()
+        return flags is not None and not flags.is_meta and bool(flags.any())
+
+    def holding_nan(self) -> list[int]:
+        """Return the ids of the buffers that held a NaN when they were noted. The host waits."""
+        return [key for key, (_, _, copy) in self._saved.items() if layout.comparable_values(copy).isnan().any()]
+
     def is_empty(self) -> bool:
         return not self._before
 

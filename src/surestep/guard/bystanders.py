@@ -15,8 +15,10 @@ class Bystanders:
 
     def __init__(self) -> None:
         self._held: list[tuple[Tensor, Callable[[], Tensor | None]]] = []
+        self._is_shared = False
 
-    def note(self, params: Sequence[Tensor]) -> None:
+    def note(self, params: Sequence[Tensor], is_shared: bool) -> None:
+        self._is_shared = is_shared
         self._held = [(param, weakref.ref(grad)) for param in params if (grad := param.grad) is not None]
 
     def _unchanged(self) -> list[tuple[Tensor, Tensor]]:
@@ -30,9 +32,13 @@ class Bystanders:
         if divisor is not None:
             listed = TensorList(grads)
             listed.scale_(listed.assess(None, math.inf, divisor))
-        if skipped is not None:
+        if skipped is not None and not self._is_shared:
             for values in map(layout.writable_values, grads):
                 values.detach().masked_fill_(skipped.to(values.device), 0)
+
+    def drop_after_skip(self) -> None:
+        if not self._is_shared:
+            self.drop()
 
     def drop(self) -> None:
         for param, _ in self._unchanged():

@@ -1,8 +1,9 @@
 """The guard behind every loop. It is told when a step begins and when the gradients are ready."""
 
 import math
+import numbers
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -12,18 +13,30 @@ import surestep.kernels as kernels
 from surestep._torch.modules import all_modules, own_parameters
 from surestep._torch.tensors import is_dtensor, versions
 from surestep.checkpoint.names import Names
-from surestep.distributed.dtensors import compute_device
+from surestep.distributed.dtensors import compute_device, whole
 from surestep.distributed.fsdp import FsdpModules
+from surestep.distributed.named_sums import NamedSums
 from surestep.distributed.ranks import RankLayout
 from surestep.guard.buffers import BufferSnapshot
 from surestep.guard.bystanders import Bystanders
+from surestep.guard.checks.base import Subject
+from surestep.guard.checks.runner import Checks, actions_for
 from surestep.guard.explanation import Explanation
 from surestep.guard.local_norms import local_norms
 from surestep.guard.log import StepLog
 from surestep.guard.measurement import Measurement, Verdict
 from surestep.guard.optimizers import checked_optimizers, needs_closure, refuse_shared_parameters
 from surestep.guard.options import GuardOptions
-from surestep.guard.report import Signs, StepReport, cause_of, read_now, report_on_device, report_on_host, start_reading
+from surestep.guard.report import (
+    METRICS,
+    Signs,
+    StepReport,
+    cause_of,
+    read_now,
+    report_on_device,
+    report_on_host,
+    start_reading,
+)
 from surestep.guard.scales import DynamicScale, as_scale
 from surestep.guard.schedules import Schedules
 from surestep.guard.skips import SkipCounter
@@ -32,8 +45,12 @@ from surestep.guard.suspects import Suspects
 from surestep.guard.updater import Updater
 from surestep.guard.weights import WeightWatch
 from surestep.kernels import reference
+from surestep.loss import tally
+from surestep.loss.tally import Tally
 from surestep.loss.weighting import BatchLoss
+from surestep.loss.weights import Weight, as_tensor
 from surestep.runtime.arguments import one_or_many
+from surestep.runtime.findings import Findings
 from surestep.runtime.interrupts import Turns, uninterrupted
 from surestep.runtime.readout import Readout, reads_are_free
 from surestep.runtime.wrappers import trained_parameters
@@ -92,10 +109,18 @@ class GuardCore:
         self.counter = SkipCounter(options.max_skips, self.names)
         self.updater = Updater(self.optimizers, self._max_norm)
         self._weights = WeightWatch(self.parameters())
+        self._has_log = options.log is not None
         self._log = None if options.log is None or self.ranks.rank else StepLog(options.log)
+        self.findings = Findings(actions_for(options.checks))
+        self.checks = Checks(
+            Subject(modules, self.optimizers, self.schedules, self.names, self.by_closure), self.findings
+        )
+        self._metric_names, self._term_names = (NamedSums(self.ranks, tally.WIDTH) for _ in range(2))
+        self._records: list[dict[str, Any]] = []
+        self._has_judged = False
         self.turns = Turns()
         self.buffers: BufferSnapshot | None = None  # As the open step found them.
-        self.is_open = False
+        self.is_open = self.has_own_gradients = self.saw_another_step = False
         self.bystanders = Bystanders()
         self.overflow: Overflow | None = None
         self._unread: _Unread | None = None
@@ -150,16 +175,33 @@ class GuardCore:
             self._close()
 
     def _close(self) -> None:
-        self.buffers, self.is_open = None, False
-        for other in (found() for found in tuple(_watching.values())):
-            if other is not None and other.buffers is not None:
+        for other in self._other_guards() if _watching else ():
+            other.saw_another_step |= other.is_open and self.has_own_gradients
+            if other.buffers is not None:
                 other.buffers.retake(all_modules(self.modules))
+        self.buffers = None
+        self.is_open = self.has_own_gradients = self.saw_another_step = False
+
+    def _other_guards(self) -> list["GuardCore"]:
+        return [other for found in tuple(_watching.values()) if (other := found()) is not None and other is not self]
+
+    def _unclaimed(self, others: Sequence[Tensor]) -> Sequence[Tensor]:
+        """Leave out the gradients that another guard has yet to step."""
+        waiting = [other for other in self._other_guards() if other.has_own_gradients]
+        claimed = {id(param) for other in waiting for param in other.parameters()}
+        return [param for param in others if id(param) not in claimed]
 
     def start_afresh(self) -> None:
         """Forget all that a loaded state has outdated."""
         self.overflow = self.updater.torn_by = None
         self._weights.forget()
+        self.checks.forget_history()
         self._close()
+
+    def term_counts(self, counted: Tally) -> dict[str, Weight]:
+        """Return each term's count over the whole batch, as the mean over the ranks."""
+        totals = self._term_names.total(counted.rows, as_tensor(0.0, self.device()))
+        return {name: count / self.ranks.size for name, (_, count, _, _) in totals.items()}
 
     def measure(
         self, batch: BatchLoss, params: Sequence[Tensor], scale: Tensor | None, buffers: BufferSnapshot
@@ -169,7 +211,9 @@ class GuardCore:
         )
         lr = self._lr(batch.loss) if self.rank_layout.stages > 1 else None
         local, lost = bool(self._local_norm), self._weights.lost()
-        return Measurement(batch, params, scale, may_grow, buffers, self.rank_layout, local, lr, lost)
+        return Measurement(
+            batch, params, scale, may_grow, buffers, self.rank_layout, local, lr, lost, self._metric_names
+        )
 
     def _lr(self, like: Tensor) -> Tensor:
         lr = self.optimizers[0].param_groups[0].get("lr")
@@ -179,11 +223,20 @@ class GuardCore:
 
     def judge(self, measured: Measurement) -> Verdict:
         factors = measured.assess(self._max_norm)
+        if self.checks.is_looking:
+            self.checks.look_at_gradients(measured.live)
+        # The first step waits once on several ranks, to learn the names of the metrics.
+        metrics = measured.metrics(may_wait=measured.host_loss is not None or not self._has_judged)
+        self._has_judged = True
         is_simple = measured.host_loss is not None and self.spikes is None and not self._local_norm
-        report = self._judged_on_host(measured, factors) if is_simple else self._judged_on_device(measured, factors)
+        report = (
+            self._judged_on_host(measured, factors, metrics)
+            if is_simple
+            else self._judged_on_device(measured, factors, metrics)
+        )
         return Verdict(report, measured, factors)
 
-    def _judged_on_host(self, measured: Measurement, factors: Tensor) -> StepReport:
+    def _judged_on_host(self, measured: Measurement, factors: Tensor, metrics: Mapping[str, Weight]) -> StepReport:
         """As on the device, but in Python's numbers. Each tensor operation would cost a small step 1%."""
         norm, _, _, non_finite = factors.tolist()
         empty, scale = bool(measured.count == 0), 1.0 if self.scale is None else self.scale.value.item()
@@ -202,9 +255,11 @@ class GuardCore:
             "lost_weights": bool(measured.lost_weights),
             "bad_update": False,
         }
+        for name, value in metrics.items():
+            values[METRICS + name] = float(value)
         return report_on_host(measured.loss, values)
 
-    def _judged_on_device(self, measured: Measurement, factors: Tensor) -> StepReport:
+    def _judged_on_device(self, measured: Measurement, factors: Tensor, metrics: Mapping[str, Weight]) -> StepReport:
         loss = measured.loss
         norm, _, _, non_finite = reference.moved(factors, loss.device, loss.dtype).unbind()
         overflow = skipped = non_finite.bool()
@@ -223,8 +278,13 @@ class GuardCore:
         can_fall = isinstance(self.scale, DynamicScale) and scale > self.scale.minimum
         bad_buffers = False if measured.bad_buffers is None else measured.bad_buffers
         lost = False if measured.lost_weights is None else measured.lost_weights
-        signs = Signs(spike, bad_buffers, can_fall, measured.loss_is_known, lost)
-        return report_on_device(signs, loss, overflow, skipped, scale, lr, norm, *local)
+        signs = (
+            Signs(spike, bad_buffers, can_fall, measured.loss_is_known, lost)._asdict() | self.findings.take_questions()
+        )
+        if measured.has_new_names is not None:
+            signs["has_new_names"] = measured.has_new_names
+        named = {name: as_tensor(value, loss.device) for name, value in metrics.items()}
+        return report_on_device(signs, named, loss, overflow, skipped, scale, lr, norm, *local)
 
     @uninterrupted
     def conclude(self, verdict: Verdict, others: Sequence[Tensor], replay: Any = None, *, wait: bool = False) -> None:
@@ -233,7 +293,9 @@ class GuardCore:
         `others` are the parameters outside the optimizers. With `wait`, the host learns the verdict now.
         """
         assert self.buffers is not None
-        self.bystanders.note(others)
+        # One plain backward may serve another guard too, which will judge its own part.
+        is_shared = bool(others) and not verdict.measured.loss_is_known and any(o.is_open for o in self._other_guards())
+        self.bystanders.note(others and self._unclaimed(others), is_shared)
         # Weights that are offloaded to the host are updated by it, so it must know the verdict.
         on_device = (
             not (wait or verdict.measured.host_loss is not None or reads_are_free(verdict.factors.device))
@@ -309,17 +371,51 @@ class GuardCore:
         cause = cause_of(values)
         self.counter.count(cause, values, as_left and as_left.suspects)
         if cause is not None and as_left is not None:
-            self.bystanders.drop()
+            self.bystanders.drop_after_skip()
             if values["overflow"]:
                 self.overflow = as_left._replace(cause=cause)
         if values.get("loses_weights"):
             self.counter.note_lost_weights(self.counter.steps)
+        if values.get("has_new_names"):
+            self._metric_names.exchange_names()
+        self.checks.note(values)
         try:
             if cause is None:
                 self.schedules.step(self.counter.updates, values["loss"])
         finally:  # The step was taken, even if its schedule has run out.
             if self._log is not None:
-                self._log.write(self.counter.steps, values, cause, self._max_norm)
+                self._log.write(self.counter.steps, values, cause, self._max_norm, self.findings.take_unlogged())
+                self._write_records()
+
+    def record(self, values: Mapping[str, Any]) -> None:
+        for name, value in values.items():
+            if not (
+                value.numel() == 1 and not value.is_complex()
+                if isinstance(value, Tensor)
+                else isinstance(value, numbers.Real)
+            ):
+                found = f"a tensor of shape {tuple(value.shape)}" if isinstance(value, Tensor) else repr(value)
+                raise TypeError(f"record takes one real number for each name, but {name!r} is {found}.")
+        if not self._has_log:
+            self.findings.add("no_log", "record has no log to write to. Pass log=FILE.")
+            self.findings.tell()
+        # Every rank takes part in reading a DTensor.
+        kept = {
+            name: whole(value).detach().clone() if isinstance(value, Tensor) else value
+            for name, value in values.items()
+        }
+        if self._log is not None and kept:
+            self._records.append(kept)
+            if self._unread is None and not self.turns.is_mine():  # Otherwise they wait for their step's row.
+                self._write_records()
+
+    def _write_records(self) -> None:
+        while self._log is not None and self._records:
+            self._log.write_record(self.counter.steps, self._records.pop(0))
+
+    def end_step(self, explain: Callable[[], Explanation]) -> None:
+        self.stop_if_due(explain)
+        self.findings.tell()
 
     def check(self, explain: Callable[[], Explanation]) -> None:
         """Settle, and look at the latest update's weights, for which no next step may come."""
@@ -327,7 +423,7 @@ class GuardCore:
         lost = (flag := self._weights.lost()) is not None and not flag.is_meta and bool(flag)
         if any(self.ranks.gather(lost)) if self._holds_a_share() else lost:
             self.counter.note_lost_weights(self.counter.steps)
-        self.stop_if_due(explain)
+        self.end_step(explain)
 
     def stop_if_due(self, explain: Callable[[], Explanation]) -> None:
         if not self.counter.is_due():

@@ -1,33 +1,35 @@
 """The guard for a loop that the user writes."""
 
 import math
-from collections.abc import Sequence
+import threading
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-import surestep.kernels as kernels
-from surestep._torch.modules import all_modules, own_parameters
+from surestep._torch.modules import own_parameters
 from surestep._torch.tensors import versions
 from surestep.distributed.ranks import RankLayout
 from surestep.distributed.replicas import Replicas
+from surestep.guard.backwards import Backwards
+from surestep.guard.beginning import Beginning
 from surestep.guard.core import GuardCore, clear_gradients
 from surestep.guard.explanation import Explanation
 from surestep.guard.guarded import Guarded
 from surestep.guard.log import LogTarget
 from surestep.guard.measurement import Verdict
 from surestep.guard.options import GuardOptions
-from surestep.guard.report import StepReport
+from surestep.guard.report import StepReport, read_now
 from surestep.guard.scales import LossScale
-from surestep.guard.tripwire import Tripwire
-from surestep.kernels import reference
-from surestep.loss.reading import read_loss
-from surestep.loss.weighting import BatchLoss, as_tensor, backward_part
+from surestep.loss.reading import PartLoss, read_result
+from surestep.loss.stated import Loss
+from surestep.loss.weighting import BatchLoss
+from surestep.loss.weights import as_tensor
 from surestep.runtime.arguments import one_or_many
 from surestep.runtime.eager import eager
 from surestep.runtime.interrupts import uninterrupted
-from surestep.runtime.text import warn
+from surestep.runtime.text import place_of, warn
 
 
 class Guard(Guarded):
@@ -41,6 +43,7 @@ class Guard(Guarded):
     The other options are `TrainStep`'s.
 
     Example:
+        >>> import torch
         >>> model = nn.Linear(2, 1)
         >>> guard = Guard(model, torch.optim.AdamW(model.parameters()))
         >>> for x in torch.ones(4, 2), torch.full((4, 2), torch.nan):
@@ -62,12 +65,15 @@ class Guard(Guarded):
         max_skips: int | None = 10,
         local_norm: bool | str = False,
         log: LogTarget | None = None,
+        checks: str | Mapping[str, str | None] | None = "warn",
     ) -> None:
         roots = list(dict.fromkeys(one_or_many(model))) if isinstance(model, nn.Module | list | tuple) else []
         if not roots or not all(isinstance(root, nn.Module) for root in roots):
             raise TypeError(f"model must be a torch.nn.Module, or a list of them, not {model!r}.")
         self._replicas = Replicas(roots)
-        options = GuardOptions(max_grad_norm, loss_scale, scheduler, spike_threshold, max_skips, local_norm, log)
+        options = GuardOptions(
+            max_grad_norm, loss_scale, scheduler, spike_threshold, max_skips, local_norm, log, checks
+        )
         prefixes = [f"{index}." for index in range(len(roots))] if len(roots) > 1 else None  # As in a ModuleList.
         self._core = core = GuardCore(
             roots, optimizer, RankLayout(self._replicas.ranks), self._replicas.shards, options, prefixes
@@ -77,42 +83,23 @@ class Guard(Guarded):
                 f"{type(core.optimizers[0]).__name__} evaluates the loss itself, which a Guard cannot. Use TrainStep."
             )
         self._replicas.equalise_(core.parameters())
+        self._replicas.focus_on(core.parameters())
         self._replicas.expect_forward()
         core.follow_other_guards()
-        self._tripwire = Tripwire(self._on_forward)
-        self._modules = all_modules(roots)
-        self._misses_forwards = self._roots_suffice = False
-        self._wait_for_forward()
-        core.note_buffers(self._modules)  # The first step shows whether the tripwire works.
+        self._accelerate = next(
+            filter(None, (getattr(each, "gradient_state", None) for each in one_or_many(optimizer))), None
+        )
+        self._beginning = Beginning(core)
+        self._forget_backwards()
 
-    def _wait_for_forward(self) -> None:
-        self._loss: Tensor | None = None
+    def _wait_for_forward(self, *, note_buffers: bool = False) -> None:
+        self._forget_backwards()
+        self._beginning.wait(note_buffers=note_buffers)
+
+    def _forget_backwards(self) -> None:
+        self._backwards: Backwards | None = None
         self._scaled_versions: list[int] = []
-        # Hooks on all modules cost a deep, narrow model 1%. Without buffers, a missed beginning loses nothing.
-        self._tripwire.set(self._core.modules if self._roots_suffice else self._modules)
-        if self._misses_forwards:  # Then a step goes back to where the last one ended.
-            self._core.note_buffers(self._modules)
-
-    def _on_forward(self, module: nn.Module) -> None:
-        if not self._core.turns.is_mine():
-            self._core.turns.take(True, self._open, self._tripwire.is_reliable)
-            self._roots_suffice &= module in self._core.modules
-
-    def _open(self, before_forward: bool) -> None:
-        core = self._core
-        self._tripwire.clear()
-        self._modules = all_modules(core.modules)
-        core.bystanders.drop()
-        self._misses_forwards |= not before_forward
-        if before_forward or core.buffers is None:
-            is_empty = core.begin(self._modules).is_empty()
-            self._roots_suffice = before_forward and is_empty
-            if not (before_forward or is_empty):
-                warn(
-                    "The guard did not see this step's forward begin, so it could not undo what that did to the "
-                    "buffers. Call guard.begin() before the forward."
-                )
-        core.is_open = True
+        self._has_synced: bool | None = None
 
     def begin(self) -> None:
         """Clear the gradients and note the buffers. Otherwise a step begins when a module first runs with gradients."""
@@ -120,9 +107,9 @@ class Guard(Guarded):
 
     def _begin(self) -> None:
         self._core.fsdp.reshard()
-        self._open(before_forward=True)
-        self._loss, self._scaled_versions = None, []
-        clear_gradients(own_parameters(self._modules) + self._core.parameters())
+        self._beginning.open(before_forward=True)
+        self._forget_backwards()
+        clear_gradients(own_parameters(self._beginning.modules) + self._core.parameters())
 
     def discard(self) -> None:
         """Give up the step without a trace, as after a caught out-of-memory error."""
@@ -131,33 +118,47 @@ class Guard(Guarded):
     @uninterrupted
     def _discard(self) -> None:
         if not self._core.is_open and self._core.buffers is None:
-            self._core.note_buffers(self._modules)
+            self._core.note_buffers(self._beginning.modules)
         self._core.is_open = True
         self._replicas.recover()
         self._core.discard()
         self._wait_for_forward()
 
     @eager
-    def backward(self, loss: Tensor, *, retain_graph: bool = False) -> None:
-        """Like `loss.backward()`, under the loss scale. Several calls add up. An exception discards the step."""
-        if not isinstance(loss, Tensor):
-            raise TypeError(f"The loss must be a scalar tensor, not this {type(loss).__name__}. Pass the loss itself.")
+    def backward(self, loss: Tensor | Loss | Mapping[str, Any], *, retain_graph: bool = False) -> None:
+        """Like `loss.backward()`, under the loss scale. An exception discards the step.
+
+        Bare tensors add up over a step's calls. A `Loss` is weighted by its count over the calls and the ranks, and a
+        dict may hold terms or metrics.
+        """
+        if not isinstance(loss, Tensor | Loss | Mapping):
+            raise TypeError(f"The loss must be a scalar tensor, a Loss or a dict, not this {type(loss).__name__}.")
         self._core.turns.take(True, self._backward, loss, retain_graph)
 
-    def _backward(self, value: Tensor, retain_graph: bool) -> None:
+    def _backward(self, loss: Any, retain_graph: bool) -> None:
         core, device = self._core, self._core.device()
         core.updater.refuse_torn_state()
-        loss, scale = read_loss(value, device), core.loss_scale(device)
-        if not core.is_open:
-            self._open(before_forward=False)
+        result, scale = read_result(loss, device, core.findings), core.loss_scale(device)
+        if isinstance(loss, Mapping) and isinstance(loss.get("loss"), Tensor):  # It adds up, like any bare tensor.
+            result = result._replace(terms={"": PartLoss(result.terms[""].value, None, False)})
+        self._beginning.settle()
         try:
+            if core.checks.is_looking:
+                core.checks.look_at_loss(result, None)
             if scale is not None:
                 self._watch_scaled_gradients()
-            backward_part(loss, 1.0, 1.0, scale, retain_graph)
+            if core.saw_another_step and self._backwards is None and any(p.grad is not None for p in core.parameters()):
+                core.findings.add(
+                    "foreign_gradient",
+                    f"Another guard's backward left gradients in this guard's parameters, and the step at {place_of()} "
+                    "adds to them. Give both guards both modules, as in Guard([generator, critic], optimizer), or call "
+                    "guard.begin() before this step's forward.",
+                )
+            self._backwards, core.has_own_gradients = self._backwards or Backwards(core, self._replicas), True
+            self._has_synced = self._replicas.last_forward_syncs()
+            self._backwards.add(result, scale, retain_graph)
             if scale is not None:
                 self._scaled_versions = self._gradient_versions()
-            share = reference.moved(loss.value.detach(), device, kernels.wide_dtype(device))
-            self._loss = share.clone() if self._loss is None else self._loss + share
         except BaseException:
             self._discard()  # Some gradients have this loss's share and others not.
             raise
@@ -169,7 +170,7 @@ class Guard(Guarded):
         if self._gradient_versions() != self._scaled_versions:
             warn(
                 "The gradients were changed outside guard.backward, while they are multiplied by the loss scale. Send "
-                "every loss through guard.backward, and leave clipping and zero_grad to the guard."
+                "every loss through guard.backward, and leave clipping to the guard."
             )
 
     @eager
@@ -180,28 +181,31 @@ class Guard(Guarded):
     def _step(self) -> StepReport:
         core, device = self._core, self._core.device()
         core.updater.refuse_torn_state()
-        self._require_backward()
-        if not core.is_open:
-            self._open(before_forward=False)
+        self._require_readiness()
+        self._beginning.settle()
         assert core.buffers is not None
         try:
             core.fsdp.reshard()
-            (trained, others), scale = core.all_parameters(self._modules), core.loss_scale(device)
+            (trained, others), scale = core.all_parameters(self._beginning.modules), core.loss_scale(device)
             if scale is not None:
                 self._watch_scaled_gradients()
-            self._replicas.finish_own_loop(trained + others)
+            self._replicas.finish_own_loop(trained + others, self._has_synced)
             core.settle()  # The device has this step's work queued, so the host may wait for the one before.
             core.stop_if_due(self._explain)
-            loss = BatchLoss(
-                as_tensor(math.nan if self._loss is None else self._loss, device), 1.0, is_known=self._loss is not None
+            loss = (
+                BatchLoss(as_tensor(math.nan, device), 1.0, is_known=False)
+                if self._backwards is None
+                else self._backwards.total()
             )
-            verdict = core.judge(core.measure(loss, trained, scale, core.buffers))
+            verdict = core.judge(core.measure(loss, trained, scale, noted := core.buffers))
             self._conclude(verdict, trained, others)
         except BaseException:
-            if core.is_open or self._loss is not None:
+            if core.is_open or self._backwards is not None:
                 self._discard()
             raise
-        core.stop_if_due(self._explain)
+        if verdict.measured.host_loss is not None and read_now(verdict.report)["overflow"]:
+            self._beginning.after_overflow(noted)
+        core.end_step(self._explain)
         return verdict.report
 
     @uninterrupted
@@ -213,8 +217,20 @@ class Guard(Guarded):
                 clear_gradients(trained)
                 self._wait_for_forward()
 
-    def _require_backward(self) -> None:
-        if self._loss is not None:
+    def _require_readiness(self) -> None:
+        if self._accelerate is not None and not self._accelerate.sync_gradients:
+            raise RuntimeError(
+                "Accelerate is still accumulating, and the guard would update now. Write `if "
+                "accelerator.sync_gradients: guard.step()`, and divide the loss by the number of accumulation steps."
+            )
+        for optimizer in self._core.optimizers:
+            if hasattr(optimizer, "train") and not getattr(
+                optimizer, "train_mode", optimizer.param_groups[0].get("train_mode", True)
+            ):
+                raise RuntimeError(
+                    f"{type(optimizer).__name__} is in evaluation mode. Call optimizer.train() before the forward."
+                )
+        if self._backwards is not None:
             return
         if self._core.scale is not None:
             raise RuntimeError(
@@ -229,16 +245,24 @@ class Guard(Guarded):
 
     def _collect(self) -> dict[str, Any]:
         core = self._core
-        if core.is_open and core.buffers is not None and (self._loss is not None or core.buffers.has_changed()):
+        if (
+            core.is_open
+            and core.buffers is not None
+            and (
+                self._backwards is not None
+                or self._beginning.thread != threading.get_ident()
+                or core.buffers.has_changed()
+            )
+        ):
             raise RuntimeError(
                 "Nothing was saved, because a step is half done: the model has run with gradients since the last "
-                "guard.step(). Save after guard.step() or guard.discard(), and validate in eval() mode."
+                "guard.step(). Save after guard.step() or guard.discard(), and validate in eval() mode. If it ran in "
+                "another guard's step, as a GAN's critic does, give both guards both modules."
             )
         return super()._collect()
 
     @uninterrupted
     def _restore(self, loaded: dict[str, Any]) -> None:
         super()._restore(loaded)
-        clear_gradients(own_parameters(self._modules) + self._core.parameters())
-        self._wait_for_forward()
-        self._core.note_buffers(self._modules)
+        clear_gradients(own_parameters(self._beginning.modules) + self._core.parameters())
+        self._wait_for_forward(note_buffers=True)

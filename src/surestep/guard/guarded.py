@@ -4,6 +4,7 @@ import os
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from surestep.checkpoint import location
 from surestep.guard import state
@@ -34,6 +35,10 @@ class Guarded:
         """Settle the latest step: advance the scheduler, write its log row, and raise a `DivergenceError` if due."""
         if not self._core.turns.is_mine():  # Inside a step, that step does it.
             self._core.turns.take(False, self._core.check, self._explain)
+
+    def record(self, /, **values: float | Tensor) -> None:
+        """Put your own figures, such as a validation loss, into the log at the latest step."""
+        self._core.record(values)
 
     def explain(self) -> Explanation:
         """Say where the latest overflow began, changing nothing. A `Guard` cannot replay, and says what it hit."""

@@ -5,11 +5,11 @@ import json
 import math
 import os
 import weakref
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
-from surestep.guard.report import SCALARS
+from surestep.guard.report import SCALARS, metrics_in
 
 FORMAT_VERSION = 1
 
@@ -29,14 +29,26 @@ class StepLog:
         else:
             raise TypeError(f"log must be a path or an open text file, not {target!r}.")
 
-    def write(self, step: int, values: Mapping[str, float], cause: str | None, max_norm: float) -> None:
+    def write(
+        self, step: int, values: Mapping[str, float], cause: str | None, max_norm: float, warnings: Sequence[Any] = ()
+    ) -> None:
         scalars = {name: values[name] for name in SCALARS} | {key: bool(values[key]) for key in ("overflow", "skipped")}
-        row = {"step": step, **scalars, "cause": cause, "max_grad_norm": max_norm}
-        # JSON has no NaN or infinity.
-        strict = {key: None if isinstance(v, float) and not math.isfinite(v) else v for key, v in row.items()}
-        line, self._pending = self._pending + json.dumps({**strict, "version": FORMAT_VERSION}) + "\n", ""
+        row = _strict({"step": step, **scalars, "cause": cause, "max_grad_norm": max_norm})
+        optional = {"metrics": _strict(metrics_in(values)), "warnings": warnings}
+        self._append(row | {key: value for key, value in optional.items() if value})
+
+    def write_record(self, step: int, values: Mapping[str, Any]) -> None:
+        self._append({"step": step, "record": _strict({name: float(value) for name, value in values.items()})})
+
+    def _append(self, row: Mapping[str, Any]) -> None:
+        line, self._pending = self._pending + json.dumps({**row, "version": FORMAT_VERSION}) + "\n", ""
         self._file.write(line)
         self._file.flush()  # A killed run keeps its rows, and a live one can be watched.
+
+
+def _strict(row: Mapping[str, Any]) -> dict[str, Any]:
+    """JSON has no NaN or infinity."""
+    return {key: None if isinstance(v, float) and not math.isfinite(v) else v for key, v in row.items()}
 
 
 def _close(file: IO[str]) -> None:

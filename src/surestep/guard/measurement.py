@@ -10,12 +10,15 @@ from torch import Tensor
 import surestep.kernels as kernels
 from surestep._torch.tensors import norm_of_each
 from surestep.distributed.dtensors import placed_like, shard_count
+from surestep.distributed.named_sums import NamedSums
 from surestep.distributed.ranks import RankLayout
 from surestep.guard.buffers import BufferSnapshot
 from surestep.guard.report import StepReport
 from surestep.guard.suspects import Suspects
 from surestep.kernels import layout, reference
-from surestep.loss.weighting import BatchLoss, as_tensor
+from surestep.loss import tally
+from surestep.loss.weighting import BatchLoss
+from surestep.loss.weights import Weight, as_tensor
 from surestep.runtime.constants import constant
 from surestep.runtime.readout import reads_are_free
 
@@ -48,10 +51,13 @@ class Measurement:
         per_parameter: bool,
         lr: Tensor | None,
         lost_weights: Tensor | None,
+        metric_names: NamedSums,
     ) -> None:
         self.lr, self.loss_is_known = lr, batch.is_known
         self.loss, self.count, self.divisor = batch.loss, batch.count, scale
         self._params = params
+        self._metric_rows, self._metric_names = batch.metrics, metric_names
+        self.has_new_names: Tensor | None = None
         grads = [grad for param in params if (grad := param.grad) is not None]
         self.live = params if len(grads) == len(params) else [param for param in params if param.grad is not None]
         if rank_layout.ranks.size > 1:
@@ -94,9 +100,12 @@ class Measurement:
             self.loss,
             self.count,
             *(0.0 if flag is None else flag for flag in (self.bad_buffers, self.lost_weights)),
+            float(self._metric_names.has_new(self._metric_rows)),
         )
         means = torch.stack([as_tensor(scalar, device) for scalar in scalars]) / size
         pieces = [untied.sum(0), means]
+        if self._metric_names.names:
+            pieces.append(self._metric_names.pack(self._metric_rows, self.loss))
         if self.lr is not None:  # Stages may have other rates, and all report the first one's.
             pieces[1] = torch.cat([means, self.lr[None] if rank_layout.ranks.rank == 0 else means.new_zeros(1)])
         if self._fullness is not None:  # A slot per rank turns the sum into a maximum.
@@ -118,12 +127,23 @@ class Measurement:
             [piece.numel() for piece in pieces]
         )
         self.sums = sums[None]
-        self.loss, self.count, self.bad_buffers, self.lost_weights, *first_lr = agreed.unbind()
+        self.loss, self.count, self.bad_buffers, self.lost_weights, self.has_new_names, *first_lr = agreed.unbind()
         self.lr = first_lr[0] if first_lr else None
+        self._own_metric_rows = self._metric_rows
+        self._metric_rows = self._metric_names.unpack(others.pop(0)) if self._metric_names.names else {}
         if self._fullness is not None:
             self._fullness = others[0].amax()
         if per_parameter:
             self._all_rows = others[-1].view(-1, 3)[before : before + len(self._params)]
+
+    def metrics(self, *, may_wait: bool) -> dict[str, Weight]:
+        """Without a wait, a name that is new to the ranks is left out until the host has read this step."""
+        if self.has_new_names is not None and may_wait:
+            if not self.has_new_names.is_meta and self.has_new_names:
+                self._metric_names.exchange_names()
+                self._metric_rows = self._metric_names.total(self._own_metric_rows, self.loss)
+            self.has_new_names = None
+        return tally.means(self._metric_rows) if self._metric_rows else {}
 
     def rows(self) -> Tensor:
         """Return the square sums of each parameter's whole gradient."""

@@ -1,9 +1,11 @@
 """The options that every caller of the guard shares."""
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from surestep.guard.checks.runner import actions_for
 from surestep.guard.log import LogTarget
 from surestep.guard.scales import LossScale
 from surestep.runtime.arguments import number, whole_number
@@ -17,8 +19,10 @@ class GuardOptions(NamedTuple):
     max_skips: int | None = 10
     local_norm: bool | str = False
     log: LogTarget | None = None
+    checks: str | Mapping[str, str | None] | None = "warn"
 
     def check(self) -> None:
+        actions_for(self.checks)
         if self.max_grad_norm is not None:
             number("max_grad_norm", self.max_grad_norm, finite=False, hint="None turns clipping off.")
         if self.max_skips is not None:

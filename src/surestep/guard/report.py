@@ -1,7 +1,9 @@
 """What a step returns, and how the host reads it."""
 
 import dataclasses
+import functools
 import math
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -10,6 +12,7 @@ from torch import Tensor
 from surestep.runtime.readout import Readout
 
 SCALARS = ("loss", "overflow", "skipped", "loss_scale", "lr", "grad_norm")
+METRICS = "metrics/"
 _FLAGS = ("overflow", "skipped")
 
 
@@ -37,6 +40,11 @@ class StepReport:
     local_norms: Tensor | None = None
     sizes: Tensor | None = None
 
+    @functools.cached_property
+    def metrics(self) -> dict[str, Tensor]:
+        """The loss's terms and metrics by name, each the exact mean over the whole batch."""
+        return {name: self.loss.new_full((), value) for name, value in metrics_in(vars(self).get("values", {})).items()}
+
     @property
     def cause(self) -> str | None:
         """None, or the log's word for why the step was skipped. Reading it makes the host wait."""
@@ -50,12 +58,13 @@ class StepReport:
         return vars(self).setdefault(name, self.loss.new_full((), vars(self)["values"][name], dtype=dtype))
 
     def as_dict(self) -> dict[str, Any]:
-        """Return plain numbers for a logger. Local norms, if any, are `local_norm/0`, `local_norm/1` and so on."""
-        scalars = torch.stack([getattr(self, name).to(self.loss.dtype) for name in SCALARS])
+        """Return plain numbers for a logger. They include `metrics/<name>`, and `local_norm/0` and so on."""
+        named = {name: getattr(self, name) for name in SCALARS} | {METRICS + key: v for key, v in self.metrics.items()}
+        scalars = torch.stack([value.to(self.loss.dtype) for value in named.values()])
         values = (scalars if self.local_norms is None else torch.cat([scalars, self.local_norms])).tolist()
-        result = dict(zip(SCALARS, values, strict=False))
+        result = dict(zip(named, values, strict=False))
         result.update(overflow=bool(result["overflow"]), skipped=bool(result["skipped"]))
-        return result | {f"local_norm/{index}": norm for index, norm in enumerate(values[len(SCALARS) :])}
+        return result | {f"local_norm/{index}": norm for index, norm in enumerate(values[len(named) :])}
 
     def __repr__(self) -> str:
         if self.loss.is_meta:
@@ -77,14 +86,19 @@ class Signs(NamedTuple):
     bad_update: bool = False
 
 
-def report_on_device(signs: Signs, *fields: Any) -> StepReport:
+def metrics_in(values: Mapping[str, float]) -> dict[str, float]:
+    return {key.removeprefix(METRICS): value for key, value in values.items() if key.startswith(METRICS)}
+
+
+def report_on_device(signs: Mapping[str, Tensor | bool], metrics: dict[str, Tensor], *fields: Any) -> StepReport:
+    """`signs` are the `Signs`, and whatever else the host wants to read with them."""
     report = StepReport(*fields)
-    vars(report)["signs"] = signs  # No field, since the fields are public.
+    vars(report).update(signs=signs, metrics=metrics)  # No fields, since released programs may count those.
     return report
 
 
 def report_on_host(loss: Tensor, values: dict[str, float]) -> StepReport:
-    """`values` has the report's `SCALARS` and the `Signs`."""
+    """`values` has the report's `SCALARS`, the `Signs` and the metrics."""
     report = object.__new__(StepReport)
     vars(report).update(loss=loss, values=values)
     return report
@@ -92,7 +106,9 @@ def report_on_host(loss: Tensor, values: dict[str, float]) -> StepReport:
 
 def start_reading(report: StepReport, **more: Tensor) -> Readout:
     """Queue one copy to the host."""
-    signs = vars(report).get("signs", Signs())._asdict()
+    signs = vars(report).get("signs", Signs()._asdict()) | {
+        METRICS + name: value for name, value in report.metrics.items()
+    }
     return Readout(signs | {name: getattr(report, name) for name in SCALARS} | more, like=report.loss)
 
 
@@ -107,7 +123,7 @@ def with_changes(report: StepReport, **changes: float) -> StepReport:
     return changed
 
 
-def cause_of(values: dict[str, Any]) -> str | None:
+def cause_of(values: Mapping[str, Any]) -> str | None:
     if not values["skipped"]:
         return None
     if not values["overflow"]:

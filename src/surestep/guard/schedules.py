@@ -3,6 +3,7 @@
 import copy
 import inspect
 import math
+import weakref
 from collections.abc import Sequence
 from typing import Any, Protocol, runtime_checkable
 
@@ -14,6 +15,9 @@ from surestep.checkpoint.checked_file import warn_if_unstorable
 from surestep.runtime.arguments import one_or_many
 from surestep.runtime.trees import map_tensors, tensors_in
 from surestep.runtime.wrappers import without_accelerate
+
+# By a scheduler's id, its `last_epoch` after the latest step by any guard.
+_LEFT_AT: dict[int, Any] = {}
 
 
 @runtime_checkable
@@ -43,21 +47,23 @@ def _revived(live: Any, saved: Any) -> Any:
     return type(live)(map(_revived, live, saved))
 
 
-class _Schedule:
+class Schedule:
     def __init__(self, scheduler: Any) -> None:
         if not (isinstance(scheduler, _Stateful) and hasattr(scheduler, "step")) or isinstance(scheduler, Optimizer):
             raise TypeError(f"scheduler must be a learning-rate scheduler, or a list of them, not {scheduler!r}.")
         self.scheduler: Any = scheduler
         inner = without_accelerate(scheduler, "scheduler")
+        self._inner, self.foreign_steps = inner, 0
+        weakref.finalize(inner, _LEFT_AT.pop, id(inner), None)
         self.name, self.optimizer = (
             type(inner).__name__,
             without_accelerate(getattr(inner, "optimizer", None), "optimizer"),
         )
         # timm's schedulers keep no count of their own, and its plateau scheduler holds torch's.
         self._wants_count = hasattr(inner, "step_update")
-        self.wants_loss = isinstance(
-            getattr(inner, "lr_scheduler", inner) if self._wants_count else inner, ReduceLROnPlateau
-        )
+        held = getattr(inner, "lr_scheduler", inner) if self._wants_count else inner
+        self.wants_loss = isinstance(held, ReduceLROnPlateau)
+        self.wants_a_maximum = self.wants_loss and held.mode == "max"
         try:
             inspect.signature(inner.step).bind(*self._arguments(0, 0.0))
         except TypeError as error:
@@ -73,28 +79,31 @@ class _Schedule:
     def step(self, updates: int, loss: float) -> None:
         if self.wants_loss and math.isnan(loss):
             raise RuntimeError(f"{self.name} needs the loss. Call guard.backward(loss) in place of loss.backward().")
+        left_at = _LEFT_AT.get(id(self._inner))
+        self.foreign_steps += left_at is not None and left_at < getattr(self._inner, "last_epoch", left_at)
         self.scheduler.step(*self._arguments(updates, loss))
+        _LEFT_AT[id(self._inner)] = getattr(self._inner, "last_epoch", None)
         if self._wants_count:  # Only one of the two calls acts, according to its `t_in_epochs`.
             self.scheduler.step_update(updates)
 
 
 class Schedules:
     def __init__(self, given: Any, optimizers: Sequence[Optimizer]) -> None:
-        self._all = list(map(_Schedule, one_or_many(given)))
-        if len({id(schedule.scheduler) for schedule in self._all}) < len(self._all):
+        self.all = list(map(Schedule, one_or_many(given)))
+        if len({id(schedule.scheduler) for schedule in self.all}) < len(self.all):
             raise ValueError("A scheduler is listed twice, and would run at double speed. List it once.")
-        self._by_optimizer: dict[Optimizer, list[_Schedule]] = {optimizer: [] for optimizer in optimizers}
-        for schedule in self._all:
+        self._by_optimizer: dict[Optimizer, list[Schedule]] = {optimizer: [] for optimizer in optimizers}
+        for schedule in self.all:
             if (own := self._by_optimizer.get(schedule.optimizer or optimizers[0])) is None:
                 raise ValueError("The scheduler belongs to another optimizer. Build it on one that this step uses.")
             own.append(schedule)
-        self.wants_loss = any(schedule.wants_loss for schedule in self._all)
+        self.wants_loss = any(schedule.wants_loss for schedule in self.all)
 
     def __len__(self) -> int:
-        return len(self._all)
+        return len(self.all)
 
     def step(self, updates: int, loss: float) -> None:
-        for schedule in self._all:
+        for schedule in self.all:
             schedule.step(updates, loss)
 
     def type_name(self, optimizer: Optimizer) -> str | None:

@@ -1,4 +1,4 @@
-"""Tells when any of some modules first runs with gradients enabled. Its hooks are gone while the step runs."""
+"""Tells when any of some modules runs with gradients or in training mode. Its hooks are gone while the step runs."""
 
 import itertools
 import weakref
@@ -33,13 +33,14 @@ class Tripwire:
         listener = weakref.WeakMethod(on_forward)  # The model must not keep it alive.
 
         def hook(module: nn.Module, _: Any) -> None:
-            if not torch.is_grad_enabled():
-                return
             if torch.compiler.is_compiling():  # A call from here would break the graph.
-                _note_traced(key)
+                if torch.is_grad_enabled():
+                    _note_traced(key)
             elif is_transformed():
                 _traced.add(key)
-            elif (call := listener()) is not None:
+            elif (torch.is_grad_enabled() or (module.training and not torch.is_inference_mode_enabled())) and (
+                call := listener()
+            ) is not None:
                 call(module)
 
         self._hook = hook

@@ -16,12 +16,14 @@ from surestep.distributed.dtensors import device_of, whole
 from surestep.distributed.fsdp import FsdpModules
 from surestep.distributed.ranks import ALONE, RankLayout, Ranks
 from surestep.guard.buffers import BufferSnapshot
-from surestep.guard.core import GuardCore
+from surestep.guard.core import GuardCore, clear_gradients
 from surestep.guard.explanation import CAUSES
 from surestep.guard.options import GuardOptions
 from surestep.guard.report import StepReport, with_changes
 from surestep.kernels import reference
-from surestep.loss.weighting import BatchLoss, as_tensor
+from surestep.loss.reading import LossResult, PartLoss
+from surestep.loss.weighting import BatchLoss
+from surestep.loss.weights import as_tensor
 
 _FORMAT_VERSION = 1
 _FRAMEWORKS_OWN = {"loss_scale": "scales the loss", "scheduler": "steps the scheduler"}
@@ -84,6 +86,8 @@ class FrameworkGuard:
         self._loss: Tensor | None = None
         self._scale = 1.0
         self.report: StepReport | None = None
+        self.optimizer = optimizer
+        self._hooks = contextlib.ExitStack()
 
     @property
     def is_open(self) -> bool:
@@ -100,6 +104,8 @@ class FrameworkGuard:
 
     def add_scaled_loss(self, loss: Tensor) -> None:
         device = self._core.device()
+        if self._core.checks.is_looking:
+            self._core.checks.look_at_loss(LossResult({"": PartLoss(loss, None, False)}), "training_step")
         share = reference.moved(whole(loss).detach().reshape(()), device, kernels.wide_dtype(device))
         self._loss = share.clone() if self._loss is None else self._loss + share
 
@@ -112,6 +118,8 @@ class FrameworkGuard:
         assert core.buffers is not None
         trained, others = core.all_parameters(all_modules(core.modules))
         count = float(any(param.grad is not None for param in trained))
+        if not (count or core.buffers.is_spoiled()):  # Such a pass may be there for the buffers, as SWA's last one is.
+            core.note_buffers(all_modules(core.modules))
         loss = as_tensor(math.nan if self._loss is None else self._loss / self._scale, device)
         verdict = core.judge(
             core.measure(BatchLoss(loss, count, is_known=self._loss is not None), trained, None, core.buffers)
@@ -121,7 +129,27 @@ class FrameworkGuard:
             core.conclude(verdict._replace(report=report), others, wait=True)
         finally:
             core.discard()
+            if core.updater.torn_by is not None:
+                self._hold_back_weights()
+        if report.skipped:
+            clear_gradients(trained)
         return report
+
+    def _hold_back_weights(self) -> None:
+        """The frameworks have ways to save that no callback hears of. All of them take the model's state dict."""
+        (model,), updater, hooks = self._core.modules, self._core.updater, self._hooks
+
+        def on_load(*_: Any) -> None:
+            updater.torn_by = None
+
+        hooks.enter_context(model.register_state_dict_pre_hook(lambda *_: updater.refuse_torn_state()))
+        hooks.enter_context(model.register_load_state_dict_post_hook(on_load))
+
+    def close(self) -> None:
+        """Make way for another run's guard."""
+        self._core.discard()
+        self._core.updater.refuse_torn_state()
+        self._hooks.close()
 
     def after_scaler_moved(self) -> str | None:
         """Return a line on a skip, or raise the stop if it is due."""
@@ -133,6 +161,9 @@ class FrameworkGuard:
         core.check(core.what_was_non_finite)
         return None if (cause := report.cause) is None else f"surestep skipped step {core.steps}: {CAUSES[cause]}."
 
+    def record(self, values: dict[str, Any]) -> None:
+        self._core.record(values)
+
     def figures(self) -> dict[str, float]:
         latest = {} if self.report is None else self.report.as_dict()
         norms = {name: value for name, value in latest.items() if "norm" in name and math.isfinite(value)}
@@ -141,11 +172,15 @@ class FrameworkGuard:
         }
 
     @contextlib.contextmanager
-    def buffers_as_at_the_beginning(self) -> Iterator[None]:
-        assert self._core.buffers is not None
+    def judged_buffers(self, *, only_if_spoiled: bool = False) -> Iterator[None]:
+        """Show the buffers without what the batches of an open step have done to them."""
+        noted = self._core.buffers
+        if noted is None or (only_if_spoiled and not noted.is_spoiled()):
+            yield
+            return
         advanced = BufferSnapshot(all_modules(self._core.modules))
         try:
-            self._core.buffers.restore()
+            noted.restore()
             yield
         finally:
             advanced.restore()

@@ -1,5 +1,6 @@
 """The guard as a callback of Lightning's Trainer."""
 
+import contextlib
 import functools
 import importlib.util
 import logging
@@ -54,21 +55,45 @@ class GuardCallback(*_BASES):  # type: ignore[misc]
         self._saved: dict[str, Any] = {}
         self._stand_in: StandIn | None = None
         self._clip_limit: float | None = None
+        self._validation = contextlib.ExitStack()
+        self._is_running = False
         self._is_due = False  # Lightning has asked for an update in this batch.
 
+    def record(self, /, **values: float | Tensor) -> None:
+        """Put your own figures into the guard's log at the latest step."""
+        if self._guard is None:
+            raise RuntimeError("record needs a run. Call it once training has begun.")
+        self._guard.record(values)
+
     def on_train_start(self, trainer: Any, module: Any) -> None:
-        _refuse_what_cannot_be_guarded(trainer, module)
         if sum(isinstance(callback, GuardCallback) for callback in trainer.callbacks) > 1:
             raise ValueError("This Trainer has two GuardCallbacks. Keep one.")
-        limit, scaler = trainer.gradient_clip_val, trainer.scaler
-        self._guard = FrameworkGuard(module, trainer.optimizers[0], scaler, trainer.world_size, limit, self._options)
+        _refuse_what_cannot_be_guarded(trainer, module)
+        # A module that clips by itself keeps the limit.
+        clips_itself = not module.configure_gradient_clipping.__qualname__.startswith("LightningModule.")
+        self._clip_limit = (
+            None if clips_itself else trainer.gradient_clip_val or (self._clip_limit if self._is_running else None)
+        )
+        self._build_guard(trainer, module)
+        self._is_running = True
+
+    def _build_guard(self, trainer: Any, module: Any) -> FrameworkGuard:
+        if self._guard is not None:  # A further `fit`, or another optimizer, goes on counting.
+            self._guard.close()
+            self._saved = self._guard.state_dict()
+        optimizer, limit = trainer.optimizers[0], self._clip_limit
+        self._guard = FrameworkGuard(module, optimizer, trainer.scaler, trainer.world_size, limit, self._options)
         if self._saved and trainer.global_step:
             self._guard.load_state_dict(self._saved)
-        self._clip_limit, trainer.gradient_clip_val = limit, None
+        return self._guard
 
     def on_train_batch_start(self, trainer: Any, module: Any, batch: Any, batch_idx: int) -> None:
-        assert self._guard is not None
-        self._guard.begin()
+        guard = self._guard
+        if guard is None or guard.optimizer is not trainer.optimizers[0]:
+            guard = self._build_guard(trainer, module)
+        if self._clip_limit:
+            trainer.gradient_clip_val = None
+        guard.begin()
         self._let_go(trainer)
         self._stand_in = StandIn(trainer.optimizers[0], functools.partial(self._step, trainer))
 
@@ -116,27 +141,39 @@ class GuardCallback(*_BASES):  # type: ignore[misc]
     def on_train_end(self, trainer: Any, module: Any) -> None:
         if self._guard is not None:
             self._let_go(trainer)
+            self._validation.close()
             self._guard.discard()
-            trainer.gradient_clip_val = self._clip_limit
+            self._is_running = False
+            if self._clip_limit is not None:
+                trainer.gradient_clip_val = self._clip_limit
 
     def on_exception(self, trainer: Any, module: Any, exception: BaseException) -> None:
         self.on_train_end(trainer, module)
 
+    def on_validation_start(self, trainer: Any, module: Any) -> None:
+        if self._guard is not None:  # It may come between two accumulated batches.
+            self._validation.enter_context(self._guard.judged_buffers(only_if_spoiled=True))
+
+    def on_validation_end(self, trainer: Any, module: Any) -> None:
+        self._validation.close()
+
     def on_save_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
         if self._guard is not None and self._guard.is_open:  # Accumulated batches have not been judged yet.
-            with self._guard.buffers_as_at_the_beginning():
+            with self._guard.judged_buffers():
                 saved = checkpoint["state_dict"]
                 saved.update({name: buffer.clone() for name, buffer in module.named_buffers() if name in saved})
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Spawned processes get a copy, and build their own guard."""
+        return vars(self) | {"_guard": None, "_stand_in": None, "_saved": self.state_dict()}
 
     def state_dict(self) -> dict[str, Any]:
         return self._saved if self._guard is None else self._guard.state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._saved, self._guard = state_dict, None
-
-    def on_fit_start(self, trainer: Any, module: Any) -> None:
-        if self._guard is not None:  # A further call of `fit` goes on counting.
-            self._saved, self._guard = self._guard.state_dict(), None
+        self._saved = state_dict
+        if self._guard is not None:
+            self._guard.load_state_dict(state_dict)
 
 
 def _set_frequency(trainer: Any, frequency: int) -> None:

@@ -1,14 +1,19 @@
 """The guard as a callback of Hugging Face's Trainer."""
 
+import contextlib
 import functools
 import inspect
 import traceback
+import weakref
+from collections.abc import Callable
 from typing import Any
 
+from torch import Tensor
 from transformers import TrainerCallback
 from transformers.trainer_callback import CallbackHandler
 from transformers.utils import logging
 
+from surestep._torch.optimizers import note_as_stepped
 from surestep.integrations.callback import FrameworkGuard, StandIn, cannot_guard, checked_options
 from surestep.runtime.wrappers import without_accelerate
 
@@ -23,6 +28,9 @@ class _NoClipping(float):
 
     limit: float
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return float, (self.limit,)
+
 
 def _limit(args: Any) -> float:
     return getattr(args.max_grad_norm, "limit", args.max_grad_norm)
@@ -35,18 +43,24 @@ class GuardCallback(TrainerCallback):
     """
 
     _guard: FrameworkGuard
+    _model: Callable[[], Any]
 
     def __init__(self, **guard_options: Any) -> None:
         self._options = checked_options(guard_options)
-        self._stand_ins: list[StandIn] = []
+        self._undo = contextlib.ExitStack()
 
-    def _remove_stand_ins(self) -> None:
-        while self._stand_ins:
-            self._stand_ins.pop().remove()
+    def record(self, /, **values: float | Tensor) -> None:
+        """Put your own figures into the guard's log at the latest step."""
+        if not hasattr(self, "_guard"):
+            raise RuntimeError("record needs a run. Call it once training has begun.")
+        self._guard.record(values)
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
-        self._remove_stand_ins()
+        self._undo.close()
         args.max_grad_norm = _limit(args)
+        if hasattr(self, "_guard") and self._model() is parts["model"]:
+            self._guard.close()  # An exception may have left its step open.
+        self._model = weakref.ref(parts["model"])
         wrapper = parts["optimizer"]
         optimizer = without_accelerate(wrapper, "optimizer")
         engine = getattr(getattr(wrapper, "accelerator_state", None), "distributed_type", "NO")
@@ -76,6 +90,8 @@ class GuardCallback(TrainerCallback):
                 return
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
+        if without_accelerate(parts["optimizer"], "optimizer") is not self._guard.optimizer:
+            raise cannot_guard("an optimizer that is replaced during the run", "Add parameter groups to it instead.")
         self._guard.begin()
         off = _NoClipping(0)
         off.limit, args.max_grad_norm = _limit(args), off
@@ -84,11 +100,14 @@ class GuardCallback(TrainerCallback):
         args.max_grad_norm = _limit(args)
         self._guard.begin()
         step = functools.partial(self._step, parts["optimizer"], parts["lr_scheduler"])
-        self._stand_ins.append(StandIn(parts["optimizer"], step))
+        self._undo.callback(StandIn(parts["optimizer"], step).remove)
+        if getattr(args, "enable_jit_checkpoint", False):  # It saves here, before the verdict.
+            self._undo.enter_context(self._guard.judged_buffers())
 
     def _step(self, wrapper: Any, scheduler: Any) -> None:
         """Trainer has unscaled the gradients, to take their norm."""
-        self._remove_stand_ins()
+        self._undo.close()
+        note_as_stepped(wrapper)
         self._guard.before_scaler_moves()
         skipped = self._guard.step().skipped
         if (scaler := getattr(wrapper, "scaler", None)) is not None:
@@ -96,10 +115,10 @@ class GuardCallback(TrainerCallback):
         if line := self._guard.after_scaler_moved():
             _logger.warning(line)
         if skipped:
-            self._stand_ins.append(StandIn(scheduler, lambda *_: None))
+            self._undo.callback(StandIn(scheduler, lambda *_: None).remove)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
-        self._remove_stand_ins()
+        self._undo.close()
         if self._guard.is_open:
             raise cannot_guard("a Trainer that does not call on_pre_optimizer_step", "Use surestep.Guard in its loop.")
         state.stateful_callbacks[_STATE_KEY] = self._guard.state_dict()

@@ -1,5 +1,6 @@
 """A call's arguments, and their division into micro-batches by rows."""
 
+import dataclasses
 import inspect
 import itertools
 from collections.abc import Mapping, Sequence, Sized
@@ -7,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
 from surestep.runtime.trees import map_tensors, tensors_in, with_new_containers
@@ -22,6 +23,14 @@ class Batch(NamedTuple):
 
 # Micro-batches, each with its number of rows.
 Parts = list[tuple[Batch, int]]
+
+
+class _NoRows(int):
+    pass
+
+
+# The rows of a part that only repeats another, to keep ranks in step. It has no weight, whatever its loss counts.
+FILLER = _NoRows(0)
 
 
 def repacked(parts: Parts) -> Parts:
@@ -60,7 +69,51 @@ def with_rows(parts: Sequence[Batch]) -> Parts:
     return list(zip(parts, rows, strict=True))
 
 
-def _common_rows(batch: Any) -> int:
+def is_empty(part: Batch, rows: int) -> bool:
+    """Whether there is nothing to compute a loss of. Another tensor may have rows where the first has none."""
+    return not rows and not any(length > 1 for length in _lengths(part))
+
+
+def doubt_about_rows(parts: Parts) -> str | None:
+    """Say why the rows of micro-batches that the user made may be other ones than `with_rows` found."""
+    real = [(part, rows) for part, rows in parts if rows is not FILLER]
+    lengths = [_lengths(part) for part, _ in real]
+    if not all(lengths):
+        holds_objects = any(
+            _has_rows(item) and not isinstance(item, tuple | list)
+            for part, _ in real
+            for item in (*part.args, *part.kwargs.values())
+        )
+        return "the micro-batches are objects whose rows cannot be seen" if holds_objects else None
+    total = sum(rows for _, rows in real)
+    for column in zip(*lengths, strict=False):
+        if max(column) > 1 and any(
+            length * total != rows * sum(column) for length, (_, rows) in zip(column, real, strict=True)
+        ):
+            return (
+                f"the micro-batches' tensors disagree on those: {[rows for _, rows in real][:8]} or {list(column[:8])}"
+            )
+    return None
+
+
+def list_with_rows(value: Any, rows: int, name: str) -> str | None:
+    """Return the name of a list in the batch that has an item per row. No rule can tell whether to split it."""
+    if isinstance(value, Mapping) or (dataclasses.is_dataclass(value) and not isinstance(value, type)):
+        items = (
+            value.items()
+            if isinstance(value, Mapping)
+            else [(f.name, getattr(value, f.name)) for f in dataclasses.fields(value)]
+        )
+    elif not _has_rows(value) or isinstance(value, nn.Module):
+        return None
+    elif not _lengths(value):
+        return name if len(value) == rows else None
+    else:
+        items = enumerate(value)  # type: ignore[assignment]
+    return next(filter(None, (list_with_rows(item, rows, f"{name}[{key!r}]") for key, item in items)), None)
+
+
+def common_rows(batch: Any) -> int:
     """Return the one length that a batch's tensors share. Scalars and single rows fit any length."""
     lengths, remedy = set(_lengths(batch)), "split the batch yourself and call step.accumulate(parts)"
     if not lengths:
@@ -76,7 +129,7 @@ def _common_rows(batch: Any) -> int:
     return max(lengths - {1}, default=1)
 
 
-def _take_rows(batch: Batch, rows: int, start: int, stop: int) -> Batch:
+def take_rows(batch: Batch, rows: int, chosen: slice) -> Batch:
     # A tensor that is passed twice, as inputs and labels often are, stays one tensor.
     taken: dict[int, Any] = {}
 
@@ -87,7 +140,9 @@ def _take_rows(batch: Batch, rows: int, start: int, stop: int) -> Batch:
             return item
         if id(item) not in taken:
             sparse = isinstance(item, Tensor) and item.is_sparse
-            taken[id(item)] = item.narrow_copy(0, start, stop - start) if sparse else item[start:stop]
+            taken[id(item)] = (
+                item.index_select(0, torch.arange(rows, device=item.device)[chosen]) if sparse else item[chosen]
+            )
         return taken[id(item)]
 
     return Batch(*map_tensors(take, tuple(batch), _WITH_ROWS))
@@ -104,10 +159,10 @@ def split(batch: Batch, parts: int) -> Parts:
     """Return up to `parts` micro-batches, each with its number of rows."""
     if parts == 1:
         return with_rows([batch])
-    rows = _common_rows(batch)
+    rows = common_rows(batch)
     ranges = row_ranges(rows, max(1, min(parts, rows)))
     with torch.enable_grad():  # An argument may itself be trained.
-        return [(_take_rows(batch, rows, start, stop), stop - start) for start, stop in ranges]
+        return [(take_rows(batch, rows, slice(start, stop)), stop - start) for start, stop in ranges]
 
 
 def as_batch(item: Any, signature: inspect.Signature | None) -> Batch:

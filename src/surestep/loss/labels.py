@@ -4,7 +4,6 @@ That is so when the model is compiled, and when the loss has several terms.
 """
 
 import inspect
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from surestep.loss.batches import Batch
+from surestep.runtime.findings import Findings
 from surestep.runtime.readout import reads_are_free
 from surestep.runtime.trees import tensors_in
 
@@ -29,6 +29,10 @@ def holds_ignored(batch: Batch) -> bool:
     """Whether there is a label of −100 on the host, where looking costs no wait."""
     candidates = (t for t in tensors_in(batch) if t.dtype == torch.int64 and t.is_cpu and t.layout == torch.strided)
     return any(type(t) is Tensor and reads_are_free(t.device) and (t == _IGNORED_LABEL).any() for t in candidates)
+
+
+def holds_integers(batch: Batch) -> bool:
+    return any(tensor.dtype == torch.int64 for tensor in tensors_in(batch))
 
 
 def named_inputs(batch: Batch, signature: inspect.Signature | None) -> dict[str, Any]:
@@ -61,7 +65,7 @@ def _shifts_labels(model: Any) -> bool:
     return not translates and config.model_type not in _UNSHIFTED
 
 
-def counted_labels(output: Any, inputs: Mapping[str, Any], model: Any) -> Tensor | None:
+def counted_labels(output: Any, inputs: Mapping[str, Any], model: Any, findings: Findings) -> Tensor | None:
     """Return how many labels the output's loss is the mean of, or None if it is taken over rows."""
     if inputs.get("num_items_in_batch") is not None:
         raise ValueError("The step counts the labels of the whole batch itself. Leave out num_items_in_batch.")
@@ -77,13 +81,15 @@ def counted_labels(output: Any, inputs: Mapping[str, Any], model: Any) -> Tensor
         return (shifted != _IGNORED_LABEL).sum()
     labels = inputs.get("labels")
     if labels is None and model is not None and getattr(field(output, "logits"), "ndim", 0) == 3:
-        warnings.warn(
+        findings.add(
+            "loss_form",
             "The labels behind this loss cannot be counted, so micro-batches and ranks are weighted by their rows. "
-            "Pass them to the step under the name `labels`, or let loss_fn return (sum, count).",
-            stacklevel=1,
+            "Pass them to the step under the name `labels`, or let loss_fn return Loss(sum=total, count=tokens).",
         )
     if not isinstance(labels, Tensor) or labels.is_floating_point():
         return None
-    if _shifts_labels(model):
+    # Prompt tuning puts virtual tokens in front, and the last of them predicts the first label.
+    is_prompted = getattr(logits := field(output, "logits"), "ndim", 0) == 3 and logits.size(1) > labels.size(-1)
+    if _shifts_labels(model) and not is_prompted:
         labels = labels[..., 1:]
     return (labels != getattr(getattr(model, "config", None), "semantic_loss_ignore_index", _IGNORED_LABEL)).sum()

@@ -2,146 +2,125 @@
 
 import inspect
 import numbers
-import warnings
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from surestep._torch.autograd import averaged_targets, scalar_tail
-from surestep._torch.tensors import is_dtensor
+from surestep._torch.nodes import counted_targets, mean_cross_entropy, producer
 from surestep.distributed.dtensors import whole
-from surestep.kernels import reference, wide_dtype
+from surestep.kernels.backends import wide_dtype
 from surestep.loss import labels
 from surestep.loss.batches import Batch
-from surestep.runtime.readout import reads_are_free
+from surestep.loss.stated import Loss
+from surestep.loss.weights import Weight, as_count, as_tensor
+from surestep.runtime.findings import Findings
 
-# A weight stays a Python number wherever the host knows it, which is faster.
-Weight = float | Tensor
+_NOTHING: Mapping[str, Any] = {}
 
 
 class PartLoss(NamedTuple):
     value: Tensor
     count: Weight | None  # type: ignore[assignment]  # None stands for the micro-batch's rows.
     is_sum: bool
-    is_bare: bool = False  # A tensor by itself, which does not say what it is the mean of.
+    # What said so: "Loss", "pair" for (sum, count), "labels" for a Hugging Face model's, or "" if nothing did.
+    source: str = ""
+    is_total: bool = False  # A sum that stays one.
+    given_count: Any = None  # A pair's second item, as it came.
 
 
-def is_one(weight: Weight) -> bool:
-    return not isinstance(weight, Tensor) and weight == 1
+class LossResult(NamedTuple):
+    """Either one loss, under the name "", or named terms. Those are metrics too."""
+
+    terms: Mapping[str, PartLoss]
+    metrics: Mapping[str, PartLoss] = _NOTHING
+
+    @property
+    def is_named(self) -> bool:
+        return "" not in self.terms
 
 
-def ratio(top: Weight, bottom: Weight) -> Weight:
-    """Divide, giving 0 where nothing was counted."""
-    if isinstance(bottom, Tensor):
-        return torch.where(bottom == 0, 0.0, top / bottom)
-    return top / bottom if bottom else 0.0
+class Call(NamedTuple):
+    """What a model was called with. `signature` names the batch's arguments."""
+
+    batch: Batch
+    model: nn.Module
+    signature: inspect.Signature | None
 
 
-def mute_if_empty(loss: PartLoss, count: Weight, first_node: int) -> None:
-    """Let a part that counts nothing run backward, although its loss may have divided by that count.
-
-    Autograd nodes from before `first_node` may serve other parts too, and are left alone.
-    """
-    if not isinstance(count, Tensor) and count:
-        return
-
-    def muted(grad: Tensor | None) -> Tensor | None:
-        if grad is None or grad.dim() or is_dtensor(grad):
-            return grad
-        if isinstance(count, Tensor):
-            return grad.masked_fill(reference.moved(count == 0, grad.device, torch.bool), 0)
-        return torch.zeros_like(grad)
-
-    for node in scalar_tail(loss.value, first_node):
-        node.register_hook(lambda grads, _: tuple(map(muted, grads)))
-
-
-class RowCounter:
-    """Counts micro-batches: means go by their rows. It warns where that may not give the whole batch's mean."""
-
-    def __init__(self, *, on_ranks: bool) -> None:
-        self._on_ranks, self._alone = on_ranks, False
-        self._row_length: float | None = None
-
-    def begin_step(self, parts: int) -> None:
-        self._alone = parts == 1 and not self._on_ranks
-        if not self._on_ranks:  # A length that changes from step to step is likely to differ between ranks too.
-            self._row_length = None
-
-    def counted(self, loss: PartLoss, batch: Batch, rows: int, device: torch.device) -> Weight:
-        """Return the loss's own count, or else the rows, less the share of targets that a cross-entropy left out."""
-        if not rows:
-            return 0.0
-        if loss.count is not None:
-            return loss.count
-        if self._alone:
-            return float(rows)
-        if (averaged := averaged_targets(loss.value)) is None:
-            if loss.is_bare and labels.holds_ignored(batch):
-                _warn_of_rows("The batch holds labels of -100, and the loss does not tell how many it counted")
-            return float(rows)
-        count, targets = averaged
-        if self._row_length not in (None, targets / rows):
-            _warn_of_rows("The number of targets in a row varies")
-        self._row_length = targets / rows
-        return ratio(_count(count, device) * rows, targets)
-
-
-def _warn_of_rows(reason: str) -> None:
-    warnings.warn(
-        f"{reason}, but micro-batches and ranks are weighted by their rows. For the mean over all targets, let "
-        "loss_fn return (sum, count).",
-        stacklevel=1,
-    )
-
-
-def read_loss(
-    result: Any,
-    device: torch.device,
-    batch: Batch | None = None,
-    model: nn.Module | None = None,
-    signature: inspect.Signature | None = None,
-) -> PartLoss:
-    """Accept a mean, `(sum, count)`, or an output with a `.loss`. `signature` names the batch's arguments."""
+def read_result(result: Any, device: torch.device, findings: Findings, call: Call | None = None) -> LossResult:
     if isinstance(result, Tensor):
-        return PartLoss(_scalar(result), None, False, is_bare=True)
-    if isinstance(value := labels.field(result, "loss"), Tensor):
-        (count, _), is_sum = averaged_targets(value) or (None, 0), False
-        if count is None and batch is not None and model is not None:
-            pretrained = labels.pretrained_model(model)
-            count = labels.counted_labels(result, labels.named_inputs(batch, signature), pretrained)
-            is_sum = labels.sums_rows(pretrained)
-        return PartLoss(_scalar(value), None if count is None else _count(count, device), is_sum)
+        return LossResult({"": PartLoss(_scalar(result), None, False)})
+    if isinstance(result, Loss):
+        return LossResult({"": _stated(result, device)})
     if isinstance(result, tuple | list) and len(result) == 2 and isinstance(result[0], Tensor):
-        return PartLoss(_scalar(result[0]), _count(result[1], device), True)
-    raise TypeError(
-        f"The loss must be a scalar tensor, a pair (sum, count) or an output with a `.loss`, not this "
-        f"{type(result).__name__}. Pass a loss_fn that returns one; a Hugging Face model needs `labels`."
-    )
+        return LossResult(
+            {"": PartLoss(_scalar(result[0]), as_count(result[1], device), True, "pair", given_count=result[1])}
+        )
+    value = labels.field(result, "loss")
+    named = {name: item for name, item in result.items() if name != "loss"} if isinstance(result, Mapping) else {}
+    metrics = {_name(name): part for name, item in named.items() if (part := _metric(item, device)) is not None}
+    if isinstance(value, Tensor):
+        return LossResult({"": _of_an_output(result, _scalar(value), device, findings, call)}, metrics)
+    if value is not None:
+        return LossResult(read_result(value, device, findings).terms, metrics)
+    terms = {_name(name): _stated(item, device) for name, item in named.items() if isinstance(item, Loss)}
+    if not terms and (named or not isinstance(result, dict)):
+        raise TypeError(
+            'The loss must be a scalar tensor, a Loss, a pair (sum, count), a dict of Loss terms, or have a "loss", '
+            f"not this {type(result).__name__}. Pass a loss_fn that returns one; a Hugging Face model needs `labels`."
+        )
+    for name, item in named.items():
+        if isinstance(item, Tensor) and item.requires_grad and not item.dim():
+            findings.add(
+                "loss_form",
+                f"{name!r} is a bare tensor among Loss terms, so it is reported but not trained on. Write "
+                f"Loss(mean=value) to train on it, or value.detach() if it is a metric.",
+            )
+    return LossResult(terms, metrics)
+
+
+def _name(key: Any) -> str:
+    return str(key) or "''"
+
+
+def _stated(loss: Loss, device: torch.device, *, is_metric: bool = False) -> PartLoss:
+    value = loss.mean if loss.sum is None else loss.sum
+    if isinstance(value, numbers.Real):
+        value = as_tensor(float(value), device)
+    elif not isinstance(value, Tensor):
+        raise TypeError(f"A Loss holds a scalar tensor or a number, not {value!r}.")
+    elif is_metric and not (value.is_floating_point() or value.is_complex()):
+        value = value.to(wide_dtype(value.device))
+    count, is_sum = None if loss.count is None else as_count(loss.count, device), loss.sum is not None
+    return PartLoss(_scalar(value), count, is_sum, "Loss", is_total=is_sum and count is None)
+
+
+def _metric(item: Any, device: torch.device) -> PartLoss | None:
+    """An output may hold anything else beside its scalars."""
+    if isinstance(item, numbers.Real) or (isinstance(item, Tensor) and not item.dim() and not item.is_complex()):
+        item = Loss(mean=item)  # type: ignore[arg-type]
+    return _stated(item, device, is_metric=True) if isinstance(item, Loss) else None
+
+
+def _of_an_output(output: Any, value: Tensor, device: torch.device, findings: Findings, call: Call | None) -> PartLoss:
+    entropy = mean_cross_entropy(producer(value))
+    if entropy is not None and (counted := counted_targets(entropy)) is not None:
+        return PartLoss(value, as_count(counted[0], device), False, "labels")
+    if call is None:
+        return PartLoss(value, None, False)
+    pretrained = labels.pretrained_model(call.model)
+    count = labels.counted_labels(output, labels.named_inputs(call.batch, call.signature), pretrained, findings)
+    source = "" if pretrained is None else "labels"
+    return PartLoss(value, None if count is None else as_count(count, device), labels.sums_rows(pretrained), source)
 
 
 def _scalar(value: Any) -> Tensor:
     if value.numel() != 1 or not value.is_floating_point():
         raise ValueError(
             f"The loss must be one real number, not a {value.dtype} tensor of shape {tuple(value.shape)}. Pass a "
-            "loss_fn that returns the mean over the rows, or (sum, count)."
+            "loss_fn that returns the mean over the rows, or a Loss."
         )
     value = value if type(value) is Tensor else whole(value)
     return value.reshape(()) if value.dim() else value
-
-
-def _count(count: Any, device: torch.device) -> Weight:
-    if isinstance(count, Tensor) and count.numel() == 1:
-        count = whole(count)
-        if not (count.is_cpu and reads_are_free(count.device)):
-            count = reference.moved(count.detach().reshape(()), device, wide_dtype(device))
-            return count.masked_fill(count < 0, torch.nan)  # The host can't be told, so the step overflows.
-        count = count.item()
-    elif not isinstance(count, numbers.Real):
-        found = f"a tensor of shape {tuple(count.shape)}" if isinstance(count, Tensor) else repr(count)
-        raise TypeError(f"In (sum, count), the count must be one number, not {found}. Return other results elsewhere.")
-    if (number := float(count)) < 0:
-        raise ValueError(f"In (sum, count), the count must be zero or more, not {number}.")
-    # Weights that came out non-finite belong to a bad batch, which the tensor path turns into a skip.
-    return number if number - number == 0 else torch.full((), torch.nan, dtype=wide_dtype(device), device=device)

@@ -5,14 +5,25 @@ estimate can follow, it ends exact and the gradients are rescaled as it moves. A
 that in time, so there it stays fixed, and the verdict divides by the remainder.
 """
 
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+import surestep.kernels as kernels
+from surestep._torch.autograd import scalar_tail
+from surestep._torch.tensors import is_dtensor
+from surestep.distributed.named_sums import Sums
 from surestep.kernels import reference
 from surestep.kernels.backends import wide_dtype
-from surestep.loss.reading import PartLoss, Weight, is_one, ratio
+from surestep.loss.reading import PartLoss
+from surestep.loss.weights import Weight, as_tensor, is_one, ratio
+
+NOT_TRAINABLE = (
+    "The loss does not depend on any trainable parameter. Check that the model is not frozen, and that the loss is "
+    "neither detached nor computed under no_grad."
+)
 
 
 class BatchLoss(NamedTuple):
@@ -25,10 +36,7 @@ class BatchLoss(NamedTuple):
     count: Weight  # type: ignore[assignment]
     relative: bool = False
     is_known: bool = True  # A caller that never sees the loss gives NaN.
-
-
-def as_tensor(weight: Weight, device: torch.device) -> Tensor:
-    return weight if isinstance(weight, Tensor) else torch.full((), weight, dtype=wide_dtype(device), device=device)
+    metrics: Mapping[str, Sums] = {}
 
 
 class Weighting:
@@ -37,7 +45,7 @@ class Weighting:
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._loss: Tensor | None = None
-        self._is_sum: bool | None = None
+        self._kind: str | None = None
         self.estimate: Weight = 0.0
         self.count: Weight = 0.0
 
@@ -55,9 +63,10 @@ class Weighting:
 
     def add(self, loss: PartLoss, count: Weight) -> Weight:
         """Book a part, and return the weight of its mean. The mean of nothing is NaN, and must add nothing."""
-        if self._is_sum not in (None, loss.is_sum):
-            raise ValueError("loss_fn returned a mean for one micro-batch and (sum, count) for another. Choose one.")
-        self._is_sum, self.count, weight = loss.is_sum, self.count + count, ratio(count, self.estimate)
+        kind = "a sum" if loss.is_total else "(sum, count)" if loss.is_sum and loss.source != "Loss" else "a mean"
+        if self._kind not in (None, kind):
+            raise ValueError(f"The loss is {self._kind} for one micro-batch and {kind} for another. Choose one.")
+        self._kind, self.count, weight = kind, self.count + count, ratio(count, self.estimate)
         share = reference.moved(loss.value.detach(), self._device, wide_dtype(self._device))
         factor = ratio(1.0, self.estimate) if loss.is_sum else weight
         if isinstance(count, Tensor):
@@ -76,14 +85,41 @@ def seed_for(loss: PartLoss, count: Weight, weight: Weight, scale: Tensor | None
     return reference.moved(seed, loss.value.device, loss.value.dtype) if isinstance(seed, Tensor) else seed
 
 
-def backward_part(loss: PartLoss, count: Weight, weight: Weight, scale: Tensor | None, keep_graph: bool) -> None:
-    if not loss.value.requires_grad:
-        raise RuntimeError(
-            "The loss does not depend on any trainable parameter. Check that the model is not frozen, and that "
-            "the loss is neither detached nor computed under no_grad."
-        )
-    seed = seed_for(loss, count, weight, scale)
-    if isinstance(seed, Tensor):
-        loss.value.backward(seed, keep_graph)
+def backward(terms: Sequence[tuple[PartLoss, Weight, Weight]], scale: Tensor | None, keep_graph: bool) -> None:
+    """Run one backward for terms, each with its count and its weight."""
+    values, seeds = [], []
+    for loss, count, weight in terms:
+        if loss.value.requires_grad:
+            seed = seed_for(loss, count, weight, scale)
+            values.append(loss.value)
+            seeds.append(seed if isinstance(seed, Tensor) else None if seed == 1 else torch.full_like(loss.value, seed))
+    if not values:
+        raise RuntimeError(NOT_TRAINABLE)
+    if len(values) == 1:
+        values[0].backward(seeds[0], keep_graph)
     else:
-        loss.value.backward(None if seed == 1 else torch.full_like(loss.value, seed), keep_graph)
+        torch.autograd.backward(values, seeds, keep_graph)
+
+
+def mute_if_empty(loss: PartLoss, count: Weight, first_node: int) -> None:
+    """Let a part that counts nothing run backward, although its loss may have divided by that count.
+
+    Autograd nodes from before `first_node` may serve other parts too, and are left alone.
+    """
+    if not isinstance(count, Tensor) and count:
+        return
+
+    def muted(grad: Tensor | None) -> Tensor | None:
+        if grad is None or grad.dim() or is_dtensor(grad):
+            return grad
+        if isinstance(count, Tensor):
+            return grad.masked_fill(reference.moved(count == 0, grad.device, torch.bool), 0)
+        return torch.zeros_like(grad)
+
+    for node in scalar_tail(loss.value, first_node):
+        node.register_hook(lambda grads, _: tuple(map(muted, grads)))
+
+
+def rescale_(gradients: Sequence[Tensor], factor: Weight, device: torch.device) -> None:
+    if gradients:
+        kernels.TensorList(gradients).scale_(reference.multiplier(as_tensor(factor, device)))

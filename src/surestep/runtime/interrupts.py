@@ -31,7 +31,8 @@ class _Held:
     def release(self) -> None:
         try:
             for number, handler in reversed(self.handlers.items()):
-                _signal.signal(number, handler)
+                if _signal.getsignal(number) is self:  # A hook may have set another meanwhile.
+                    _signal.signal(number, handler)
         finally:
             self._deliver()
 

@@ -3,6 +3,8 @@
 import inspect
 import warnings
 from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
 
 _NAMES_SHOWN = 8
 
@@ -17,9 +19,25 @@ def listing(names: Sequence[str]) -> str:
     return printable(", ".join(names[:_NAMES_SHOWN])) + more
 
 
+def _users_frame() -> tuple[int, Any]:
+    level, frame = 0, inspect.currentframe()
+    while frame is not None and frame.f_globals.get("__name__", "").partition(".")[0] in (
+        "surestep",
+        "torch",
+        "contextlib",
+    ):
+        level, frame = level + 1, frame.f_back
+    return level, frame
+
+
 def warn(message: str | Warning) -> None:
     """Warn at the line that called surestep."""
-    level, frame = 1, inspect.currentframe()
-    while frame is not None and frame.f_globals.get("__name__", "").partition(".")[0] in ("surestep", "torch"):
-        level, frame = level + 1, frame.f_back
-    warnings.warn(message, stacklevel=level)
+    warnings.warn(message, stacklevel=_users_frame()[0])
+
+
+def place_of(function: Any = None) -> str:
+    """Return the file and line of a function, or else of the call to surestep."""
+    if (code := getattr(function, "__code__", None)) is not None:
+        return f"{Path(code.co_filename).name}, line {code.co_firstlineno}"
+    frame = _users_frame()[1]
+    return "an unknown line" if frame is None else f"{Path(frame.f_code.co_filename).name}, line {frame.f_lineno}"

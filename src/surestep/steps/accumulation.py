@@ -1,16 +1,26 @@
 """Runs backward over micro-batches so that the gradients add up to the full batch's."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
 
 import surestep.kernels as kernels
+from surestep.diagnose.replay import Pass
+from surestep.distributed.named_sums import Sums
 from surestep.distributed.replicas import Replicas
-from surestep.kernels import reference
-from surestep.loss.batches import Parts
-from surestep.loss.reading import PartLoss, Weight, is_one, ratio
-from surestep.loss.weighting import BatchLoss, Weighting, as_tensor, backward_part
+from surestep.kernels.backends import wide_dtype
+from surestep.loss.counting import Counter
+from surestep.loss.reading import PartLoss
+from surestep.loss.weighting import NOT_TRAINABLE, BatchLoss, Weighting, backward, mute_if_empty, rescale_
+from surestep.loss.weights import Weight, as_tensor, is_one, ratio
+from surestep.runtime.readout import reads_are_free
+
+SAME_TWICE = (
+    "Named terms are counted by an extra forward, so loss_fn must give the same twice. Draw from the global random "
+    "streams, or outside loss_fn."
+)
 
 
 class WideGradients:
@@ -51,50 +61,125 @@ class Accumulation:
 
     def __init__(
         self,
-        parts: Parts,
-        params: Sequence[Tensor],
+        rows: Sequence[int],
+        run: Pass,
         replicas: Replicas,
-        scale: Tensor | None,
+        counter: Counter,
         device: torch.device,
         keep_graph: bool,
     ) -> None:
-        self._params, self._replicas, self._scale, self._device = params, replicas, scale, device
-        self._parts, self._keep_graph = len(parts), keep_graph
-        self._all_rows, self._rows_seen = sum(rows for _, rows in parts), 0
-        needs_sums = len(parts) > 1 and not replicas.fsdp and needs_wide_sums(params)
-        self._wide = WideGradients(params) if needs_sums else None
-        self._weighting = Weighting(device)
+        self._params, self._scale, self._replicas, self._counter = run.params, run.scale, replicas, counter
+        self._device, self._keep_graph = device, keep_graph
+        self._parts, self._all_rows, self._rows_seen = len(rows), sum(rows), 0
+        needs_sums = len(rows) > 1 and not replicas.fsdp and needs_wide_sums(run.params)
+        self._wide = WideGradients(run.params) if needs_sums else None
+        self._weightings: dict[str, Weighting] = {}
+        self._count: Weight = 0.0
+        self._has_trained = False
+        # Named terms go by their counts over the whole batch, which must be set before the first backward.
+        self.term_counts: Mapping[str, Weight] | None = None
 
-    def total(self) -> BatchLoss:
-        return BatchLoss(self._weighting.loss, self._weighting.estimate)
+    def total(self, metrics: Mapping[str, Sums]) -> BatchLoss:
+        first, *others = [weighting.loss for weighting in self._weightings.values()] or [as_tensor(0.0, self._device)]
+        return BatchLoss(sum(others, first), self._count, metrics=metrics)
 
-    def add(self, loss: PartLoss, count: Weight, rows: int, *, last: bool) -> None:
-        weighting, ranks, wide = self._weighting, self._replicas.ranks, self._wide
+    def add(
+        self, terms: Mapping[str, PartLoss], counts: Mapping[str, Weight], rows: int, first_node: int, *, last: bool
+    ) -> None:
+        if terms and ("" in terms) != (self.term_counts is None):
+            raise ValueError("loss_fn returned named terms for one micro-batch and one loss for another. Choose one.")
+        on_ranks, weighted = self._replicas.ranks.group is not None, []
+        for name, loss in terms.items():
+            count = counts[name]
+            weighting = self._weightings.get(name) or self._weightings.setdefault(name, Weighting(self._device))
+            if loss.is_total or name:
+                weighting.revise(self._fixed_estimate(name, loss))
+                self._count = self._count + count
+            else:
+                self._follow(weighting, count, rows, last)
+            weight = weighting.add(loss, count)
+            if on_ranks or isinstance(count, Tensor) or count:  # Ranks must meet in every backward.
+                mute_if_empty(loss, count, first_node)
+                weighted.append((loss, count, weight))
+        if self._wide is not None and last and on_ranks:
+            self._wide.release()  # The wrapper reduces what it finds in `.grad`.
+            self._wide = None
+        # A part may hold constant terms alone, as long as some other part trains.
+        if any(loss.value.requires_grad for loss, _, _ in weighted) or (weighted and (on_ranks or "" in terms)):
+            self._backward(weighted)
+            self._has_trained = True
+        elif on_ranks:
+            raise ValueError("On several ranks, every micro-batch needs a term. Return one with a count of 0.")
+        if self._wide is not None and last:
+            self._wide.release()
+
+    def _fixed_estimate(self, name: str, loss: PartLoss) -> Weight:
+        if loss.is_total:
+            return 1 / self._replicas.data_ranks
+        assert self.term_counts is not None
+        if name not in self.term_counts:
+            raise ValueError(f"The term {name!r} was missing when the batch was counted. {SAME_TWICE}")
+        return self.term_counts[name]
+
+    def _follow(self, weighting: Weighting, count: Weight, rows: int, last: bool) -> None:
+        """Move the estimate, and the gradients with it."""
         self._rows_seen += rows
         estimate = weighting.count + count
         if not last:  # The remaining rows are taken to count like those so far. That is exact for a plain mean.
-            estimate = ratio(estimate * self._all_rows, self._rows_seen)
-        elif ranks.size > 1:
-            estimate = ranks.sum_(as_tensor(estimate, self._device) / ranks.size)
+            estimate = ratio(estimate * self._all_rows, self._rows_seen) if self._rows_seen else estimate
+        elif self._replicas.ranks.size > 1:
+            estimate = self._mean_over_ranks(estimate)
+        self._count = estimate
         if not is_one(factor := weighting.revise(estimate)):
-            self._rescale(factor)
-        weight = weighting.add(loss, count)
-        if wide is not None and last and ranks.group is not None:
-            wide.release()  # The wrapper reduces what it finds in `.grad`.
-            wide = None
-        if ranks.group is not None or isinstance(count, Tensor) or count:  # Ranks must meet in every backward.
-            if wide is None:
-                backward_part(loss, count, weight, self._scale, self._keep_graph)
-            else:
-                # The weight is applied in float32, where a small one cannot underflow. A scale that suits the whole
-                # batch would overflow a part, and a power of two rounds nothing.
-                share = 1.0 if self._scale is None else 2.0 ** (1 - self._parts.bit_length())
-                backward_part(loss, count, ratio(count, count) * share, self._scale, self._keep_graph)
-                wide.absorb(weight / share)
-        if wide is not None and last:
-            wide.release()
+            held = self._replicas.held_gradients(self._params) if self._wide is None else list(self._wide.sums.values())
+            rescale_(held, factor, self._device)
 
-    def _rescale(self, factor: Weight) -> None:
-        held = self._replicas.held_gradients(self._params) if self._wide is None else list(self._wide.sums.values())
-        if held:
-            kernels.TensorList(held).scale_(reference.multiplier(as_tensor(factor, self._device)))
+    def _mean_over_ranks(self, count: Weight) -> Tensor:
+        """The same collective shows whether a mean's size, both in all and per row, differs between the ranks."""
+        ranks, (rows, sizes) = self._replicas.ranks, self._counter.first_means or (0, [])
+        size, per_row = sum(sizes), ratio(sum(sizes), rows)
+        moments = torch.tensor(
+            [bool(rows), size, size**2, per_row, per_row**2], dtype=wide_dtype(self._device), device="cpu"
+        )
+        own = torch.cat(
+            [as_tensor(count, self._device)[None], moments.to(self._device, non_blocking=self._device.type == "cuda")]
+        )
+        total = ranks.total(own)
+        _, seen, size, size_squared, per_row, per_row_squared = (
+            total.tolist() if reads_are_free(self._device) else total
+        )
+        if rows:
+            self._counter.tell_of_uneven_rows(
+                (seen * size_squared > size**2 * (1 + 1e-12)) & (seen * per_row_squared > per_row**2 * (1 + 1e-12))
+            )
+        return total[0] / ranks.size
+
+    def _backward(self, terms: list[tuple[PartLoss, Weight, Weight]]) -> None:
+        if self._wide is None or len(terms) > 1:
+            backward(terms, self._scale, self._keep_graph)
+            later: Weight = 1.0
+        else:
+            # The weight is applied in float32, where a small one cannot underflow. A scale that suits the whole batch
+            # would overflow a part, and a power of two rounds nothing.
+            ((loss, count, weight),) = terms
+            share = 1.0 if self._scale is None else 2.0 ** (1 - self._parts.bit_length())
+            backward([(loss, count, ratio(count, count) * share)], self._scale, self._keep_graph)
+            later = weight / share
+        if self._wide is not None:
+            self._wide.absorb(later)
+
+    def finish(self) -> None:
+        if not self._has_trained and (isinstance(self._count, Tensor) or self._count):
+            raise RuntimeError(NOT_TRAINABLE)
+        # Only one process's own numbers can be compared without a wait.
+        for name, announced in (self.term_counts or {}).items() if self._replicas.ranks.size == 1 else ():
+            found = self._weightings[name].count if name in self._weightings else 0.0
+            if (
+                isinstance(announced, float)
+                and isinstance(found, float)
+                and announced
+                and not math.isclose(announced, found)
+            ):
+                raise ValueError(
+                    f"The term {name!r} counted {announced:g} in one pass and {found:g} in the next. {SAME_TWICE}"
+                )

@@ -21,7 +21,7 @@ from surestep.guard.measurement import Measurement
 from surestep.guard.options import GuardOptions
 from surestep.guard.report import StepReport
 from surestep.guard.scales import DynamicScale
-from surestep.loss.batches import Parts
+from surestep.loss.batches import Batch, Parts, list_with_rows, split
 from surestep.loss.weighting import BatchLoss
 from surestep.runtime.eager import eager
 from surestep.steps.closures import step_by_closure
@@ -69,6 +69,22 @@ class Step(Guarded):
     def _explain(self) -> Explanation:
         return explain(self._core, self._precision, self._produce, self._recover)
 
+    def _split(self, batch: Batch, count: int) -> Parts:
+        parts, findings = split(batch, count), self._core.findings
+        if len(parts) > 1 and self._core.checks.is_looking and findings.wants("unsplit_list"):
+            rows, named = sum(rows for _, rows in parts), {f"argument {i + 1}": arg for i, arg in enumerate(batch.args)}
+            for name in filter(
+                None, (list_with_rows(value, rows, name) for name, value in {**named, **batch.kwargs}.items())
+            ):
+                findings.add(
+                    "unsplit_list",
+                    f"{name} has {rows} items, as many as the batch has rows, but only tensors and arrays are split: "
+                    "every micro-batch gets all of it. Pass torch.tensor(items) or numpy.array(items), or split the "
+                    "batch yourself and call step.accumulate(parts).",
+                )
+                findings.tell()  # Now, since loss_fn may fail on it.
+        return parts
+
     @eager
     def _run(self, parts: Parts) -> StepReport:
         return self._core.turns.take(True, self._step, parts)
@@ -89,10 +105,12 @@ class Step(Guarded):
             clear_gradients(params)
             try:
                 with torch.enable_grad():
-                    loss = self._produce(Pass(batch, params, scale, self._precision))
+                    loss = self._produce(Pass(batch, params, scale, self._precision, buffers, replay.random))
             except BaseException:
                 self._recover()
                 raise
+            if core.checks.is_looking and not core.by_closure:
+                core.checks.look_at_batch(replay.parts, replay.batch_versions)
             core.settle()  # The device has this step's work queued, so the host may wait for the one before.
             core.stop_if_due(self._explain)
             return core.measure(loss, trained, scale, buffers)
@@ -106,5 +124,5 @@ class Step(Guarded):
         except BaseException:
             core.discard()
             raise
-        core.stop_if_due(self._explain)
+        core.end_step(self._explain)
         return verdict.report

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from surestep.distributed.stages import Topology
-from surestep.loss.batches import Parts
+from surestep.loss.batches import FILLER, Parts
 from surestep.runtime.trees import tensors_in
 from surestep.steps.pipeline.wire import Specs, specs_of
 
@@ -21,7 +21,7 @@ _PLANS_KEPT = 1024
 
 
 class Plan(NamedTuple):
-    """A replica with fewer micro-batches than another repeats its first one, with 0 rows."""
+    """A replica with fewer micro-batches than another repeats its first one, as a filler."""
 
     rows: list[int]
     # Per boundary, per micro-batch.
@@ -81,7 +81,7 @@ class Planner:
             boundaries.append([received[kind] for kind in kinds])
         rows = [rows for rows, _ in outlines[mine]]
         total = sum(rows for outline in outlines.values() for rows, _ in outline)
-        return Plan(rows + [0] * (count - len(rows)), boundaries, total / len(outlines))
+        return Plan(rows + [FILLER] * (count - len(rows)), boundaries, total / len(outlines))
 
 
 def _likely_count(target: torch.Tensor) -> int:

@@ -1,0 +1,101 @@
+"""What single autograd nodes have kept of their forward."""
+
+import functools
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+NONE, MEAN, SUM = range(3)
+_CROSS_ENTROPIES = ("NllLoss", "NllLoss2D")
+
+
+@functools.cache
+def _kind(name: str) -> str:
+    return re.sub(r"Backward\d*$", "", name.rpartition(":")[2])
+
+
+def kind_of(node: Any) -> str:
+    """Return the operation's name, such as "Mean"."""
+    return _kind(node.name())
+
+
+def inputs_of(node: Any) -> list[tuple[Any, Sequence[int]]]:
+    """Return each input's node and shape. One that needs no gradient has neither."""
+    return [(None, ()) if up is None else (up, _shape(up._input_metadata[index])) for up, index in node.next_functions]
+
+
+def _shape(metadata: Any) -> Sequence[int]:
+    return (0,) if metadata.is_nested_tensor else metadata.shape
+
+
+def producer(tensor: Tensor) -> Any:
+    """Return the node that made a tensor, past casts and DDP's marker."""
+    node, output = tensor.grad_fn, tensor.output_nr
+    while node is not None and kind_of(node) in ("ToCopy", "_DDPSink"):
+        node, output = node.next_functions[output]
+    return node
+
+
+def reduction_of(node: Any) -> int | None:
+    """Return a loss function's reduction, or None for another operation."""
+    return getattr(node, "_saved_reduction", None)
+
+
+def _is_recomputed(node: Any, name: str) -> bool:
+    """Reading such a tensor would run a checkpointed forward again."""
+    unpack = getattr(getattr(node, f"_raw_saved_{name}", None), "unpack_hook", None)
+    return getattr(unpack, "__module__", None) == "torch.utils.checkpoint"
+
+
+def constant_of(node: Any) -> float | None:
+    """Return the second operand of a product or quotient, if the host has it."""
+    with torch._C._DisableTorchDispatch():  # A dispatch mode cannot take the tensor that wraps a Python number.
+        other = None if _is_recomputed(node, "other") else getattr(node, "_saved_other", None)
+        if isinstance(other, Tensor):
+            is_known = type(other) is Tensor and other.is_cpu and other.numel() == 1 and not other.is_complex()
+            return float(other.detach()) if is_known else None
+    return other
+
+
+def averages_rows(node: Any) -> bool:
+    return kind_of(node) == "Mean" and 0 in getattr(node, "_saved_dim", ())
+
+
+def saved_scalars(node: Any) -> list[Tensor]:
+    """Return the single numbers that a compiled or custom function has kept, such as what it divided by."""
+    if any(getattr(raw, "unpack_hook", None) is not None for raw in getattr(node, "_raw_saved_tensors", ())):
+        return []
+    saved = getattr(node, "saved_tensors", ())
+    return [t for t in saved if t is not None and not t.dim() and t.is_floating_point() and not t.requires_grad]
+
+
+def mean_cross_entropy(node: Any) -> Any:
+    """Return the node of the mean cross-entropy that this node is, or None."""
+    if node is not None and node.name() == "AddBackward0":
+        # Label smoothing mixes in a second term over the same count. Python's own products are MulBackward0.
+        terms = [term for term, _ in node.next_functions if term is not None and term.name() == "MulBackward1"]
+        node = terms[0].next_functions[0][0] if len(terms) == 2 else None
+    return node if node is not None and kind_of(node) in _CROSS_ENTROPIES and node._saved_reduction == MEAN else None
+
+
+def counted_targets(node: Any) -> tuple[Tensor, int] | None:
+    """Return what a mean cross-entropy divided its sum by, and its number of targets; None under checkpointing."""
+    if _is_recomputed(node, "target"):
+        return None
+    targets, total = node._saved_target, node._saved_total_weight
+    if total.dtype.itemsize >= 4 or node._saved_weight is not None:  # In 16 bits, a count is rounded.
+        return total, targets.numel()
+    return (targets != _ignored(node)).sum(), targets.numel()
+
+
+def _ignored(node: Any) -> int:
+    ignored = node._saved_ignore_index
+    return ignored - 2**64 * (ignored >= 2**63)  # It comes back unsigned.
+
+
+def has_own_weighting(node: Any) -> bool:
+    """Whether a checkpointed cross-entropy has class weights or an `ignore_index` of its own."""
+    return _ignored(node) != -100 or _is_recomputed(node, "weight")

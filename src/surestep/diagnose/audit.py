@@ -1,0 +1,180 @@
+"""Measures what no rule can infer: whether splitting or scaling changes the gradient, and whether it replays."""
+
+import itertools
+import random
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+import surestep.kernels as kernels
+from surestep._torch.modules import all_modules
+from surestep._torch.tensors import local_shard
+from surestep.diagnose.neutral import NoBatchStatistics, NoNoise
+from surestep.diagnose.replay import Pass, Produce, copied, observed, sandbox
+from surestep.distributed.dtensors import placed_like
+from surestep.distributed.ranks import Ranks
+from surestep.guard.buffers import BufferSnapshot
+from surestep.guard.core import GuardCore, clear_gradients
+from surestep.kernels import reference
+from surestep.loss.batches import Batch, Parts, common_rows, take_rows, with_rows
+from surestep.loss.weights import as_tensor
+from surestep.runtime.precision import full_precision
+from surestep.runtime.random_state import RandomState
+from surestep.runtime.text import listing
+from surestep.runtime.trees import map_tensors
+
+_GROUPS = 3
+_SPLIT = (
+    "Splitting the batch changes the gradient of {names} by {error:.1%}. Micro-batches are cut along the first "
+    "dimension, and each row's loss must depend on that row alone. Look for a time-first layout (use "
+    "batch_first=True), a mean over a mask (return Loss(sum=total, count=mask.sum())), a loss that compares rows, or a "
+    "gradient that is injected in backward (add it to the loss)."
+)
+_SCALE = (
+    "The loss scale changes the gradient of {names} by {error:.1%}. Something in backward ignores the scale: a "
+    "gradient that an autograd.Function injects (add it to the loss), or a hook that clamps gradients."
+)
+_REPLAY = (
+    "Run twice from the same random state, the gradient of {names} differs by {error:.1%}, so a checkpoint will not "
+    "resume bit for bit. Draw from the global streams of torch, NumPy or Python, not from a generator of your own, or "
+    "keep its state in `extras`."
+)
+_NOISY = (
+    "Splitting could not be audited, since the gradient of {names} stays random without torch's draws and in eval() "
+    "mode. Draw that noise with torch, or pass it in with the batch."
+)
+_NOT_FINITE = "The gradient of {names} is not finite on this batch, so nothing could be measured. Audit another batch."
+
+
+class _Auditor:
+    def __init__(self, core: GuardCore, produce: Produce) -> None:
+        self._core, self._produce, self._device = core, produce, core.device()
+        self._buffers = BufferSnapshot(all_modules(core.modules), with_weights=True)
+        trained, others = core.all_parameters(all_modules(core.modules))
+        self._trained, self._params = [param for param in trained if param.requires_grad], trained + others
+        self._random = RandomState.capture(self._device, exact=True)
+        # Rounding in another order stays far below this, and a wrong weight far above.
+        self._tolerance = max((torch.finfo(param.dtype).eps for param in self._trained), default=0.0) ** 0.45
+
+    def _rewind(self, _: int = 0) -> None:
+        self._buffers.restore()
+        self._random.restore(self._device)
+
+    def noise_in(self, parts: Parts) -> list[str]:
+        """Say whether the gradient depends on the seed even without torch's draws."""
+        first = self.neutral_gradient(parts)
+        self._rewind()
+        torch.rand(1, device="cpu"), torch.rand(1, device=self._device), random.random(), np.random.rand(1)
+        self._random = RandomState.capture(self._device, exact=True)
+        return self.compare(first, self.neutral_gradient(parts), _NOISY)
+
+    def evaluate(self) -> None:
+        self._rewind()
+        for root in self._core.modules:
+            root.eval()
+        self._buffers = BufferSnapshot(all_modules(self._core.modules), with_weights=True)
+
+    def gradient(self, parts: Parts, scale: float | None = None) -> list[Tensor | None]:
+        """Every part starts from the same buffers and random state."""
+        clear_gradients(self._params)
+        factor = None if scale is None else as_tensor(scale, self._device)
+        parts = map_tensors(_own_copy, parts)
+        self._produce(Pass(parts, self._params, factor, None, self._buffers, self._random, self._rewind))
+        grads = [None if param.grad is None else local_shard(placed_like(param.grad, param)) for param in self._trained]
+        return [grad if grad is None else grad / (scale or 1) for grad in grads]
+
+    def neutral_gradient(self, parts: Parts, scale: float | None = None) -> list[Tensor | None]:
+        noise = NoNoise()
+        try:
+            with NoBatchStatistics(), noise:
+                return self.gradient(parts, scale)
+        finally:
+            noise.put_generators_back()
+
+    def compare(self, expected: Sequence[Tensor | None], found: Sequence[Tensor | None], fault: str) -> list[str]:
+        """Each parameter is judged alone, since a small term may reach only a few."""
+        zero, rows = as_tensor(0.0, self._device), []
+        for first, second in zip(expected, found, strict=True):
+            a, b = (zero.to(torch.float32) if grad is None else grad.to_dense() for grad in (first, second))
+            rows += [_norm(each, zero) ** 2 for each in (a - b, a, b)]
+        errors, *sizes = self._core.ranks.sum_(torch.stack(rows or [zero] * 3)).view(-1, 3).sqrt().unbind(1)
+        size = torch.maximum(*sizes)
+        is_bad, fault = (
+            (~errors.isfinite(), _NOT_FINITE)
+            if not errors.isfinite().all()
+            else (errors > self._tolerance * (size + size.norm() / 30), fault)
+        )
+        if not is_bad.any():
+            return []
+        names = self._core.names.of(list(itertools.compress(self._trained, is_bad.tolist())))
+        return [fault.format(names=listing(names), error=float((errors / size)[is_bad].max()))]
+
+
+def _norm(tensor: Tensor, like: Tensor) -> Tensor:
+    return reference.moved(reference.norms(kernels.TensorList([tensor]).square_sums().sum(0)), like.device, like.dtype)
+
+
+def _own_copy(tensor: Tensor) -> Tensor:
+    return copied(tensor).contiguous() if tensor.layout == torch.strided else copied(tensor)
+
+
+def _samples(batch: Batch, micro_batches: int, ranks: Ranks) -> list[tuple[Batch, int]]:
+    """Return runs of as many rows as a micro-batch has, each spread over the whole batch."""
+    try:
+        rows = common_rows(batch)
+        take_rows(batch, rows, slice(0))
+    except ValueError:
+        if micro_batches > 1:
+            raise
+        rows = 0  # The step does not split such a batch either.
+    least = min(ranks.gather(rows))
+    if least < 2:
+        return [(batch, 0)]
+    stride = max(1, min(micro_batches, least // 2))
+    with torch.enable_grad():
+        return [
+            (take_rows(batch, rows, slice(start, None, stride)), len(range(start, rows, stride)))
+            for start in range(min(stride, _GROUPS))
+        ]
+
+
+def audit(
+    core: GuardCore, produce: Produce, recover: Callable[[], None], batch: Batch, micro_batches: int
+) -> list[str]:
+    core.fsdp.reshard()
+    samples = _samples(batch, micro_batches, core.ranks)
+    whole = with_rows([samples[0][0]])
+    with sandbox(core, recover), observed(core), full_precision():
+        for module in all_modules(core.modules):
+            if isinstance(module, nn.SyncBatchNorm):
+                module.eval()
+        auditor, watcher = _Auditor(core, produce), NoNoise(only_watches=True)
+        try:
+            with watcher, NoBatchStatistics():
+                faults = auditor.compare(auditor.gradient(whole), auditor.gradient(whole), _REPLAY)
+        finally:
+            watcher.put_generators_back()
+        if faults:
+            return faults  # Every other comparison would show that noise again.
+        if core.scale is not None:
+            scale = 16.0 if any(param.dtype == torch.float16 for param in core.parameters()) else 1024.0
+            faults += auditor.compare(auditor.neutral_gradient(whole), auditor.neutral_gradient(whole, scale), _SCALE)
+        split = _split_faults(auditor, samples)
+        if split and auditor.noise_in(whole):  # Noise per row that is not torch's, which evaluation mode may turn off.
+            auditor.evaluate()
+            split = _split_faults(auditor, samples)
+            split = split and (auditor.noise_in(whole) or split)
+    return faults + split
+
+
+def _split_faults(auditor: _Auditor, samples: Sequence[tuple[Batch, int]]) -> list[str]:
+    for sample, rows in (each for each in samples if each[1]):
+        cut = rows // 3 if rows > 5 else rows // 2  # Equal halves would hide a wrong weight.
+        parts = [(take_rows(sample, rows, slice(a, b)), b - a) for a, b in ((0, cut), (cut, rows))]
+        if found := auditor.compare(
+            auditor.neutral_gradient([(sample, rows)]), auditor.neutral_gradient(parts), _SPLIT
+        ):
+            return found
+    return []

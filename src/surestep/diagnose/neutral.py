@@ -1,0 +1,73 @@
+"""Modes that take randomness and batch statistics out of a forward, but leave the model in training mode."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+from surestep._torch.tensors import DispatchMode, is_dtensor
+from surestep.runtime.trees import tensors_in
+
+_RECURRENT = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
+
+
+class NoBatchStatistics(TorchFunctionMode):
+    """Also turns off the dropout that fused kernels draw themselves."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, call = kwargs or {}, func
+        if func is functional.batch_norm:
+            values, mean, variance = args[:3]
+            if mean is None:
+                mean, variance = values.new_zeros(values.size(1)), values.new_ones(values.size(1))
+            return func(values, mean, variance, **kwargs | {"training": False})
+        if func is functional.scaled_dot_product_attention:
+            return (
+                call(*args[:4], 0.0, *args[5:], **kwargs)
+                if len(args) > 4
+                else func(*args, **kwargs | {"dropout_p": 0.0})
+            )
+        if func is functional.multi_head_attention_forward:
+            kwargs = kwargs | {"training": False}
+        if func in _RECURRENT:
+            args = [0.0 if isinstance(arg, float) else arg for arg in args]
+        return func(*args, **kwargs)
+
+
+class NoNoise(DispatchMode):
+    """Replaces each draw by a constant. Generators of the user's own are put back on the way out."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self, *, only_watches: bool = False) -> None:
+        super().__init__()
+        self._only_watches = only_watches
+        self._generators: list[tuple[torch.Generator, Tensor]] = []
+
+    def put_generators_back(self) -> None:
+        while self._generators:
+            generator, state = self._generators.pop()
+            generator.set_state(state)
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if any(map(is_dtensor, tensors_in((args, kwargs)))):
+            return NotImplemented  # It comes back as operations on the shards.
+        if (generator := kwargs.get("generator")) is not None:
+            self._generators.append((generator, generator.get_state()))
+        result = func(*args, **kwargs)
+        if self._only_watches or torch.Tag.nondeterministic_seeded not in getattr(func, "tags", ()):
+            return result
+        name = func.overloadpacket.__name__
+        if name == "native_dropout":
+            return args[0] / max(1 - args[1], 1e-6) if args[2] is not False else args[0].clone(), result[1].fill_(True)
+        if name == "randperm":
+            return result.sort().values
+        if name.startswith(("bernoulli", "exponential")):
+            return result.fill_(1)
+        if name.startswith(("rand", "normal", "uniform", "multinomial")):
+            low = args[0] if name == "randint" and func.__name__.startswith("randint.low") else 0
+            return result.fill_(0.3 if result.is_floating_point() else low)
+        return result

@@ -1,0 +1,113 @@
+"""Weighs the losses of one step's `Guard.backward` calls, none of which knows of the later ones."""
+
+from collections.abc import Mapping
+
+from torch import Tensor
+
+from surestep._torch.modules import all_modules
+from surestep.distributed.replicas import Replicas
+from surestep.guard.core import GuardCore
+from surestep.loss.reading import LossResult, PartLoss
+from surestep.loss.tally import Tally
+from surestep.loss.weighting import BatchLoss, Weighting, backward, mute_if_empty, rescale_
+from surestep.loss.weights import Weight, as_tensor, is_one, ratio
+from surestep.runtime.text import place_of
+
+_ONE_CALL = "Pass all of it to one guard.backward, or let TrainStep run the micro-batches."
+
+
+class Backwards:
+    """Bare tensors and sums add up. A `Loss` that is a mean is weighted by its count, over the calls and the ranks."""
+
+    def __init__(self, core: GuardCore, replicas: Replicas) -> None:
+        self._core, self._replicas, self._device = core, replicas, core.device()
+        self._tally = Tally(self._device, core.ranks.size // replicas.data_ranks)
+        self._mean: Weighting | None = None
+        self._mean_name: str | None = None
+        self._added_loss: Tensor | None = None
+        self._has_several_means = self._lacks_rows = False
+        self._count: Weight = 1.0
+        self._calls = 0
+
+    def total(self) -> BatchLoss:
+        loss, mean, rows = self._added_loss, self._mean, self._tally.rows
+        if mean is None:
+            return BatchLoss(as_tensor(0.0 if loss is None else loss, self._device), self._count, metrics=rows)
+        if self._core.ranks.size > 1:
+            return BatchLoss(mean.loss, ratio(mean.count, mean.estimate), relative=True, metrics=rows)
+        return BatchLoss(
+            mean.loss if loss is None else mean.loss + loss, mean.count if loss is None else 1.0, metrics=rows
+        )
+
+    def add(self, result: LossResult, scale: Tensor | None, keep_graph: bool) -> None:
+        self._calls += 1
+        counts = self._counts(result.terms)
+        means = {name: term for name, term in result.terms.items() if term.source and not term.is_total}
+        self._lacks_rows |= any(term.count is None for term in means.values())
+        if self._lacks_rows and (self._core.ranks.size > 1 or (means and self._mean is not None)):
+            self._core.findings.add(
+                "loss_form",
+                f"The loss ({place_of()}) is a mean over rows, which a Guard cannot see, so all calls and ranks count "
+                "the same. Write Loss(mean=value, count=len(x)).",
+            )
+        totals: Mapping[str, Weight] = {}
+        if result.is_named and self._calls == 1:
+            counted = Tally(self._device)
+            counted.add(means, counts)
+            totals = self._core.term_counts(counted)
+        weighted = []
+        if len(totals) > 1 or (totals and len(means) < len(result.terms)):
+            self._has_several_means, self._count = True, sum(totals.values()) + len(result.terms) - len(means)
+            weighted = [self._fixed(term, counts[name], totals[name]) for name, term in means.items()]
+        elif means:
+            if len(means) > 1:
+                self._has_several_means = True
+            weighted = [self._averaged(name, term, counts[name], totals.get(name)) for name, term in means.items()]
+        for name, term in result.terms.items():
+            if name not in means:
+                weighted.append(self._fixed(term, 1.0, 1 / self._replicas.data_ranks if term.is_total else 1.0))
+        if self._mean is not None and self._added_loss is not None and self._core.ranks.size > 1:
+            raise ValueError(
+                f"On several ranks, a step cannot mix a Loss that is a mean with other losses. {_ONE_CALL}"
+            )
+        self._tally.add(result.metrics, self._counts(result.metrics))
+        for loss, count, _ in weighted:
+            mute_if_empty(loss, count, 0)
+        if self._core.ranks.size == 1:
+            weighted = [each for each in weighted if isinstance(each[1], Tensor) or each[1]]
+        if weighted:
+            backward(weighted, scale, keep_graph)
+
+    def _counts(self, parts: Mapping[str, PartLoss]) -> dict[str, Weight]:
+        return {name: 1.0 if part.count is None else part.count for name, part in parts.items()}
+
+    def _fixed(self, term: PartLoss, count: Weight, total: Weight) -> tuple[PartLoss, Weight, Weight]:
+        weighting = Weighting(self._device)
+        weighting.revise(total)
+        weight = weighting.add(term, count)
+        self._added_loss = weighting.loss.clone() if self._added_loss is None else self._added_loss + weighting.loss
+        return term, count, weight
+
+    def _averaged(
+        self, name: str, term: PartLoss, count: Weight, mean_count: Weight | None
+    ) -> tuple[PartLoss, Weight, Weight]:
+        core, mean = self._core, self._mean
+        if self._has_several_means or self._mean_name not in (None, name):
+            raise ValueError(f"Terms with their own counts cannot be weighted over several backward calls. {_ONE_CALL}")
+        if mean is not None and self._added_loss is not None:
+            raise ValueError(
+                "A Loss that is a mean came after a sum or a bare loss, and after another mean. Put the means first."
+            )
+        self._mean, self._mean_name = mean or Weighting(self._device), name
+        if core.ranks.size == 1:
+            if not is_one(factor := self._mean.revise(self._mean.count + count)):
+                trained, others = core.all_parameters(all_modules(core.modules))
+                rescale_(self._replicas.held_gradients(trained + others), factor, self._device)
+        elif mean is None:  # The wrapper may reduce in any backward, so all ranks keep to one estimate.
+            first = (
+                core.ranks.total(as_tensor(count, self._device)[None])[0] / core.ranks.size
+                if mean_count is None
+                else mean_count
+            )
+            self._mean.revise(as_tensor(first, self._device).clamp(min=1))
+        return term, count, self._mean.add(term, count)

@@ -1,0 +1,112 @@
+"""Finds the moment at which a step of the user's own loop begins, and has the buffers noted then."""
+
+import contextlib
+import threading
+import weakref
+
+import torch
+from torch import nn
+
+from surestep._torch.ddp import running_ddp
+from surestep._torch.flags import compiling_backward_without_autocast
+from surestep._torch.modules import all_modules, is_compiled
+from surestep.guard.buffers import BufferSnapshot
+from surestep.guard.core import GuardCore
+from surestep.guard.tripwire import Tripwire
+from surestep.runtime.text import listing
+
+_UNSEEN = (
+    "The guard did not see this step's forward begin, so it cannot undo what that did to {}. Call guard.begin() before "
+    "the forward."
+)
+
+
+class Beginning:
+    """A step begins when a module first runs with gradients. Where that cannot be seen, it begins as the last ended."""
+
+    def __init__(self, core: GuardCore) -> None:
+        self._core, self.modules = core, all_modules(core.modules)
+        self._tripwire = Tripwire(self._on_forward)
+        self._misses_forwards = self._roots_suffice = self._ran_without_gradients = False
+        self._is_compiled, self._flags = any(map(is_compiled, self.modules)), contextlib.ExitStack()
+        self.thread: int | None = None
+        self.wait(note_buffers=True)  # The first step shows whether the tripwire works.
+        weakref.finalize(self, self._flags.close)
+
+    def wait(self, *, note_buffers: bool = False) -> None:
+        self._flags.close()
+        self._ran_without_gradients = False
+        # Hooks on all modules cost a deep, narrow model 1%. Without buffers, a missed beginning loses nothing.
+        self._tripwire.set(self._core.modules if self._roots_suffice else self.modules)
+        if self._misses_forwards or note_buffers:
+            self._core.note_buffers(self.modules)
+
+    def _on_forward(self, module: nn.Module) -> None:
+        core, has_gradients = self._core, torch.is_grad_enabled()
+        is_news = (
+            (module.training or not core.is_open)
+            if has_gradients
+            else not (core.is_open or self._ran_without_gradients)
+        )
+        if is_news and not core.turns.is_mine():
+            core.turns.take(True, self._note_forward, module, has_gradients)
+
+    def _note_forward(self, module: nn.Module, has_gradients: bool) -> None:
+        core = self._core
+        if not has_gradients:  # It may be a frozen part, or the first pass of a reentrant checkpoint.
+            self._ran_without_gradients = True
+            core.note_buffers(self.modules)
+            return
+        if (
+            core.ranks.group is None
+            and (ddp := running_ddp()) is not None
+            and ddp.process_group.size() > 1
+            and module in ddp.modules()
+        ):
+            raise ValueError(
+                "The model runs under DDP, so the ranks must agree on each step. Give the Guard the DDP wrapper."
+            )
+        # What ran without gradients belongs to the step if it spoiled a buffer, which then goes back too.
+        is_earlier = self._ran_without_gradients and core.buffers is not None and core.buffers.is_spoiled()
+        if is_earlier:
+            self._open(note_buffers=False)
+        else:
+            self.open(before_forward=self._tripwire.is_reliable, is_final=module.training)
+        self._roots_suffice &= module in core.modules
+
+    def open(self, *, before_forward: bool, is_final: bool = True) -> None:
+        """A forward in evaluation mode may be a validation, so one in training mode can still begin the step anew."""
+        core = self._core
+        self._misses_forwards |= not before_forward
+        is_unseen = not before_forward and core.buffers is None
+        self._open(note_buffers=before_forward or is_unseen, is_final=is_final)
+        assert core.buffers is not None
+        self._roots_suffice = before_forward and core.buffers.is_empty()
+        if is_unseen and not core.buffers.is_empty():
+            core.findings.add("unseen_forward", _UNSEEN.format("the buffers"))
+
+    def _open(self, *, note_buffers: bool, is_final: bool = True) -> None:
+        core = self._core
+        if is_final:
+            self._tripwire.clear()
+        if self._is_compiled and not core.is_open:
+            self._flags.enter_context(compiling_backward_without_autocast())
+        self.modules, self.thread = all_modules(core.modules), threading.get_ident()
+        core.bystanders.drop()
+        if note_buffers:
+            core.note_buffers(self.modules)
+        core.is_open = True
+
+    def settle(self) -> None:
+        """Backward has come, so the step has begun."""
+        if self._core.is_open:
+            self._tripwire.clear()
+        else:
+            self.open(before_forward=False)
+
+    def after_overflow(self, noted: BufferSnapshot) -> None:
+        """Tell of a buffer that was spoiled before any module ran, as by a method of the model's own."""
+        core = self._core
+        if core.findings.wants("unseen_forward") and (spoiled := set(noted.holding_nan())):
+            names = [name for name, tensor in core.names.tensors().items() if id(tensor) in spoiled]
+            core.findings.add("unseen_forward", _UNSEEN.format(f"{listing(names)}, which holds NaN"))

@@ -1,0 +1,133 @@
+"""Counts each micro-batch of a step, and tells the user where an inferred count may be wrong."""
+
+from collections.abc import Callable, Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from surestep.loss import labels
+from surestep.loss.batches import FILLER, Batch
+from surestep.loss.form import CURVED, HIDDEN, Form, form_of
+from surestep.loss.reading import PartLoss
+from surestep.loss.weights import Weight, as_count
+from surestep.runtime.findings import Findings
+
+_PAIRS_INSPECTED = 200
+_REMEDY = (
+    "Say what it is: return surestep.Loss(mean=value, count=n), Loss(sum=value, count=n) or Loss(sum=value), or a dict "
+    "of them for several terms."
+)
+
+
+class Counter:
+    """`where` is the place of the loss function, and `on_ranks` whether other ranks have rows too."""
+
+    def __init__(self, findings: Findings, where: str, *, on_ranks: bool) -> None:
+        self._findings, self._where, self._on_ranks = findings, where, on_ranks
+        self._pairs_seen = 0
+        self.begin_step([1], None)
+
+    def begin_step(self, rows: Sequence[int], doubt: Callable[[], str | None] | None) -> None:
+        """`doubt` says why these may not be the micro-batches' true rows."""
+        self._alone, self._all_rows, self.doubt = len(rows) == 1 and not self._on_ranks, sum(rows), doubt
+        self._by_rows: bool | None = None
+        # The first part's rows, and the sizes of its means.
+        self.first_means: tuple[int, list[int]] | None = None
+
+    def _tell(self, reason: str, flag: Tensor | bool = True) -> None:
+        if flag is not False and self._findings.wants("loss_form"):
+            message = f"The loss ({self._where}) {reason}, so the result is not the whole batch's. {_REMEDY}"
+            self._findings.add_if(flag, "loss_form", message)
+
+    def counts(
+        self,
+        parts: Mapping[str, PartLoss],
+        batch: Batch,
+        rows: int,
+        device: torch.device,
+        form: Callable[[Tensor], Form] | None = None,
+    ) -> dict[str, Weight]:
+        """`form` takes the place of the autograd graph."""
+        return {name: self._count(part, batch, rows, device, form) for name, part in parts.items()}
+
+    def _count(
+        self, part: PartLoss, batch: Batch, rows: int, device: torch.device, form: Callable[[Tensor], Form] | None
+    ) -> Weight:
+        if rows is FILLER:
+            return 0.0
+        if part.is_total:
+            return 1.0
+        if part.source == "pair":
+            self._inspect_pair(part)
+        if part.source and part.count is not None:
+            return part.count
+        if not rows:
+            return 0.0
+        if self._alone:
+            return float(rows) if part.count is None else part.count
+        count = part.count
+        if not part.source:
+            found = form_of(part.value, rows, self._all_rows) if form is None else form(part.value)
+            count = (
+                self._inferred(found, batch, rows, device)
+                if count is None or found.entropies
+                else self._by_labels(found, count)
+            )
+            self._tell("is a cross-entropy in only some micro-batches", self._by_rows not in (None, count is None))
+            self._by_rows = count is None
+        if count is None and self.doubt is not None and self._findings.wants("loss_form"):
+            doubt, self.doubt = self.doubt(), None
+            self._tell(f"is taken as a mean over rows, but {doubt}", doubt is not None)
+        return float(rows) if count is None else count
+
+    def _by_labels(self, form: Form, count: Weight) -> Weight:
+        self._tell(CURVED, form.problem == CURVED)
+        return count
+
+    def _inferred(self, form: Form, batch: Batch, rows: int, device: torch.device) -> Weight | None:
+        """Return the count of a cross-entropy, or None for a mean over the rows."""
+        if form.problem is not None:
+            self._tell(form.problem)
+        counts = [as_count(count, device) for count, _ in form.entropies]
+        shares = [count / max(targets, 1) for count, (_, targets) in zip(counts, form.entropies, strict=True)]
+        by_entropy = bool(counts) and not form.means and form.hidden is None
+        for share in shares[by_entropy:]:
+            self._tell(
+                "adds up means over different numbers of things, such as labels and all positions",
+                share != (shares[0] if by_entropy else 1),
+            )
+        if len(sizes := form.means + [targets for _, targets in form.entropies]) > by_entropy:
+            self._compare_means(rows, sizes)
+        if not counts and self._findings.wants("loss_form"):
+            self._tell("does not tell how many of the batch's labels of -100 it left out", labels.holds_ignored(batch))
+            if form.hidden and labels.holds_integers(batch):
+                for kept in form.hidden:  # A mean over all targets divides by a multiple of the rows.
+                    self._tell(HIDDEN, (kept % rows != 0) & (kept > 1))
+        return counts[0] if by_entropy else None
+
+    def _compare_means(self, rows: int, sizes: list[int]) -> None:
+        """A mean is exact by rows if it has as many elements per row in every part, or is the same in all."""
+        first_rows, first = self.first_means = self.first_means or (rows, sizes)
+        if len(first) == len(sizes) and any(
+            a != b and a * rows != b * first_rows for a, b in zip(first, sizes, strict=True)
+        ):
+            self.tell_of_uneven_rows(True)
+
+    def tell_of_uneven_rows(self, flag: Tensor | bool) -> None:
+        self._tell("is a mean whose number of elements in a row varies, but is weighted by rows", flag)
+
+    def _inspect_pair(self, part: PartLoss) -> None:
+        self._pairs_seen += 1
+        if self._pairs_seen > _PAIRS_INSPECTED or not part.value.requires_grad or not self._findings.wants("loss_form"):
+            return
+        form, count = form_of(part.value, 1, 1), part.count
+        assert count is not None
+        is_mean = bool(form.means or form.entropies) and not (form.is_rescaled or form.has_sum)
+        suspect = not (type(part.given_count) is int and count == 1) if is_mean else not form.has_sum and count % 1 > 0
+        self._findings.add_if(
+            getattr(part.given_count, "requires_grad", False) or suspect,
+            "loss_form",
+            f"The loss ({self._where}) is a pair, which is read as (sum, count), and it does not look like one. For a "
+            'metric, return {"loss": loss, "accuracy": accuracy}. For two terms, return {"a": surestep.Loss(mean=a), '
+            '"b": surestep.Loss(mean=b)}. For a sum and its count, return surestep.Loss(sum=total, count=n).',
+        )

@@ -1,0 +1,79 @@
+"""Exact means of a loss and its metrics over batches and ranks, without a change to anything."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+
+import torch
+
+from surestep.diagnose.replay import sandbox
+from surestep.distributed.named_sums import NamedSums
+from surestep.distributed.ranks import Ranks
+from surestep.distributed.replicas import Replicas
+from surestep.guard.core import GuardCore
+from surestep.loss import tally
+from surestep.loss.batches import FILLER, Batch, doubt_about_rows, is_empty, repacked
+from surestep.loss.counting import Counter
+from surestep.loss.form_without_graph import Reductions
+from surestep.loss.reading import LossResult
+from surestep.loss.tally import Tally
+from surestep.loss.weights import as_tensor
+
+
+def _in_lockstep(parts: Iterator[tuple[Batch, int]], ranks: Ranks) -> Iterator[tuple[Batch, int]]:
+    """Every FSDP2 forward gathers shards, so a rank that has run out repeats its last part, at no weight."""
+    last = None
+    while True:
+        part = next(parts, None)
+        last = part or last
+        has_more, has_any = zip(*ranks.gather((part is not None, last is not None)), strict=True)
+        if not any(has_more):
+            return
+        if last is None or not all(has_any):
+            raise ValueError("Under FSDP2, every rank needs at least one batch to evaluate. Give each its share.")
+        yield part or (last[0], FILLER)
+
+
+def evaluate(
+    core: GuardCore,
+    replicas: Replicas,
+    forward: Callable[[Batch], LossResult],
+    parts: Iterator[tuple[Batch, int]],
+    grad: bool,
+    where: str,
+) -> dict[str, float]:
+    core.fsdp.reshard()
+    device, counter = core.device(), Counter(core.findings, where, on_ranks=True)
+    losses, metrics = (Tally(device, replicas.ranks.size // replicas.data_ranks) for _ in range(2))
+    needs_form, first = not grad, None
+    with sandbox(core, replicas.recover), replicas.evaluating(), torch.set_grad_enabled(grad):
+        for root in core.modules:
+            root.eval()
+        for batch, rows in _in_lockstep(parts, core.ranks) if replicas.fsdp else parts:
+            if rows is not FILLER and not replicas.fsdp and is_empty(batch, rows):
+                continue
+            first = first or (batch, rows)
+            counter.doubt = functools.partial(doubt_about_rows, [first, (batch, rows)])
+            reductions = Reductions()
+            with _watched(reductions) if needs_form else contextlib.nullcontext():
+                result = forward(repacked([(batch, rows)])[0][0])
+            form = reductions.form_of if needs_form else None
+            losses.add(result.terms, counter.counts(result.terms, batch, rows, device, form))
+            metrics.add(result.metrics, counter.counts(result.metrics, batch, rows, device))
+            needs_form = not grad and any(not term.source for term in result.terms.values())
+            del result
+    like = as_tensor(0.0, device)
+    terms, others = (
+        tally.means(NamedSums(core.ranks, tally.WIDTH).total(each.rows, like)) for each in (losses, metrics)
+    )
+    if not terms:
+        raise ValueError("evaluate got no batch with rows. If you passed a generator, it was used up.")
+    core.findings.take_answers({key: flag.item() for key, flag in core.findings.take_questions().items()})
+    core.findings.tell()
+    return {"loss": float(sum(terms.values())), **{name: float(value) for name, value in others.items()}}
+
+
+@contextlib.contextmanager
+def _watched(reductions: Reductions) -> Iterator[None]:
+    with torch.compiler.set_stance("force_eager"), reductions:
+        yield

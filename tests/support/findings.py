@@ -1,0 +1,16 @@
+"""Collects what a run tells."""
+
+import contextlib
+import warnings
+
+from surestep import TrainingWarning
+
+
+@contextlib.contextmanager
+def told():
+    """Yield a list that holds the TrainingWarnings once the block has ended."""
+    found = []
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        yield found
+    found += [each.message for each in caught if each.category is TrainingWarning]
