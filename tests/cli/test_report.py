@@ -1,9 +1,11 @@
 import gzip
+import io
 import json
 import math
 import os
 import subprocess
 import sys
+import tracemalloc
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +16,7 @@ from hypothesis import strategies as st
 
 from surestep.cli import log_reader, main, picture
 from surestep.cli.log_reader import read_log
-from surestep.cli.summary import summary
+from surestep.cli.summary import CAUSES, summary
 from tests.support.steps import column, one_weight
 
 SAMPLES = Path(__file__).parents[1] / "samples"
@@ -35,6 +37,18 @@ Learning rate  0.1 throughout"""
 def row(step, **values):
     fields = {"loss": 1.0, "overflow": False, "skipped": False, "loss_scale": 1.0, "lr": 0.1, "grad_norm": 1.0}
     return json.dumps({"step": step, **fields, **values}) + "\n"
+
+
+def record(step, /, **values):
+    return json.dumps({"step": step, "record": values, "version": 1}) + "\n"
+
+
+def warning(message, check="check"):
+    return [{"check": check, "message": message}]
+
+
+def titles(figure):
+    return [axes.get_title("left") for axes in figure.axes]
 
 
 @pytest.fixture
@@ -156,6 +170,17 @@ def test_the_summary_counts_clipped_steps_and_leaves_skipped_values_out(log):
         (row(1) + row(2, lr=[0.1, 0.2]), "[0.1, 0.2] as 'lr' on line 2"),
         (row(1) + row(1.5), "1.5 as 'step' on line 2"),
         (row(None), "None as 'step' on line 1"),
+        (record(0, a=1), "no complete row"),
+        (record(0, a=1) + '{"step": 1, "lo', "no complete row"),
+        (row(1) + record(None, a=1), "None as 'step' on line 2"),
+        (row(1) + record(1, a="0.3"), "'0.3' as 'a' on line 2"),
+        (row(1) + '{"step": 1, "record": 3}', "3 as 'record' on line 2"),
+        (row(1) + '{"step": 1, "record": 3, "version": 2}', "version 2 on line 2"),
+        (row(1, metrics=[1]), "[1] as 'metrics' on line 1"),
+        (row(1, metrics={"a\n": [1]}), "[1] as 'a\\n' on line 1"),
+        pytest.param(row(1, metrics={"a": 10**400}), "as 'a' on line 1", id="huge"),
+        (row(1, warnings="text"), "'text' as 'warnings' on line 1"),
+        (row(1, warnings=warning(None)), "as 'warnings' on line 1"),
     ],
 )
 def test_another_kind_of_file_gets_one_line(log, capsys, content, message):
@@ -228,8 +253,9 @@ LARGEST = torch.finfo(torch.float64).max
         row(1, loss=None, grad_norm=None, lr=None, loss_scale=None, skipped=True, cause="$\\new$"),
         row(0, loss=0, grad_norm=0, lr=0, loss_scale=0) + row(10**15, loss=-1, grad_norm=0, lr=math.inf),
         row(1, loss=LARGEST, grad_norm=LARGEST) + row(2, loss=5e-324, grad_norm=LARGEST, loss_scale=5e-324),
+        row(1, metrics={"a": LARGEST, "b": None}) + row(2, metrics={"a": -LARGEST, "b": math.inf}) + record(9, c=0),
     ],
-    ids=["nothing finite", "zeros", "extremes"],
+    ids=["nothing finite", "zeros", "extremes", "figures"],
 )
 def test_odd_values_are_drawn_without_a_warning(log, text):
     assert main(["report", str(log(text))]) == 0
@@ -238,3 +264,90 @@ def test_odd_values_are_drawn_without_a_warning(log, text):
 
 def test_a_first_line_in_brackets_is_no_json_array(log):
     assert read_log(log("[{0}] started\n" + row(1))).ignored_lines == [1]
+
+
+def test_the_stored_sample_with_figures_is_summed_up_and_drawn(monkeypatch):
+    monkeypatch.delattr(log_reader, "_parse_apart")
+    run = read_log(SAMPLES / "log_v1_with_figures.jsonl")
+    assert summary(run).splitlines()[-4:] == [
+        "Metrics        pde: first 0.5, last 0.125, range 0.125 to 0.5",
+        "               accuracy: 0.75 at step 3; 1 not finite",
+        "Recorded       val_loss: first 2, last 0.3, range 0.3 to 2",
+        "Warnings       eval_mode at step 1: The model is in eval mode.",
+    ]
+    figure = picture.draw(run)
+    strip, *_, recorded = figure.axes
+    assert titles(figure)[5:] == ["Metric: pde", "Metric: accuracy", "Recorded: val_loss"]
+    assert [label.get_text() for label in strip.get_yticklabels()] == ["non-finite weights (1)", "warning (1)"]
+    assert [line.get_xdata().tolist() for line in (*strip.lines, *recorded.lines)] == [[2], [1], [0, 2, 4]]
+    assert recorded.lines[0].get_marker() == "o" and recorded.get_xlim()[0] < 0
+
+
+def test_each_cause_has_a_style():
+    assert picture._STYLES.keys() == CAUSES.keys()
+
+
+@given(st.lists(st.tuples(st.integers(0, 6), st.sampled_from(["applied", "skipped", "record"]), st.sampled_from("ab"))))
+def test_the_figures_and_warnings_that_stand_are_those_of_a_replay(tmp_path_factory, entries):
+    if all(kind == "record" for _, kind, _ in entries):
+        entries = [*entries, (3, "applied", "a")]
+    standing, text = [], ""
+    for index, (step, kind, name) in enumerate(entries):
+        if kind == "record":
+            text += record(step, **{name: index})
+        else:
+            standing = [entry for entry in standing if entry[0] < step]
+            text += row(step, skipped=kind == "skipped", metrics={name: index}, warnings=warning(name))
+        standing.append((step, index, kind, name))
+    (path := tmp_path_factory.getbasetemp() / "figures.jsonl").write_text(text)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(log_reader, "_BLOCK_LINES", 3)
+        run = read_log(path)
+    for wanted, figures in (("applied", run.metrics), ("record", run.recorded)):
+        expected = {}
+        for step, index, kind, name in sorted(standing):
+            if kind == wanted:
+                expected.setdefault(name, []).append((step, index))
+        assert {name: list(zip(*series, strict=True)) for name, series in figures.items()} == expected
+    assert run.warnings == {("check", name): step for step, _, kind, name in standing[::-1] if kind != "record"}
+    steps = [step for step, kind, _ in entries if kind != "record"]
+    assert (len(run.resumed_at), run.ignored_lines) == (np.sum(np.diff(steps) <= 0), [])
+
+
+def test_a_nested_line_that_follows_a_tear_is_kept(log):
+    nested = row(2, metrics={"step": 3}, warnings=warning('{"step": {'))
+    for length in range(1, len(nested) - 1):
+        run = read_log(log(row(1) + nested[:length] + nested + nested[:length] + record(2, step=4)))
+        assert (list(run.metrics), list(run.recorded), run.ignored_lines) == (["step"], ["step"], [2, 3])
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(("encoding", "shown"), [("utf-8", "λ损"), ("ascii", "\\u03bb\\u635f")])
+def test_a_users_text_stays_text(log, monkeypatch, encoding, shown):
+    name = "$\\new$\x1b[2J\ud800\nλ损"
+    path = log(row(1, metrics={name: 1, "": 2}, warnings=warning(name * 50, name)) + record(1, **{"W" * 5000: 1}))
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), encoding))
+    assert main(["report", str(path)]) == 0
+    sys.stdout.seek(0)
+    assert sys.stdout.read().count(f"$\\new$\\x1b[2J\\ud800\\n{shown}") == 52
+    assert titles(picture.draw(read_log(path)))[5] == "Metric: $\\new$\\x1b[2J\\ud800\\nλ\\u635f"
+
+
+def test_a_new_name_in_every_row_costs_little_and_few_are_drawn(log):
+    path = log("".join(row(step, metrics={f"m{step}": 1}) for step in range(3000)) + record(2999, val=1))
+    tracemalloc.start()
+    run = read_log(path)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 3000 * 3000  # Columns would take eight times this.
+    assert "m2999: 1 at step 2999" in summary(run)
+    figure = picture.draw(run)
+    assert titles(figure)[5:] == [*(f"Metric: m{step}" for step in range(7)), "Recorded: val"]
+    assert figure.get_supxlabel().startswith("2,993 more")
+
+
+def test_a_run_that_saw_no_loss_has_no_loss_panel_and_blames_no_loss(log):
+    run = read_log(log(row(1, loss=None) + row(2, loss=None, skipped=True, overflow=True)))
+    assert list(run.causes) == ["gradient"]
+    assert "Loss           not logged" in summary(run)
+    assert titles(picture.draw(run))[1:] == ["Gradient norm", "Loss scale", "Learning rate"]

@@ -5,20 +5,23 @@ import io
 import itertools
 import json
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from surestep.cli.errors import CommandError
+from surestep.cli.log_extras import NUMBER, Extras, Series, WrongType
 from surestep.guard.log import FORMAT_VERSION
 from surestep.guard.report import SCALARS
 
 _COLUMNS = ("step", *SCALARS, "max_grad_norm")
 _REQUIRED = frozenset(("step", "loss", "skipped"))
+_RECORD = frozenset(("step", "record"))
 _BLOCK_LINES = 1000
 _REMEDY = "Give the file that TrainStep(..., log=FILE) wrote."
+_TOO_EARLY = "If the run has just begun, try again after its first steps."
 _OTHER_KINDS = {
     "PK": "a checkpoint or a zip archive",
     "\x1f": "gzip data",
@@ -41,15 +44,31 @@ class Run:
     resumed_at: np.ndarray
     replaced: int
     ignored_lines: list[int]
+    # Of the applied steps only.
+    metrics: dict[str, Series]
+    recorded: dict[str, Series]
+    # The first step of each check and message.
+    warnings: dict[tuple[str, str], int]
 
     @property
     def skipped(self) -> np.ndarray:
         return self.columns["skipped"] > 0
 
+    @property
+    def has_loss(self) -> bool:
+        return _has_loss(self.columns)
+
+
+def _has_loss(columns: dict[str, np.ndarray]) -> bool:
+    """If steps were applied and none has a loss, the guard was not shown one."""
+    return bool((columns["skipped"] > 0).all() or not np.isnan(columns["loss"]).all())
+
 
 class _Block(NamedTuple):
     values: np.ndarray  # A row for each of the columns.
-    causes: list[str]  # One for each skipped step.
+    causes: list[str]  # One for each skipped step, empty if it names none.
+    numbers: np.ndarray  # Of the steps' lines.
+    records: np.ndarray  # The line numbers of the records, and their steps.
 
 
 class _NotALog(Exception):
@@ -65,7 +84,7 @@ def read_log(path: Path) -> Run:
             return _read(lines)
     except OSError as error:
         raise CommandError(f"cannot read {path}: {error.strerror}. {_REMEDY}") from error
-    except _NotALog as error:
+    except (_NotALog, WrongType) as error:
         raise CommandError(f"{path} {error}") from error
 
 
@@ -73,6 +92,7 @@ def _read(file: Iterable[str]) -> Run:
     numbered = ((number, line) for number, line in enumerate(file, start=1) if not line.isspace())
     blocks: list[_Block] = []
     ignored: list[int] = []
+    extras = Extras()
     while chunk := list(itertools.islice(numbered, _BLOCK_LINES)):
         rows = _parse_together([line for _, line in chunk])
         numbers = [number for number, _ in chunk]
@@ -81,12 +101,14 @@ def _read(file: Iterable[str]) -> Run:
         if not blocks and _ARRAY.match("".join(line for _, line in chunk[:2])):
             raise _NotALog(f"is a JSON array, not a log with one JSON object a line. {_REMEDY}")
         if rows:
-            blocks.append(_as_block(rows, numbers))
+            blocks.append(_as_block(rows, numbers, extras))
         elif not blocks:
             raise _NotALog(_diagnosis(chunk))
     if not blocks:
-        raise _NotALog("is empty. If the run has just begun, try again after its first steps.")
-    return _standing(blocks, ignored)
+        raise _NotALog(f"is empty. {_TOO_EARLY}")
+    if not any(len(block.numbers) for block in blocks):
+        raise _NotALog(f"has no complete row. {_TOO_EARLY}")
+    return _standing(blocks, ignored, extras)
 
 
 def _decoded(text: str) -> Any:
@@ -97,7 +119,8 @@ def _decoded(text: str) -> Any:
 
 
 def _is_row(value: Any) -> bool:
-    return type(value) is dict and value.keys() >= _REQUIRED
+    """A step's row, or a record."""
+    return type(value) is dict and (value.keys() >= _REQUIRED or value.keys() >= _RECORD)
 
 
 def _parse_together(lines: Sequence[str]) -> list[Row] | None:
@@ -115,11 +138,18 @@ def _parse_apart(chunk: Sequence[tuple[int, str]], ignored: list[int]) -> tuple[
                 _check_version(row.get("version"), number)
             ignored.append(number)
             if row is None:  # A resumed run may have written straight on from a torn row.
-                row = _decoded(line[line.rfind("{") :])
+                row = _after_tear(line)
         if _is_row(row):
             rows.append(row)
             numbers.append(number)
     return rows, numbers
+
+
+def _after_tear(line: str) -> Row | None:
+    """A row begins with its step, and so may the metrics or the record inside it."""
+    last = line.rfind('{"step"')
+    starts = (line.rfind('{"step"', 0, last), last, line.rfind("{"))
+    return next(filter(_is_row, (_decoded(line[start:]) for start in starts)), None)
 
 
 def _check_version(version: Any, number: int) -> None:
@@ -139,7 +169,7 @@ def _diagnosis(chunk: Sequence[tuple[int, str]]) -> str:
         missing = " or ".join(map(repr, sorted(_REQUIRED - row.keys())))
         return f"is not a step log: line {number} has no {missing}. {_REMEDY}"
     if len(chunk) == 1 and line.lstrip().startswith("{"):
-        return "has no complete row. If the run has just begun, try again after its first steps."
+        return f"has no complete row. {_TOO_EARLY}"
     return f"is not a step log: line {number} is not a JSON object, but {line.strip()[:40]!r}. {_REMEDY}"
 
 
@@ -149,40 +179,62 @@ def _column(rows: Sequence[Row], numbers: Sequence[int], name: str) -> np.ndarra
         return np.fromiter(values, np.float64, len(values))
     except (TypeError, ValueError, OverflowError) as error:
         if len(rows) == 1:
-            raise _NotALog(
-                f"has {repr(values[0])[:40]} as {name!r} on line {numbers[0]}. Make it a number, true, false or null."
-            ) from error
+            raise WrongType(values[0], name, numbers[0], NUMBER) from error
     return np.concatenate([_column([row], [number], name) for row, number in zip(rows, numbers, strict=True)])
 
 
-def _as_block(rows: Sequence[Row], numbers: Sequence[int]) -> _Block:
+def _as_block(rows: Sequence[Row], numbers: Sequence[int], extras: Extras) -> _Block:
     for index in np.flatnonzero(_column(rows, numbers, "version") > FORMAT_VERSION).tolist():
         _check_version(rows[index]["version"], numbers[index])
     values = np.stack([_column(rows, numbers, name) for name in _COLUMNS])
     values[~np.isfinite(values)] = np.nan
     columns = dict(zip(_COLUMNS, values, strict=True))
     for index in np.flatnonzero((columns["step"] % 1 != 0) | (np.abs(columns["step"]) > 2**53)).tolist():
-        found = repr(rows[index]["step"])[:40]
-        raise _NotALog(f"has {found} as 'step' on line {numbers[index]}. Make it a whole number.")
-    # Rows made from `StepReport.as_dict()` name no cause.
-    signs = [np.isnan(columns["loss"]), columns["overflow"] > 0, columns["grad_norm"] == 0]
-    guesses = np.select(signs, ["loss", "gradient", "empty"], "spike")
-    skips = np.flatnonzero(columns["skipped"] > 0).tolist()
-    return _Block(values, [str(rows[index].get("cause") or guesses[index]) for index in skips])
+        raise WrongType(rows[index]["step"], "step", numbers[index], "a whole number")
+    is_step = np.ones(len(rows), bool)
+    for index in [i for i, row in enumerate(rows) if "metrics" in row or "warnings" in row or "record" in row]:
+        if rows[index].keys() >= _REQUIRED:
+            extras.add_row(rows[index], numbers[index])
+        else:
+            extras.recorded.add(rows[index], numbers[index])
+            is_step[index] = False
+    skips = np.flatnonzero(is_step & (columns["skipped"] > 0)).tolist()
+    causes = [str(rows[index].get("cause") or "") for index in skips]
+    lines = np.array(numbers)
+    records = np.stack([lines[~is_step], columns["step"][~is_step].astype(np.int64)])
+    return _Block(values.compress(is_step, axis=1), causes, lines[is_step], records)
 
 
-def _standing(blocks: Sequence[_Block], ignored: list[int]) -> Run:
+def _causes(blocks: Sequence[_Block], columns: dict[str, np.ndarray]) -> Iterator[str]:
+    """Rows made from `StepReport.as_dict()` name no cause."""
+    signs = [np.isnan(columns["loss"]) & _has_loss(columns), columns["overflow"] > 0, columns["grad_norm"] == 0]
+    guesses = np.select([sign[columns["skipped"] > 0] for sign in signs], ["loss", "gradient", "empty"], "spike")
+    named = (cause for block in blocks for cause in block.causes)
+    return (cause or str(guesses[index]) for index, cause in enumerate(named))
+
+
+def _standing(blocks: Sequence[_Block], ignored: list[int], extras: Extras) -> Run:
     """Going back to a step abandons its earlier row and all that followed it."""
     columns = dict(zip(_COLUMNS, np.concatenate([block.values for block in blocks], axis=1), strict=True))
     steps = columns["step"] = columns["step"].astype(np.int64)
-    lowest_from_here = np.minimum.accumulate(steps[::-1])[::-1]
-    stands = np.append(steps[:-1] < lowest_from_here[1:], True)
+    lowest_from_here = np.append(np.minimum.accumulate(steps[::-1])[::-1], np.iinfo(np.int64).max)
+    stands = steps < lowest_from_here[1:]
     resumed = np.append(False, steps[1:] <= steps[:-1])
+    skipped = columns["skipped"] > 0
+
+    numbers = np.concatenate([block.numbers for block in blocks])
+    record_numbers, record_steps = np.concatenate([block.records for block in blocks], axis=1)
+    line_stands = np.zeros(record_numbers.max(initial=numbers[-1]) + 1, bool)
+    line_stands[numbers] = stands
+    line_stands[record_numbers] = record_steps < lowest_from_here[numbers.searchsorted(record_numbers)]
+    recorded, warnings = extras.recorded.on_lines(line_stands), extras.warnings_on_lines(line_stands)
+    line_stands[numbers[skipped]] = False
+    metrics = extras.metrics.on_lines(line_stands)
 
     codes: dict[str, int] = {}
     coded = np.full(len(steps), -1)
-    coded[columns["skipped"] > 0] = [codes.setdefault(cause, len(codes)) for block in blocks for cause in block.causes]
+    coded[skipped] = [codes.setdefault(cause, len(codes)) for cause in _causes(blocks, columns)]
     # A foreign cause may hold what no terminal or font can show.
     causes = {ascii(cause)[1:-1]: mask for cause, code in codes.items() if (mask := coded[stands] == code).any()}
     kept = {name: column[stands] for name, column in columns.items()}
-    return Run(kept, causes, steps[resumed], int((~stands).sum()), ignored)
+    return Run(kept, causes, steps[resumed], int((~stands).sum()), ignored, metrics, recorded, warnings)

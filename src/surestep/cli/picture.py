@@ -1,15 +1,16 @@
-"""Draws a run: its skips by cause, then loss, gradient norm, loss scale and learning rate."""
+"""Draws a run: its skips and warnings, then loss, gradient norm, loss scale, learning rate and the user's figures."""
 
 import io
 from typing import Any
 
 import numpy as np
-from matplotlib import ticker
+from matplotlib import font_manager, ticker
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from surestep.cli.log_extras import Series
 from surestep.cli.log_reader import Run
-from surestep.cli.summary import CAUSES
+from surestep.cli.summary import CAUSES, escaped
 
 # Colours that the colour-blind can tell apart, and a shape for each besides.
 _STYLES = {
@@ -17,13 +18,18 @@ _STYLES = {
     "gradient": ("#E69F00", "v"),
     "buffer": ("#009E73", "s"),
     "update": ("#56B4E9", "P"),
+    "weights": ("#882255", "p"),
     "spike": ("#CC79A7", "^"),
     "empty": ("#666666", "o"),
 }
 _OTHER_STYLE = ("#000000", "D")
+_WARNING_STYLE = ("#000000", "*")
 _CURVE = "#0B5C94"
 _BINS = 1000  # About one for each column of pixels.
 _MOST_GUIDES = 60
+_MOST_FIGURES = 8
+_MOST_LARGE_MARKERS = 100
+_LONGEST_NAME = 60
 _LIMIT = 1e100  # matplotlib's margins and ticks overflow near the ends of float64.
 
 
@@ -79,12 +85,31 @@ def _logarithmic(axes: Axes, *series: np.ndarray, base: int = 10) -> None:
         axes.set_ylim(low / 2, high * 2)
 
 
-def _draw_loss(axes: Axes, timeline: _Timeline, loss: np.ndarray) -> None:
+def _draw_loss(axes: Axes, timeline: _Timeline, loss: np.ndarray, **style: Any) -> None:
     known = loss[~np.isnan(loss)]
     if len(known) and 0 < 50 * known.min() < known.max():
         loss = _positive(loss)
         _logarithmic(axes, loss)
-    timeline.draw(axes, loss)
+    timeline.draw(axes, loss, **style)
+
+
+def _draw_figure(axes: Axes, series: Series) -> None:
+    size = 3.5 if np.sum(~np.isnan(series.values)) <= _MOST_LARGE_MARKERS else 1.2
+    _draw_loss(axes, _Timeline(series.steps), series.values.clip(-_LIMIT, _LIMIT), marker="o", markersize=size)
+
+
+def _title(name: str) -> str:
+    font = font_manager.get_font(font_manager.findfont(font_manager.FontProperties(weight="bold")))
+    title = escaped(name, lambda letter: letter.isprintable() and font.get_char_index(ord(letter)))
+    return title if len(title) <= _LONGEST_NAME else f"{title[: _LONGEST_NAME - 3]}..."
+
+
+def _chosen(run: Run) -> list[tuple[str, Series]]:
+    """Take the first of each kind, so that neither crowds out the other."""
+    metrics = list(run.metrics.items())[: max(_MOST_FIGURES // 2, _MOST_FIGURES - len(run.recorded))]
+    recorded = list(run.recorded.items())[: _MOST_FIGURES - len(metrics)]
+    kinds = (("Metric", metrics), ("Recorded", recorded))
+    return [(f"{kind}: {_title(name)}", series) for kind, figures in kinds for name, series in figures]
 
 
 def _draw_norm(axes: Axes, timeline: _Timeline, run: Run, columns: dict[str, np.ndarray]) -> None:
@@ -100,15 +125,18 @@ def _draw_norm(axes: Axes, timeline: _Timeline, run: Run, columns: dict[str, np.
         axes.legend(loc="lower right", bbox_to_anchor=(1, 1), frameon=False, borderpad=0, borderaxespad=0.2)
 
 
-def _draw_skips(strip: Axes, panels: list[Axes], timeline: _Timeline, run: Run) -> None:
-    for row, (cause, mask) in enumerate(run.causes.items()):
-        color, marker = _STYLES.get(cause, _OTHER_STYLE)
+def _draw_strip(strip: Axes, panels: list[Axes], timeline: _Timeline, run: Run) -> None:
+    marks = [(mask, _STYLES.get(cause, _OTHER_STYLE)) for cause, mask in run.causes.items()]
+    names = [f"{CAUSES.get(cause, cause)[:24]} ({mask.sum():,})" for cause, mask in run.causes.items()]
+    if run.warnings:
+        marks.append((np.isin(timeline.steps, list(run.warnings.values())), _WARNING_STYLE))
+        names.append(f"warning ({len(run.warnings):,})")
+    for row, (mask, (color, marker)) in enumerate(marks):
         steps = timeline.steps[timeline.thinned(mask)]
         strip.plot(steps, np.full(len(steps), row), marker, color=color, markersize=6)
         if len(steps) <= _MOST_GUIDES:
             for axes in panels:
                 axes.vlines(steps, 0, 1, color, transform=axes.get_xaxis_transform(), alpha=0.4, lw=0.8, zorder=1)
-    names = [f"{CAUSES.get(cause, cause)[:24]} ({mask.sum():,})" for cause, mask in run.causes.items()]
     strip.set_yticks(range(len(names)), names, parse_math=False)
     strip.set_ylim(max(len(names), 1) - 0.4, -0.6)
     strip.tick_params(axis="y", length=0)
@@ -117,34 +145,45 @@ def _draw_skips(strip: Axes, panels: list[Axes], timeline: _Timeline, run: Run) 
 def draw(run: Run) -> Figure:
     timeline, skipped = _Timeline(run.columns["step"]), run.skipped
     columns = {name: values.clip(-_LIMIT, _LIMIT) for name, values in run.columns.items() if name != "step"}
-    heights = [0.2 * len(run.causes) + 0.1, 1.6, 1.4, 0.9, 0.9]
-    figure = Figure(figsize=(10, sum(heights) + 2))
+    chosen = _chosen(run)
+    layout = [
+        (f"Skipped steps: {skipped.sum():,} of {len(skipped):,}", 0.2 * (len(run.causes) + bool(run.warnings)) + 0.1)
+    ]
+    layout += [("Loss", 1.6)] if run.has_loss else []
+    layout += [("Gradient norm", 1.4), ("Loss scale", 0.9), ("Learning rate", 0.9)]
+    titles, heights = zip(*layout, *((title, 0.9) for title, _ in chosen), strict=True)
+    figure = Figure(figsize=(10, sum(heights) + 0.4 * len(heights)))
     figure.set_layout_engine("constrained", w_pad=0.1, h_pad=0.05)
     strip, *panels = figure.subplots(len(heights), sharex=True, height_ratios=heights)
-    loss, norm, scale, rate = panels
+    norm, scale, rate, *others = panels[run.has_loss :]
 
-    _draw_loss(loss, timeline, np.where(skipped, np.nan, columns["loss"]))
+    if run.has_loss:
+        _draw_loss(panels[0], timeline, np.where(skipped, np.nan, columns["loss"]))
     _draw_norm(norm, timeline, run, columns)
     _logarithmic(scale, _positive(columns["loss_scale"]), base=2)
     timeline.draw(scale, _positive(columns["loss_scale"]), drawstyle="steps-post")
     timeline.draw(rate, columns["lr"])
+    for axes, (_, series) in zip(others, chosen, strict=True):
+        _draw_figure(axes, series)
+    if left_out := len(run.metrics) + len(run.recorded) - len(chosen):
+        figure.supxlabel(f"{left_out:,} more not drawn: see the summary", color="gray", fontsize=10)
     for axes in panels:
         if not any(len(np.asarray(line.get_xdata())) for line in axes.lines):
             axes.set_yticks([])
             axes.text(0.5, 0.5, "no values", color="gray", ha="center", va="center", transform=axes.transAxes)
-    _draw_skips(strip, panels, timeline, run)
+    _draw_strip(strip, panels, timeline, run)
 
-    skips = f"Skipped steps: {skipped.sum():,} of {len(skipped):,}"
-    for axes, title in zip(figure.axes, (skips, "Loss", "Gradient norm", "Loss scale", "Learning rate"), strict=True):
-        axes.set_title(title, loc="left", fontsize=10.5, fontweight="bold", pad=4)
+    for axes, title in zip(figure.axes, titles, strict=True):
+        axes.set_title(title, loc="left", fontsize=10.5, fontweight="bold", pad=4, parse_math=False)
         axes.spines[["top", "right"]].set_visible(False)
         axes.grid(axis="y", color="#E8E8E8", linewidth=0.7)
         axes.set_axisbelow(True)
-    first, last = timeline.steps[[0, -1]]
+    spans = [timeline.steps, *(series.steps for _, series in chosen)]
+    first, last = min(steps[0] for steps in spans), max(steps[-1] for steps in spans)
     margin = max((last - first) / 80, 0.5)
-    rate.set(xlabel="step", xlim=(first - margin, last + margin))
-    rate.xaxis.set_major_locator(ticker.MaxNLocator(8, integer=True, steps=[1, 2, 5, 10], min_n_ticks=1))
-    rate.xaxis.set_major_formatter(ticker.StrMethodFormatter("{x:,.0f}"))
+    panels[-1].set(xlabel="step", xlim=(first - margin, last + margin))
+    panels[-1].xaxis.set_major_locator(ticker.MaxNLocator(8, integer=True, steps=[1, 2, 5, 10], min_n_ticks=1))
+    panels[-1].xaxis.set_major_formatter(ticker.StrMethodFormatter("{x:,.0f}"))
     return figure
 
 

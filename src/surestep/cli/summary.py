@@ -1,9 +1,10 @@
 """A run in a few lines of text."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 
+from surestep.cli.log_extras import Series
 from surestep.cli.log_reader import Run
 
 CAUSES = {
@@ -16,6 +17,11 @@ CAUSES = {
     "empty": "nothing counted",
 }
 _MOST_LISTED = 5
+
+
+def escaped(text: str, can_show: Callable[[str], object] = str.isprintable) -> str:
+    """A user's text may hold what would steer a terminal, or what no font has."""
+    return "".join(letter if can_show(letter) else ascii(letter)[1:-1] for letter in text)
 
 
 def _count(number: int, noun: str) -> str:
@@ -54,6 +60,8 @@ def _measures(run: Run) -> Iterator[tuple[str, str]]:
     if len(losses):
         lowest = f"lowest {losses.min():.5g} at step {steps[losses.argmin()]}"
         yield "Loss", f"first {losses[0]:.5g}, last {losses[-1]:.5g}, {lowest}"
+    elif not run.has_loss:
+        yield "Loss", "not logged"
     steps, norms = _known(run, "grad_norm", ~run.skipped)
     if len(norms):
         yield (
@@ -68,6 +76,20 @@ def _measures(run: Run) -> Iterator[tuple[str, str]]:
             yield title, _course(values, digits)
 
 
+def _figure(name: str, series: Series) -> str:
+    known = ~np.isnan(series.values)
+    steps, values = series.steps[known], series.values[known]
+    if not len(values):
+        return f"{name}: no finite value"
+    course = _course(values, 5) if len(values) > 1 else f"{values[0]:.5g} at step {steps[0]}"
+    return f"{name}: {course}" + ("" if known.all() else f"; {len(known) - len(values):,} not finite")
+
+
+def _section(title: str, texts: Iterable[str]) -> Iterator[tuple[str, str]]:
+    for index, text in enumerate(texts):
+        yield "" if index else title, escaped(text)
+
+
 def _lines(run: Run) -> Iterator[tuple[str, str]]:
     steps = run.columns["step"]
     absent = int(steps[-1] - steps[0]) + 1 - len(steps)
@@ -75,6 +97,10 @@ def _lines(run: Run) -> Iterator[tuple[str, str]]:
     yield "Steps", f"{len(steps):,} ({steps[0]} to {steps[-1]}){gaps}"
     yield from _skips(run)
     yield from _measures(run)
+    for title, figures in (("Metrics", run.metrics), ("Recorded", run.recorded)):
+        yield from _section(title, map(_figure, figures, figures.values()))
+    warnings = (f"{check} at step {step}: {message}" for (check, message), step in run.warnings.items())
+    yield from _section("Warnings", warnings)
     if len(run.resumed_at):
         yield "Resumed", f"at {_listed('step', run.resumed_at)}, replacing {_count(run.replaced, 'earlier row')}"
     if run.ignored_lines:

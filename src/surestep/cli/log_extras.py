@@ -1,0 +1,77 @@
+"""Collects what only some lines of a log have: metrics, recorded figures and warnings."""
+
+import math
+from array import array
+from collections import defaultdict
+from typing import Any, NamedTuple
+
+import numpy as np
+
+NUMBER = "a number, true, false or null"
+
+
+class WrongType(Exception):
+    """Its message completes a sentence that begins with the file's name."""
+
+    def __init__(self, value: Any, name: str, number: int, wanted: str) -> None:
+        super().__init__(f"has {repr(value)[:40]} as {name[:40]!r} on line {number}. Make it {wanted}.")
+
+
+class Series(NamedTuple):
+    """One figure's values, in the order of their steps. A value that was not finite is NaN."""
+
+    steps: np.ndarray
+    values: np.ndarray
+
+
+class Figures:
+    """Holds only the values that are there: a column for each name would be quadratic if names do not repeat."""
+
+    def __init__(self, key: str) -> None:
+        self._key = key
+        # For each name, a line number, a step and a value, then the next three.
+        self._found: defaultdict[str, array[float]] = defaultdict(lambda: array("d"))
+
+    def add(self, row: dict[str, Any], number: int) -> None:
+        if type(values := row.get(self._key, {})) is not dict:
+            raise WrongType(values, self._key, number, "an object of names and numbers")
+        step = float(row["step"])
+        for name, value in values.items():
+            try:
+                self._found[name].extend((number, step, math.nan if value is None else value))
+            except (TypeError, OverflowError) as error:
+                raise WrongType(value, name, number, NUMBER) from error
+
+    def on_lines(self, wanted: np.ndarray) -> dict[str, Series]:
+        """Return the figures of the lines whose numbers `wanted` marks."""
+        figures = {}
+        for name, flat in self._found.items():
+            table = np.frombuffer(flat).reshape(-1, 3)
+            if len(table := table[wanted[table[:, 0].astype(np.int64)]]):
+                _, steps, values = table[table[:, 1].argsort(kind="stable")].T
+                figures[name] = Series(steps.astype(np.int64), np.where(np.isfinite(values), values, np.nan))
+        return figures
+
+
+class Extras:
+    def __init__(self) -> None:
+        self.metrics, self.recorded = Figures("metrics"), Figures("record")
+        self._warnings: list[tuple[int, int, str, str]] = []
+
+    def add_row(self, row: dict[str, Any], number: int) -> None:
+        self.metrics.add(row, number)
+        warnings = row.get("warnings", [])
+        if type(warnings) is not list or not all(map(_is_warning, warnings)):
+            raise WrongType(warnings, "warnings", number, "a list of objects with the texts 'check' and 'message'")
+        self._warnings += [(number, int(float(row["step"])), each["check"], each["message"]) for each in warnings]
+
+    def warnings_on_lines(self, wanted: np.ndarray) -> dict[tuple[str, str], int]:
+        first: dict[tuple[str, str], int] = {}
+        for number, step, check, message in self._warnings:
+            if wanted[number]:
+                first.setdefault((check, message), step)
+        return first
+
+
+def _is_warning(value: Any) -> bool:
+    return type(value) is dict and type(value.get("check")) is type(value.get("message")) is str
