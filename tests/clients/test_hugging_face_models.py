@@ -7,7 +7,7 @@ from torch import nn
 
 from surestep import TrainStep
 from surestep.runtime import readout
-from tests.clients.tiny_models import KINDS, bert, model_and_batch
+from tests.clients.tiny_models import KINDS, bert, gpt2, model_and_batch
 
 every_kind = pytest.mark.parametrize("kind", KINDS)
 

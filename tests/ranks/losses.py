@@ -60,7 +60,8 @@ def a_guard_weighs_over_calls_and_ranks(how, loss):
             result = loss_fn(model, x[part], y[part])
             if loss == "terms":
                 result["rows"] = Loss(mean=result["rows"].mean, count=len(x))
-            if isinstance(result, dict):
+                result["share"] = (text(10, seed=seed)[1] > 2).float().mean()  # A Loss would be a term here.
+            elif isinstance(result, dict):
                 result["share"] = Loss(mean=result["share"], count=len(x[part]))
             guard.backward(result)
         assert_same(guard.step(), single(*text(10, seed=seed)))
@@ -92,7 +93,7 @@ def rows_of_another_length_on_each_rank_are_told():
     for lengths, expected in ((3, []), (3 + dist.get_rank(), ["loss_form"])):
         with told() as found:
             TrainStep(model, adan([model]), on_model(row_loss))(*text(2 + dist.get_rank(), lengths))
-        assert [each.check for each in found] == expected
+        assert [each.check for each in found] == expected, found
 
 
 def a_pipeline_is_exact_or_tells(loss):

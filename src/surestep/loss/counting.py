@@ -30,13 +30,13 @@ class Counter:
     def begin_step(self, rows: Sequence[int], doubt: Callable[[], str | None] | None) -> None:
         """`doubt` says why these may not be the micro-batches' true rows."""
         self._alone, self._all_rows, self.doubt = len(rows) == 1 and not self._on_ranks, sum(rows), doubt
-        self._by_rows: bool | None = None
+        self.by_rows: bool | None = None
         # The first part's rows, and the sizes of its means.
         self.first_means: tuple[int, list[int]] | None = None
 
     def _tell(self, reason: str, flag: Tensor | bool = True) -> None:
         if flag is not False and self._findings.wants("loss_form"):
-            message = f"The loss ({self._where}) {reason}, so the result is not the whole batch's. {_REMEDY}"
+            message = f"The loss ({self._where}) {reason}, so the result may not be the whole batch's. {_REMEDY}"
             self._findings.add_if(flag, "loss_form", message)
 
     def counts(
@@ -73,8 +73,8 @@ class Counter:
                 if count is None or found.entropies
                 else self._by_labels(found, count)
             )
-            self._tell("is a cross-entropy in only some micro-batches", self._by_rows not in (None, count is None))
-            self._by_rows = count is None
+            self._tell("is a cross-entropy in only some micro-batches", self.by_rows not in (None, count is None))
+            self.by_rows = count is None
         if count is None and self.doubt is not None and self._findings.wants("loss_form"):
             doubt, self.doubt = self.doubt(), None
             self._tell(f"is taken as a mean over rows, but {doubt}", doubt is not None)
@@ -98,7 +98,7 @@ class Counter:
             )
         if len(sizes := form.means + [targets for _, targets in form.entropies]) > by_entropy:
             self._compare_means(rows, sizes)
-        if not counts and self._findings.wants("loss_form"):
+        if not counts and (not form.means or form.hidden is not None) and self._findings.wants("loss_form"):
             self._tell("does not tell how many of the batch's labels of -100 it left out", labels.holds_ignored(batch))
             if form.hidden and labels.holds_integers(batch):
                 for kept in form.hidden:  # A mean over all targets divides by a multiple of the rows.

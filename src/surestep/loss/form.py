@@ -29,7 +29,7 @@ class Form:
     # The numbers that compiled or custom functions have kept, or None if there is no such function.
     hidden: list[Tensor] | None = None
     problem: str | None = None
-    is_rescaled: bool = False  # By a factor above 1, which may turn a mean into a sum.
+    is_rescaled: bool = False  # By what may be a count, which turns a mean into a sum.
     has_sum: bool = False
 
 
@@ -114,7 +114,7 @@ class _Walk:
             divisors = (*divisors, nodes.constant_of(node))
         elif kind == "Mul":
             factor = nodes.constant_of(node)
-            self.form.is_rescaled |= factor is None or abs(factor) >= 1
+            self.form.is_rescaled |= not factor or abs(factor) >= 1
             divisors = (*divisors, round(1 / factor, 6) if factor else None)
         used = [self.uses_batch(up, divisors, depth) for up in inputs]
         is_linear = kind in _LINEAR or (kind == "Mul" and sum(used) < 2) or (kind == "Div" and not any(used[1:]))

@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -28,6 +29,7 @@ class Plan(NamedTuple):
     boundaries: list[list[Specs]]
     # A whole batch's rows and target elements, averaged over the replicas.
     mean_rows: float
+    mean_last_inputs: float  # The elements of the last input if they are integers, as labels are.
     mean_targets: float = 0.0
 
 
@@ -81,7 +83,9 @@ class Planner:
             boundaries.append([received[kind] for kind in kinds])
         rows = [rows for rows, _ in outlines[mine]]
         total = sum(rows for outline in outlines.values() for rows, _ in outline)
-        return Plan(rows + [FILLER] * (count - len(rows)), boundaries, total / len(outlines))
+        last_inputs = (specs[-1] for outline in outlines.values() for _, specs in outline)
+        labels = sum(math.prod(shape) for shape, dtype in last_inputs if not dtype.is_floating_point)
+        return Plan(rows + [FILLER] * (count - len(rows)), boundaries, total / len(outlines), labels / len(outlines))
 
 
 def _likely_count(target: torch.Tensor) -> int:

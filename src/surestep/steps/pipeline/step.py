@@ -296,6 +296,10 @@ class PipelineStep(Step):
                 "It weights their sum by rows, so the result is not the whole batch's. Return one Loss, or use "
                 "TrainStep.",
             )
+        if terms[0].count is None and self._counter.by_rows is False:  # A cross-entropy's count, in units of rows.
+            return terms[0], counts[0] * ratio(
+                plan.mean_rows, plan.mean_targets or plan.mean_last_inputs or plan.mean_rows
+            )
         if len(terms) == 1:
             return terms[0], counts[0]
         values = [
