@@ -5,7 +5,7 @@ import sys
 
 import torch
 
-NAMES = ["update", "step", "pipeline", "quasi_newton_speed", "quasi_newton_evaluations", "log_report"]
+NAMES = ["update", "step", "checks", "pipeline", "quasi_newton_speed", "quasi_newton_evaluations", "log_report"]
 
 if unknown := set(sys.argv[1:]) - set(NAMES):
     sys.exit(f"No benchmark is called {unknown.pop()!r}. Choose from: {', '.join(NAMES)}.")

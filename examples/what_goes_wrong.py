@@ -67,6 +67,66 @@ def uneven_micro_batches(library):
     return f"gradient {model.weight.grad.item():.2g}"
 
 
+def uneven_class_weights(library):
+    """Labels `[0, 0, 0, 1]` with class weights `[1, 3]`, in 2 micro-batches; they balance"""
+    model, labels = nn.Linear(1, 2), torch.tensor([0, 0, 0, 1])
+    nn.init.zeros_(model.bias)
+
+    def loss_fn(model, labels):
+        return nn.functional.cross_entropy(model(torch.zeros(len(labels), 1)), labels, torch.tensor([1.0, 3.0])) / 2
+
+    if library:
+        library.TrainStep(model, torch.optim.SGD(model.parameters()), loss_fn, micro_batches=2)(labels)
+    else:
+        for part in labels.chunk(2):
+            (loss_fn(model, part) / 2).backward()
+    return f"gradient {abs(model.bias.grad[1].item()):.2f}"
+
+
+def first_finding(library, model, optimizer, loss_fn, *batch):
+    """Train for 200 steps. Return the name of the check that objects, if one does."""
+    if library:
+        step = library.TrainStep(model, optimizer, loss_fn, checks="raise")
+        try:
+            for _ in range(200):
+                step(*batch)
+        except library.TrainingWarning as warning:
+            return f"warns: `{warning.check}`"
+    else:
+        for _ in range(200):
+            optimizer.zero_grad()
+            loss_fn(model, *batch).backward()
+            optimizer.step()
+    return None
+
+
+def squared_error(model, x, y):
+    return (model(x) - y).square().mean()
+
+
+def broadcast_targets(library):
+    """An (N, 1) prediction minus an (N,) target; the true slope is 2"""
+    (model, optimizer), x = one_weight(), torch.tensor([[-1.0], [1.0]])
+    return first_finding(library, model, optimizer, squared_error, x, 2 * x[:, 0]) or f"slope {model.weight.item():.1f}"
+
+
+def replaced_head(library):
+    """A layer that is replaced after the optimizer was built"""
+    model, x = nn.Sequential(nn.Linear(1, 1), nn.Linear(1, 1)), torch.ones(2, 1)
+    optimizer = torch.optim.SGD(model.parameters())
+    model[1] = nn.Linear(1, 1)
+    before = model[1].weight.item()
+    found = first_finding(library, model, optimizer, squared_error, x, x)
+    return found or f"it moves by {model[1].weight.item() - before:g}"
+
+
+def rounded_updates(library):
+    """Adam at lr 1e-6 on a bfloat16 weight of 1"""
+    model, x = one_weight()[0].bfloat16(), torch.ones(1, 1, dtype=torch.bfloat16)
+    found = first_finding(library, model, torch.optim.Adam(model.parameters(), 1e-6), mean_output, x)
+    return found or f"it moves by {model.weight.item() - 1:g}"
+
+
 def overshooting_lbfgs(library):
     """L-BFGS on log cosh x, from 4; torch's default has no line search"""
     x = nn.Parameter(torch.tensor(4.0))
@@ -85,5 +145,6 @@ def overshooting_lbfgs(library):
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     print("| Input | Plain PyTorch | surestep |\n|---|---|---|")
-    for case in (huge_gradient, collapsing_scale, poisoned_batch_norm, uneven_micro_batches, overshooting_lbfgs):
+    arithmetic = huge_gradient, collapsing_scale, poisoned_batch_norm, uneven_micro_batches, uneven_class_weights
+    for case in (*arithmetic, broadcast_targets, replaced_head, rounded_updates, overshooting_lbfgs):
         print(f"| {case.__doc__} | {case(None)} | {case(surestep)} |".replace("nan", "NaN"))

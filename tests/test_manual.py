@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import surestep
+from surestep.guard.checks.runner import NAMES
 from tests.support.manual import PAGES, ROOT, run_examples
 
 PUBLIC = {name: getattr(surestep, name) for name in surestep.__all__ if name != "compat"}
@@ -45,8 +46,13 @@ def test_public_names_are_documented(name):
     assert all(map(operator.attrgetter("__doc__"), [public, *methods]))
     for example in doctest.DocTestFinder(recurse=False).find(public):
         assert doctest.DocTestRunner().run(example).failed == 0
-    parameters = [p.replace(annotation=p.empty) for p in inspect.signature(public).parameters.values()]
-    expected = name if name in ("StepReport", "DivergenceError") else name + str(inspect.Signature(parameters))
+    signature = inspect.Signature() if name == "TrainingWarning" else inspect.signature(public)
+    parameters = [p.replace(annotation=p.empty) for p in signature.parameters.values()]
+    expected = (
+        name
+        if name in ("StepReport", "DivergenceError", "TrainingWarning")
+        else name + str(inspect.Signature(parameters))
+    )
     assert expected in " ".join((ROOT / "docs" / "api.md").read_text().split())
 
 
@@ -54,3 +60,10 @@ def test_the_readmes_table_is_what_its_script_prints(capsys):
     runpy.run_path(str(ROOT / "examples" / "what_goes_wrong.py"), run_name="__main__")
     (table,) = re.findall(r"^\| Input \|.*\n(?:\|.*\n)+", (ROOT / "README.md").read_text(), flags=re.MULTILINE)
     assert capsys.readouterr().out == table
+
+
+def test_every_check_is_documented():
+    table = re.findall(
+        r"^\| (`\w+`(?:, `\w+`)*) \|.*\|.*\|$", (ROOT / "docs" / "checks.md").read_text(), flags=re.MULTILINE
+    )
+    assert sorted(re.findall(r"\w+", " ".join(table))) == sorted(NAMES)

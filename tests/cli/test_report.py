@@ -262,6 +262,19 @@ def test_odd_values_are_drawn_without_a_warning(log, text):
     assert Path("run.png").stat().st_size > 10_000
 
 
+def test_a_real_runs_metrics_records_and_warnings_are_shown(log):
+    _, step = one_weight(lambda model, x: {"loss": model(x.mul_(1)).mean(), "size": x.sum()}, log="run.jsonl")
+    step.record(held_out=9)
+    for value in (1, 2):
+        step(column(value))
+        step.record(held_out=4 * value)
+    printed = summary(read_log(Path("run.jsonl")))
+    assert all(
+        words in printed for words in ("size", "first 1, last 2", "held_out", "first 9, last 8", "wrote to argument 1")
+    )
+    assert "Ignored" not in printed and "Resumed" not in printed
+
+
 def test_a_first_line_in_brackets_is_no_json_array(log):
     assert read_log(log("[{0}] started\n" + row(1))).ignored_lines == [1]
 
