@@ -251,7 +251,7 @@ def test_the_step_works_without_float64(without_float64, timing):
     model = network()
     options = {"loss_scale": DynamicScale(), "spike_threshold": "auto", "local_norm": True, "micro_batches": 2}
     step = TrainStep(model, Adan(model.parameters()), lambda m, x, y: mse(m, x, y) * 1e25, **options)
-    step._core.scale.update(False)
+    step._core.judge.scale.update(False)
     with without_float64():
         reports = [step(*batch) for batch in batches(2)]
     assert not reports[1].skipped

@@ -158,7 +158,7 @@ def audit(
             watcher.put_generators_back()
         if faults:
             return faults  # Every other comparison would show that noise again.
-        if core.scale is not None:
+        if core.judge.scale is not None:
             scale = 16.0 if any(param.dtype == torch.float16 for param in core.parameters()) else 1024.0
             faults += auditor.compare(auditor.neutral_gradient(whole), auditor.neutral_gradient(whole, scale), _SCALE)
         split = _split_faults(auditor, samples)

@@ -39,14 +39,14 @@ class Beginning:
         # Hooks on all modules cost a deep, narrow model 1%. Without buffers, a missed beginning loses nothing.
         self._tripwire.set(self._core.modules if self._roots_suffice else self.modules)
         if self._misses_forwards or note_buffers:
-            self._core.note_buffers(self.modules)
+            self._core.step.note_buffers(self.modules)
 
     def _on_forward(self, module: nn.Module) -> None:
         core, has_gradients = self._core, torch.is_grad_enabled()
         is_news = (
-            (module.training or not core.is_open)
+            (module.training or not core.step.is_open)
             if has_gradients
-            else not (core.is_open or self._ran_without_gradients)
+            else not (core.step.is_open or self._ran_without_gradients)
         )
         if is_news and not core.turns.is_mine():
             core.turns.take(True, self._note_forward, module, has_gradients)
@@ -55,7 +55,7 @@ class Beginning:
         core = self._core
         if not has_gradients:  # It may be a frozen part, or the first pass of a reentrant checkpoint.
             self._ran_without_gradients = True
-            core.note_buffers(self.modules)
+            core.step.note_buffers(self.modules)
             return
         if (
             core.ranks.group is None
@@ -67,7 +67,7 @@ class Beginning:
                 "The model runs under DDP, so the ranks must agree on each step. Give the Guard the DDP wrapper."
             )
         # What ran without gradients belongs to the step if it spoiled a buffer, which then goes back too.
-        is_earlier = self._ran_without_gradients and core.buffers is not None and core.buffers.is_spoiled()
+        is_earlier = self._ran_without_gradients and core.step.buffers is not None and core.step.buffers.is_spoiled()
         if is_earlier:
             self._open(note_buffers=False)
         else:
@@ -78,28 +78,28 @@ class Beginning:
         """A forward in evaluation mode may be a validation, so one in training mode can still begin the step anew."""
         core = self._core
         self._misses_forwards |= not before_forward
-        is_unseen = not before_forward and core.buffers is None
+        is_unseen = not before_forward and core.step.buffers is None
         self._open(note_buffers=before_forward or is_unseen, is_final=is_final)
-        assert core.buffers is not None
-        self._roots_suffice = before_forward and core.buffers.is_empty()
-        if is_unseen and not core.buffers.is_empty():
+        assert core.step.buffers is not None
+        self._roots_suffice = before_forward and core.step.buffers.is_empty()
+        if is_unseen and not core.step.buffers.is_empty():
             core.findings.add("unseen_forward", _UNSEEN.format("the buffers"))
 
     def _open(self, *, note_buffers: bool, is_final: bool = True) -> None:
         core = self._core
         if is_final:
             self._tripwire.clear()
-        if self._is_compiled and not core.is_open:
+        if self._is_compiled and not core.step.is_open:
             self._flags.enter_context(compiling_backward_without_autocast())
         self.modules, self.thread = all_modules(core.modules), threading.get_ident()
         core.bystanders.drop()
         if note_buffers:
-            core.note_buffers(self.modules)
-        core.is_open = True
+            core.step.note_buffers(self.modules)
+        core.step.is_open = True
 
     def settle(self) -> None:
         """Backward has come, so the step has begun."""
-        if self._core.is_open:
+        if self._core.step.is_open:
             self._tripwire.clear()
         else:
             self.open(before_forward=False)

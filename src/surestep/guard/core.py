@@ -1,19 +1,15 @@
 """The guard behind every loop. It is told when a step begins and when the gradients are ready."""
 
-import math
-import numbers
-import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-import surestep.kernels as kernels
 from surestep._torch.modules import all_modules, own_parameters
 from surestep._torch.tensors import is_dtensor, versions
 from surestep.checkpoint.names import Names
-from surestep.distributed.dtensors import compute_device, whole
+from surestep.distributed.dtensors import compute_device
 from surestep.distributed.fsdp import FsdpModules
 from surestep.distributed.named_sums import NamedSums
 from surestep.distributed.ranks import RankLayout
@@ -22,29 +18,23 @@ from surestep.guard.bystanders import Bystanders
 from surestep.guard.checks.base import Subject
 from surestep.guard.checks.runner import Checks, actions_for
 from surestep.guard.explanation import Explanation
-from surestep.guard.local_norms import local_norms
-from surestep.guard.log import StepLog
+from surestep.guard.journal import Journal
+from surestep.guard.judge import Judge
 from surestep.guard.measurement import Measurement, Verdict
+from surestep.guard.open_step import OpenStep
 from surestep.guard.optimizers import checked_optimizers, needs_closure, refuse_shared_parameters
 from surestep.guard.options import GuardOptions
 from surestep.guard.report import (
-    METRICS,
-    Signs,
-    StepReport,
     cause_of,
     read_now,
-    report_on_device,
-    report_on_host,
     start_reading,
 )
-from surestep.guard.scales import DynamicScale, as_scale
+from surestep.guard.scales import DynamicScale
 from surestep.guard.schedules import Schedules
 from surestep.guard.skips import SkipCounter
-from surestep.guard.spikes import SpikeFilter
 from surestep.guard.suspects import Suspects
 from surestep.guard.updater import Updater
 from surestep.guard.weights import WeightWatch
-from surestep.kernels import reference
 from surestep.loss import tally
 from surestep.loss.tally import Tally
 from surestep.loss.weighting import BatchLoss
@@ -76,12 +66,8 @@ class _Unread(NamedTuple):
     ids_with_state: set[int]
 
 
-# The guards whose steps may stay open while other guards step, as a GAN's do.
-_watching: dict[int, "weakref.ref[GuardCore]"] = {}
-
-
 class GuardCore:
-    """A step is `begin`, the caller's forward and backward, `measure`, `judge` and `conclude`; or else `discard`."""
+    """A step is `begin`, the caller's forward and backward, `measure`, `decide` and `conclude`; or else `discard`."""
 
     def __init__(
         self,
@@ -96,33 +82,30 @@ class GuardCore:
         self.optimizers = checked_optimizers(optimizer)
         self.by_closure = needs_closure(self.optimizers[0])
         self.schedules = Schedules(options.scheduler, self.optimizers)
-        self.scale = None if options.loss_scale is None else as_scale(options.loss_scale)
-        # Accelerate's own scaler is bypassed along with its wrapper, so ours takes over.
-        if self.scale is None and any(getattr(each, "scaler", None) is not None for each in one_or_many(optimizer)):
-            self.scale = DynamicScale()
         options.check()
-        self._max_norm = math.inf if options.max_grad_norm is None or self.by_closure else float(options.max_grad_norm)
-        self._local_norm = options.local_norm
-        self.spikes = None if options.spike_threshold is None else SpikeFilter(options.spike_threshold)
+        # Accelerate's own scaler is bypassed along with its wrapper, so ours takes over.
+        if options.loss_scale is None and any(
+            getattr(each, "scaler", None) is not None for each in one_or_many(optimizer)
+        ):
+            options = options._replace(loss_scale=DynamicScale())
+        if self.by_closure:
+            options = options._replace(max_grad_norm=None)
         self.names = Names(modules, self.optimizers, prefixes)
         refuse_shared_parameters(self.optimizers, self.names)
-        self.counter = SkipCounter(options.max_skips, self.names)
-        self.updater = Updater(self.optimizers, self._max_norm)
-        self._weights = WeightWatch(self.parameters())
-        self._has_log = options.log is not None
-        self._log = None if options.log is None or self.ranks.rank else StepLog(options.log)
         self.findings = Findings(actions_for(options.checks))
+        self.judge = Judge(modules, self.optimizers, options, self.findings)
+        self.counter = SkipCounter(options.max_skips, self.names)
+        self.updater = Updater(self.optimizers, self.judge.max_norm)
         self.checks = Checks(
             Subject(modules, self.optimizers, self.schedules, self.names, self.by_closure), self.findings
         )
-        self._metric_names, self._term_names = (NamedSums(self.ranks, tally.WIDTH) for _ in range(2))
-        self._records: list[dict[str, Any]] = []
-        self._has_judged = False
-        self.turns = Turns()
-        self.buffers: BufferSnapshot | None = None  # As the open step found them.
-        self.is_open = self.has_own_gradients = self.saw_another_step = False
-        self.bystanders = Bystanders()
+        self.step = OpenStep(modules, self.optimizers, with_weights=not self.by_closure)
+        self.turns, self.bystanders = Turns(), Bystanders()
         self.overflow: Overflow | None = None
+        self._weights = WeightWatch(self.parameters())
+        self._journal = Journal(options.log, self.ranks.rank, self.findings, self.judge.max_norm)
+        self._metric_names, self._term_names = (NamedSums(self.ranks, tally.WIDTH) for _ in range(2))
+        self._has_judged = False
         self._unread: _Unread | None = None
 
     @property
@@ -149,54 +132,25 @@ class GuardCore:
         # A pipeline stage may have nothing to train.
         return next(map(compute_device, self.names.tensors().values()), self.ranks.device)
 
-    def loss_scale(self, device: torch.device) -> Tensor | None:
-        return None if self.scale is None else reference.moved(self.scale.value, device, kernels.wide_dtype(device))
-
-    def follow_other_guards(self) -> None:
-        """From now on, a skip does not undo what another guard's step has done to shared modules."""
-        _watching[id(self)] = weakref.ref(self)
-        weakref.finalize(self, _watching.pop, id(self), None)
-
-    def note_buffers(self, modules: Sequence[nn.Module]) -> BufferSnapshot:
-        self.buffers = BufferSnapshot(modules, with_weights=not self.by_closure)
-        return self.buffers
-
     def begin(self, modules: Sequence[nn.Module]) -> BufferSnapshot:
         """Open a step. `modules` are all those under the roots."""
-        buffers, self.is_open = self.note_buffers(modules), True
+        buffers, self.step.is_open = self.step.note_buffers(modules), True
         return buffers
 
     @uninterrupted
     def discard(self) -> None:
         """Give up the open step, if there is one, without a trace."""
-        if self.is_open and self.buffers is not None:
-            self.buffers.restore()
+        if self.step.is_open and self.step.buffers is not None:
+            self.step.buffers.restore()
             clear_gradients(own_parameters(all_modules(self.modules)) + self.parameters())
-            self._close()
-
-    def _close(self) -> None:
-        for other in self._other_guards() if _watching else ():
-            other.saw_another_step |= other.is_open and self.has_own_gradients
-            if other.buffers is not None:
-                other.buffers.retake(all_modules(self.modules))
-        self.buffers = None
-        self.is_open = self.has_own_gradients = self.saw_another_step = False
-
-    def _other_guards(self) -> list["GuardCore"]:
-        return [other for found in tuple(_watching.values()) if (other := found()) is not None and other is not self]
-
-    def _unclaimed(self, others: Sequence[Tensor]) -> Sequence[Tensor]:
-        """Leave out the gradients that another guard has yet to step."""
-        waiting = [other for other in self._other_guards() if other.has_own_gradients]
-        claimed = {id(param) for other in waiting for param in other.parameters()}
-        return [param for param in others if id(param) not in claimed]
+            self.step.close()
 
     def start_afresh(self) -> None:
         """Forget all that a loaded state has outdated."""
         self.overflow = self.updater.torn_by = None
         self._weights.forget()
         self.checks.forget_history()
-        self._close()
+        self.step.close()
 
     def term_counts(self, counted: Tally) -> dict[str, Weight]:
         """Return each term's count over the whole batch, as the mean over the ranks."""
@@ -206,85 +160,18 @@ class GuardCore:
     def measure(
         self, batch: BatchLoss, params: Sequence[Tensor], scale: Tensor | None, buffers: BufferSnapshot
     ) -> Measurement:
-        may_grow = (self.scale is not None and self.scale.minimum < 1) or (
-            batch.relative and self._max_norm == math.inf
-        )
-        lr = self._lr(batch.loss) if self.rank_layout.stages > 1 else None
-        local, lost = bool(self._local_norm), self._weights.lost()
-        return Measurement(
-            batch, params, scale, may_grow, buffers, self.rank_layout, local, lr, lost, self._metric_names
-        )
+        judge, spread = self.judge, self.rank_layout
+        lr, local = judge.lr(batch.loss) if spread.stages > 1 else None, bool(judge.local_norm)
+        lost, names = self._weights.lost(), self._metric_names
+        return Measurement(batch, params, scale, judge.may_grow(batch), buffers, spread, local, lr, lost, names)
 
-    def _lr(self, like: Tensor) -> Tensor:
-        lr = self.optimizers[0].param_groups[0].get("lr")
-        if isinstance(lr, Tensor) and lr.device == like.device:
-            return lr.detach().reshape(()).to(like.dtype, copy=True)
-        return torch.full_like(like, math.nan if lr is None else float(lr))
-
-    def judge(self, measured: Measurement) -> Verdict:
-        factors = measured.assess(self._max_norm)
+    def decide(self, measured: Measurement) -> Verdict:
         if self.checks.is_looking:
             self.checks.look_at_gradients(measured.live)
         # The first step waits once on several ranks, to learn the names of the metrics.
         metrics = measured.metrics(may_wait=measured.host_loss is not None or not self._has_judged)
         self._has_judged = True
-        is_simple = measured.host_loss is not None and self.spikes is None and not self._local_norm
-        report = (
-            self._judged_on_host(measured, factors, metrics)
-            if is_simple
-            else self._judged_on_device(measured, factors, metrics)
-        )
-        return Verdict(report, measured, factors)
-
-    def _judged_on_host(self, measured: Measurement, factors: Tensor, metrics: Mapping[str, Weight]) -> StepReport:
-        """As on the device, but in Python's numbers. Each tensor operation would cost a small step 1%."""
-        norm, _, _, non_finite = factors.tolist()
-        empty, scale = bool(measured.count == 0), 1.0 if self.scale is None else self.scale.value.item()
-        lr = self.optimizers[0].param_groups[0].get("lr") if measured.lr is None else measured.lr
-        values: dict[str, Any] = {
-            "loss": measured.host_loss,
-            "overflow": non_finite and not empty,
-            "skipped": non_finite or empty,
-            "loss_scale": scale,
-            "lr": math.nan if lr is None else float(lr),
-            "grad_norm": norm,
-            "spike": False,
-            "bad_buffers": bool(measured.bad_buffers),
-            "scale_can_fall": isinstance(self.scale, DynamicScale) and scale > self.scale.minimum,
-            "loss_is_known": measured.loss_is_known,
-            "lost_weights": bool(measured.lost_weights),
-            "bad_update": False,
-        }
-        for name, value in metrics.items():
-            values[METRICS + name] = float(value)
-        return report_on_host(measured.loss, values)
-
-    def _judged_on_device(self, measured: Measurement, factors: Tensor, metrics: Mapping[str, Weight]) -> StepReport:
-        loss = measured.loss
-        norm, _, _, non_finite = reference.moved(factors, loss.device, loss.dtype).unbind()
-        overflow = skipped = non_finite.bool()
-        if isinstance(empty := measured.count == 0, Tensor) or empty:
-            overflow, skipped = overflow & (measured.count != 0), overflow | empty
-        spike: Tensor | bool = False
-        if self.spikes is not None:
-            spike = self.spikes.is_spike(norm) & ~skipped
-            skipped = skipped | spike
-        lr = self._lr(loss) if measured.lr is None else measured.lr
-        scale = torch.ones_like(loss) if (used := self.loss_scale(loss.device)) is None else used
-        local: tuple[Tensor, ...] = ()
-        if self._local_norm:
-            groups = [group["params"] for optimizer in self.optimizers for group in optimizer.param_groups]
-            local = local_norms(measured, self.modules, groups, self._local_norm == "group")
-        can_fall = isinstance(self.scale, DynamicScale) and scale > self.scale.minimum
-        bad_buffers = False if measured.bad_buffers is None else measured.bad_buffers
-        lost = False if measured.lost_weights is None else measured.lost_weights
-        signs = (
-            Signs(spike, bad_buffers, can_fall, measured.loss_is_known, lost)._asdict() | self.findings.take_questions()
-        )
-        if measured.has_new_names is not None:
-            signs["has_new_names"] = measured.has_new_names
-        named = {name: as_tensor(value, loss.device) for name, value in metrics.items()}
-        return report_on_device(signs, named, loss, overflow, skipped, scale, lr, norm, *local)
+        return self.judge.verdict(measured, metrics)
 
     @uninterrupted
     def conclude(self, verdict: Verdict, others: Sequence[Tensor], replay: Any = None, *, wait: bool = False) -> None:
@@ -292,19 +179,19 @@ class GuardCore:
 
         `others` are the parameters outside the optimizers. With `wait`, the host learns the verdict now.
         """
-        assert self.buffers is not None
+        assert self.step.buffers is not None
         # One plain backward may serve another guard too, which will judge its own part.
-        is_shared = bool(others) and not verdict.measured.loss_is_known and any(o.is_open for o in self._other_guards())
-        self.bystanders.note(others and self._unclaimed(others), is_shared)
+        is_shared = bool(others) and not verdict.measured.loss_is_known and self.step.has_company()
+        self.bystanders.note(others and self.step.unclaimed(others), is_shared)
         # Weights that are offloaded to the host are updated by it, so it must know the verdict.
         on_device = (
             not (wait or verdict.measured.host_loss is not None or reads_are_free(verdict.factors.device))
             and self.updater.skips_on_device()
         )
-        if on_device and not self.buffers.reshaped():
-            hook_error = self._conclude_on_device(verdict, self.buffers, replay)
+        if on_device and not self.step.buffers.reshaped():
+            hook_error = self._conclude_on_device(verdict, self.step.buffers, replay)
         else:
-            hook_error = self._conclude_on_host(verdict, self.buffers, replay)
+            hook_error = self._conclude_on_host(verdict, self.step.buffers, replay)
         if hook_error is not None:
             raise hook_error
 
@@ -341,13 +228,9 @@ class GuardCore:
         return self.ranks.size > 1 and (self.rank_layout.stages > 1 or any(map(is_dtensor, self.parameters())))
 
     def _adapt_and_close(self, verdict: Verdict) -> None:
-        report = verdict.report
-        if isinstance(self.scale, DynamicScale):
-            self.scale.update(report.overflow, report.skipped)
-        if self.spikes is not None:
-            self.spikes.update(report.grad_norm, report.overflow, report.skipped)
+        self.judge.adapt(verdict.report)
         torch.clear_autocast_cache()  # An enclosing autocast would go on using casts of the old weights.
-        self._close()
+        self.step.close()
 
     def _as_left(self, verdict: Verdict, replay: Any) -> Overflow:
         counter, suspects = self.counter, verdict.measured.suspects
@@ -383,35 +266,12 @@ class GuardCore:
             if cause is None:
                 self.schedules.step(self.counter.updates, values["loss"])
         finally:  # The step was taken, even if its schedule has run out.
-            if self._log is not None:
-                self._log.write(self.counter.steps, values, cause, self._max_norm, self.findings.take_unlogged())
-                self._write_records()
+            self._journal.write_step(self.counter.steps, values, cause)
 
     def record(self, values: Mapping[str, Any]) -> None:
-        for name, value in values.items():
-            if not (
-                value.numel() == 1 and not value.is_complex()
-                if isinstance(value, Tensor)
-                else isinstance(value, numbers.Real)
-            ):
-                found = f"a tensor of shape {tuple(value.shape)}" if isinstance(value, Tensor) else repr(value)
-                raise TypeError(f"record takes one real number for each name, but {name!r} is {found}.")
-        if not self._has_log:
-            self.findings.add("no_log", "record has no log to write to. Pass log=FILE.")
-            self.findings.tell()
-        # Every rank takes part in reading a DTensor.
-        kept = {
-            name: whole(value).detach().clone() if isinstance(value, Tensor) else value
-            for name, value in values.items()
-        }
-        if self._log is not None and kept:
-            self._records.append(kept)
-            if self._unread is None and not self.turns.is_mine():  # Otherwise they wait for their step's row.
-                self._write_records()
-
-    def _write_records(self) -> None:
-        while self._log is not None and self._records:
-            self._log.write_record(self.counter.steps, self._records.pop(0))
+        self._journal.add_record(values)
+        if self._unread is None and not self.turns.is_mine():  # Otherwise they wait for their step's row.
+            self._journal.write_records(self.counter.steps)
 
     def end_step(self, explain: Callable[[], Explanation]) -> None:
         self.stop_if_due(explain)

@@ -85,7 +85,7 @@ class Guard(Guarded):
         self._replicas.equalise_(core.parameters())
         self._replicas.focus_on(core.parameters())
         self._replicas.expect_forward()
-        core.follow_other_guards()
+        core.step.listen()
         self._accelerate = next(
             filter(None, (getattr(each, "gradient_state", None) for each in one_or_many(optimizer))), None
         )
@@ -117,9 +117,9 @@ class Guard(Guarded):
 
     @uninterrupted
     def _discard(self) -> None:
-        if not self._core.is_open and self._core.buffers is None:
-            self._core.note_buffers(self._beginning.modules)
-        self._core.is_open = True
+        if not self._core.step.is_open and self._core.step.buffers is None:
+            self._core.step.note_buffers(self._beginning.modules)
+        self._core.step.is_open = True
         self._replicas.recover()
         self._core.discard()
         self._wait_for_forward()
@@ -138,7 +138,7 @@ class Guard(Guarded):
     def _backward(self, loss: Any, retain_graph: bool) -> None:
         core, device = self._core, self._core.device()
         core.updater.refuse_torn_state()
-        result, scale = read_result(loss, device, core.findings), core.loss_scale(device)
+        result, scale = read_result(loss, device, core.findings), core.judge.loss_scale(device)
         if isinstance(loss, Mapping) and isinstance(loss.get("loss"), Tensor):  # It adds up, like any bare tensor.
             result = result._replace(terms={"": PartLoss(result.terms[""].value, None, False)})
         self._beginning.settle()
@@ -147,14 +147,18 @@ class Guard(Guarded):
                 core.checks.look_at_loss(result, None)
             if scale is not None:
                 self._watch_scaled_gradients()
-            if core.saw_another_step and self._backwards is None and any(p.grad is not None for p in core.parameters()):
+            if (
+                core.step.saw_another_step
+                and self._backwards is None
+                and any(p.grad is not None for p in core.parameters())
+            ):
                 core.findings.add(
                     "foreign_gradient",
                     f"Another guard's backward left gradients in this guard's parameters, and the step at {place_of()} "
                     "adds to them. Give both guards both modules, as in Guard([generator, critic], optimizer), or call "
                     "guard.begin() before this step's forward.",
                 )
-            self._backwards, core.has_own_gradients = self._backwards or Backwards(core, self._replicas), True
+            self._backwards, core.step.has_own_gradients = self._backwards or Backwards(core, self._replicas), True
             self._has_synced = self._replicas.last_forward_syncs()
             self._backwards.add(result, scale, retain_graph)
             if scale is not None:
@@ -183,10 +187,10 @@ class Guard(Guarded):
         core.updater.refuse_torn_state()
         self._require_readiness()
         self._beginning.settle()
-        assert core.buffers is not None
+        assert core.step.buffers is not None
         try:
             core.fsdp.reshard()
-            (trained, others), scale = core.all_parameters(self._beginning.modules), core.loss_scale(device)
+            (trained, others), scale = core.all_parameters(self._beginning.modules), core.judge.loss_scale(device)
             if scale is not None:
                 self._watch_scaled_gradients()
             self._replicas.finish_own_loop(trained + others, self._has_synced)
@@ -197,10 +201,10 @@ class Guard(Guarded):
                 if self._backwards is None
                 else self._backwards.total()
             )
-            verdict = core.judge(core.measure(loss, trained, scale, noted := core.buffers))
+            verdict = core.decide(core.measure(loss, trained, scale, noted := core.step.buffers))
             self._conclude(verdict, trained, others)
         except BaseException:
-            if core.is_open or self._backwards is not None:
+            if core.step.is_open or self._backwards is not None:
                 self._discard()
             raise
         if verdict.measured.host_loss is not None and read_now(verdict.report)["overflow"]:
@@ -213,7 +217,7 @@ class Guard(Guarded):
         try:
             self._core.conclude(verdict, others)
         finally:
-            if not self._core.is_open:
+            if not self._core.step.is_open:
                 clear_gradients(trained)
                 self._wait_for_forward()
 
@@ -232,7 +236,7 @@ class Guard(Guarded):
                 )
         if self._backwards is not None:
             return
-        if self._core.scale is not None:
+        if self._core.judge.scale is not None:
             raise RuntimeError(
                 "This guard has a loss scale, but no loss went through it, so nothing was updated. Call "
                 "guard.backward(loss) in place of loss.backward()."
@@ -246,12 +250,12 @@ class Guard(Guarded):
     def _collect(self) -> dict[str, Any]:
         core = self._core
         if (
-            core.is_open
-            and core.buffers is not None
+            core.step.is_open
+            and core.step.buffers is not None
             and (
                 self._backwards is not None
                 or self._beginning.thread != threading.get_ident()
-                or core.buffers.has_changed()
+                or core.step.buffers.has_changed()
             )
         ):
             raise RuntimeError(

@@ -66,8 +66,8 @@ def collect(core: GuardCore) -> State:
 def _small_parts(core: GuardCore) -> State:
     device = core.device()
     return {
-        "scale": core.scale and core.scale.state_dict(),
-        "spikes": {} if core.spikes is None else core.spikes.state,
+        "scale": core.judge.scale and core.judge.scale.state_dict(),
+        "spikes": {} if core.judge.spikes is None else core.judge.spikes.state,
         "counters": core.counter.state_dict(),
         "random": RandomState.capture(device, exact=True).state_dict(device),
     }
@@ -75,10 +75,10 @@ def _small_parts(core: GuardCore) -> State:
 
 def _load_small_parts(core: GuardCore, state: State) -> None:
     device = core.device()
-    if core.scale is not None:
-        core.scale.load_state_dict(state["scale"])
-    if core.spikes is not None:
-        core.spikes.state = dict(state["spikes"])
+    if core.judge.scale is not None:
+        core.judge.scale.load_state_dict(state["scale"])
+    if core.judge.spikes is not None:
+        core.judge.spikes.state = dict(state["spikes"])
     core.counter.load_state_dict(state["counters"])
     if state["random"] is not None:  # A rank that the saved run did not have keeps its own streams.
         RandomState.from_state_dict(state["random"], device).restore(device)
@@ -131,7 +131,7 @@ def _load_all_but_the_model(core: GuardCore, state: State, everywhere: set[str])
     _require_same(
         "loss scale",
         state["scale"] and state["scale"]["type"],
-        None if core.scale is None else type(core.scale).__name__,
+        None if core.judge.scale is None else type(core.judge.scale).__name__,
     )
     model = matched_model(state["model"], core.names.model_state(keep_vars=True), everywhere)
     whole = core.rank_layout.stages == 1

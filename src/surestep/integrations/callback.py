@@ -91,11 +91,11 @@ class FrameworkGuard:
 
     @property
     def is_open(self) -> bool:
-        return self._core.is_open
+        return self._core.step.is_open
 
     def begin(self) -> None:
         self._core.updater.refuse_torn_state()
-        if not self._core.is_open:
+        if not self._core.step.is_open:
             self._core.begin(all_modules(self._core.modules))
             self._loss = self.report = None
 
@@ -115,14 +115,16 @@ class FrameworkGuard:
     def step(self) -> StepReport:
         """Judge the unscaled gradients, then update or skip."""
         core, device = self._core, self._core.device()
-        assert core.buffers is not None
+        assert core.step.buffers is not None
         trained, others = core.all_parameters(all_modules(core.modules))
         count = float(any(param.grad is not None for param in trained))
-        if not (count or core.buffers.is_spoiled()):  # Such a pass may be there for the buffers, as SWA's last one is.
-            core.note_buffers(all_modules(core.modules))
+        if not (
+            count or core.step.buffers.is_spoiled()
+        ):  # Such a pass may be there for the buffers, as SWA's last one is.
+            core.step.note_buffers(all_modules(core.modules))
         loss = as_tensor(math.nan if self._loss is None else self._loss / self._scale, device)
-        verdict = core.judge(
-            core.measure(BatchLoss(loss, count, is_known=self._loss is not None), trained, None, core.buffers)
+        verdict = core.decide(
+            core.measure(BatchLoss(loss, count, is_known=self._loss is not None), trained, None, core.step.buffers)
         )
         self.report = report = with_changes(verdict.report, loss_scale=self._scale, scale_can_fall=self._scale > 1)
         try:
@@ -174,7 +176,7 @@ class FrameworkGuard:
     @contextlib.contextmanager
     def judged_buffers(self, *, only_if_spoiled: bool = False) -> Iterator[None]:
         """Show the buffers without what the batches of an open step have done to them."""
-        noted = self._core.buffers
+        noted = self._core.step.buffers
         if noted is None or (only_if_spoiled and not noted.is_spoiled()):
             yield
             return
@@ -189,7 +191,9 @@ class FrameworkGuard:
         """Plain values, since Trainer stores them as JSON."""
         core = self._core
         core.updater.refuse_torn_state()
-        spikes = {} if core.spikes is None else {key: value.item() for key, value in core.spikes.state.items()}
+        spikes = (
+            {} if core.judge.spikes is None else {key: value.item() for key, value in core.judge.spikes.state.items()}
+        )
         return {"version": _FORMAT_VERSION, "counters": core.counter.state_dict(), "spikes": spikes}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -197,5 +201,5 @@ class FrameworkGuard:
             raise ValueError(f"GuardCallback's saved state has the newer version {state['version']}. Upgrade surestep.")
         core = self._core
         core.counter.load_state_dict(state["counters"])
-        if core.spikes is not None:
-            core.spikes.state = {key: as_tensor(value, core.device()) for key, value in state["spikes"].items()}
+        if core.judge.spikes is not None:
+            core.judge.spikes.state = {key: as_tensor(value, core.device()) for key, value in state["spikes"].items()}

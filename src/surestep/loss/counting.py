@@ -23,7 +23,7 @@ class Counter:
     """`where` is the place of the loss function, and `on_ranks` whether other ranks have rows too."""
 
     def __init__(self, findings: Findings, where: str, *, on_ranks: bool) -> None:
-        self._findings, self._where, self._on_ranks = findings, where, on_ranks
+        self._findings, self.where, self._on_ranks = findings, where, on_ranks
         self._pairs_seen = 0
         self.begin_step([1], None)
 
@@ -36,7 +36,7 @@ class Counter:
 
     def _tell(self, reason: str, flag: Tensor | bool = True) -> None:
         if flag is not False and self._findings.wants("loss_form"):
-            message = f"The loss ({self._where}) {reason}, so the result may not be the whole batch's. {_REMEDY}"
+            message = f"The loss ({self.where}) {reason}, so the result may not be the whole batch's. {_REMEDY}"
             self._findings.add_if(flag, "loss_form", message)
 
     def counts(
@@ -127,7 +127,7 @@ class Counter:
         self._findings.add_if(
             getattr(part.given_count, "requires_grad", False) or suspect,
             "loss_form",
-            f"The loss ({self._where}) is a pair, which is read as (sum, count), and it does not look like one. For a "
+            f"The loss ({self.where}) is a pair, which is read as (sum, count), and it does not look like one. For a "
             'metric, return {"loss": loss, "accuracy": accuracy}. For two terms, return {"a": surestep.Loss(mean=a), '
             '"b": surestep.Loss(mean=b)}. For a sum and its count, return surestep.Loss(sum=total, count=n).',
         )

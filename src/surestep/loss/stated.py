@@ -15,6 +15,7 @@ class Loss:
         count: A number or a tensor, zero or more. It gets no gradient.
 
     Example:
+        >>> import torch
         >>> errors, mask = torch.tensor([1.0, 5.0, 9.0]), torch.tensor([True, True, False])
         >>> masked_mean = Loss(sum=(errors * mask).sum(), count=mask.sum())
     """

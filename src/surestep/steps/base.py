@@ -98,7 +98,7 @@ class Step(Guarded):
             if hasattr(optimizer, "train"):  # A schedule-free optimizer keeps other weights in place for evaluation.
                 optimizer.train()
         modules, device = all_modules(core.modules), core.device()
-        (trained, others), scale = core.all_parameters(modules), core.loss_scale(device)
+        (trained, others), scale = core.all_parameters(modules), core.judge.loss_scale(device)
         params, replay = trained + others, Replay.of(parts, scale, device)
 
         def evaluate(batch: Parts) -> Measurement:
@@ -120,7 +120,7 @@ class Step(Guarded):
             if core.by_closure:
                 verdict = step_by_closure(core, evaluate, parts, others, replay, buffers)
             else:
-                core.conclude(verdict := core.judge(evaluate(parts)), others, replay)
+                core.conclude(verdict := core.decide(evaluate(parts)), others, replay)
         except BaseException:
             core.discard()
             raise

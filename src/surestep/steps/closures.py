@@ -93,7 +93,9 @@ def step_by_closure(
                 "Clone the tensor first, or turn off inplace=True in the first layer."
             )
         if not first:
-            first.append((core.judge(measured), BufferSnapshot(all_modules(core.modules)), RandomState.capture(device)))
+            first.append(
+                (core.decide(measured), BufferSnapshot(all_modules(core.modules)), RandomState.capture(device))
+            )
             if first[0][0].report.skipped:
                 raise _Skip
         if measured.divisor is not None:
@@ -114,7 +116,7 @@ def step_by_closure(
             backup.undo()
         core.conclude(verdict, others, start, wait=True)
     except BaseException:
-        if core.is_open:
+        if core.step.is_open:
             backup.undo()
         raise
     return verdict

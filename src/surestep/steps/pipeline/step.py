@@ -27,10 +27,7 @@ from surestep.guard.report import StepReport
 from surestep.guard.scales import LossScale
 from surestep.loss.batches import Batch, Parts, with_rows
 from surestep.loss.counting import Counter
-from surestep.loss.reading import LossResult, PartLoss, read_result
-from surestep.loss.tally import Tally
-from surestep.loss.weighting import BatchLoss, Weighting, mute_if_empty, seed_for
-from surestep.loss.weights import Weight, as_tensor, ratio
+from surestep.loss.weighting import BatchLoss
 from surestep.runtime.arguments import whole_number
 from surestep.runtime.random_state import RandomState
 from surestep.runtime.text import place_of
@@ -39,7 +36,8 @@ from surestep.runtime.wrappers import unwrapped
 from surestep.steps.accumulation import WideGradients, needs_wide_sums
 from surestep.steps.base import Step, autocast
 from surestep.steps.pipeline import wire
-from surestep.steps.pipeline.planner import Plan, Planner
+from surestep.steps.pipeline.losses import StageLosses
+from surestep.steps.pipeline.planner import Planner
 
 if TYPE_CHECKING:
     from surestep.steps.pipeline.engine import Engine
@@ -119,10 +117,10 @@ class PipelineStep(Step):
         for ranks in topology.copies:
             ranks.copy_from_first_(tensor for tensor in tensors if not is_dtensor(tensor))
         self._ties.equalise_(self._core.device())
-        self._where = place_of(loss_fn or unwrapped(modules[-1]).forward)
+        where = place_of(loss_fn or unwrapped(modules[-1]).forward)
         is_sharded = any(map(is_dtensor, tensors))
         self._data_ranks = self._shards.data_ranks() if is_sharded else topology.replicas
-        self._counter = Counter(self._core.findings, self._where, on_ranks=self._data_ranks > 1)
+        self._counter = Counter(self._core.findings, where, on_ranks=self._data_ranks > 1)
         self._planner = Planner(topology, self._last + 1)
         self._engines: dict[Any, Engine] = {}
 
@@ -225,10 +223,7 @@ class PipelineStep(Step):
         wires = tuple(wire.wire_for(boundary, always_flat=split_backward) for boundary in plan.boundaries)
         sums_here = len(plan.rows) > 1 and not self._shards.modules
         wide = WideGradients(params) if sums_here and needs_wide_sums(params) else None
-        weighting = Weighting(device)
-        tally = Tally(device, self._topology.replicas // self._data_ranks)
-        term_names: set[frozenset[str]] = set()
-        self._counter.begin_step(plan.rows, None)
+        losses = StageLosses(self._core, self._topology, plan, scale, self._counter, self._data_ranks)
 
         def forward(index: int, part: int, arrived: Sequence[Tensor]) -> Any:
             if run.before_part is not None:
@@ -242,17 +237,7 @@ class PipelineStep(Step):
                 if wire.specs_of(result) != plan.boundaries[index][part]:
                     raise ValueError(f"The shapes that stage {index} returns must depend on its inputs' shapes alone.")
                 return wire.pack(result, wires[index], anchor)
-            read, rows = read_result(result, device, self._core.findings), plan.rows[part]
-            tally.add(read.metrics, self._counter.counts(read.metrics, batch, rows, device))
-            if self._core.checks.is_looking:
-                self._core.checks.look_at_loss(read, self._where)
-            term_names.add(frozenset(read.terms))
-            loss, count = self._as_one(read, batch, rows, plan, is_uniform=len(term_names) == 1)
-            mute_if_empty(loss, count, first_node)
-            # Parts that counted nothing commit to no estimate, but replicas would have to agree on that.
-            if part == 0 or not (self._topology.copies or isinstance(weighting.count, Tensor) or weighting.count):
-                weighting.revise(self._estimate(loss, count, rows, plan, scale))
-            return (loss.value * seed_for(loss, count, weighting.add(loss, count), scale)).float()
+            return losses.weighted(result, batch, part, first_node)
 
         def after_backward() -> None:
             if wide is not None:
@@ -268,60 +253,7 @@ class PipelineStep(Step):
         self._topology.average_(params)
         self._ties.sum_gradients_()
         self._shards.reshard()
-        # The verdict takes the mean over all ranks, of which only the last stage's have a loss.
-        stages = self._topology.pipeline.size
-        return BatchLoss(
-            weighting.loss * stages,
-            ratio(weighting.count * stages, weighting.estimate),
-            relative=True,
-            metrics=tally.rows,
-        )
-
-    def _as_one(
-        self, result: LossResult, batch: Batch, rows: int, plan: Plan, *, is_uniform: bool
-    ) -> tuple[PartLoss, Weight]:
-        """Early stages are in backward before all counts are known, so all terms must share one."""
-        device, terms = self._core.device(), list(result.terms.values())
-        counts = list(self._counter.counts(result.terms, batch, rows, device).values())
-        if not terms:
-            raise ValueError("In a pipeline, every micro-batch needs a term. Return one with a count of 0.")
-        if all(term.is_total for term in terms):  # As a mean over counts that add up to 1.
-            share = rows / (plan.mean_rows * self._data_ranks)
-            return PartLoss(sum((term.value for term in terms[1:]), terms[0].value), share, True, "Loss", True), share
-        by_rows = all(term.count is None and not term.is_total for term in terms)
-        if not (is_uniform and (len(terms) == 1 or by_rows)) and (len(plan.rows) > 1 or self._data_ranks > 1):
-            self._core.findings.add(
-                "loss_form",
-                f"The loss ({self._where}) has terms with counts of their own, which a pipeline cannot know in time. "
-                "It weights their sum by rows, so the result is not the whole batch's. Return one Loss, or use "
-                "TrainStep.",
-            )
-        if terms[0].count is None and self._counter.by_rows is False:  # A cross-entropy's count, in units of rows.
-            return terms[0], counts[0] * ratio(
-                plan.mean_rows, plan.mean_targets or plan.mean_last_inputs or plan.mean_rows
-            )
-        if len(terms) == 1:
-            return terms[0], counts[0]
-        values = [
-            term.value * ratio(1.0, count) if term.is_sum else term.value.masked_fill(as_tensor(count, device) == 0, 0)
-            for term, count in zip(terms, counts, strict=True)
-        ]
-        return PartLoss(sum(values[1:], values[0]), None, False, "Loss"), float(rows)
-
-    def _estimate(self, first: PartLoss, count: Weight, rows: int, plan: Plan, scale: Tensor | None) -> Weight:
-        """Return an estimate of the batch's count that all replicas share."""
-        if first.is_total:
-            return 1 / self._data_ranks
-        if first.count is None:
-            return plan.mean_rows
-        guess = plan.mean_targets or plan.mean_rows
-        if scale is None:
-            return guess
-        # The targets may be far fewer than what the loss counts, and then scaled gradients would overflow.
-        extrapolated = ratio(count * sum(plan.rows), rows)
-        for ranks in self._topology.copies:
-            extrapolated = ranks.sum_(as_tensor(extrapolated, scale.device) / ranks.size)
-        return extrapolated.clamp(min=guess) if isinstance(extrapolated, Tensor) else max(extrapolated, guess)
+        return losses.total()
 
     def _recover(self) -> None:
         self._engines.clear()

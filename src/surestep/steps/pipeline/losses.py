@@ -1,0 +1,101 @@
+"""Weights the last stage's losses in one step.
+
+Early stages are in backward before all counts are known. So all terms must share one count, each loss is divided by an
+estimate of its total that all replicas share, and the verdict corrects the result.
+"""
+
+from typing import Any
+
+from torch import Tensor
+
+from surestep.distributed.stages import Topology
+from surestep.guard.core import GuardCore
+from surestep.loss.batches import Batch
+from surestep.loss.counting import Counter
+from surestep.loss.reading import LossResult, PartLoss, read_result
+from surestep.loss.tally import Tally
+from surestep.loss.weighting import BatchLoss, Weighting, mute_if_empty, seed_for
+from surestep.loss.weights import Weight, as_tensor, ratio
+from surestep.steps.pipeline.planner import Plan
+
+
+class StageLosses:
+    def __init__(
+        self, core: GuardCore, topology: Topology, plan: Plan, scale: Tensor | None, counter: Counter, data_ranks: int
+    ) -> None:
+        self._core, self._topology, self._plan, self._scale = core, topology, plan, scale
+        self._counter, self._data_ranks, self._device = counter, data_ranks, core.device()
+        self._weighting, self._tally = Weighting(self._device), Tally(self._device, topology.replicas // data_ranks)
+        self._term_names: set[frozenset[str]] = set()
+        counter.begin_step(plan.rows, None)
+
+    def weighted(self, returned: Any, batch: Batch, part: int, first_node: int) -> Tensor:
+        """Book a micro-batch, and return a float32 value with the gradient that it should add."""
+        core, weighting, rows = self._core, self._weighting, self._plan.rows[part]
+        result = read_result(returned, self._device, core.findings)
+        if result.metrics:
+            self._tally.add(result.metrics, self._counter.counts(result.metrics, batch, rows, self._device))
+        if core.checks.is_looking:
+            core.checks.look_at_loss(result, self._counter.where)
+        loss, count = self._as_one(result, batch, rows)
+        mute_if_empty(loss, count, first_node)
+        # Parts that counted nothing commit to no estimate, but replicas would have to agree on that.
+        if part == 0 or not (self._topology.copies or isinstance(weighting.count, Tensor) or weighting.count):
+            weighting.revise(self._estimate(loss, count, rows))
+        return (loss.value * seed_for(loss, count, weighting.add(loss, count), self._scale)).float()
+
+    def total(self) -> BatchLoss:
+        # The verdict takes the mean over all ranks, of which only the last stage's have a loss.
+        weighting, stages = self._weighting, self._topology.pipeline.size
+        count = ratio(weighting.count * stages, weighting.estimate)
+        return BatchLoss(weighting.loss * stages, count, relative=True, metrics=self._tally.rows)
+
+    def _as_one(self, result: LossResult, batch: Batch, rows: int) -> tuple[PartLoss, Weight]:
+        plan, terms = self._plan, list(result.terms.values())
+        counts = list(self._counter.counts(result.terms, batch, rows, self._device).values())
+        if not terms:
+            raise ValueError("In a pipeline, every micro-batch needs a term. Return one with a count of 0.")
+        if all(term.is_total for term in terms):  # As a mean over counts that add up to 1.
+            share = ratio(rows, plan.mean_rows * self._data_ranks)
+            return PartLoss(sum((term.value for term in terms[1:]), terms[0].value), share, True, "Loss", True), share
+        if result.is_named:
+            self._tell_unless_exact(result)
+        elif terms[0].count is None and self._counter.by_rows is False:  # A cross-entropy's count, in units of rows.
+            targets = plan.mean_targets or plan.mean_last_inputs or plan.mean_rows
+            return terms[0], counts[0] * ratio(plan.mean_rows, targets)
+        if len(terms) == 1:
+            return terms[0], counts[0]
+        values = list(map(self._own_mean, terms, counts))
+        return PartLoss(sum(values[1:], values[0]), None, False, "Loss"), float(rows)
+
+    def _own_mean(self, term: PartLoss, count: Weight) -> Tensor:
+        if term.is_sum:
+            return term.value * ratio(1.0, count)
+        return term.value.masked_fill(as_tensor(count, self._device) == 0, 0)
+
+    def _tell_unless_exact(self, result: LossResult) -> None:
+        self._term_names.add(frozenset(result.terms))
+        by_rows = all(term.count is None and not term.is_total for term in result.terms.values())
+        shares_a_count = len(self._term_names) == 1 and (len(result.terms) == 1 or by_rows)
+        if not shares_a_count and (len(self._plan.rows) > 1 or self._data_ranks > 1):
+            self._core.findings.add(
+                "loss_form",
+                f"The loss ({self._counter.where}) has terms with counts of their own, which a pipeline cannot know in "
+                "time. It weights their sum by rows, so the result is not the whole batch's. Return one Loss, or use "
+                "TrainStep.",
+            )
+
+    def _estimate(self, first: PartLoss, count: Weight, rows: int) -> Weight:
+        plan = self._plan
+        if first.is_total:
+            return 1 / self._data_ranks
+        if first.count is None:
+            return plan.mean_rows
+        guess = plan.mean_targets or plan.mean_rows
+        if self._scale is None:
+            return guess
+        # The targets may be far fewer than what the loss counts, and then scaled gradients would overflow.
+        extrapolated = ratio(count * sum(plan.rows), rows)
+        for ranks in self._topology.copies:
+            extrapolated = ranks.sum_(as_tensor(extrapolated, self._device) / ranks.size)
+        return extrapolated.clamp(min=guess) if isinstance(extrapolated, Tensor) else max(extrapolated, guess)
