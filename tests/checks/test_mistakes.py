@@ -7,6 +7,7 @@ import math
 
 import pytest
 import torch
+import transformers as hf
 from torch import nn
 from torch.optim import lr_scheduler
 
@@ -126,6 +127,21 @@ MISTAKES = {
         "broadcast",
         "squeeze",
     ),
+    "l1_loss broadcasts": (
+        lambda run: run(loss_fn=lambda m, x, y: nn.functional.l1_loss(m(x), y[:, 0])).go(),
+        "broadcast",
+        "squeeze",
+    ),
+    "log cosh broadcasts": (
+        lambda run: run(loss_fn=lambda m, x, y: (m(x) - y[:, 0]).cosh().log().mean()).go(),
+        "broadcast",
+        "squeeze",
+    ),
+    "a wild first update": (
+        lambda run: run(lr=1e-5, schedule=scheduled(lambda t: 1 if t else 1000)).go(),
+        "lr_spike",
+        "lr=0.01",
+    ),
     "bfloat16": (lambda run: run(dtype=torch.bfloat16, lr=1e-6).go(), "stuck_weights", "0.weight"),
     "lr 0": (lambda run: run(lr=0.0).go(), "zero_lr", "Set lr"),
     "a negative lr": (
@@ -172,6 +188,14 @@ def test_it_is_told_once_and_logged(name, way, request):
     assert [f"{each['check']}: {each['message']}" for row in rows for each in row.get("warnings", ())] == [
         str(found[0])
     ]
+
+
+def test_a_pretrained_model_in_a_wrapper_with_functional_dropout_is_told():
+    config = hf.OPTConfig(vocab_size=8, hidden_size=8, ffn_dim=8, num_hidden_layers=1, num_attention_heads=1)
+    model, tokens = nn.ModuleList([hf.OPTForCausalLM(config).eval()]), torch.ones(2, 3, dtype=torch.int64)
+    with told() as found:
+        TrainStep(model, Adan(model.parameters()), lambda m, x: m[0](x, labels=x))(tokens)
+    assert [each.check for each in found] == ["eval_mode"]
 
 
 def test_a_write_to_the_batch_is_told():

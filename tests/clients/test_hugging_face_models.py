@@ -9,6 +9,7 @@ from surestep import TrainStep
 from surestep.runtime import readout
 from tests.clients.tiny_models import KINDS, bert, gpt2, model_and_batch
 
+pytestmark = pytest.mark.filterwarnings("error:loss_form")
 every_kind = pytest.mark.parametrize("kind", KINDS)
 
 

@@ -153,3 +153,15 @@ def test_it_changes_nothing_and_takes_one_micro_batch_at_a_time():
     assert (step.audit(X, Y), max(rows), step.steps) == ([], 6, 1)
     assert_identical(everything(), before)
     assert ["not finite" in fault for fault in step.audit(X * torch.nan, Y)] == [True]
+
+
+def test_a_batch_that_cannot_be_split_is_said_so_and_left_alone():
+    class Graphs(list):
+        pass
+
+    (graphs := Graphs([0])).x = X.clone()
+    with pytest.warns(UserWarning, match="could not measure splitting"):
+        assert audited(network(), lambda m, g: mse(m, g.x.mul_(2), Y), graphs, micro_batches=1) == []
+    with pytest.warns(UserWarning, match="could not measure splitting"):
+        assert audited(network(), lambda m, x: mse(m, x, Y), X, micro_batches=1) == []
+    assert graphs.x.equal(X)

@@ -46,6 +46,13 @@ EXACT = {
     ),
     "a learnt weight": lambda m, x, y: errors(m, x, y).mean() * m.bias[0].exp() + m.bias[0],
     "a fixed boundary term": lambda m, x, y: errors(m, x, y).mean() + m(X[:5]).square().mean(),
+    "penalties of many shapes": lambda m, x, y: (
+        errors(m, x, y).mean() + (m.weight.T @ m.weight - torch.eye(4)).square().sum() + m.weight.norm(dim=0).sum()
+    ),
+    "an output that is only kept in the graph": lambda m, x, y: errors(m, x, y).mean() + 0 * m(x).sum(),
+    "stacked and weighted": lambda m, x, y: (
+        torch.stack([errors(m, x, y).mean(), entropy(m, x, y)]) * m.bias[:2].exp()
+    ).sum(),
     "a cross-entropy": entropy,
     "soft labels": lambda m, x, y: entropy(m, x, x[:, :3].softmax(1)),
     "smoothed and ignored": lambda *args: 2 * entropy(*args, ignore_index=0, label_smoothing=0.1),
@@ -80,6 +87,13 @@ TOLD = {
     "a sum in a dict": lambda *args: {"loss": errors(*args).sum()},
     "a mean over a mask": lambda m, x, y: (errors(m, x, y) * (y[:, None] < 2)).sum() / (y < 2).sum(),
     "a mean of selected rows": lambda m, x, y: errors(m, x, y)[y < 2].mean(),
+    "a sum over a round number": lambda *args: errors(*args).sum() / 120,
+    "a penalty on the activations": lambda m, x, y: errors(m, x, y).mean() + 1e-3 * m(x).abs().sum(),
+    "a sum of selected rows": lambda m, x, y: errors(m, x, y)[y < 2].sum(),
+    "a mean of column sums": lambda *args: errors(*args).sum(0).mean(),
+    "a root for each column": lambda *args: errors(*args).mean(0).sqrt().mean(),
+    "soft labels and an accuracy": lambda m, x, y: (entropy(m, x, x[:, :3].softmax(1)), (y > 0).double().mean()),
+    "class weights called a mean over rows": lambda *args: Loss(mean=entropy(*args, weight=WEIGHTS)),
     "a root": lambda *args: errors(*args).mean().sqrt(),
     "a norm": lambda m, x, y: (m(x) - y[:, None]).norm(),
     "a bare term": lambda *args: {"a": Loss(mean=errors(*args).mean()), "b": errors(*args).sqrt().mean()},

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from surestep import Adan, TrainStep
-from tests.loss.test_exact_or_told import EXACT, TOLD, X, Y
+from tests.loss.test_exact_or_told import EXACT, TOLD, WEIGHTS, X, Y, entropy
 from tests.support import terms
 from tests.support.findings import told
 from tests.support.steps import batches, lasting_state, mse, network
@@ -47,7 +47,18 @@ def test_it_gives_the_mean_over_all_batches(timing, name, grad):
 
 
 @pytest.mark.parametrize("grad", [False, True])
-@pytest.mark.parametrize("name", ["a summed cross-entropy", "ignored labels and a z-loss", "a mean of selected rows"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "a summed cross-entropy",
+        "ignored labels and a z-loss",
+        "a mean of selected rows",
+        "a loss and an accuracy",
+        "a sum",
+        "a mean over a mask",
+        "a root",
+    ],
+)
 def test_a_mean_that_is_not_exact_is_told(timing, name, grad):
     model = nn.Linear(4, 3).double()
     with told() as found:
@@ -55,8 +66,21 @@ def test_a_mean_that_is_not_exact_is_told(timing, name, grad):
     assert [each.check for each in found] == ["loss_form"]
 
 
+def test_a_metric_that_is_the_loss_equals_it_and_one_batch_is_always_exact():
+    def loss_fn(model, x, y):
+        return {"loss": (loss := 0.5 * entropy(model, x, y, weight=WEIGHTS)), "again": loss.detach(), "share": x.mean()}
+
+    model = nn.Linear(4, 3).double()
+    with told() as found:
+        figures = TrainStep(model, Adan(model.parameters()), loss_fn).evaluate(PARTS)
+        TrainStep(model, Adan(model.parameters()), TOLD["a root"]).evaluate([(X, Y)])
+    assert (figures, found) == (pytest.approx({key: value.item() for key, value in loss_fn(model, X, Y).items()}), [])
+
+
 def test_terms_that_differentiate_the_model():
     model, batch = terms.fresh(), terms.data(9)
+    with pytest.raises(RuntimeError, match="grad=True"):
+        TrainStep(model, Adan(model.parameters()), terms.stated).evaluate([batch])
     _, metrics = terms.whole_batch(model, *batch)
     found = TrainStep(model, Adan(model.parameters()), terms.stated).evaluate(
         zip(*(t.split(4) for t in batch), strict=True), grad=True

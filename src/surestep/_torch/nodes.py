@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 NONE, MEAN, SUM = range(3)
+_TAKES_DATA = re.compile("[mM][mv]$|Conv|Embedding|Linear|Function|Index|Gather|Rnn")
 _CROSS_ENTROPIES = ("NllLoss", "NllLoss2D")
 
 
@@ -60,8 +61,14 @@ def constant_of(node: Any) -> float | None:
     return other
 
 
-def averages_rows(node: Any) -> bool:
-    return kind_of(node) == "Mean" and 0 in getattr(node, "_saved_dim", ())
+def reduces_first_dimension(node: Any) -> bool:
+    dims = getattr(node, "_saved_dim", None)
+    return dims == 0 or (isinstance(dims, tuple) and 0 in dims)
+
+
+def takes_data(node: Any) -> bool:
+    """Whether this is a layer or a look-up, through which a batch enters."""
+    return _TAKES_DATA.search(kind_of(node)) is not None
 
 
 def saved_scalars(node: Any) -> list[Tensor]:

@@ -1,8 +1,10 @@
 """Measures what no rule can infer: whether splitting or scaling changes the gradient, and whether it replays."""
 
+import copy
 import itertools
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Sized
+from typing import Any
 
 import numpy as np
 import torch
@@ -22,8 +24,8 @@ from surestep.loss.batches import Batch, Parts, common_rows, take_rows, with_row
 from surestep.loss.weights import as_tensor
 from surestep.runtime.precision import full_precision
 from surestep.runtime.random_state import RandomState
-from surestep.runtime.text import listing
-from surestep.runtime.trees import map_tensors
+from surestep.runtime.text import listing, warn
+from surestep.runtime.trees import map_tensors, tensors_in
 
 _GROUPS = 3
 _SPLIT = (
@@ -80,7 +82,7 @@ class _Auditor:
         """Every part starts from the same buffers and random state."""
         clear_gradients(self._params)
         factor = None if scale is None else as_tensor(scale, self._device)
-        parts = map_tensors(_own_copy, parts)
+        parts = [(_with_own_objects(batch), rows) for batch, rows in map_tensors(_own_copy, parts)]
         self._produce(Pass(parts, self._params, factor, None, self._buffers, self._random, self._rewind))
         grads = [None if param.grad is None else local_shard(placed_like(param.grad, param)) for param in self._trained]
         return [grad if grad is None else grad / (scale or 1) for grad in grads]
@@ -101,15 +103,13 @@ class _Auditor:
             rows += [_norm(each, zero) ** 2 for each in (a - b, a, b)]
         errors, *sizes = self._core.ranks.sum_(torch.stack(rows or [zero] * 3)).view(-1, 3).sqrt().unbind(1)
         size = torch.maximum(*sizes)
-        is_bad, fault = (
-            (~errors.isfinite(), _NOT_FINITE)
-            if not errors.isfinite().all()
-            else (errors > self._tolerance * (size + size.norm() / 30), fault)
-        )
+        is_bad = ~(errors <= self._tolerance * (sizes[0] + sizes[0].norm() / 30))
+        if not sizes[0].isfinite().all():
+            is_bad, fault = ~sizes[0].isfinite(), _NOT_FINITE
         if not is_bad.any():
             return []
         names = self._core.names.of(list(itertools.compress(self._trained, is_bad.tolist())))
-        return [fault.format(names=listing(names), error=float((errors / size)[is_bad].max()))]
+        return [fault.format(names=listing(names), error=float((errors / size).nan_to_num(1.0)[is_bad].max()))]
 
 
 def _norm(tensor: Tensor, like: Tensor) -> Tensor:
@@ -120,15 +120,30 @@ def _own_copy(tensor: Tensor) -> Tensor:
     return copied(tensor).contiguous() if tensor.layout == torch.strided else copied(tensor)
 
 
+def _with_own_objects(batch: Batch) -> Batch:
+    """A batch of graphs, say, holds tensors that no walk can see."""
+
+    def own(value: Any) -> Any:
+        is_opaque = (
+            isinstance(value, Sized)
+            and not isinstance(value, Tensor | nn.Module)
+            and next(tensors_in(value), None) is None
+        )
+        return copy.deepcopy(value) if is_opaque else value
+
+    return Batch(tuple(map(own, batch.args)), {key: own(value) for key, value in batch.kwargs.items()})
+
+
 def _samples(batch: Batch, micro_batches: int, ranks: Ranks) -> list[tuple[Batch, int]]:
     """Return runs of as many rows as a micro-batch has, each spread over the whole batch."""
     try:
         rows = common_rows(batch)
         take_rows(batch, rows, slice(0))
-    except ValueError:
+    except ValueError as error:
         if micro_batches > 1:
             raise
-        rows = 0  # The step does not split such a batch either.
+        warn(f"The audit could not measure splitting, which this step does not do either. {error}")
+        rows = 0
     least = min(ranks.gather(rows))
     if least < 2:
         return [(batch, 0)]
@@ -161,7 +176,13 @@ def audit(
         if core.judge.scale is not None:
             scale = 16.0 if any(param.dtype == torch.float16 for param in core.parameters()) else 1024.0
             faults += auditor.compare(auditor.neutral_gradient(whole), auditor.neutral_gradient(whole, scale), _SCALE)
-        split = _split_faults(auditor, samples)
+        try:
+            split = _split_faults(auditor, samples)
+        except (RuntimeError, ValueError, IndexError) as error:
+            if micro_batches > 1 or core.ranks.size > 1:
+                raise
+            split = []
+            warn(f"The audit could not measure splitting, which this step does not do either: {error}")
         if split and auditor.noise_in(whole):  # Noise per row that is not torch's, which evaluation mode may turn off.
             auditor.evaluate()
             split = _split_faults(auditor, samples)

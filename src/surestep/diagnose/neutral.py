@@ -69,5 +69,7 @@ class NoNoise(DispatchMode):
             return result.fill_(1)
         if name.startswith(("rand", "normal", "uniform", "multinomial")):
             low = args[0] if name == "randint" and func.__name__.startswith("randint.low") else 0
+            if result.is_floating_point() and result.dim() > 1:  # Alike in all rows, yet with a spread for masks.
+                return result.copy_((torch.arange(result.size(-1), device=result.device) * 0.618 + 0.05) % 1)
             return result.fill_(0.3 if result.is_floating_point() else low)
         return result

@@ -70,7 +70,7 @@ class Backwards:
             raise ValueError(
                 f"On several ranks, a step cannot mix a Loss that is a mean with other losses. {_ONE_CALL}"
             )
-        self._tally.add(result.metrics, self._counts(result.metrics))
+        self._tally.add(result.metrics, self._counts(result.metrics, counts.get("", 1.0)))
         for loss, count, _ in weighted:
             mute_if_empty(loss, count, 0)
         if self._core.ranks.size == 1:
@@ -78,8 +78,12 @@ class Backwards:
         if weighted:
             backward(weighted, scale, keep_graph)
 
-    def _counts(self, parts: Mapping[str, PartLoss]) -> dict[str, Weight]:
-        return {name: 1.0 if part.count is None else part.count for name, part in parts.items()}
+    def _counts(self, parts: Mapping[str, PartLoss], default: Weight = 1.0) -> dict[str, Weight]:
+        """A guard sees no rows, so a metric without a count takes the loss's."""
+        return {
+            name: 1.0 if part.is_total else default if part.count is None else part.count
+            for name, part in parts.items()
+        }
 
     def _fixed(self, term: PartLoss, count: Weight, total: Weight) -> tuple[PartLoss, Weight, Weight]:
         weighting = Weighting(self._device)

@@ -7,12 +7,12 @@ from torch import Tensor
 
 from surestep.loss import labels
 from surestep.loss.batches import FILLER, Batch
-from surestep.loss.form import CURVED, HIDDEN, Form, form_of
-from surestep.loss.reading import PartLoss
+from surestep.loss.form import CURVED, HIDDEN, SUMMED, Form
+from surestep.loss.form_of_graph import fill_from_graph
+from surestep.loss.reading import LossResult, PartLoss
 from surestep.loss.weights import Weight, as_count
 from surestep.runtime.findings import Findings
 
-_PAIRS_INSPECTED = 200
 _REMEDY = (
     "Say what it is: return surestep.Loss(mean=value, count=n), Loss(sum=value, count=n) or Loss(sum=value), or a dict "
     "of them for several terms."
@@ -24,12 +24,14 @@ class Counter:
 
     def __init__(self, findings: Findings, where: str, *, on_ranks: bool) -> None:
         self._findings, self.where, self._on_ranks = findings, where, on_ranks
-        self._pairs_seen = 0
         self.begin_step([1], None)
 
-    def begin_step(self, rows: Sequence[int], doubt: Callable[[], str | None] | None) -> None:
+    def begin_step(self, rows: Sequence[int], doubt: Callable[[], str | None] | None, *, thorough: bool = True) -> None:
         """`doubt` says why these may not be the micro-batches' true rows."""
         self._alone, self._all_rows, self.doubt = len(rows) == 1 and not self._on_ranks, sum(rows), doubt
+        self._thorough = thorough
+        self._reason: str | None = None
+        self._first_sums: list[int] | None = None
         self.by_rows: bool | None = None
         # The first part's rows, and the sizes of its means.
         self.first_means: tuple[int, list[int]] | None = None
@@ -45,20 +47,43 @@ class Counter:
         batch: Batch,
         rows: int,
         device: torch.device,
-        form: Callable[[Tensor], Form] | None = None,
+        fill: Callable[[Form, Tensor], None] | None = None,
     ) -> dict[str, Weight]:
-        """`form` takes the place of the autograd graph."""
-        return {name: self._count(part, batch, rows, device, form) for name, part in parts.items()}
+        """`fill` takes the place of the autograd graph."""
+        return {name: self._count(part, batch, rows, device, fill) for name, part in parts.items()}
+
+    def metric_counts(
+        self, result: LossResult, counts: Mapping[str, Weight], batch: Batch, rows: int, device: torch.device
+    ) -> dict[str, Weight]:
+        """A metric without a count goes by rows, unless it is the loss itself or the rows are in doubt."""
+        found: dict[str, Weight] = {}
+        self._resolve_doubt()
+        for name, metric in result.metrics.items():
+            is_loss = "" in counts and (self._reason is not None or metric.value.is_set_to(result.terms[""].value))
+            if name in counts or rows is FILLER or metric.is_total or metric.count is not None:
+                found[name] = counts[name] if name in counts else self._count(metric, batch, rows, device, None)
+            else:
+                found[name] = counts[""] if is_loss and not result.terms[""].is_total else float(rows)
+        return found
+
+    def _resolve_doubt(self) -> None:
+        if self.doubt is not None:
+            self._reason, self.doubt = self.doubt(), None
+
+    def _form(self, loss: Tensor, rows: int, fill: Callable[[Form, Tensor], None] | None) -> Form:
+        form = Form(max(rows, 1), self._all_rows)
+        fill_from_graph(form, loss, thorough=self._thorough) if fill is None else fill(form, loss)
+        return form
 
     def _count(
-        self, part: PartLoss, batch: Batch, rows: int, device: torch.device, form: Callable[[Tensor], Form] | None
+        self, part: PartLoss, batch: Batch, rows: int, device: torch.device, fill: Callable[[Form, Tensor], None] | None
     ) -> Weight:
         if rows is FILLER:
             return 0.0
         if part.is_total:
             return 1.0
-        if part.source == "pair":
-            self._inspect_pair(part)
+        if part.source == "pair" and self._thorough and self._findings.wants("loss_form"):
+            self._inspect_pair(part, self._form(part.value, rows, fill))
         if part.source and part.count is not None:
             return part.count
         if not rows:
@@ -67,22 +92,24 @@ class Counter:
             return float(rows) if part.count is None else part.count
         count = part.count
         if not part.source:
-            found = form_of(part.value, rows, self._all_rows) if form is None else form(part.value)
-            count = (
-                self._inferred(found, batch, rows, device)
-                if count is None or found.entropies
-                else self._by_labels(found, count)
-            )
+            form = self._form(part.value, rows, fill)
+            if count is None or form.entropies:
+                inferred = self._inferred(form, batch, rows, device)
+                count = count if inferred is None else inferred
+            else:  # The labels gave a count, by which a sum over a mask is right.
+                self._tell(CURVED, form.problem == CURVED)
             self._tell("is a cross-entropy in only some micro-batches", self.by_rows not in (None, count is None))
             self.by_rows = count is None
-        if count is None and self.doubt is not None and self._findings.wants("loss_form"):
-            doubt, self.doubt = self.doubt(), None
-            self._tell(f"is taken as a mean over rows, but {doubt}", doubt is not None)
+        elif part.source == "Loss" and self._thorough:
+            for counted, targets in self._form(part.value, rows, fill).entropies:
+                self._tell(
+                    "is called a mean over rows, but is a cross-entropy with weights or ignored labels",
+                    as_count(counted, device) != targets,
+                )
+        if count is None and self._findings.wants("loss_form"):
+            self._resolve_doubt()
+            self._tell(f"is taken as a mean over rows, but {self._reason}", self._reason is not None)
         return float(rows) if count is None else count
-
-    def _by_labels(self, form: Form, count: Weight) -> Weight:
-        self._tell(CURVED, form.problem == CURVED)
-        return count
 
     def _inferred(self, form: Form, batch: Batch, rows: int, device: torch.device) -> Weight | None:
         """Return the count of a cross-entropy, or None for a mean over the rows."""
@@ -90,6 +117,8 @@ class Counter:
             self._tell(form.problem)
         counts = [as_count(count, device) for count, _ in form.entropies]
         shares = [count / max(targets, 1) for count, (_, targets) in zip(counts, form.entropies, strict=True)]
+        self._first_sums = form.other_sums if self._first_sums is None else self._first_sums
+        self._tell(SUMMED, form.other_sums != self._first_sums)  # One that is alike in all parts may be a constant.
         by_entropy = bool(counts) and not form.means and form.hidden is None
         for share in shares[by_entropy:]:
             self._tell(
@@ -116,14 +145,13 @@ class Counter:
     def tell_of_uneven_rows(self, flag: Tensor | bool) -> None:
         self._tell("is a mean whose number of elements in a row varies, but is weighted by rows", flag)
 
-    def _inspect_pair(self, part: PartLoss) -> None:
-        self._pairs_seen += 1
-        if self._pairs_seen > _PAIRS_INSPECTED or not part.value.requires_grad or not self._findings.wants("loss_form"):
-            return
-        form, count = form_of(part.value, 1, 1), part.count
+    def _inspect_pair(self, part: PartLoss, form: Form) -> None:
+        count, has_sum = part.count, bool(form.other_sums) or form.problem == SUMMED
         assert count is not None
-        is_mean = bool(form.means or form.entropies) and not (form.is_rescaled or form.has_sum)
-        suspect = not (type(part.given_count) is int and count == 1) if is_mean else not form.has_sum and count % 1 > 0
+        if (form.means or form.entropies) and not (form.is_rescaled or has_sum):
+            suspect: Tensor | bool = not (type(part.given_count) is int and count == 1)  # That weighs all parts alike.
+        else:
+            suspect = not has_sum and count % 1 > 0
         self._findings.add_if(
             getattr(part.given_count, "requires_grad", False) or suspect,
             "loss_form",

@@ -1,48 +1,110 @@
 """The form of a loss that was computed without gradients, from the calls that made it."""
 
-from typing import Any
+import functools
+import math
+from collections.abc import Collection, Sequence
+from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from surestep.loss.form import SUMMED, Form
+from surestep.loss.form import CURVED, Divisors, Form
+from surestep.runtime.trees import tensors_in
 
-_MEANS, _SUMS = (torch.mean, Tensor.mean), (torch.sum, Tensor.sum)
+_LINEAR = {
+    "add",
+    "sub",
+    "rsub",
+    "neg",
+    "to",
+    "float",
+    "double",
+    "clone",
+    "detach",
+    "reshape",
+    "view",
+    "squeeze",
+    "stack",
+}
+_SUMS, _CURVED = ("sum", "nansum"), ("norm", "vector_norm", "std", "var", "nanmean")
+
+
+class _Source(NamedTuple):
+    """A reduction, and what has been done to its result since."""
+
+    kind: str  # "entropy", "mean", "sum", "summed loss" or "curved"
+    shape: Sequence[int]
+    counted: tuple[Tensor, int] | None = None
+    factors: tuple[float | None, ...] = ()
+    divisors: Divisors = ()
+
+
+def _number(value: Any) -> float | None:
+    return float(value) if not isinstance(value, Tensor) or (value.is_cpu and value.numel() == 1) else None
 
 
 class Reductions(TorchFunctionMode):
-    """While active, notes the cross-entropies, and the means and sums that give a scalar."""
+    """While active, follows each scalar back to its reductions. Those over `weight_shapes` are penalties."""
 
-    def __init__(self) -> None:
+    def __init__(self, weight_shapes: Collection[Sequence[int]]) -> None:
         super().__init__()
-        self._entropies: list[tuple[Tensor, tuple[Tensor, int]]] = []
-        self._others: list[tuple[Tensor, bool, int]] = []  # The result, whether it is a sum, and of how many elements.
+        self._weight_shapes = weight_shapes
+        self._sources: dict[int, tuple[Tensor, list[_Source]]] = {}
+
+    def _of(self, value: Any) -> list[_Source]:
+        return [source for tensor in tensors_in(value) for source in self._sources.get(id(tensor), (None, ()))[1]]
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs := kwargs or {}))
-        reduction = "mean" if func in _MEANS else "sum" if func in _SUMS else kwargs.get("reduction")
-        if reduction in ("mean", "sum") and args and isinstance(result, Tensor) and not result.dim():
-            if (
-                func in (functional.cross_entropy, functional.nll_loss)
-                and reduction == "mean"
-                and not args[1].is_floating_point()
+        if isinstance(result, Tensor) and result.is_floating_point() and args:
+            name = getattr(func, "__name__", "").strip("_").removeprefix("linalg_")
+            if (not result.dim() or name == "stack") and (
+                found := self._derived(name, args) if self._of(args[:2]) else self._reduced(func, name, args, kwargs)
             ):
-                kept, weight = args[1] != kwargs.get("ignore_index", -100), kwargs.get("weight")
-                count = kept.sum() if weight is None else weight[args[1][kept].long()].sum()
-                self._entropies.append((result, (count, kept.numel())))
-            elif result.is_floating_point():
-                self._others.append((result, reduction == "sum", args[0].numel()))
+                self._sources[id(result)] = result, found
         return result
 
-    def form_of(self, loss: Tensor) -> Form:
-        for result, counted in self._entropies:
-            if result is loss:
-                return Form(entropies=[counted])
-        for result, is_sum, size in self._others:
-            if result is loss:
-                return Form(problem=SUMMED) if is_sum else Form(means=[size])
-        # What went into the loss is unknown, so all of it may have.
-        means = [size for _, is_sum, size in self._others if not is_sum]
-        return Form([counted for _, counted in self._entropies], means)
+    def _reduced(self, func: Any, name: str, args: Any, kwargs: Any) -> list[_Source]:
+        shape, reduction = getattr(args[0], "shape", ()), kwargs.get("reduction")
+        if (
+            func in (functional.cross_entropy, functional.nll_loss)
+            and reduction == "mean"
+            and not args[1].is_floating_point()
+        ):
+            kept, weight = args[1] != kwargs.get("ignore_index", -100), kwargs.get("weight")
+            count = kept.sum() if weight is None else weight[args[1][kept].long()].sum()
+            return [_Source("entropy", shape, (count, kept.numel()))]
+        if reduction == "sum" or (
+            reduction and func in (functional.mse_loss, functional.l1_loss) and kwargs.get("weight") is not None
+        ):
+            return [_Source("summed loss", shape)]
+        if reduction is None and (not shape or shape in self._weight_shapes):
+            return []
+        kind = (
+            "mean" if name == "mean" or reduction else "sum" if name in _SUMS else "curved" if name in _CURVED else None
+        )
+        return [] if kind is None else [_Source(kind, shape)]
+
+    def _derived(self, name: str, args: Any) -> list[_Source]:
+        first, second = self._of(args[0]), self._of(args[1:2])
+        if name in _LINEAR or name in ("radd", "iadd", "sum", "mean"):
+            return first + second
+        if name in ("mul", "rmul", "imul") and not (first and second):
+            factor = _number(args[1] if first else args[0])
+            return [each._replace(factors=(*each.factors, factor)) for each in first + second if factor != 0]
+        if name in ("div", "truediv", "idiv") and not second:
+            return [each._replace(divisors=(*each.divisors, _number(args[1]))) for each in first]
+        return [each._replace(kind="curved") for each in first + second]
+
+    def fill(self, form: Form, loss: Tensor) -> None:
+        for source in self._of(loss):
+            divisors = functools.reduce(form.with_factor, source.factors, source.divisors)
+            if source.counted is not None and source.kind == "entropy":
+                form.entropies.append(source.counted)
+            elif source.kind == "mean":
+                form.means.append(math.prod(source.shape))
+            elif source.kind != "curved":
+                form.add_sum(source.shape, divisors, is_loss=source.kind != "sum")
+            elif form.has_rows(source.shape):
+                form.problem = CURVED

@@ -99,7 +99,9 @@ def _stated(loss: Loss, device: torch.device, *, is_metric: bool = False) -> Par
 
 def _metric(item: Any, device: torch.device) -> PartLoss | None:
     """An output may hold anything else beside its scalars."""
-    if isinstance(item, numbers.Real) or (isinstance(item, Tensor) and not item.dim() and not item.is_complex()):
+    if isinstance(item, numbers.Real) or (
+        isinstance(item, Tensor) and not (item.dim() or item.is_complex() or item.is_meta)
+    ):
         item = Loss(mean=item)  # type: ignore[arg-type]
     return _stated(item, device, is_metric=True) if isinstance(item, Loss) else None
 
@@ -112,8 +114,8 @@ def _of_an_output(output: Any, value: Tensor, device: torch.device, findings: Fi
         return PartLoss(value, None, False)
     pretrained = labels.pretrained_model(call.model)
     count = labels.counted_labels(output, labels.named_inputs(call.batch, call.signature), pretrained, findings)
-    source = "" if pretrained is None else "labels"
-    return PartLoss(value, None if count is None else as_count(count, device), labels.sums_rows(pretrained), source)
+    is_sum = labels.sums_rows(pretrained)
+    return PartLoss(value, None if count is None else as_count(count, device), is_sum, "labels" if is_sum else "")
 
 
 def _scalar(value: Any) -> Tensor:

@@ -33,6 +33,9 @@ class Findings:
     def wants(self, name: str) -> bool:
         return name in self._open
 
+    def has_told(self, *names: str) -> bool:
+        return any(self._actions[name] is not None and name not in self._open for name in names)
+
     def add(self, name: str, message: str) -> None:
         if name in self._open:
             self._open.remove(name)

@@ -2,10 +2,12 @@
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Callable, Iterator
 
 import torch
 
+from surestep._torch.modules import all_modules, own_parameters
 from surestep.diagnose.replay import sandbox
 from surestep.distributed.named_sums import NamedSums
 from surestep.distributed.ranks import Ranks
@@ -43,24 +45,26 @@ def evaluate(
     where: str,
 ) -> dict[str, float]:
     core.fsdp.reshard()
-    device, counter = core.device(), Counter(core.findings, where, on_ranks=True)
+    device, counter = core.device(), Counter(core.findings, where, on_ranks=replicas.data_ranks > 1)
     losses, metrics = (Tally(device, replicas.ranks.size // replicas.data_ranks) for _ in range(2))
-    needs_form, first = not grad, None
+    needs_form, weight_shapes = not grad, {param.shape for param in own_parameters(all_modules(core.modules))}
     with sandbox(core, replicas.recover), replicas.evaluating(), torch.set_grad_enabled(grad):
         for root in core.modules:
             root.eval()
-        for batch, rows in _in_lockstep(parts, core.ranks) if replicas.fsdp else parts:
-            if rows is not FILLER and not replicas.fsdp and is_empty(batch, rows):
-                continue
-            first = first or (batch, rows)
-            counter.doubt = functools.partial(doubt_about_rows, [first, (batch, rows)])
-            reductions = Reductions()
-            with _watched(reductions) if needs_form else contextlib.nullcontext():
+        parts = _in_lockstep(parts, core.ranks) if replicas.fsdp else (part for part in parts if not is_empty(*part))
+        first_two = list(itertools.islice(parts, 2))
+        counter.begin_step([0] * len(first_two), None)  # A single batch is exact, whatever its loss.
+        for batch, rows in itertools.chain(first_two, parts):
+            counter.doubt, reductions = (
+                functools.partial(doubt_about_rows, [first_two[0], (batch, rows)]),
+                Reductions(weight_shapes),
+            )
+            with _watched(reductions) if needs_form else contextlib.nullcontext(), _hinting_at_grad(grad):
                 result = forward(repacked([(batch, rows)])[0][0])
-            form = reductions.form_of if needs_form else None
-            losses.add(result.terms, counter.counts(result.terms, batch, rows, device, form))
-            metrics.add(result.metrics, counter.counts(result.metrics, batch, rows, device))
-            needs_form = not grad and any(not term.source for term in result.terms.values())
+            counts = counter.counts(result.terms, batch, rows, device, None if grad else reductions.fill)
+            losses.add(result.terms, counts)
+            metrics.add(result.metrics, counter.metric_counts(result, counts, batch, rows, device))
+            needs_form = not grad and any(term.source in ("", "pair") for term in result.terms.values())
             del result
     like = as_tensor(0.0, device)
     terms, others = (
@@ -77,3 +81,13 @@ def evaluate(
 def _watched(reductions: Reductions) -> Iterator[None]:
     with torch.compiler.set_stance("force_eager"), reductions:
         yield
+
+
+@contextlib.contextmanager
+def _hinting_at_grad(grad: bool) -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if grad or "require grad" not in str(error):
+            raise
+        raise RuntimeError("The loss differentiates the model. Call evaluate(batches, grad=True).") from error

@@ -19,7 +19,7 @@ from surestep.guard.log import LogTarget
 from surestep.guard.options import GuardOptions
 from surestep.guard.report import StepReport
 from surestep.guard.scales import LossScale
-from surestep.loss.batches import FILLER, Batch, Parts, as_batch, doubt_about_rows, is_empty, repacked, split, with_rows
+from surestep.loss.batches import FILLER, Batch, Parts, as_batch, doubt_about_rows, is_empty, repacked, with_rows
 from surestep.loss.counting import Counter
 from surestep.loss.reading import Call, LossResult, read_result
 from surestep.loss.tally import Tally
@@ -167,9 +167,8 @@ class TrainStep(Step):
 
     def _begin_counting(self, parts: Parts) -> None:
         is_alone = len(parts) < 2 and self._replicas.ranks.size == 1
-        self._counter.begin_step(
-            [rows for _, rows in parts], None if is_alone else functools.partial(doubt_about_rows, parts)
-        )
+        doubt = None if is_alone else functools.partial(doubt_about_rows, parts)
+        self._counter.begin_step([rows for _, rows in parts], doubt, thorough=self._core.checks.is_looking)
 
     def _count_terms(self, run: Pass, used: Mapping[int, tuple[Batch, int]]) -> Mapping[str, Weight] | None:
         """Run all parts forward only to count. Return None if the loss has no named terms after all."""
@@ -204,7 +203,7 @@ class TrainStep(Step):
                 first_node, result = next_node_number(), self._forward(batch, device, run.precision)
                 counts = counter.counts(result.terms, batch, rows, device)
                 if result.metrics:
-                    tally.add(result.metrics, counter.counts(result.metrics, batch, rows, device))
+                    tally.add(result.metrics, counter.metric_counts(result, counts, batch, rows, device))
                 if result.is_named and term_counts is None and position == 1:
                     if len(used) > 1:
                         raise _HasTerms
@@ -244,7 +243,7 @@ class TrainStep(Step):
     def _evaluated_parts(self, batches: Iterable[Any]) -> Iterator[tuple[Batch, int]]:
         for batch in (as_batch(item, self._signature) for item in batches):
             try:
-                parts = split(batch, self._micro_batches)
+                parts = self._split(batch, self._micro_batches)
             except ValueError:
                 parts = with_rows([batch])
             yield from parts

@@ -23,13 +23,16 @@ class Check:
     """Each method is called until the check has told its finding."""
 
     name: str
+    follows_from: tuple[str, ...] = ()  # Checks whose finding would explain this one's.
+    needs_every_step = False
 
     def __init__(self, subject: Subject, findings: Findings) -> None:
         self.subject, self._findings = subject, findings
         self.forget_history()
 
     def tell(self, message: str, flag: Tensor | bool = True) -> None:
-        self._findings.add_if(flag, self.name, message)
+        if not self._findings.has_told(*self.follows_from):
+            self._findings.add_if(flag, self.name, message)
 
     def forget_history(self) -> None:
         """Called at the start, and when a checkpoint was loaded."""

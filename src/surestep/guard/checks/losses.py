@@ -1,6 +1,7 @@
 """A loss that is built wrongly, or that has risen."""
 
 import collections
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -9,16 +10,18 @@ from torch import Tensor, nn
 
 from surestep._torch import nodes
 from surestep._torch.autograd import leaves_behind
+from surestep._torch.fsdp import is_fsdp
+from surestep._torch.modules import all_modules
 from surestep.guard.checks.base import Check
 from surestep.runtime.text import place_of
 from surestep.runtime.wrappers import trained_parameters
 
-_ELEMENTWISE = {"Pow", "Abs", "Mul", "ToCopy", "Sqrt", "Div", "Neg", "Mean", "Sum", "Add", "Sub", "Rsub", "_DDPSink"}
+_OF_A_PLAIN_ERROR, _NEW_AXES = ("Pow", "Abs", "Sub", "ToCopy"), ("Unsqueeze", "Permute", "T")
 _DIFFERENCES = ("Sub", "Rsub", "Expand")
 _NODES = 60
 
 _BLOCK, _BLOCKS_UP = 8, 12
-_JUMP, _CLIMB, _SHARE_OF_PROGRESS = 3, 5, 0.25
+_JUMP, _CLIMB, _SHARE_OF_PROGRESS = 3, 20, 0.5
 
 
 class Broadcast(Check):
@@ -27,20 +30,24 @@ class Broadcast(Check):
     name = "broadcast"
 
     def on_loss(self, loss: Tensor, where: str) -> None:
-        found: list[tuple[Any, Sequence[int]]] = [(nodes.producer(loss), ())]
+        # Each node comes with its result's shape, and whether only a plain error's operations lead to it.
+        found: list[tuple[Any, Sequence[int], bool]] = [(nodes.producer(loss), (), True)]
         tables = []
-        for node, shape in found:  # It grows on the way.
-            if node is None or len(found) > _NODES:
+        for node, shape, is_plain in itertools.islice(found, _NODES):
+            if node is None or nodes.takes_data(node):
                 continue
             kind, inputs = nodes.kind_of(node), [each for each in nodes.inputs_of(node) if each[0] is not None]
-            if len(shape) == 2 and shape[0] == shape[1] > 1 and kind in _DIFFERENCES:
-                if columns := [up for up, of in inputs if tuple(of) in ((shape[0],), (shape[0], 1), (1, shape[0]))]:
-                    # Pairs of predictions, or an axis that was added for the purpose, are meant.
-                    if len(inputs) > 1 or nodes.kind_of(columns[0]) in ("Unsqueeze", "Permute", "T"):
-                        return
+            columns = [up for up, of in inputs if shape and tuple(of) in ((shape[0],), (shape[0], 1), (1, shape[0]))]
+            if columns and kind in _DIFFERENCES:
+                if len(inputs) > 1:  # Pairs of predictions are meant.
+                    return
+                if not hasattr(columns[0], "variable") and (is_plain or nodes.kind_of(columns[0]) not in _NEW_AXES):
                     tables.append(shape[0])
-            elif kind in _ELEMENTWISE or nodes.reduction_of(node) is not None:
-                found += inputs
+            elif not (
+                shape and kind == "Mul" and len(inputs) == 1 and nodes.constant_of(node) is None
+            ):  # Or weighted pairs.
+                is_plain = is_plain and (not shape or kind in _OF_A_PLAIN_ERROR)
+                found += [(up, of, is_plain) for up, of in inputs if not of or (len(of) == 2 and of[0] == of[1] > 1)]
         if tables:
             self.tell(
                 f"The loss ({where}) compares each of {tables[0]} predictions with every target, since shapes "
@@ -50,32 +57,32 @@ class Broadcast(Check):
 
 
 class RisenLoss(Check):
-    """A jump, or a climb to far above the start, that lasts. An adversary's losses wander, so a step that leaves
-    gradients on another network is not judged."""
+    """A jump, or a climb to far above the start, that lasts. Losses that pass through an adversary wander, and
+    those that turn negative have no scale, so neither is judged."""
 
     name = "risen_loss"
+    follows_from = ("negative_lr", "lr_spike")
 
     def forget_history(self) -> None:
         self._losses: list[float] = []
         self._levels: collections.deque[float] = collections.deque(maxlen=5)
         self._first = self._before = self._limit = math.nan
         self._blocks_up = 0
-        self._has_adversary: bool | None = None
+        self._is_unjudged: bool | None = None
 
     def on_loss(self, loss: Tensor, where: str) -> None:
-        if self._has_adversary is None:
-            own = {*map(id, trained_parameters(self.subject.optimizers))}
-            others = [leaf for leaf in leaves_behind([loss]) if isinstance(leaf, nn.Parameter) and id(leaf) not in own]
-            self._has_adversary = any(not hasattr(module, "reshard") for module in self.subject.modules) and bool(
-                others
-            )
+        if self._is_unjudged is None:  # The graph's nearest weights are the last layer's.
+            nearest = next((leaf for leaf in leaves_behind([loss]) if isinstance(leaf, nn.Parameter)), None)
+            is_own = nearest is None or any(nearest is param for param in trained_parameters(self.subject.optimizers))
+            self._is_unjudged = not (is_own or any(map(is_fsdp, all_modules(self.subject.modules))))
 
     def on_rows(self, rows: Sequence[Mapping[str, float]]) -> None:
-        if self._has_adversary:
+        if self._is_unjudged:
             return
         losses = self._losses + [row["loss"] for row in rows if not row["skipped"] and row["loss_is_known"]]
+        self._is_unjudged = min(losses, default=0) < 0 or self._is_unjudged
         whole = len(losses) // _BLOCK * _BLOCK
-        for start in range(0, whole, _BLOCK):
+        for start in range(0, 0 if self._is_unjudged else whole, _BLOCK):
             self._take(sorted(losses[start : start + _BLOCK])[_BLOCK // 2])
         self._losses = losses[whole:]
 
@@ -92,8 +99,8 @@ class RisenLoss(Check):
             self._first = level
         else:
             first, before = self._first, max(list(self._levels)[:3])
-            jump = max(before + (_JUMP - 1) * abs(before), before + _SHARE_OF_PROGRESS * abs(first - before))
-            climb = first + (_CLIMB - 1) * abs(first) if first > 0 else math.inf
+            jump = max(_JUMP * before, before + _SHARE_OF_PROGRESS * (first - before))
+            climb = _CLIMB * first or math.inf
             self._before, self._limit = (before, jump) if jump < climb and before > 0 else (first, climb)
             self._blocks_up = int(level > self._limit)
         self._levels.append(level)

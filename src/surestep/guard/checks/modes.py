@@ -6,6 +6,7 @@ from torch import Tensor, nn
 
 from surestep._torch.modules import all_modules, own_parameters
 from surestep.guard.checks.base import Check
+from surestep.loss.labels import pretrained_model
 from surestep.runtime.text import place_of
 from surestep.runtime.wrappers import unwrapped
 
@@ -13,14 +14,9 @@ _DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropo
 
 
 def _drops(module: nn.Module) -> bool:
-    rate = (
-        module.p
-        if isinstance(module, _DROPOUTS)
-        else module.dropout
-        if isinstance(module, nn.RNNBase | nn.MultiheadAttention)
-        else 0
-    )
-    return rate > 0
+    """RNNs, attention and many Hugging Face models keep a rate, and call dropout as a function."""
+    rates = [module.p] if isinstance(module, _DROPOUTS) else [v for key, v in vars(module).items() if "dropout" in key]
+    return any(isinstance(rate, float) and rate > 0 for rate in rates)
 
 
 class EvalMode(Check):
@@ -29,7 +25,11 @@ class EvalMode(Check):
     name = "eval_mode"
 
     def on_gradients(self, step: int, live: Sequence[Tensor]) -> None:
-        for root in map(unwrapped, () if self.subject.by_closure else self.subject.modules):
+        roots = [] if self.subject.by_closure else list(map(unwrapped, self.subject.modules))
+        for root in (
+            *roots,
+            *(found for found in map(pretrained_model, roots) if found is not None),
+        ):  # A user's wrapper starts in training mode.
             if root.training:
                 continue
             modules = all_modules([root])

@@ -62,12 +62,12 @@ class NoGradient(Check):
 
 class NeverAGradient(Check):
     name = "never_a_gradient"
+    follows_from = ("replaced_layer", "no_gradient")
 
     def __init__(self, subject: Subject, findings: Findings) -> None:
         super().__init__(subject, findings)
         self._waiting = {id(param): param for param in trained_parameters(subject.optimizers) if param.requires_grad}
         self._absences: dict[int, Tensor] = {}
-        self._outside = set(map(id, subject.names.outside().values()))
         self._looks = 0
 
     def on_gradients(self, step: int, live: Sequence[Tensor]) -> None:
@@ -76,14 +76,14 @@ class NeverAGradient(Check):
         self._looks += 1
         for param in live:
             self._waiting.pop(id(param), None)
+        self.needs_every_step = bool(self._waiting)
         self._absences |= {id(p): p for p in trained_parameters(self.subject.optimizers) if p.grad is None}
-        if self._looks >= _NEVER_AFTER:
+        if self._waiting and step >= _NEVER_AFTER and self._looks >= _NEVER_AFTER // 2:
             self._judge(step)
 
     def _judge(self, step: int) -> None:
         names, state = self.subject.names, [optimizer.state for optimizer in self.subject.optimizers]
         trained = set(map(id, trained_parameters(self.subject.optimizers)))
-        trained -= set(map(id, names.outside().values())) - self._outside  # Those of a replaced layer have been told.
         never = [
             p
             for p in self._waiting.values()
@@ -96,7 +96,7 @@ class NeverAGradient(Check):
                 [p for key, p in self._absences.items() if key not in self._waiting and key in trained]
             )
         }
-        self._waiting = {}
+        self._waiting, self.needs_every_step = {}, False
         if found := [name for name in names.of(never) if _family(name) not in taking_turns]:
             self.tell(
                 f"These trainable parameters have had no gradient in {step} steps: {listing(found)}. Use them in the "

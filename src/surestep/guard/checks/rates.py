@@ -12,7 +12,7 @@ from surestep.guard.checks.base import Check, Subject
 from surestep.runtime.readout import reads_are_free
 from surestep.runtime.text import place_of
 
-_ZERO_FOR, _SPIKE, _WINDOW = 100, 30, 10
+_ZERO_FOR, _SPIKE, _WINDOW = 100, 30, 20
 
 
 def _rates(subject: Subject) -> list[float]:
@@ -61,6 +61,7 @@ class RateSpike(Check):
 
     def on_rows(self, rows: Sequence[Mapping[str, float]]) -> None:
         rates = self._last + [row["lr"] for row in rows if not row["skipped"]]
+        rates = rates if self._last else rates[1:2] + rates  # The first update has one neighbour.
         self._last = rates[-2:]
         if not rates or max(rates) <= _SPIKE * min(rates):
             return
@@ -96,7 +97,8 @@ class Plateau(Check):
             after, self._after = self._after, []
             before, now = ([b - a for a, b in itertools.pairwise(losses)] for losses in (self._before, after))
             jitter = statistics.median(map(abs, now))
-            is_noise = sum(change > 0 for change in now) >= len(now) / 4 and jitter > 1e-6 * abs(self._first_loss)
+            turns = sum(a * b < 0 for a, b in itertools.pairwise(now))  # Momentum swings slowly, and noise at once.
+            is_noise = turns >= 0.4 * len(now) and jitter > 1e-6 * abs(self._first_loss)
             if is_noise and before and jitter > 0.3 * statistics.median(map(abs, before)):
                 self.tell(
                     f"ReduceLROnPlateau gets each step's loss, which varies with the batch, and has cut the rate from "

@@ -48,8 +48,8 @@ NAMES = (
 _ABOUT_EXACTNESS = ("loss_form", "unsplit_list", "unseen_forward")
 _ACTIONS = ("warn", "raise", None)
 
-# Every step up to the first number is looked at. From there on, a few in a row out of each period.
-_CLOSE_WATCH, _PERIOD, _IN_A_ROW = 200, 192, 3
+# A few steps in a row are looked at out of each period, which is short up to the first number.
+_CLOSE_WATCH, _EARLY_PERIOD, _PERIOD, _IN_A_ROW = 200, 24, 192, 3
 _EARLY_ROWS, _LATER_ROWS = 8, 64
 
 
@@ -127,9 +127,11 @@ class Checks:
             rows, self._rows = self._rows, []
             for on_rows in self._open("on_rows"):
                 on_rows(rows)
-        self.is_looking = steps < _CLOSE_WATCH or (steps - _CLOSE_WATCH + _IN_A_ROW) % _PERIOD < _IN_A_ROW
+        is_early = steps < _CLOSE_WATCH
+        is_needed = is_early and any(check.needs_every_step for check in self._checks)
+        self.is_looking = is_needed or steps % (_EARLY_PERIOD if is_early else _PERIOD) < _IN_A_ROW
         if was_looking and not self.is_looking:
             for on_look_away in self._open("on_look_away"):
                 on_look_away()
-        until_look = _PERIOD - (steps - _CLOSE_WATCH + _IN_A_ROW) % _PERIOD
-        self._next_turn = steps + (1 if self.is_looking else min(until_look, _LATER_ROWS - len(self._rows)))
+        until_look = _PERIOD - steps % _PERIOD
+        self._next_turn = steps + (1 if self.is_looking or is_early else min(until_look, _LATER_ROWS - len(self._rows)))

@@ -27,17 +27,18 @@ class StageLosses:
         self._counter, self._data_ranks, self._device = counter, data_ranks, core.device()
         self._weighting, self._tally = Weighting(self._device), Tally(self._device, topology.replicas // data_ranks)
         self._term_names: set[frozenset[str]] = set()
-        counter.begin_step(plan.rows, None)
+        counter.begin_step(plan.rows, None, thorough=core.checks.is_looking)
 
     def weighted(self, returned: Any, batch: Batch, part: int, first_node: int) -> Tensor:
         """Book a micro-batch, and return a float32 value with the gradient that it should add."""
         core, weighting, rows = self._core, self._weighting, self._plan.rows[part]
         result = read_result(returned, self._device, core.findings)
+        counts = self._counter.counts(result.terms, batch, rows, self._device)
         if result.metrics:
-            self._tally.add(result.metrics, self._counter.counts(result.metrics, batch, rows, self._device))
+            self._tally.add(result.metrics, self._counter.metric_counts(result, counts, batch, rows, self._device))
         if core.checks.is_looking:
             core.checks.look_at_loss(result, self._counter.where)
-        loss, count = self._as_one(result, batch, rows)
+        loss, count = self._as_one(result, list(counts.values()), rows)
         mute_if_empty(loss, count, first_node)
         # Parts that counted nothing commit to no estimate, but replicas would have to agree on that.
         if part == 0 or not (self._topology.copies or isinstance(weighting.count, Tensor) or weighting.count):
@@ -50,9 +51,8 @@ class StageLosses:
         count = ratio(weighting.count * stages, weighting.estimate)
         return BatchLoss(weighting.loss * stages, count, relative=True, metrics=self._tally.rows)
 
-    def _as_one(self, result: LossResult, batch: Batch, rows: int) -> tuple[PartLoss, Weight]:
+    def _as_one(self, result: LossResult, counts: list[Weight], rows: int) -> tuple[PartLoss, Weight]:
         plan, terms = self._plan, list(result.terms.values())
-        counts = list(self._counter.counts(result.terms, batch, rows, self._device).values())
         if not terms:
             raise ValueError("In a pipeline, every micro-batch needs a term. Return one with a count of 0.")
         if all(term.is_total for term in terms):  # As a mean over counts that add up to 1.
