@@ -20,6 +20,7 @@ NAMES = [
     "a sum and its count",
     "a loss and a metric",
     "a mean and penalties",
+    "penalties of many shapes",
 ]
 
 

@@ -5,9 +5,11 @@ import math
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakIdKeyDictionary
 
 from surestep.loss.form import CURVED, Divisors, Form
 from surestep.runtime.trees import tensors_in
@@ -27,6 +29,7 @@ _LINEAR = {
     "squeeze",
     "stack",
 }
+_FROM_OUTSIDE = (torch.tensor, torch.as_tensor, torch.asarray, torch.zeros, torch.empty, torch.rand, torch.randn)
 _SUMS, _CURVED = ("sum", "nansum"), ("norm", "vector_norm", "std", "var", "nanmean")
 
 
@@ -50,13 +53,24 @@ class Reductions(TorchFunctionMode):
     def __init__(self, weight_shapes: Collection[Sequence[int]]) -> None:
         super().__init__()
         self._weight_shapes = weight_shapes
+        self._of_weights = WeakIdKeyDictionary()  # Tensors that were made from weights and constants alone.
         self._sources: dict[int, tuple[Tensor, list[_Source]]] = {}
+
+    def _is_of_weights(self, tensor: Tensor) -> bool:
+        return isinstance(tensor, nn.Parameter) or tensor in self._of_weights
 
     def _of(self, value: Any) -> list[_Source]:
         return [source for tensor in tensors_in(value) for source in self._sources.get(id(tensor), (None, ()))[1]]
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs := kwargs or {}))
+        if (
+            isinstance(result, Tensor)
+            and func not in _FROM_OUTSIDE
+            and all(map(self._is_of_weights, tensors_in((args, kwargs))))
+        ):
+            self._of_weights[result] = True
+            return result
         if isinstance(result, Tensor) and result.is_floating_point() and args:
             name = getattr(func, "__name__", "").strip("_").removeprefix("linalg_")
             if (not result.dim() or name == "stack") and (
