@@ -8,7 +8,7 @@ import torch
 
 import surestep
 from benchmarks.timing import duration, print_table, race
-from surestep import kernels
+from surestep.kernels import rules
 
 
 def gpt_shapes(width, layers, context):
@@ -34,7 +34,7 @@ class BatchedAdan:
 
     def __init__(self, params, states, lr=1e-3, betas=(0.98, 0.92, 0.99), eps=1e-8, weight_decay=0.01):
         self.params, self.options, self.count = params, (lr, *betas, eps, weight_decay), int(states[0]["step"])
-        self.moments = [[state[key] for state in states] for key in kernels.ADAN_MOMENTS]
+        self.moments = [[state[key] for state in states] for key in rules.ADAN.moments]
 
     @torch.no_grad()
     def step(self):

@@ -8,7 +8,9 @@ from surestep.guard.guard import Guard
 from surestep.guard.report import StepReport
 from surestep.guard.scales import AdaptiveScale, DynamicScale, FixedScale
 from surestep.loss.stated import Loss
+from surestep.optim.adamw import AdamW
 from surestep.optim.adan import Adan
+from surestep.optim.muon import Muon
 from surestep.optim.solvers import LBFGS, SSBroyden
 from surestep.runtime.devices import set_accelerator, set_gpu_device
 from surestep.runtime.findings import TrainingWarning
@@ -19,6 +21,7 @@ from surestep.steps.train_step import TrainStep
 
 __all__ = [
     "LBFGS",
+    "AdamW",
     "Adan",
     "AdaptiveScale",
     "DivergenceError",
@@ -26,6 +29,7 @@ __all__ = [
     "FixedScale",
     "Guard",
     "Loss",
+    "Muon",
     "NonFiniteGradGuard",
     "PipelineStep",
     "SSBroyden",

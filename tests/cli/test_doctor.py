@@ -10,6 +10,8 @@ from surestep import full_precision
 from surestep._torch.flags import set_precision
 from surestep.cli import checks, examination, main
 from surestep.kernels.numba_cpu import NumbaKernels, loops
+from surestep.kernels.numba_cpu.update import loops_for
+from surestep.kernels.rules import ADAN
 
 backends = torch.backends
 
@@ -43,7 +45,8 @@ def test_a_healthy_machine_passes_and_its_kernels_are_compiled(doctor):
     checked = {(row["dtype"], row["backend"]) for row in found["kernels"]}
     assert checked == set(itertools.product(dtypes, ["torch", "numba"])) - {("float64", "torch")}
     assert 1e-8 < found["matmul"][0]["error"] < 1e-6
-    for forms in (loops.SQUARE_SUMS, loops.SCALE, loops.ADAN):
+    assert all(form.signatures for form in loops_for(ADAN, torch.float16)[: found["threads"]["numba"]])
+    for forms in (loops.SQUARE_SUMS, loops.SCALE):
         assert all(len(form.signatures) >= len(dtypes) for form in forms[: found["threads"]["numba"]])
     assert "SURESTEP_BACKEND" not in os.environ
     assert torch.equal(torch.get_rng_state(), random_state)
@@ -75,20 +78,20 @@ def _noisy_crash(*_):
     raise RuntimeError("illegal\ninstruction")
 
 
-def _never_skips(self, params, grads, state, options, verdict, adan_=NumbaKernels.adan_):
-    adan_(self, params, grads, state, options, verdict * torch.tensor([1, 1, 1, 0]))
+def _never_skips(self, params, grads, state, options, verdict, update_=NumbaKernels.update_):
+    update_(self, params, grads, state, options, verdict * torch.tensor([1, 1, 1, 0]))
 
 
-def _slightly_off(self, params, grads, state, options, verdict, adan_=NumbaKernels.adan_):
-    adan_(self, params, grads, state, options._replace(lr=options.lr * 1.0001), verdict)
+def _slightly_off(self, params, grads, state, options, verdict, update_=NumbaKernels.update_):
+    update_(self, params, grads, state, options._replace(lr=options.lr * 1.0001), verdict)
 
 
 @pytest.mark.parametrize(
     ("kernel", "broken", "problem"),
     [
         ("scale_", lambda *_: None, "clipping is off"),
-        ("adan_", _never_skips, "update is off by inf"),
-        ("adan_", _slightly_off, "update is off"),
+        ("update_", _never_skips, "update is off by inf"),
+        ("update_", _slightly_off, "update is off"),
         ("square_sums", _noisy_crash, "RuntimeError: illegal instruction"),
     ],
 )

@@ -100,7 +100,8 @@ def test_ctrl_c_at_any_call_leaves_a_whole_number_of_steps(timing, name, own_loo
     outcomes = set()
     for moment in range(1, total, total // 40):
         guard, step = fresh()
-        step(), run(step, moment)
+        with handled(signal.SIGINT, signal.default_int_handler):  # A background job starts with it ignored.
+            step(), run(step, moment)
         if own_loop:
             guard.discard()
         outcomes.add(guard.steps)

@@ -33,7 +33,9 @@ def test_triton_in_the_interpreter(request):
         return run_pytest(request, "-m", "not cuda", *paths, SURESTEP_BACKEND="triton", TRITON_INTERPRET="1")
 
     with ThreadPoolExecutor(2) as pool:
-        for printed in pool.map(run, [["test_table.py"], ["test_properties.py", "test_triton_results.py"]]):
+        for printed in pool.map(
+            run, [["test_table.py"], ["test_properties.py", "test_triton_results.py", "test_rules.py"]]
+        ):
             assert "passed" in printed and "skipped" not in printed, printed
 
 

@@ -11,7 +11,7 @@ from tests.support.operations import Operations
 from tests.support.tensors import FLOATS, INTERPRETING, with_grad
 
 pytest.importorskip("triton")
-from surestep.kernels import triton_gpu
+from surestep.kernels import rules, triton_gpu
 from surestep.kernels.triton_gpu import tables
 from tests.support.mock_gpu import MockDriver
 
@@ -30,6 +30,7 @@ def drivers():
         with driver.active():
             for dtype in FLOATS:
                 triton_gpu.load(CPU, dtype)
+                triton_gpu.prepare(CPU, dtype, [1]).load_rule(rules.ADAN)
     return found
 
 
@@ -92,6 +93,18 @@ def test_arithmetic_rounds_as_on_the_cpu(drivers, architecture):
         )
         if kernel.name in ("update", "scale"):  # ptxas fuses only operations without a rounding mode.
             assert not re.search(r"\b(fma\.\w+|mul|add|sub)\.f(32|64)", kernel.asm["ptx"])
+
+
+@pytest.mark.parametrize("rule", rules.ALL[1:], ids=lambda rule: rule.name)
+def test_every_other_rule_compiles_and_rounds_as_on_the_cpu(rule):
+    dtypes = [torch.bfloat16, *([torch.float32] if rule in (rules.ADAMW, rules.ADAMW_8) else [])]
+    with MockDriver(90).active() as driver:
+        for dtype in dtypes:
+            triton_gpu.prepare(CPU, dtype, [1]).load_rule(rule)
+    assert len(driver.compiled) == len(dtypes)
+    for ptx in (kernel.asm["ptx"] for kernel in driver.compiled):
+        assert "ld.global.v" in ptx
+        assert not re.search(r"\.(approx|ftz|full)\.|\b(fma\.\w+|mul|add|sub)\.f(32|64)", ptx)
 
 
 def launches_of(call, driver):

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from surestep import Adan, clip_grad_norm_, kernels
-from surestep.kernels import reference
-from surestep.kernels.interface import AdanOptions, Operands
+from surestep.kernels import reference, rules
+from surestep.kernels.interface import Operands
 from tests.support.tensors import FLOATS, INTERPRETING, assert_identical, with_grad
 
 triton_gpu = pytest.importorskip("surestep.kernels.triton_gpu")
@@ -38,7 +38,7 @@ def assert_same_update(ours, theirs):
     pairs = zip(ours.param_groups[0]["params"], theirs.param_groups[0]["params"], strict=True)
     for param, twin in pairs:
         state, expected = {key: value.cpu() for key, value in ours.state[param].items()}, theirs.state[twin]
-        for key in ("step", *kernels.ADAN_MOMENTS):
+        for key in ("step", *rules.ADAN.moments):
             assert_identical(state[key], expected[key], key)
         found, wanted = state.get("master_weight", param.detach().cpu()), expected.get("master_weight", twin.detach())
         tolerance = 8 * torch.finfo(found.dtype).eps
@@ -113,7 +113,8 @@ def test_offsets_are_64_bits_wide(device, start):
 
     assert backend.square_sums(tails(grad), per_tensor=False).sum() == 20
     backend.scale_(tails(grad), reference.multiplier(torch.tensor(2.0, dtype=torch.float64, device=device)))
-    backend.adan_(tails(weight), tails(grad), tails(step, *moments), AdanOptions(0.5, 0, 0, 0, 0, 0, False), None)
+    backend.load_rule(rules.ADAN)
+    backend.update_(tails(weight), tails(grad), tails(step, *moments), rules.Options(0.5), None)
     assert (grad.tolist(), weight.tolist()) == ([4] * 5, [0.5] * 5)
 
 

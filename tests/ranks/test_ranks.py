@@ -60,6 +60,16 @@ SCENARIOS = {
             "a_guard_weighs_over_calls_and_ranks",
             *itertools.product(("ddp", "fsdp"), ("terms", "with_metrics", "summed")),
         ),
+        *cases(
+            "optimizers",
+            "muon_and_the_average_match_one_process",
+            *(["ddp", True, False], ["fsdp", False, True], ["pipeline", True, True], ["stages by hand", False, False]),
+        ),
+        *cases("optimizers", "muon_shares_work_under_plain_ddp"),
+        *cases("optimizers", "eight_bits_resume_bit_for_bit", *WRAPPERS),
+        *cases(
+            "optimizers", "eight_bits_reshard", ["fsdp", None], [None, "fsdp"], ["pipeline", "fsdp"], ["fsdp", "ddp"]
+        ),
         *cases("guards", "ddp_loops_that_bend_the_pattern"),
         *cases("losses", "metrics_cost_no_collective"),
         *cases("losses", "a_name_may_come_late_on_one_rank", [False], [True]),
@@ -114,6 +124,13 @@ SCENARIOS = {
         *cases("guards", "a_groups_first_tensor_comes_from_all_ranks"),
         *cases("guards", "matches_one_process", ["ddp", False, "synced"], ["fsdp", True, "synced"]),
         *cases("replicas", "tensor_parallel", [True]),
+        *cases("optimizers", "muon_takes_any_placement"),
+        *cases(
+            "optimizers",
+            "muon_and_the_average_match_one_process",
+            ["fsdp", True, False],
+            ["stages of ddp", False, False],
+        ),
         *cases("replicas", "ddp_around_tensor_parallel_is_refused"),
         *cases("pipelines", "validation_on_one_stage"),
         *cases("pipelines", "float16_with_a_count_of_all_elements", ["ddp", False]),

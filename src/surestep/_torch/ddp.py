@@ -65,3 +65,9 @@ def ddp_hides_shards(ddp: Any) -> bool:
 def running_ddp() -> Any:
     """Return the DDP wrapper whose forward is running, or None."""
     return DistributedDataParallel._get_active_ddp_module()
+
+
+def reduced_by_ddp(model: Any) -> list[Tensor]:
+    """Return the parameters whose gradients a DDP around this model averages."""
+    ignored = getattr(model, "_ddp_params_and_buffers_to_ignore", ())
+    return [param for name, param in model.named_parameters() if param.requires_grad and name not in ignored]

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from surestep._torch.optimizers import INNER_SCHEDULERS, PER_GROUP
 from surestep._torch.tensors import is_dtensor
 from surestep.checkpoint.names import Names
+from surestep.distributed.dtensors import sharded_like
 from surestep.runtime.text import listing, printable
 
 State = dict[str, Any]
@@ -43,14 +44,6 @@ def mismatch(what: str) -> ValueError:
     )
 
 
-def _sharded_like(value: Any, pattern: Any) -> Any:
-    if not (isinstance(value, Tensor) and is_dtensor(pattern)) or is_dtensor(value) or value.shape != pattern.shape:
-        return value
-    from torch.distributed.tensor import distribute_tensor
-
-    return distribute_tensor(value.to(pattern.device), pattern.device_mesh, pattern.placements, src_data_rank=None)
-
-
 def matched_model(saved: State, current: State, everywhere: Iterable[str]) -> State:
     if missing := [name for name in current if name not in saved]:
         raise mismatch(f"it lacks {listing(missing)}")
@@ -62,7 +55,7 @@ def matched_model(saved: State, current: State, everywhere: Iterable[str]) -> St
             # Some modules resize their buffers as they load, and the others refuse.
             if found[0] != wanted[0] or (found != wanted and isinstance(tensor, nn.Parameter)):
                 raise mismatch(f"{name} was saved as {found[0]} {found[1]}, but is {wanted[0]} {wanted[1]}")
-    return {name: _sharded_like(saved[name], tensor) for name, tensor in current.items()}
+    return {name: sharded_like(saved[name], tensor) for name, tensor in current.items()}
 
 
 def _options(group: State) -> State:
@@ -103,7 +96,7 @@ def matched_optimizer(
         matched_groups.append({**_options(saved_groups[source]), "params": list(range(count, count + len(own)))})
         for name, param in zip(own, group["params"], strict=True):
             if (entry := saved["state"].get(by_name[name][0])) is not None:
-                state[count] = {key: _sharded_like(value, param) for key, value in copy.deepcopy(entry).items()}
+                state[count] = {key: sharded_like(value, param) for key, value in copy.deepcopy(entry).items()}
             count += 1
     return {"state": state, "param_groups": matched_groups}, sources
 

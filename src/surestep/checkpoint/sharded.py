@@ -68,7 +68,9 @@ def _divide(state: State, parameter_keys: set[str]) -> tuple[dict[str, Tensor], 
             shared |= {f"optimizer/{names[number]}/{k}": v for k, v in entry.items() if isinstance(v, Tensor)}
             own[number] = {key: value for key, value in entry.items() if not isinstance(value, Tensor)}
         part["optimizer"] = {**part["optimizer"], "state": own}
-    return shared, with_optimizer_parts({**state, "model": own_model}, parts)
+    shared |= {f"average/{name}": value for name, value in state.get("average", {}).items()}
+    rest = {**state, "model": own_model, **({"average": {}} if "average" in state else {})}
+    return shared, with_optimizer_parts(rest, parts)
 
 
 def _has_usual_layout(part: State) -> bool:
@@ -198,6 +200,9 @@ def load(target: Path, index: State, names: Names, ranks: Ranks) -> State:
                 state["model"][name] = None
                 if name in model:
                     receivers[key] = state["model"][name] = _receiver(saved, model[name])
+            elif kind == "average":
+                if name in params:
+                    receivers[key] = state["average"][name] = _receiver(saved, params[name])
             elif (owner := name.rpartition("/"))[0] in params and owner[0] in places:
                 optimizer, number = places[owner[0]]
                 entry = optimizer["state"].setdefault(number, {})

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from surestep._torch.tensors import is_dtensor
+from surestep._torch.tensors import is_dtensor, local_shard
 from surestep.distributed.ranks import Ranks
 
 
@@ -85,3 +85,21 @@ def compute_device(tensor: Any) -> torch.device:
 
 def device_of(modules: Sequence[nn.Module]) -> torch.device | None:
     return next((compute_device(param) for module in modules for param in module.parameters()), None)
+
+
+def sharded_like(value: Any, pattern: Any) -> Any:
+    """Return this rank's part of a whole tensor that has a DTensor's shape. Anything else stays as it is."""
+    if not (isinstance(value, Tensor) and is_dtensor(pattern)) or is_dtensor(value) or value.shape != pattern.shape:
+        return value
+    from torch.distributed.tensor import distribute_tensor
+
+    return distribute_tensor(value.to(pattern.device), pattern.device_mesh, pattern.placements, src_data_rank=None)
+
+
+def from_shard(shard: Tensor, pattern: Any) -> Tensor:
+    """Return the tensor, sharded like `pattern`, of which this is this rank's part."""
+    if not is_dtensor(pattern):
+        return shard
+    result = torch.empty_like(pattern.detach(), dtype=shard.dtype)
+    local_shard(result).copy_(shard)
+    return result

@@ -15,6 +15,7 @@ from torch import Tensor
 from surestep._torch.tensors import copy_each_, local_shard
 
 _Item = TypeVar("_Item")
+Shapes = Sequence[Sequence[torch.Size]]
 _FORWARDED = (FileNotFoundError, OSError, ValueError, TypeError)
 _BUCKET_BYTES = 2**25
 _DIRECT_EXCHANGE_RANKS = 8
@@ -107,6 +108,23 @@ class Ranks:
         slots = tensor.new_zeros(self.size, *tensor.shape)
         slots[self.rank] = tensor
         return self.sum_(slots)
+
+    def gather_lists(self, own: Sequence[Tensor], shapes: Shapes, like: Tensor) -> list[list[Tensor]]:
+        """Return every rank's tensors, whose shapes all ranks know."""
+        width = max(map(_elements, shapes))
+        sent = self._sendable(_packed([*own, like.new_zeros(width - _elements(shapes[self.rank]))], like))
+        dist.all_gather(rows := list(sent.new_empty(self.size, width)), sent, group=self.group)
+        return [_unpacked(row.to(like.device), each) for row, each in zip(rows, shapes, strict=True)]
+
+    def swap_lists(self, outgoing: Sequence[Sequence[Tensor]], shapes: Shapes, like: Tensor) -> list[list[Tensor]]:
+        """Send each rank its list of tensors, and return the lists that they sent, which have these shapes."""
+        sent, sizes = (
+            self._sendable(_packed([t for each in outgoing for t in each], like)),
+            list(map(_elements, shapes)),
+        )
+        sent_sizes = [sum(tensor.numel() for tensor in each) for each in outgoing]
+        dist.all_to_all_single(arrived := sent.new_empty(sum(sizes)), sent, sizes, sent_sizes, group=self.group)
+        return [_unpacked(flat, each) for flat, each in zip(arrived.to(like.device).split(sizes), shapes, strict=True)]
 
     def gather(self, item: _Item) -> list[_Item]:
         """Return every rank's Python object. The host waits."""
@@ -206,6 +224,13 @@ class Ranks:
 ALONE = Ranks(None)
 
 
+class Copies(NamedTuple):
+    """Ranks that hold equal weights and gradients of the parameters with these ids."""
+
+    ranks: Ranks
+    ids: frozenset[int]
+
+
 class RankLayout(NamedTuple):
     """The ranks that agree on a verdict. Each of `stages` equal groups of them holds other parameters."""
 
@@ -215,6 +240,20 @@ class RankLayout(NamedTuple):
     # The most parameters in any stage, and for each tied parameter's id, how many stages hold it.
     width: int = 0
     ties: dict[int, int] = {}  # noqa: RUF012
+    copies: Copies | None = None
+
+
+def _elements(shapes: Sequence[torch.Size]) -> int:
+    return sum(shape.numel() for shape in shapes)
+
+
+def _packed(tensors: Sequence[Tensor], like: Tensor) -> Tensor:
+    return torch.cat([like.new_empty(0), *(tensor.reshape(-1) for tensor in tensors)])
+
+
+def _unpacked(flat: Tensor, shapes: Sequence[torch.Size]) -> list[Tensor]:
+    pieces = flat[: _elements(shapes)].split_with_sizes([shape.numel() for shape in shapes])
+    return [piece.view(shape) for piece, shape in zip(pieces, shapes, strict=True)]
 
 
 def _dense_gradient(param: Tensor) -> Tensor:

@@ -26,7 +26,7 @@ from surestep._torch.modules import all_modules
 from surestep._torch.tensors import is_dtensor
 from surestep.distributed.dtensors import device_of
 from surestep.distributed.fsdp import FsdpModules
-from surestep.distributed.ranks import ALONE, Ranks, world_size
+from surestep.distributed.ranks import ALONE, Copies, RankLayout, Ranks, world_size
 
 _COMPOSABLE_DDP = "torch.distributed._composable.replicate"
 
@@ -39,6 +39,15 @@ def ddp_modules(roots: Sequence[nn.Module]) -> list[DistributedDataParallel]:
             'fully_shard(model, mesh=mesh["dp"]) in place of DDP.'
         )
     return found
+
+
+def ddp_copies(roots: Sequence[nn.Module]) -> Copies | None:
+    """Return the ranks over which DDP keeps these modules equal."""
+    found = [module for root in roots for module in root.modules() if isinstance(module, DistributedDataParallel)]
+    if not found or any(ddp.process_group is not found[0].process_group for ddp in found):
+        return None
+    reduced = frozenset(id(param) for ddp in found for param in ddp_reduced_parameters(ddp))
+    return Copies(Ranks(found[0].process_group, device_of(roots)), reduced)
 
 
 class Replicas:
@@ -67,6 +76,7 @@ class Replicas:
             lines = [mesh for mesh in meshes if mesh.ndim == 1 and mesh.size() == len(members) and not self._ddp]
             everyone = range(world_size()) if self._ddp else members
             self.ranks = Ranks(lines[0].get_group(), device) if lines else Ranks.among(everyone, device)
+        self.layout = RankLayout(self.ranks, copies=ddp_copies(roots))
 
     @functools.cached_property
     def data_ranks(self) -> int:

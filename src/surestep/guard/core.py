@@ -1,6 +1,7 @@
 """The guard behind every loop. It is told when a step begins and when the gradients are ready."""
 
-from collections.abc import Callable, Mapping, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +14,7 @@ from surestep.distributed.dtensors import compute_device
 from surestep.distributed.fsdp import FsdpModules
 from surestep.distributed.named_sums import NamedSums
 from surestep.distributed.ranks import RankLayout
+from surestep.guard.average import Average
 from surestep.guard.buffers import BufferSnapshot
 from surestep.guard.bystanders import Bystanders
 from surestep.guard.checks.base import Subject
@@ -35,6 +37,7 @@ from surestep.guard.skips import SkipCounter
 from surestep.guard.suspects import Suspects
 from surestep.guard.updater import Updater
 from surestep.guard.weights import WeightWatch
+from surestep.kernels import reference
 from surestep.loss import tally
 from surestep.loss.tally import Tally
 from surestep.loss.weighting import BatchLoss
@@ -102,6 +105,7 @@ class GuardCore:
         self.step = OpenStep(modules, self.optimizers, with_weights=not self.by_closure)
         self.turns, self.bystanders = Turns(), Bystanders()
         self.overflow: Overflow | None = None
+        self.average = None if options.ema is None else Average(options.ema)
         self._weights = WeightWatch(self.parameters())
         self._journal = Journal(options.log, self.ranks.rank, self.findings, self.judge.max_norm)
         self._metric_names, self._term_names = (NamedSums(self.ranks, tally.WIDTH) for _ in range(2))
@@ -132,6 +136,28 @@ class GuardCore:
         # A pipeline stage may have nothing to train.
         return next(map(compute_device, self.names.tensors().values()), self.ranks.device)
 
+    def require_whole_state(self) -> None:
+        """Raise unless the weights in place may be trained or saved."""
+        self.updater.refuse_torn_state()
+        self.refuse_averaged()
+
+    def refuse_averaged(self) -> None:
+        if self.average is not None and self.average.is_swapped_in:
+            raise RuntimeError(
+                "The average stands in for the weights, so nothing can be trained, saved or loaded. Do that after the "
+                "`with averaged():` block. For the average's values alone, copy model.state_dict() inside it."
+            )
+
+    @contextlib.contextmanager
+    def averaged(self) -> Iterator[None]:
+        if self.average is None:
+            raise RuntimeError("There is no average of the weights. Pass its decay, as in ema=0.999.")
+        with contextlib.ExitStack() as stack:
+            self.turns.take(False, self.fsdp.reshard)
+            stack.enter_context(self.average.swapped_in())
+            stack.callback(self.fsdp.reshard)  # FSDP2's whole copies would keep the average.
+            yield
+
     def begin(self, modules: Sequence[nn.Module]) -> BufferSnapshot:
         """Open a step. `modules` are all those under the roots."""
         buffers, self.step.is_open = self.step.note_buffers(modules), True
@@ -161,6 +187,8 @@ class GuardCore:
         self, batch: BatchLoss, params: Sequence[Tensor], scale: Tensor | None, buffers: BufferSnapshot
     ) -> Measurement:
         judge, spread = self.judge, self.rank_layout
+        if self.average is not None:
+            self.average.include(params)
         lr, local = judge.lr(batch.loss) if spread.stages > 1 else None, bool(judge.local_norm)
         lost, names = self._weights.lost(), self._metric_names
         return Measurement(batch, params, scale, judge.may_grow(batch), buffers, spread, local, lr, lost, names)
@@ -202,8 +230,10 @@ class GuardCore:
         else:
             self.bystanders.unscale(verdict.measured.divisor, None)
             if not self.by_closure:
-                hook_error = self.updater.apply(verdict, None)
+                hook_error = self.updater.apply(verdict, None, self.rank_layout.copies)
                 self._watch_weights(verdict, None)
+            if self.average is not None:
+                self.average.update(None)
         self._adapt_and_close(verdict)
         self._book(values, self._as_left(verdict, replay) if values["skipped"] else None)
         return hook_error
@@ -212,8 +242,10 @@ class GuardCore:
         skipped, ids_with_state = verdict.report.skipped, self.updater.ids_with_state()
         buffers.restore_if(skipped)
         self.bystanders.unscale(verdict.measured.divisor, skipped)
-        hook_error = self.updater.apply(verdict, skipped)
+        hook_error = self.updater.apply(verdict, skipped, self.rank_layout.copies)
         lost = self._watch_weights(verdict, skipped)
+        if self.average is not None:
+            self.average.update(reference.skipping(skipped.to(verdict.factors.dtype)))
         # Ranks that hold other weights learn of it together, in the next verdict.
         more = {} if lost is None or self._holds_a_share() else {"loses_weights": lost}
         self._adapt_and_close(verdict)

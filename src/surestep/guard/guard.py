@@ -10,7 +10,6 @@ from torch.optim import Optimizer
 
 from surestep._torch.modules import own_parameters
 from surestep._torch.tensors import versions
-from surestep.distributed.ranks import RankLayout
 from surestep.distributed.replicas import Replicas
 from surestep.guard.backwards import Backwards
 from surestep.guard.beginning import Beginning
@@ -66,18 +65,17 @@ class Guard(Guarded):
         local_norm: bool | str = False,
         log: LogTarget | None = None,
         checks: str | Mapping[str, str | None] | None = "warn",
+        ema: float | None = None,
     ) -> None:
         roots = list(dict.fromkeys(one_or_many(model))) if isinstance(model, nn.Module | list | tuple) else []
         if not roots or not all(isinstance(root, nn.Module) for root in roots):
             raise TypeError(f"model must be a torch.nn.Module, or a list of them, not {model!r}.")
         self._replicas = Replicas(roots)
         options = GuardOptions(
-            max_grad_norm, loss_scale, scheduler, spike_threshold, max_skips, local_norm, log, checks
+            max_grad_norm, loss_scale, scheduler, spike_threshold, max_skips, local_norm, log, checks, ema
         )
         prefixes = [f"{index}." for index in range(len(roots))] if len(roots) > 1 else None  # As in a ModuleList.
-        self._core = core = GuardCore(
-            roots, optimizer, RankLayout(self._replicas.ranks), self._replicas.shards, options, prefixes
-        )
+        self._core = core = GuardCore(roots, optimizer, self._replicas.layout, self._replicas.shards, options, prefixes)
         if core.by_closure:
             raise TypeError(
                 f"{type(core.optimizers[0]).__name__} evaluates the loss itself, which a Guard cannot. Use TrainStep."
@@ -137,7 +135,7 @@ class Guard(Guarded):
 
     def _backward(self, loss: Any, retain_graph: bool) -> None:
         core, device = self._core, self._core.device()
-        core.updater.refuse_torn_state()
+        core.require_whole_state()
         result, scale = read_result(loss, device, core.findings), core.judge.loss_scale(device)
         if isinstance(loss, Mapping) and isinstance(loss.get("loss"), Tensor):  # It adds up, like any bare tensor.
             result = result._replace(terms={"": PartLoss(result.terms[""].value, None, False)})
@@ -184,7 +182,7 @@ class Guard(Guarded):
 
     def _step(self) -> StepReport:
         core, device = self._core, self._core.device()
-        core.updater.refuse_torn_state()
+        core.require_whole_state()
         self._require_readiness()
         self._beginning.settle()
         assert core.step.buffers is not None

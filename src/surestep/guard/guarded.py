@@ -1,5 +1,6 @@
 """The methods that a guard and the steps share."""
 
+import contextlib
 import os
 from typing import Any
 
@@ -39,6 +40,10 @@ class Guarded:
     def record(self, /, **values: float | Tensor) -> None:
         """Put your own figures, such as a validation loss, into the log at the latest step."""
         self._core.record(values)
+
+    def averaged(self) -> contextlib.AbstractContextManager[None]:
+        """Put the `ema` average in place of the weights, for a `with` block. Afterwards they are back, bit for bit."""
+        return self._core.averaged()
 
     def explain(self) -> Explanation:
         """Say where the latest overflow began, changing nothing. A `Guard` cannot replay, and says what it hit."""

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from surestep.checkpoint.checked_file import warn_if_unstorable
 from surestep.checkpoint.names import Names
-from surestep.optim.adan import Adan
+from surestep.optim.fused import FusedOptimizer
 from surestep.optim.solvers.lbfgs import LBFGS
 from surestep.optim.solvers.ssbroyden import SSBroyden
 from surestep.runtime.arguments import one_or_many
@@ -58,7 +58,7 @@ def _check(optimizer: Optimizer) -> None:
     if "hessian" in name.lower() or "hessian" in inspect.signature(type(optimizer).step).parameters:
         raise TypeError(f"{name} differentiates the gradients again, but a guarded step frees their graph. {remedy}")
     for group in optimizer.param_groups:
-        eps, unfused = group.get("eps"), not (group.get("fused") or isinstance(optimizer, Adan))
+        eps, unfused = group.get("eps"), not (group.get("fused") or isinstance(optimizer, FusedOptimizer))
         if (
             unfused
             and isinstance(eps, float)
@@ -67,6 +67,6 @@ def _check(optimizer: Optimizer) -> None:
         ):
             warn(
                 f"eps={eps} is zero in float16, so {name} will turn weights with small gradients into NaN. Use "
-                'surestep.Adan, or float32 weights with precision="fp16".'
+                'surestep.AdamW, or float32 weights with precision="fp16".'
             )
     warn_if_unstorable(name, [{**group, "params": None} for group in optimizer.param_groups])

@@ -1,5 +1,6 @@
 """The options that every caller of the guard shares."""
 
+import numbers
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -8,7 +9,7 @@ from torch import Tensor
 from surestep.guard.checks.runner import actions_for
 from surestep.guard.log import LogTarget
 from surestep.guard.scales import LossScale
-from surestep.runtime.arguments import number, whole_number
+from surestep.runtime.arguments import check_range, number, whole_number
 
 
 class GuardOptions(NamedTuple):
@@ -20,11 +21,17 @@ class GuardOptions(NamedTuple):
     local_norm: bool | str = False
     log: LogTarget | None = None
     checks: str | Mapping[str, str | None] | None = "warn"
+    ema: float | None = None
 
     def check(self) -> None:
         actions_for(self.checks)
         if self.max_grad_norm is not None:
             number("max_grad_norm", self.max_grad_norm, finite=False, hint="None turns clipping off.")
+        if self.ema is not None:
+            hint = "It is the average's decay, such as 0.999."
+            if isinstance(self.ema, bool) or not isinstance(self.ema, numbers.Real):
+                raise TypeError(f"ema must be a number, not {self.ema!r}. {hint}")
+            check_range("ema", self.ema, 0, below=1, hint=hint)
         if self.max_skips is not None:
             whole_number("max_skips", self.max_skips, least=0)
         if not isinstance(self.local_norm, bool) and self.local_norm != "group":

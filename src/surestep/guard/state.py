@@ -22,6 +22,7 @@ from surestep.checkpoint.matching import (
     regrouped_scheduler,
     with_optimizer_parts,
 )
+from surestep.guard.average import NOT_SAVED
 from surestep.guard.buffers import BufferSnapshot
 from surestep.guard.core import GuardCore
 from surestep.guard.divergence import DivergenceError
@@ -29,7 +30,7 @@ from surestep.kernels import layout
 from surestep.kernels.tensor_list import non_finite
 from surestep.runtime.interrupts import uninterrupted
 from surestep.runtime.random_state import RandomState
-from surestep.runtime.text import listing
+from surestep.runtime.text import listing, warn
 from surestep.runtime.trees import map_tensors, tensors_in
 from surestep.runtime.wrappers import trained_parameters
 
@@ -48,7 +49,7 @@ def _prepare(core: GuardCore) -> None:
 
 
 def collect(core: GuardCore) -> State:
-    core.updater.refuse_torn_state()
+    core.require_whole_state()
     _prepare(core)
     parts = [
         {
@@ -59,8 +60,11 @@ def collect(core: GuardCore) -> State:
         }
         for optimizer in core.optimizers
     ]
-    version = FORMAT_VERSION if len(parts) > 1 or len(core.schedules) > 1 else 1  # The oldest that can hold it.
-    return with_optimizer_parts({"version": version, "model": core.names.model_state(), **_small_parts(core)}, parts)
+    average = {} if core.average is None else {"average": core.average.tensors(core.names)}
+    # The oldest that can hold it.
+    version = FORMAT_VERSION if len(parts) > 1 or len(core.schedules) > 1 or average else 1
+    state = {"version": version, "model": core.names.model_state(), **average, **_small_parts(core)}
+    return with_optimizer_parts(state, parts)
 
 
 def _small_parts(core: GuardCore) -> State:
@@ -108,6 +112,8 @@ def refuse_non_finite(core: GuardCore) -> None:
             for tensor in tensors_in(value)
         ]
     )
+    if core.average is not None:
+        bad += _non_finite([(f"the average of {name}", t) for name, t in core.average.tensors(names).items()])
     if bad := core.ranks.union(bad):
         message = f"Nothing was saved, because these are non-finite: {listing(bad)}. Load the previous checkpoint."
         raise DivergenceError(message, cause="state", parameters=bad)
@@ -162,6 +168,7 @@ def _load_optimizer(optimizer: torch.optim.Optimizer, matched: State) -> None:
 
 @uninterrupted
 def restore(core: GuardCore, state: State) -> None:
+    core.refuse_averaged()
     _prepare(core)
     everywhere = set(core.ranks.union(core.names.model_state()))
     old_optimizers = [
@@ -170,9 +177,10 @@ def restore(core: GuardCore, state: State) -> None:
     old_schedules = copy.deepcopy(list(map(core.schedules.state_dict, core.optimizers)))
     before = {**_small_parts(core), "model": None}
 
-    def load_others() -> State:
+    def load_others() -> tuple[State, dict[Tensor, State]]:
         try:
-            return _load_all_but_the_model(core, state, everywhere)
+            model = _load_all_but_the_model(core, state, everywhere)
+            return model, {} if core.average is None else core.average.matched(state.get("average", {}), core.names)
         except (KeyError, IndexError, TypeError, AttributeError, RuntimeError) as error:
             raise ValueError(f"The checkpoint is malformed ({error!r}). Use another one.") from error
 
@@ -184,7 +192,7 @@ def restore(core: GuardCore, state: State) -> None:
             raise mismatch(" ".join(str(error).split()).rstrip(".")) from error
 
     try:
-        model = core.ranks.together(load_others)
+        model, average = core.ranks.together(load_others)
         buffers = BufferSnapshot(all_modules(core.modules))
         core.ranks.together(load_model)  # A module's own loading code can still refuse.
     except BaseException:
@@ -199,6 +207,12 @@ def restore(core: GuardCore, state: State) -> None:
         _load_small_parts(core, before)
         raise
     core.start_afresh()
+    if core.average is not None:
+        core.average.take(average)
+    if core.average is None and "average" in state:
+        warn("The checkpoint has an average of the weights, which later ones will lack. To keep it, pass ema=.")
+    elif core.average is not None and "average" not in state:
+        warn(NOT_SAVED)
 
 
 def _host_copy(tensor: Tensor) -> Tensor:

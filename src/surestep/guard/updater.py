@@ -8,14 +8,15 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from surestep._torch.optimizers import failed_hook, obeys_found_inf, step_unless
+from surestep.distributed.ranks import Copies
 from surestep.guard.measurement import Verdict
-from surestep.optim.adan import Adan, Measured
+from surestep.optim.fused import FusedOptimizer, Measured
 from surestep.runtime.text import warn
 
 
 def _takes_measured(optimizer: Optimizer) -> bool:
     """A subclass of ours may have replaced `step` by one without the argument."""
-    return isinstance(optimizer, Adan) and "measured" in inspect.signature(optimizer.step).parameters
+    return isinstance(optimizer, FusedOptimizer) and "measured" in inspect.signature(optimizer.step).parameters
 
 
 class Updater:
@@ -26,22 +27,21 @@ class Updater:
         self.torn_by: str | None = None
 
     def skips_on_device(self) -> bool:
-        return all(isinstance(optimizer, Adan) or obeys_found_inf(optimizer) for optimizer in self._others)
+        return all(isinstance(optimizer, FusedOptimizer) or obeys_found_inf(optimizer) for optimizer in self._others)
 
     def may_lose_weights(self) -> bool:
         """Ours turn finite gradients into finite moves of about `lr`, so their weights need no further read."""
         rates = (group["lr"] for optimizer in self._ours for group in optimizer.param_groups)
         return bool(self._others) or any(isinstance(rate, Tensor) or rate > 1 for rate in rates)
 
-    def apply(self, verdict: Verdict, skipped: Tensor | None) -> BaseException | None:
+    def apply(self, verdict: Verdict, skipped: Tensor | None, copies: Copies | None) -> BaseException | None:
         """Unscale, clip and step. `skipped` is for optimizers that skip on the device.
 
         An error from a hook after an optimizer's update is returned, to be raised once the step is complete.
         """
         measured, late_error = verdict.measured, None
-        known = Measured(
-            measured.sums, self._max_norm, measured.divisor, verdict.factors if skipped is None else None, skipped
-        )
+        factors = verdict.factors if skipped is None else None
+        known = Measured(measured.sums, self._max_norm, measured.divisor, factors, skipped, measured.grads, copies)
         for optimizer in self._ours[1:]:
             optimizer.validate()
         for position, optimizer in enumerate(self._ours + self._others):

@@ -10,11 +10,13 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 import surestep.kernels as kernels
+from surestep._torch.ddp import reduced_by_ddp
 from surestep._torch.modules import all_modules
 from surestep._torch.tensors import is_dtensor
 from surestep.distributed.dtensors import device_of, whole
 from surestep.distributed.fsdp import FsdpModules
-from surestep.distributed.ranks import ALONE, RankLayout, Ranks
+from surestep.distributed.ranks import ALONE, Copies, RankLayout, Ranks
+from surestep.guard.average import NOT_SAVED
 from surestep.guard.buffers import BufferSnapshot
 from surestep.guard.core import GuardCore, clear_gradients
 from surestep.guard.explanation import CAUSES
@@ -24,6 +26,7 @@ from surestep.kernels import reference
 from surestep.loss.reading import LossResult, PartLoss
 from surestep.loss.weighting import BatchLoss
 from surestep.loss.weights import as_tensor
+from surestep.runtime.text import warn
 
 _FORMAT_VERSION = 1
 _FRAMEWORKS_OWN = {"loss_scale": "scales the loss", "scheduler": "steps the scheduler"}
@@ -77,7 +80,8 @@ class FrameworkGuard:
         ranks = Ranks.among(range(replicas), device_of([model])) if replicas > 1 else ALONE
         limit = clip_limit if clip_limit is not None and clip_limit > 0 else None
         chosen = GuardOptions(**{"max_grad_norm": limit, **options})
-        self._core = GuardCore([model], optimizer, RankLayout(ranks), FsdpModules(()), chosen)
+        layout = RankLayout(ranks, copies=Copies(ranks, frozenset(map(id, reduced_by_ddp(model)))))
+        self._core = GuardCore([model], optimizer, layout, FsdpModules(()), chosen)
         if self._core.by_closure:
             raise cannot_guard(
                 f"{type(optimizer).__name__}, which evaluates the loss itself", "Use surestep.TrainStep."
@@ -94,7 +98,7 @@ class FrameworkGuard:
         return self._core.step.is_open
 
     def begin(self) -> None:
-        self._core.updater.refuse_torn_state()
+        self._core.require_whole_state()
         if not self._core.step.is_open:
             self._core.begin(all_modules(self._core.modules))
             self._loss = self.report = None
@@ -165,6 +169,18 @@ class FrameworkGuard:
 
     def record(self, values: dict[str, Any]) -> None:
         self._core.record(values)
+
+    def averaged(self) -> contextlib.AbstractContextManager[None]:
+        return self._core.averaged()
+
+    def averages(self) -> dict[str, Tensor] | None:
+        return None if self._core.average is None else self._core.average.tensors(self._core.names)
+
+    def load_averages(self, saved: dict[str, Tensor] | None) -> None:
+        if (average := self._core.average) is not None:
+            average.take(average.matched(saved or {}, self._core.names))
+            if saved is None:
+                warn(NOT_SAVED)
 
     def figures(self) -> dict[str, float]:
         latest = {} if self.report is None else self.report.as_dict()

@@ -61,9 +61,16 @@ class GuardCallback(*_BASES):  # type: ignore[misc]
 
     def record(self, /, **values: float | Tensor) -> None:
         """Put your own figures into the guard's log at the latest step."""
+        self._running("record").record(values)
+
+    def averaged(self) -> contextlib.AbstractContextManager[None]:
+        """Put the `ema` average in place of the weights, for a `with` block."""
+        return self._running("averaged").averaged()
+
+    def _running(self, method: str) -> FrameworkGuard:
         if self._guard is None:
-            raise RuntimeError("record needs a run. Call it once training has begun.")
-        self._guard.record(values)
+            raise RuntimeError(f"{method} needs a run. Call it once training has begun.")
+        return self._guard
 
     def on_train_start(self, trainer: Any, module: Any) -> None:
         if sum(isinstance(callback, GuardCallback) for callback in trainer.callbacks) > 1:
@@ -80,11 +87,11 @@ class GuardCallback(*_BASES):  # type: ignore[misc]
     def _build_guard(self, trainer: Any, module: Any) -> FrameworkGuard:
         if self._guard is not None:  # A further `fit`, or another optimizer, goes on counting.
             self._guard.close()
-            self._saved = self._guard.state_dict()
+            self._saved = self.state_dict()
         optimizer, limit = trainer.optimizers[0], self._clip_limit
         self._guard = FrameworkGuard(module, optimizer, trainer.scaler, trainer.world_size, limit, self._options)
         if self._saved and trainer.global_step:
-            self._guard.load_state_dict(self._saved)
+            self.load_state_dict(self._saved)
         return self._guard
 
     def on_train_batch_start(self, trainer: Any, module: Any, batch: Any, batch_idx: int) -> None:
@@ -168,12 +175,15 @@ class GuardCallback(*_BASES):  # type: ignore[misc]
         return vars(self) | {"_guard": None, "_stand_in": None, "_saved": self.state_dict()}
 
     def state_dict(self) -> dict[str, Any]:
-        return self._saved if self._guard is None else self._guard.state_dict()
+        if self._guard is None:
+            return self._saved
+        return self._guard.state_dict() | ({} if (found := self._guard.averages()) is None else {"average": found})
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._saved = state_dict
         if self._guard is not None:
             self._guard.load_state_dict(state_dict)
+            self._guard.load_averages(state_dict.get("average"))
 
 
 def _set_frequency(trainer: Any, frequency: int) -> None:

@@ -3,23 +3,27 @@
 import contextlib
 import functools
 import inspect
+import os
 import traceback
 import weakref
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 from transformers import TrainerCallback
 from transformers.trainer_callback import CallbackHandler
+from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 from transformers.utils import logging
 
 from surestep._torch.optimizers import note_as_stepped
+from surestep.checkpoint import checked_file
 from surestep.integrations.callback import FrameworkGuard, StandIn, cannot_guard, checked_options
 from surestep.runtime.wrappers import without_accelerate
 
 __all__ = ["GuardCallback"]
 
-_STATE_KEY = "surestep"
+_STATE_KEY, _AVERAGE_FILE = "surestep", "surestep_average.pt"
 _logger = logging.get_logger("transformers.surestep")
 
 
@@ -34,6 +38,16 @@ class _NoClipping(float):
 
 def _limit(args: Any) -> float:
     return getattr(args.max_grad_norm, "limit", args.max_grad_norm)
+
+
+def _resumed_averages() -> dict[str, Tensor] | None:
+    """Trainer tells no callback which checkpoint it resumes from."""
+    folders = (
+        frame.f_locals.get("resume_from_checkpoint") for frame, _ in traceback.walk_stack(inspect.currentframe())
+    )
+    folder = next((found for found in folders if isinstance(found, str | os.PathLike)), None)
+    is_there = folder is not None and Path(folder, _AVERAGE_FILE).is_file()
+    return checked_file.read(Path(str(folder), _AVERAGE_FILE))["average"] if is_there else None
 
 
 class GuardCallback(TrainerCallback):
@@ -51,9 +65,16 @@ class GuardCallback(TrainerCallback):
 
     def record(self, /, **values: float | Tensor) -> None:
         """Put your own figures into the guard's log at the latest step."""
+        self._running("record").record(values)
+
+    def averaged(self) -> contextlib.AbstractContextManager[None]:
+        """Put the `ema` average in place of the weights, for a `with` block."""
+        return self._running("averaged").averaged()
+
+    def _running(self, method: str) -> FrameworkGuard:
         if not hasattr(self, "_guard"):
-            raise RuntimeError("record needs a run. Call it once training has begun.")
-        self._guard.record(values)
+            raise RuntimeError(f"{method} needs a run. Call it once training has begun.")
+        return self._guard
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
         self._undo.close()
@@ -78,6 +99,8 @@ class GuardCallback(TrainerCallback):
         )
         if _STATE_KEY in state.stateful_callbacks:
             self._guard.load_state_dict(state.stateful_callbacks[_STATE_KEY])
+        if state.global_step and self._options.get("ema") is not None:
+            self._guard.load_averages(_resumed_averages())
         self._move_to_the_front()
 
     def _move_to_the_front(self) -> None:
@@ -122,6 +145,11 @@ class GuardCallback(TrainerCallback):
         if self._guard.is_open:
             raise cannot_guard("a Trainer that does not call on_pre_optimizer_step", "Use surestep.Guard in its loop.")
         state.stateful_callbacks[_STATE_KEY] = self._guard.state_dict()
+
+    def on_save(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
+        folder = Path(args.output_dir, f"{PREFIX_CHECKPOINT_DIR}-{state.global_step}")
+        if args.should_save and folder.is_dir() and (averages := self._guard.averages()) is not None:
+            checked_file.write(folder / _AVERAGE_FILE, {"version": 1, "average": averages})
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
         args.max_grad_norm = _limit(args)

@@ -10,11 +10,14 @@ unscales and clips them. There are two because one coefficient can be too small 
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
+
+if TYPE_CHECKING:
+    from surestep.kernels.rules import Options, Rule
 
 BIN_UNIT = {torch.float64: 2.0**680, torch.float32: 2.0**88}
 
@@ -22,13 +25,8 @@ NORM, FIRST_FACTOR, SECOND_FACTOR, SKIP = range(4)
 # A coefficient outside [1/x, x] is split into two equal factors.
 SINGLE_FACTOR_LIMIT = 2.0**100
 
-# Adan limits finite gradients to this size, so that (g + β2·d)² ≤ (3g)² stays finite.
-GRADIENT_LIMIT = {torch.float64: 2.0**510, torch.float32: 2.0**62}
-# Squares of smaller gradients underflow, so a smaller eps would let Adan divide by zero.
-EPS_FLOOR = {torch.float64: 2.0**-511, torch.float32: 2.0**-63}
-
-ADAN_MOMENTS = ("exp_avg", "exp_avg_diff", "exp_avg_sq", "neg_pre_grad")
-ADAN_MASTER = "master_weight"
+# How many elements of an 8-bit moment share a grid; see `reference/coding.py`.
+CODE_BLOCK = 128
 
 FREED = "A tensor has no memory: its storage was freed. Restore it before the step."
 
@@ -38,16 +36,6 @@ def compute_dtype(dtype: torch.dtype) -> torch.dtype:
     if dtype in (torch.float64, torch.complex128):
         return dtype
     return torch.complex64 if dtype.is_complex else torch.float32
-
-
-class AdanOptions(NamedTuple):
-    lr: float | Tensor
-    beta1: float
-    beta2: float
-    beta3: float
-    eps: float
-    weight_decay: float
-    no_prox: bool
 
 
 class Operands:
@@ -87,13 +75,20 @@ class Kernels(Protocol):
     def scale_(self, tensors: Operands, verdict: Tensor) -> None:
         """Multiply by the verdict's factors. Change no bit if it says skip or if both are 1."""
 
-    def adan_(
-        self, params: Operands, grads: Operands, state: Operands, options: AdanOptions, verdict: Tensor | None
-    ) -> None:
-        """Apply one Adan update to the gradients times the verdict's factors, unless the verdict says skip.
+    def load_rule(self, rule: "Rule") -> None:
+        """Make this the rule of `update_`. Raise now if it would fail to compile later, half-way through a step."""
 
-        `state` holds, parameter after parameter: the int64 step count, the `ADAN_MOMENTS`, and for 16-bit weights
-        the float32 master weight.
+    def update_(
+        self,
+        params: Operands,
+        grads: Operands,
+        state: Operands,
+        options: "Options",
+        verdict: Tensor | None,
+    ) -> None:
+        """Apply the rule to the gradients times the verdict's factors, unless the verdict says skip.
+
+        `state` holds the rule's `slots`, parameter after parameter.
         """
 
 

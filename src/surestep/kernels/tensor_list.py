@@ -83,6 +83,11 @@ class TensorList:
         self._plain = None if plan is None else (plan, _bind(plan, tensors))
         self._measurable = self._plain
 
+    def holds(self, tensors: Sequence[Tensor], fused: bool) -> bool:
+        """Whether this list can stand for a new one of these tensors."""
+        is_alike = self._plain is not None and fused == self.fused and len(tensors) == len(self.tensors)
+        return is_alike and all(map(operator.is_, tensors, self.tensors))
+
     def operands(self, indices: list[int]) -> Operands:
         """Return the tensors at ascending `indices`, with their addresses if those were read already."""
         if self._plain is not None and len(indices) == len(self.tensors) and len(self._plain[1]) == 1:

@@ -91,7 +91,7 @@ class Step(Guarded):
 
     def _step(self, parts: Parts) -> StepReport:
         core = self._core
-        core.updater.refuse_torn_state()
+        core.require_whole_state()
         core.stop_if_due(self._explain)
         core.fsdp.reshard()
         for optimizer in core.optimizers:

@@ -13,7 +13,6 @@ from torch.optim import Optimizer
 from surestep._torch.autograd import has_history, next_node_number
 from surestep.diagnose.audit import audit
 from surestep.diagnose.replay import Pass
-from surestep.distributed.ranks import RankLayout
 from surestep.distributed.replicas import Replicas
 from surestep.guard.log import LogTarget
 from surestep.guard.options import GuardOptions
@@ -43,7 +42,7 @@ class TrainStep(Step):
 
     Args:
         model: A module, plain, compiled, or wrapped by DDP, FSDP2 or Accelerate.
-        optimizer: Any torch optimizer, or a list of them. With Adan and fused ones, the host never waits.
+        optimizer: Any torch optimizer, or a list of them. With ours and fused ones, the host never waits.
         loss_fn: `loss_fn(model, *args, **kwargs)` returns a mean over the rows, a `Loss`, or a dict with terms or
             metrics. Without it, the model's output is the loss, or has a `.loss`.
         precision: "fp32", or "bf16" or "fp16" for autocast.
@@ -56,6 +55,7 @@ class TrainStep(Step):
         local_norm: Report the norm of each trainable tensor, or with "group" of each parameter group.
         log: A JSON Lines file to append a row per step to.
         checks: "warn" of mistakes that stay finite, "raise" the warning, or None; or a dict of those by check.
+        ema: The decay of a moving average of the weights, such as 0.999. `averaged()` swaps it in.
 
     Example:
         >>> from surestep import Adan
@@ -81,6 +81,7 @@ class TrainStep(Step):
         local_norm: bool | str = False,
         log: LogTarget | None = None,
         checks: str | Mapping[str, str | None] | None = "warn",
+        ema: float | None = None,
     ) -> None:
         if not isinstance(model, nn.Module):
             raise TypeError(f"model must be a torch.nn.Module, not {model!r}. Put several in an nn.ModuleList.")
@@ -94,9 +95,9 @@ class TrainStep(Step):
         self._micro_batches = whole_number("micro_batches", micro_batches)
         self._replicas = Replicas([model])
         options = GuardOptions(
-            max_grad_norm, loss_scale, scheduler, spike_threshold, max_skips, local_norm, log, checks
+            max_grad_norm, loss_scale, scheduler, spike_threshold, max_skips, local_norm, log, checks, ema
         )
-        self._set_up([model], optimizer, RankLayout(self._replicas.ranks), self._replicas.shards, precision, options)
+        self._set_up([model], optimizer, self._replicas.layout, self._replicas.shards, precision, options)
         self._where = place_of(loss_fn or self._inner.forward)
         self._counter = Counter(self._core.findings, self._where, on_ranks=self._replicas.data_ranks > 1)
         self._has_terms = False

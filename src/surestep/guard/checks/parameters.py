@@ -148,7 +148,7 @@ class StuckWeights(Check):
             f"Nine in ten of the {str(samples[0][1].dtype).removeprefix('torch.')} weights have not moved in "
             f"{_STUCK_AFTER} steps, since updates at lr={rate:g} are lost in rounding: "
             f"{listing(self.subject.names.of([param for param, _ in samples]))}. Keep float32 weights and use "
-            "autocast, or use surestep.Adan, which adds small updates up.",
+            "autocast, or use surestep.AdamW, which adds small updates up.",
             moved < _STUCK_SHARE * pushed,
         )
 

@@ -10,9 +10,12 @@ from numba.core.registry import cpu_target
 from torch import Tensor
 
 from surestep.kernels import reference
-from surestep.kernels.interface import EPS_FLOOR, GRADIENT_LIMIT, AdanOptions, Operands, address_array, compute_dtype
+from surestep.kernels.interface import Operands, address_array
 from surestep.kernels.numba_cpu import loops
+from surestep.kernels.numba_cpu.memory import TAGS
 from surestep.kernels.numba_cpu.threads import run
+from surestep.kernels.numba_cpu.update import loops_for
+from surestep.kernels.rules import Options, Rule
 
 if numba.config.DISABLE_JIT:
     raise ImportError("NUMBA_DISABLE_JIT is set")
@@ -20,13 +23,6 @@ if numba.config.DISABLE_JIT:
 # The chunks, and not the threads, fix the order of summation.
 _CHUNK = 2**15
 
-# Loops are compiled per type of this argument. The 16-bit floats travel as integers; see `memory`.
-_TAGS = {
-    torch.float64: np.empty(0, np.float64),
-    torch.float32: np.empty(0, np.float32),
-    torch.bfloat16: np.empty(0, np.uint16),
-    torch.float16: np.empty(0, np.int16),
-}
 _CPU = torch.device("cpu")
 # Allocating like a pattern is twice as fast as naming shape, dtype and device.
 _VERDICT = torch.empty(4, dtype=torch.float64, device=_CPU)
@@ -41,7 +37,7 @@ def _converts_float16() -> bool:
 def refusal(device: torch.device, dtype: torch.dtype) -> str | None:
     if dtype == torch.float16 and not _converts_float16():
         return "this CPU has no instructions that convert float16"
-    return None if dtype in _TAGS else f"it has no kernels for {dtype}"
+    return None if dtype in TAGS else f"it has no kernels for {dtype}"
 
 
 def load(device: torch.device, dtype: torch.dtype) -> None:
@@ -84,37 +80,34 @@ class NumbaKernels:
     """See `Kernels`."""
 
     def __init__(self, dtype: torch.dtype, sizes: Sequence[int]) -> None:
-        self._tag = _TAGS[dtype]
-        computed = compute_dtype(dtype)
-        self._eps_floor, self._gradient_limit = EPS_FLOOR[computed], GRADIENT_LIMIT[computed]
+        self._tag, self._dtype = TAGS[dtype], dtype
         self._sums = torch.empty(len(sizes), 3, dtype=torch.float64, device=_CPU)
-        self._count, self._elements = len(sizes), sum(sizes)
+        self._elements = sum(sizes)
         chunks = [(i, at, min(_CHUNK, size - at)) for i, size in enumerate(sizes) for at in range(0, size, _CHUNK)]
         self._chunks = np.array(chunks, np.int64).reshape(-1, 3)
         self._values, self._params, self._state = (_AddressTable(np.array(sizes)) for _ in range(3))
 
     def square_sums(self, tensors: Operands, per_tensor: bool) -> Tensor:
         sums = torch.empty_like(self._sums)
-        partial = np.empty(self._chunks.shape)
-        run(loops.SQUARE_SUMS, self._elements, self._tag, self._chunks, self._values(tensors), partial)
-        loops.add_chunks(self._chunks, partial, sums.data_ptr(), self._count)
+        run(loops.SQUARE_SUMS, self._elements, self._tag, self._chunks, self._values(tensors), sums.data_ptr())
         return sums
 
     def scale_(self, tensors: Operands, verdict: Tensor) -> None:
         run(loops.SCALE, self._elements, self._tag, self._chunks, self._values(tensors), verdict.data_ptr())
 
-    def adan_(
-        self, params: Operands, grads: Operands, state: Operands, options: AdanOptions, verdict: Tensor | None
+    def load_rule(self, rule: Rule) -> None:
+        self._loops, self._limits = loops_for(rule, self._dtype), rule.limits(self._dtype)
+
+    def update_(
+        self, params: Operands, grads: Operands, state: Operands, options: Options, verdict: Tensor | None
     ) -> None:
-        lr, beta1, beta2, beta3, eps, weight_decay, no_prox = options
-        lr_tensor = None
+        lr, beta1, beta2, beta3, eps, weight_decay, flag = options
+        lr_tensor, (least_eps, limit) = None, self._limits
         if isinstance(lr, Tensor):
             lr_tensor, lr = lr.to(_CPU, torch.float64), 0.0
         tables = self._params(params), self._values(grads), self._state(state)
-        numbers = np.empty((self._count, loops.ADAN_NUMBERS))
-        settings = (lr, beta1, beta2, beta3, max(eps, self._eps_floor), weight_decay, self._gradient_limit)
-        if loops.start_adan(tables[2], settings, no_prox, _address(lr_tensor), _address(verdict), numbers):
-            run(loops.ADAN, self._elements * 4, self._tag, self._chunks, *tables, numbers)
+        settings = (lr, beta1, beta2, beta3, max(eps, least_eps), weight_decay, float(flag), limit)
+        run(self._loops, self._elements * 4, self._chunks, *tables, settings, _address(lr_tensor), _address(verdict))
 
 
 def prepare(device: torch.device, dtype: torch.dtype, sizes: Sequence[int]) -> NumbaKernels:

@@ -3,13 +3,23 @@
 import contextlib
 import functools
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from numba.core.caching import FunctionCache
 from numba.core.registry import CPUDispatcher
 
+# NumPy's error model lets division vectorise. Full fastmath is out: it assumes that there is no NaN.
+_SETTINGS = {"nopython": True, "nogil": True, "error_model": "numpy", "fastmath": False, "no_cfunc_wrapper": True}
+# Numba notices changes to a function's own file alone, but a loop includes code from the others.
+_SOURCES = max(path.stat().st_mtime_ns for path in Path(__file__).parents[1].rglob("*.py"))
+
 
 class _Cache(FunctionCache):
+    def _index_key(self, signature: Any, codegen: Any) -> Any:
+        """Numba's own key holds what a closure captures, which differs in each process. Its name stands for that."""
+        return signature, codegen.magic_tuple(), _SOURCES
+
     def load_overload(self, signature: Any, context: Any) -> Any:
         try:
             return super().load_overload(signature, context)
@@ -33,13 +43,18 @@ class _Dispatcher(CPUDispatcher):
             self._cache = _Cache(self.py_func)
 
 
-def compiled(**options: Any) -> Callable[[Callable[..., Any]], Any]:
-    # NumPy's error model lets division vectorise. Full fastmath is out: it assumes that there is no NaN.
-    settings = {"nopython": True, "nogil": True, "error_model": "numpy", "fastmath": False, "no_cfunc_wrapper": True}
-    return functools.partial(_compile, settings | options)
+def compiled(variant: str = "", **options: Any) -> Callable[[Callable[..., Any]], Any]:
+    """`variant` tells closures of the same code apart."""
+    return functools.partial(_compile, _SETTINGS | options, variant)
 
 
-def _compile(settings: dict[str, Any], function: Callable[..., Any]) -> Any:
+def inlined(function: Callable[..., Any]) -> Any:
+    """For a part of a loop, which is cached with that loop."""
+    return _Dispatcher(function, targetoptions=_SETTINGS | {"forceinline": True, "no_cpython_wrapper": True})
+
+
+def _compile(settings: dict[str, Any], variant: str, function: Callable[..., Any]) -> Any:
+    function.__qualname__ += variant and f"_{variant}"
     dispatcher = _Dispatcher(function, targetoptions=dict(settings))
     dispatcher.enable_caching()
     return dispatcher

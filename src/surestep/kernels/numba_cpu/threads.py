@@ -18,13 +18,13 @@ _threads_in_use = threading.Lock()
 def run(forms: tuple[Callable[..., None], Callable[..., None]], work: int, *args: object) -> None:
     serial, threaded = forms
     if work < _THREADED_FROM:
-        serial(*args, 0, 1)
+        serial(*args)
         return
     wanted = torch.get_num_threads()
     count = min(wanted, numba.config.NUMBA_NUM_THREADS)
     # GNU OpenMP does not survive a fork.
     if count == 1 or in_forked_child() or not _threads_in_use.acquire(blocking=False):
-        serial(*args, 0, 1)
+        serial(*args)
         return
     try:
         users_count = numba.get_num_threads()

@@ -43,22 +43,26 @@ class Bucket:
             copy_each_(targets, sources)
 
     def spread(self, per_row: Tensor) -> Tensor:
-        """Turn a (k, rows) tensor into one that broadcasts to (k, the bucket's elements)."""
-        columns = [per_row[:, index : index + 1] for index in self.row_indices]
-        if len(columns) == 1:
-            return columns[0]
-        return torch.cat([column.expand(-1, size) for column, size in zip(columns, self.sizes, strict=True)], dim=1)
+        """Turn a value per row, from the bucket's first to its last, into a tensor that broadcasts to its elements."""
+        if len(per_row) == 1:
+            return per_row
+        first = self.row_indices[0]
+        return torch.cat([per_row[i - first].expand(n) for i, n in zip(self.row_indices, self.sizes, strict=True)])
 
 
-def _limit(device: torch.device) -> int:
+def bucket_size(device: torch.device) -> int:
     return _CPU_BUCKET if device.type == "cpu" else _ACCELERATOR_BUCKET
+
+
+def memory_order(tensor: Tensor) -> list[int]:
+    return sorted(range(tensor.dim()), key=tensor.stride, reverse=True)
 
 
 def _in_memory_order(row: Row) -> Row:
     """Permute the dimensions so that flattening a channels-last or transposed tensor is a view, and no copy."""
     if row[0].is_contiguous():
         return row
-    order = sorted(range(row[0].dim()), key=row[0].stride, reverse=True)
+    order = memory_order(row[0])
     return [tensor.permute(order) for tensor in row]
 
 
@@ -77,7 +81,7 @@ def _cut(row: Row, limit: int) -> Iterator[Row]:
 
 def buckets(rows: Iterable[Row], device: torch.device, *, join: bool = True) -> Iterator[Bucket]:
     """Yield every element once. Without `join`, a bucket holds a piece of one row."""
-    limit = _limit(device)
+    limit = bucket_size(device)
     bucket, filled = Bucket(), 0
     for index, row in enumerate(rows):
         for piece in _cut(_in_memory_order(row), limit):
@@ -92,7 +96,7 @@ def buckets(rows: Iterable[Row], device: torch.device, *, join: bool = True) -> 
 
 def padded_matrices(tensors: Sequence[Tensor], device: torch.device) -> Iterator[tuple[list[int], Tensor]]:
     """Yield every element once, in matrices with a zero-padded piece of one tensor per row, and each row's tensor."""
-    limit, by_width = _limit(device), collections.defaultdict(list)
+    limit, by_width = bucket_size(device), collections.defaultdict(list)
     for index, tensor in enumerate(tensors):
         for (piece,) in _cut(_in_memory_order([tensor]), limit):
             by_width[1 << (piece.numel() - 1).bit_length()].append((index, piece))

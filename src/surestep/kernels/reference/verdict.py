@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from surestep.kernels.interface import BIN_UNIT, SINGLE_FACTOR_LIMIT
+from surestep.kernels.interface import BIN_UNIT, SINGLE_FACTOR_LIMIT, SKIP
 
 
 def moved(tensor: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:
@@ -65,3 +65,8 @@ def multiplier(factor: Tensor) -> Tensor:
     """Return a verdict that only multiplies by `factor`."""
     zero = torch.zeros_like(factor)
     return torch.stack([zero, factor, zero + 1, zero])
+
+
+def skipping(flag: Tensor) -> Tensor:
+    """Return a verdict that changes no gradient, and says skip if the flag is not zero."""
+    return torch.nn.functional.pad(flag[None], (SKIP, 0), value=1.0)

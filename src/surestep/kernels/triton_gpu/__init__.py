@@ -15,12 +15,13 @@ from torch import Tensor
 from surestep._torch.tensors import local_shard
 from surestep.kernels import layout
 from surestep.kernels.backends import capturing
-from surestep.kernels.interface import EPS_FLOOR, GRADIENT_LIMIT, AdanOptions, Operands, compute_dtype
-from surestep.kernels.triton_gpu import adan, norm
+from surestep.kernels.interface import Operands, compute_dtype
+from surestep.kernels.rules import Options, Rule
+from surestep.kernels.triton_gpu import norm, rules, update
 from surestep.kernels.triton_gpu.launch import INTERPRETED
 from surestep.kernels.triton_gpu.tables import AddressTable, ChunkTable
 
-# Elements per chunk, and per block of the norm, which Adan halves. The interpreter's time goes by the number of blocks.
+# Elements per chunk, and per block of the norm, which an update halves. The interpreter's time goes by blocks.
 _GPU_SHAPE = (2**13, 2**11)
 _SHAPE = (2**15, 2**14) if INTERPRETED else _GPU_SHAPE
 # Enough programs to fill any GPU, and few enough rows for one program to add. It fixes the order of summation.
@@ -32,7 +33,7 @@ _PER_TENSOR = {"BLOCK": 128, "num_warps": 4}
 
 
 def _constants(dtype: torch.dtype) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Return those of the norm and scale kernels, and Adan's. Each thread gets 16 bytes or more of each tensor."""
+    """Return those of the norm and scale kernels, and an update's. Each thread gets 16 bytes or more of each tensor."""
     chunk, block = _SHAPE
     shared = {"STORED": _STORED[dtype], "CHUNK": chunk}
     streaming = {"BLOCK": block, "num_warps": 8 if dtype.itemsize == 8 else 4}
@@ -51,13 +52,12 @@ def refusal(device: torch.device, dtype: torch.dtype) -> str | None:
 
 
 def load(device: torch.device, dtype: torch.dtype) -> None:
-    streaming, updating = _constants(dtype)
+    streaming, _ = _constants(dtype)
     norm.square_sums.load(device, **streaming)
     norm.add_chunks.load(device, **_PER_TENSOR)
     norm.assess.load(device, **_ASSESS)
     norm.scale.load(device, **streaming)
-    adan.start.load(device, **_PER_TENSOR)
-    adan.update.load(device, **updating)
+    update.start.load(device, **_PER_TENSOR)
 
 
 class _Scalar:
@@ -90,7 +90,7 @@ class TritonKernels:
     """See `Kernels`. Scratch memory is taken per call, so that streams, threads and graphs can share one object."""
 
     def __init__(self, device: torch.device, dtype: torch.dtype, sizes: Sequence[int]) -> None:
-        self._device, self._count, self._computed = device, len(sizes), compute_dtype(dtype)
+        self._device, self._count, self._dtype = device, len(sizes), dtype
         self._streaming, self._updating = _constants(dtype)
         self._chunks = ChunkTable(device, sizes, self._streaming["CHUNK"])
         self._values, self._params, self._state = (AddressTable(device, np.array(sizes)) for _ in range(3))
@@ -115,24 +115,35 @@ class TritonKernels:
         arguments = (spans, owners, values.data_ptr(), verdict.data_ptr())
         norm.scale(self._device, self._chunks.count, *arguments, **self._streaming)
 
-    def adan_(
-        self, params: Operands, grads: Operands, state: Operands, options: AdanOptions, verdict: Tensor | None
+    def load_rule(self, rule: Rule) -> None:
+        self._rule, refinement = rule, rule.refinement_for(self._dtype)
+        self._updating |= {
+            "RULE": getattr(rules, rule.name),
+            "MOMENTS": len(rule.moments),
+            "CODED": int(rule.is_coded),
+            "REFINEMENT": 0 if refinement is None else 8 * refinement.itemsize,
+            "MOVES": rule.refinement is not None,
+        }
+        update.update.load(self._device, **self._updating)
+
+    def update_(
+        self, params: Operands, grads: Operands, state: Operands, options: Options, verdict: Tensor | None
     ) -> None:
         tables = self._params(params), self._values(grads), self._state(state)
         params_at, grads_at, state_at = (table.data_ptr() for table in tables)
         _alive, spans, owners = self._chunks()
-        lr, per_step = _Scalar(options.lr, self._device), self._empty(self._count, adan.NUMBERS.value)
+        lr, per_step = _Scalar(options.lr, self._device), self._empty(self._count, update.NUMBERS.value)
         outcome = (0 if verdict is None else verdict.data_ptr(), per_step.data_ptr())
-        betas = (options.beta1, options.beta2, options.beta3)
+        betas, (least_eps, limit) = (options.beta1, options.beta2, options.beta3), self._rule.limits(self._dtype)
 
         rows = (state_at, len(state.tensors) // self._count, self._count)
         logs = (math.log(beta) if beta else -math.inf for beta in betas)
-        settings = (*lr.arguments, options.beta2, *logs, options.weight_decay, int(options.no_prox))
-        adan.start(self._device, -(-self._count // _PER_TENSOR["BLOCK"]), *rows, *outcome, *settings, **_PER_TENSOR)
+        counting = (*lr.arguments, *logs, int(self._rule.counts_steps))
+        update.start(self._device, -(-self._count // _PER_TENSOR["BLOCK"]), *rows, *outcome, *counting, **_PER_TENSOR)
 
         memory = (spans, owners, params_at, grads_at, state_at)
-        limits = (max(options.eps, EPS_FLOOR[self._computed]), GRADIENT_LIMIT[self._computed])
-        adan.update(self._device, self._chunks.count, *memory, *outcome, *betas, *limits, **self._updating)
+        settings = (*betas, max(options.eps, least_eps), options.weight_decay, float(options.flag), limit)
+        update.update(self._device, self._chunks.count, *memory, *outcome, *settings, **self._updating)
 
 
 def prepare(device: torch.device, dtype: torch.dtype, sizes: Sequence[int]) -> TritonKernels:

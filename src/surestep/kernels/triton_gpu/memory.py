@@ -1,7 +1,7 @@
 """Device functions that read and write at raw addresses.
 
 `STORED` is the type in memory, with int16 for bfloat16: Triton's interpreter converts bfloat16 wrongly, and integer
-arithmetic is the same code there as on a GPU.
+arithmetic is the same code there as on a GPU. Other integer types are read and written as they are.
 """
 
 import triton
@@ -44,7 +44,7 @@ def write(
     STORED: tl.constexpr,
     WHOLE: tl.constexpr,
 ) -> None:
-    if STORED.primitive_bitwidth == 16:
+    if tl.int16 == STORED or tl.float16 == STORED:
         values = rounded(values, STORED)
         if tl.int16 == STORED:
             values = values.to(tl.int32, bitcast=True) >> 16

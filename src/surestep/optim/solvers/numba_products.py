@@ -7,7 +7,7 @@ from torch import Tensor
 
 from surestep.kernels.numba_cpu import threads
 from surestep.kernels.numba_cpu.compiling import compiled
-from surestep.kernels.numba_cpu.memory import computed_at
+from surestep.kernels.numba_cpu.memory import stored_at
 
 Array = np.ndarray
 
@@ -59,9 +59,9 @@ def _dot_panel(matrix: Array, part: Array, sums: Array, start: int) -> None:
 @compiled()
 def _serial(addresses: tuple[int, int, int], columns: int, dot: bool, sums: Array, worker: int, workers: int) -> None:
     rows = sums.shape[1]
-    matrix = numba.carray(computed_at(sums, addresses[0], 0), (rows, columns))
-    vector = numba.carray(computed_at(sums, addresses[1], 0), columns)
-    coefficients = numba.carray(computed_at(sums, addresses[2], 0), rows)
+    matrix = numba.carray(stored_at(sums, addresses[0], 0), (rows, columns))
+    vector = numba.carray(stored_at(sums, addresses[1], 0), columns)
+    coefficients = numba.carray(stored_at(sums, addresses[2], 0), rows)
     width, last = _PANEL_BYTES // sums.itemsize, columns * (worker + 1) // workers
     starts = np.arange(columns * worker // workers, last, width)
     # A sweep that only reads follows one that added the same rows, whose end may still be in cache.

@@ -7,6 +7,7 @@ import math
 from torch import nn
 
 from surestep.distributed.ties import TIES
+from surestep.optim.roles import ENDS_MODEL, ends_of, roles_in
 from surestep.runtime.arguments import whole_number
 
 
@@ -30,7 +31,8 @@ def split_sequential(model: nn.Sequential, stages: int) -> list[nn.Sequential]:
     result = [nn.Sequential(collections.OrderedDict(layers[start:stop])) for start, stop in itertools.pairwise(edges)]
     first_names = {id(param): name for name, param in model.named_parameters()}
     holders = collections.Counter(id(param) for stage in result for param in stage.parameters())
-    for stage in result:
+    for stage, is_end in zip(result, ends_of([roles_in(stage).outline for stage in result]), strict=True):
+        setattr(stage, ENDS_MODEL, is_end)
         ties = {name: first_names[id(param)] for name, param in stage.named_parameters() if holders[id(param)] > 1}
         setattr(stage, TIES, ties)
         stage.training = model.training

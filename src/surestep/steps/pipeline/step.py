@@ -16,7 +16,7 @@ from surestep._torch.tensors import is_dtensor
 from surestep.diagnose.replay import Pass
 from surestep.distributed.dtensors import device_of
 from surestep.distributed.fsdp import FsdpModules
-from surestep.distributed.ranks import RankLayout
+from surestep.distributed.ranks import Copies, RankLayout
 from surestep.distributed.replicas import ddp_modules
 from surestep.distributed.stages import Topology
 from surestep.distributed.ties import Ties
@@ -28,6 +28,8 @@ from surestep.guard.scales import LossScale
 from surestep.loss.batches import Batch, Parts, with_rows
 from surestep.loss.counting import Counter
 from surestep.loss.weighting import BatchLoss
+from surestep.optim.muon import Muon
+from surestep.optim.roles import ends_of, merged, roles_in
 from surestep.runtime.arguments import whole_number
 from surestep.runtime.random_state import RandomState
 from surestep.runtime.text import place_of
@@ -81,6 +83,7 @@ class PipelineStep(Step):
         local_norm: bool | str = False,
         log: LogTarget | None = None,
         checks: str | Mapping[str, str | None] | None = "warn",
+        ema: float | None = None,
     ) -> None:
         modules: list[Any] = list(stages) if isinstance(stages, list | tuple | nn.ModuleList) else [stages]
         if not modules or not all(isinstance(module, nn.Module) for module in modules):
@@ -93,7 +96,7 @@ class PipelineStep(Step):
         self._topology = topology = Topology(mesh, device_of(modules))
         everyone, pipeline = topology.everyone, topology.pipeline
         options = GuardOptions(
-            max_grad_norm, loss_scale, scheduler, spike_threshold, max_skips, local_norm, log, checks
+            max_grad_norm, loss_scale, scheduler, spike_threshold, max_skips, local_norm, log, checks, ema
         )
         rank_layout = RankLayout(everyone, pipeline.size, pipeline.rank)
         everyone.together(lambda: self._set_up(modules, optimizer, rank_layout, self._shards, precision, options))
@@ -111,9 +114,11 @@ class PipelineStep(Step):
             for sharded in self._shards.modules:
                 sharded.set_reshard_after_forward(False, recurse=False)
         names.tell_stages_apart(list(self._stages), pipeline)
+        self._find_the_head()
         self._ties = Ties(zip(names.prefixes, modules, strict=True), self._core.optimizers, tied, pipeline)
         names.aliases = self._ties.aliases
-        self._core.rank_layout = rank_layout._replace(width=max(widths), ties=self._ties.holders)
+        copies = Copies(topology.copies[0], frozenset(map(id, tensors))) if topology.copies else None
+        self._core.rank_layout = rank_layout._replace(width=max(widths), ties=self._ties.holders, copies=copies)
         for ranks in topology.copies:
             ranks.copy_from_first_(tensor for tensor in tensors if not is_dtensor(tensor))
         self._ties.equalise_(self._core.device())
@@ -123,6 +128,17 @@ class PipelineStep(Step):
         self._counter = Counter(self._core.findings, where, on_ranks=self._data_ranks > 1)
         self._planner = Planner(topology, self._last + 1)
         self._engines: dict[Any, Engine] = {}
+
+    def _find_the_head(self) -> None:
+        """Muon has taken each stage's last layer for the head."""
+        roles = {index: roles_in(stage) for index, stage in self._stages.items()}
+        own = {index: found.outline for index, found in roles.items()}
+        outlines = {index: outline for found in self._topology.pipeline.gather(own) for index, outline in found.items()}
+        ends = ends_of([outlines[index] for index in sorted(outlines)])
+        takes_muon = merged(found.sorted(ends_model=ends[index]) for index, found in roles.items())
+        for optimizer in self._core.optimizers:
+            if isinstance(optimizer, Muon):
+                optimizer.sort_again(takes_muon)
 
     def _check_stages(self) -> None:
         if self._core.by_closure:

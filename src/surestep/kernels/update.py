@@ -1,9 +1,11 @@
-"""Adan's update for one group of parameters of any devices, dtypes and layouts."""
+"""One rule's update for one group of parameters of any devices, dtypes and layouts."""
 
+import functools
 import itertools
 import operator
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,17 +13,15 @@ from torch.autograd.graph import increment_version
 
 from surestep._torch.tensors import layout_check, local_shard, versions
 from surestep.kernels import backends, layout, reference
-from surestep.kernels.interface import ADAN_MASTER, ADAN_MOMENTS, FREED, AdanOptions, Operands, compute_dtype
+from surestep.kernels.interface import FREED, Operands, compute_dtype
 from surestep.kernels.planner import Part, plan_parts
+from surestep.kernels.rules import GRIDS, Options, Rule, slots
 from surestep.kernels.tensor_list import TensorList
 
 State = Mapping[str, Tensor]
 
-_FULL_STATE = operator.itemgetter("step", *ADAN_MOMENTS)
-_STATE_WITH_MASTER = operator.itemgetter("step", *ADAN_MOMENTS, ADAN_MASTER)
 
-
-def _densified(sparse: Tensor) -> Tensor:
+def densified(sparse: Tensor) -> Tensor:
     dtype, wide = compute_dtype(sparse.dtype), backends.wide_dtype(sparse.device)
     if sparse.is_sparse and not sparse.is_coalesced() and dtype.to_real() != wide:
         # Repeated indices may add up past float32. The norm is finite then, so the sum must stay finite too.
@@ -34,7 +34,7 @@ def _densified(sparse: Tensor) -> Tensor:
 def _real_row(param: Tensor, grad: Tensor, state: State) -> tuple[Tensor, Tensor, State]:
     param, grad = local_shard(param), local_shard(grad)
     if grad.layout != torch.strided:
-        grad = _densified(grad)
+        grad = densified(grad)
     if grad.is_conj() != param.is_conj():
         grad = (grad.conj() if param.is_conj() else grad).resolve_conj()
     views = {key: layout.real_view(local_shard(value)) for key, value in state.items() if isinstance(value, Tensor)}
@@ -66,18 +66,29 @@ def _require_memory(*operands: Operands) -> None:
             raise RuntimeError(FREED)
 
 
-class AdanUpdate:
+class _Piece(NamedTuple):
+    part: Part
+    rule: Rule
+    state_of: Callable[[Sequence[State]], list[Tensor]]
+    addresses: list[int] | None  # Of the state. Subclasses may have none, and torch operations count their own writes.
+    counted: list[int]
+
+
+class Update:
     """Splits a group among backends once, and reuses that plan for as long as `rebind` succeeds.
 
     The caller has checked the state's devices, dtypes and shapes. Without `foreach`, torch operations take one tensor
     at a time.
     """
 
-    def __init__(self, params: Sequence[Tensor], grads: TensorList, states: Sequence[State], foreach: bool) -> None:
-        self._foreach, self._given_params = foreach, params
+    def __init__(
+        self, rule: Rule, params: Sequence[Tensor], grads: TensorList, states: Sequence[State], foreach: bool = True
+    ) -> None:
+        self._rule, self._foreach, self._given_params = rule, foreach, params
         self._plain = grads.plain_layout is not None and all(map(layout.is_plain, params))
         self._grad_layout = grads.plain_layout
         self._settings = (len(params), grads.fused, backends.settings())
+        rules = [rule.fitted(param.dtype) for param in params]
         if not self._plain:
             params, grads, states = _real_rows(params, grads, states)
         self._params_match, self._grads_match = layout_check(params), layout_check(grads.tensors)
@@ -85,22 +96,28 @@ class AdanUpdate:
         # at the same address, is the memory that was checked. Weak references let the user free or offload it.
         self._freed: list[object] = []
         self._watchers: list[object] = []
-        self._parts: list[tuple[Part, list[int] | None, list[int]]] = []
-        traits = map(_trait, params, grads.tensors, states, itertools.repeat(grads.fused))
-        for part in plan_parts(params, traits, None, foreach):
-            state = _state_of(part.dtype, layout.pick(states, part.indices))
-            if all(type(tensor) is Tensor for tensor in state):
-                _require_memory(Operands(state))
-                self._watchers += (weakref.ref(tensor.untyped_storage(), self._freed.append) for tensor in state)
-                self._parts.append((part, Operands(state).addresses, _with_own_counters(state)))
-            else:  # Subclasses may have no address, and torch operations count their own writes.
-                self._parts.append((part, None, []))
-        self._calls: list[tuple[Part, Operands, Operands, Operands, list[int]]] = []
+        traits = map(_trait, rules, params, grads.tensors, states, itertools.repeat(grads.fused))
+        self._pieces = [
+            self._piece(part, rules[part.indices[0]], states) for part in plan_parts(params, traits, None, foreach)
+        ]
+        self._calls: list[tuple[_Piece, Operands, Operands, Operands]] = []
         self._bind(params, grads, states)
 
-    def rebind(self, params: Sequence[Tensor], grads: TensorList, states: Sequence[State], foreach: bool) -> bool:
+    def _piece(self, part: Part, rule: Rule, states: Sequence[State]) -> _Piece:
+        part.kernels.load_rule(rule)
+        state_of = functools.partial(_flattened, *_getter(list(slots(rule, part.dtype))))
+        state = state_of(layout.pick(states, part.indices))
+        if not all(type(tensor) is Tensor for tensor in state):
+            return _Piece(part, rule, state_of, None, [])
+        _require_memory(operands := Operands(state))
+        self._watchers += (weakref.ref(tensor.untyped_storage(), self._freed.append) for tensor in state)
+        return _Piece(part, rule, state_of, operands.addresses, _with_own_counters(state))
+
+    def rebind(
+        self, rule: Rule, params: Sequence[Tensor], grads: TensorList, states: Sequence[State], foreach: bool = True
+    ) -> bool:
         """Take the tensors for the next `apply`. Return False if they need a new plan."""
-        if self._freed or foreach != self._foreach:
+        if self._freed or foreach != self._foreach or rule is not self._rule:
             return False
         self._given_params = params
         try:
@@ -117,38 +134,45 @@ class AdanUpdate:
 
     def _bind(self, params: Sequence[Tensor], grads: TensorList, states: Sequence[State]) -> bool:
         self._calls = []
-        for part, addresses, counted in self._parts:
-            state = _state_of(part.dtype, layout.pick(states, part.indices))
+        for piece in self._pieces:
+            part, _, state_of, addresses, _ = piece
+            state = state_of(layout.pick(states, part.indices))
             if addresses is not None and list(map(Tensor.data_ptr, state)) != addresses:
                 return False
             weights = Operands(layout.pick(params, part.indices))
             gradients = grads.operands(part.indices)
             if part.fused or self._plain:
                 _require_memory(weights, gradients)
-            self._calls.append((part, weights, gradients, Operands(state, addresses), counted))
+            self._calls.append((piece, weights, gradients, Operands(state, addresses)))
         return True
 
     def unbind(self) -> None:
         self._calls = []
 
-    def apply(self, options: AdanOptions, verdict: Tensor | None) -> None:
+    def apply(self, options: Options, verdict: Tensor | None) -> None:
         calls, self._calls = self._calls, []  # Keep no gradient alive.
-        for part, params, grads, state, counted in calls:
+        for (part, rule, _, _, counted), params, grads, state in calls:
             local = verdict
             if verdict is not None and verdict.device != part.device:
                 local = reference.moved(verdict, part.device, backends.wide_dtype(part.device))
-            part.kernels.adan_(params, grads, state, options, local)
-            increment_version([*params.tensors, *map(state.tensors.__getitem__, counted)])
-        if not self._plain:  # A DTensor counts apart from its shard.
+            part.kernels.update_(params, grads, state, options, local)
+            moved = () if rule.refinement is None else params.tensors
+            increment_version([*moved, *map(state.tensors.__getitem__, counted)])
+        if not self._plain and self._rule.refinement is not None:  # A DTensor counts apart from its shard.
             increment_version(self._given_params)
 
 
-def _trait(param: Tensor, grad: Tensor, state: State, fused: bool) -> tuple[bool, torch.dtype]:
-    step, *moments = _state_of(param.dtype, [state])
-    addressable = grad.dtype == param.dtype and layout.addressable(param, grad, *moments) and type(step) is Tensor
-    return fused and addressable, grad.dtype
+def _trait(rule: Rule, param: Tensor, grad: Tensor, state: State, fused: bool) -> tuple[bool, object]:
+    own = {key: state[key] for key in slots(rule, param.dtype)}
+    small = [own.pop(key) for key in ("step", GRIDS) if key in own]
+    addressable = grad.dtype == param.dtype and layout.addressable(param, grad, *own.values())
+    return fused and addressable and all(type(t) is Tensor and t.is_contiguous() for t in small), (grad.dtype, rule)
 
 
-def _state_of(dtype: torch.dtype, states: Sequence[State]) -> list[Tensor]:
-    getter = _FULL_STATE if compute_dtype(dtype) == dtype else _STATE_WITH_MASTER
-    return list(itertools.chain.from_iterable(map(getter, states)))
+def _getter(keys: list[str]) -> tuple[Callable[[State], Any], bool]:
+    return operator.itemgetter(*keys), len(keys) > 1
+
+
+def _flattened(getter: Callable[[State], Any], gives_tuples: bool, states: Sequence[State]) -> list[Tensor]:
+    found = map(getter, states)
+    return list(itertools.chain.from_iterable(found) if gives_tuples else found)
