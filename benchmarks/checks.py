@@ -13,7 +13,7 @@ CYCLE, ROUNDS = 192, 60
 
 def stepper(checks, own_loop):
     model, (x, y), loss_fn = next(iter(MODELS.values()))()
-    optimizer = surestep.Adan(model.parameters(), LR, weight_decay=0.01)
+    optimizer = surestep.AdamW(model.parameters(), LR)
     if own_loop:
         guard = surestep.Guard(model, optimizer, checks=checks)
         return lambda: (guard.backward(loss_fn(model(x), y)), guard.step())

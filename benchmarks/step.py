@@ -1,4 +1,4 @@
-"""The whole guarded step, against unguarded loops."""
+"""The whole guarded step, against unguarded loops with the same algorithm."""
 
 import itertools
 import math
@@ -17,11 +17,13 @@ from surestep.cli.byte_model import as_tokens, byte_transformer, language_refere
 ROWS = 64
 
 
-def mlp(layers: int, width: int):
+def mlp(layers: int, width: int, batch_norm: bool = False):
     def build():
-        blocks = ((nn.Linear(width, width), nn.Tanh()) for _ in range(layers))
+        blocks = ((nn.Linear(width, width), *[nn.BatchNorm1d(width)] * batch_norm, nn.Tanh()) for _ in range(layers))
         model = nn.Sequential(*itertools.chain.from_iterable(blocks))
-        for linear in model[::2]:  # torch's default would let a deep network's gradients sink into slow denormals.
+        for linear in model[
+            :: 2 + batch_norm
+        ]:  # torch's default would let a deep network's gradients sink into slow denormals.
             nn.init.orthogonal_(linear.weight)
         return model, (torch.randn(ROWS, width), torch.randn(ROWS, width)), nn.functional.mse_loss
 
@@ -34,6 +36,7 @@ def transformer():
 
 MODELS = {
     "MLP, 4 layers of 64": mlp(4, 64),
+    "the same with BatchNorm": mlp(4, 64, batch_norm=True),
     "MLP, 100 layers of 32": mlp(100, 32),
     "MLP, 8 layers of 1024": mlp(8, 1024),
     "the demo's transformer": transformer,
@@ -41,15 +44,17 @@ MODELS = {
 LR = 1e-5
 
 
-def guarded(model, batch, loss_fn):
-    step = surestep.TrainStep(
-        model, surestep.Adan(model.parameters(), LR, weight_decay=0.01), lambda m, x, y: loss_fn(m(x), y)
-    )
+def torch_adamw(params, lr):
+    return torch.optim.AdamW(params, lr, fused=True)
+
+
+def guarded(model, batch, loss_fn, make=surestep.AdamW):
+    step = surestep.TrainStep(model, make(model.parameters(), LR), lambda m, x, y: loss_fn(m(x), y))
     return lambda: step(*batch)
 
 
 def own_loop(model, batch, loss_fn):
-    guard, (x, y) = surestep.Guard(model, surestep.Adan(model.parameters(), LR, weight_decay=0.01)), batch
+    guard, (x, y) = surestep.Guard(model, surestep.AdamW(model.parameters(), LR)), batch
 
     def step():
         guard.backward(loss_fn(model(x), y))
@@ -58,8 +63,12 @@ def own_loop(model, batch, loss_fn):
     return step
 
 
+def on_torch_adamw(model, batch, loss_fn):
+    return guarded(model, batch, loss_fn, torch_adamw)
+
+
 def by_hand(model, batch, loss_fn):
-    optimizer, (x, y) = torch.optim.AdamW(model.parameters(), LR, fused=True), batch
+    optimizer, (x, y) = torch_adamw(model.parameters(), LR), batch
 
     def step():
         optimizer.zero_grad()
@@ -72,7 +81,7 @@ def by_hand(model, batch, loss_fn):
 
 def with_accelerate(model, batch, loss_fn):
     accelerator, (x, y) = accelerate.Accelerator(cpu=True), batch
-    model, optimizer = accelerator.prepare(model, torch.optim.AdamW(model.parameters(), LR, fused=True))
+    model, optimizer = accelerator.prepare(model, torch_adamw(model.parameters(), LR))
 
     def step():
         optimizer.zero_grad()
@@ -83,21 +92,30 @@ def with_accelerate(model, batch, loss_fn):
     return step
 
 
-def speed_rows():
-    for name, build in MODELS.items():
-        times = race(
-            {loop.__name__: loop(*build()) for loop in (guarded, by_hand, with_accelerate, own_loop)}, seconds=25
-        )
-        ours = times.pop("guarded")
-        guard = times.pop("own_loop")
-        yield name, duration(ours), *(f"{seconds / ours:.2f}×" for seconds in times.values()), f"{ours / guard:.2f}×"
+def speed_rows(names=MODELS, seconds=25):
+    for name in names:
+        loops = (by_hand, guarded, own_loop, on_torch_adamw, with_accelerate)
+        plain, *others = race({loop.__name__: loop(*MODELS[name]()) for loop in loops}, seconds=seconds).values()
+        yield name, duration(plain), *(f"{plain / seconds:.2f}×" for seconds in others)
+
+
+def buffer_rows():
+    def with_table(kind):
+        model, batch, loss_fn = mlp(4, 64)()
+        if kind != "none":
+            table = torch.randn(25_000_000)
+            model.register_buffer("table", torch.from_numpy(table.numpy()) if kind == "shared with NumPy" else table)
+        return guarded(model, batch, loss_fn)
+
+    times = race({kind: with_table(kind) for kind in ("none", "torch's own", "shared with NumPy")})
+    return [(kind, duration(seconds)) for kind, seconds in times.items()]
 
 
 def memory_rows():
     model, (x, y), loss_fn = mlp(4, 64)()
     with tempfile.TemporaryDirectory() as folder:
         options = {"loss_scale": surestep.DynamicScale(), "spike_threshold": "auto", "local_norm": True}
-        optimizer, log = surestep.Adan(model.parameters()), os.path.join(folder, "log.jsonl")
+        optimizer, log = surestep.AdamW(model.parameters()), os.path.join(folder, "log.jsonl")
         step = surestep.TrainStep(model, optimizer, lambda m, x, y: loss_fn(m(x), y), log=log, **options)
         resident = []
         for number in range(1, 10_001):
@@ -108,14 +126,9 @@ def memory_rows():
 
 
 def main() -> None:
-    header = [
-        "Model",
-        "TrainStep with Adan",
-        "Against the hand-written loop",
-        "Against Accelerate's loop",
-        "Guard, against TrainStep",
-    ]
-    print_table("The whole step", header, speed_rows())
+    header = ["Model", "Plain loop", "TrainStep", "Guard", "TrainStep on torch's AdamW", "Accelerate's loop"]
+    print_table("The whole step, against a plain loop", header, speed_rows())
+    print_table("The small MLP with a constant buffer of 100 MB", ["Buffer", "TrainStep"], buffer_rows())
     print_table(
         "Memory over a run, one step in 100 skipped", ["Steps", "Resident memory, against step 500"], memory_rows()
     )

@@ -1,9 +1,26 @@
 """Interleaved timing and the tables that every benchmark prints."""
 
+import functools
 import gc
+import random
 import statistics
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
+
+import torch
+
+from surestep.cli.byte_model import byte_transformer
+
+
+@functools.cache
+def _small_model():
+    return byte_transformer(32, 1), torch.zeros(4, 32, dtype=torch.int64)
+
+
+def other_work(_: str = "") -> None:
+    """A small transformer's forward and backward. As in a training loop, it drives other code out of the caches."""
+    model, tokens = _small_model()
+    model(tokens).sum().backward()
 
 
 def race(
@@ -11,32 +28,28 @@ def race(
     *,
     seconds: float = 3.0,
     min_rounds: int = 7,
-    before: Callable[[str], object] | None = None,
+    before: Callable[[str], object] = other_work,
 ) -> dict[str, float]:
     """Return each contender's median seconds per call.
 
-    Contenders take turns, so a drift in the machine's speed hits all alike. A turn is a burst of about 20 ms, as in a
-    loop that calls one of them over and over. `before(name)` runs untimed ahead of every call.
+    Contenders take turns call by call, so a drift in the machine's speed hits all alike. `before(name)` runs untimed
+    ahead of every call.
     """
     times: dict[str, list[float]] = {name: [] for name in contenders}
+    names = list(contenders)
 
     def turn(name: str) -> float:
-        burst: list[float] = []
-        while sum(burst) < 0.02:
-            if before is not None:
-                before(name)
-            start = time.perf_counter()
-            contenders[name]()
-            burst.append(time.perf_counter() - start)
-        return statistics.median(burst)
+        before(name)
+        start = time.perf_counter()
+        contenders[name]()
+        return time.perf_counter() - start
 
-    for name in [*contenders] * 3:
+    for name in names * 3:
         turn(name)
     gc.collect()
-    deadline = time.perf_counter() + seconds
-    rounds = 0
+    deadline, rounds, order = time.perf_counter() + seconds, 0, random.Random(0)
     while rounds < min_rounds or time.perf_counter() < deadline:
-        for name in contenders:
+        for name in order.sample(names, len(names)):
             times[name].append(turn(name))
         rounds += 1
     return {name: statistics.median(samples) for name, samples in times.items()}

@@ -1,5 +1,6 @@
-"""Clipping and the Adan update on the CPU, against the fastest peers."""
+"""Clipping and the fused updates on the CPU, against the fastest peers."""
 
+import functools
 import itertools
 import os
 import subprocess
@@ -20,6 +21,7 @@ SHAPES = {
     "600 tensors, 32×32 and 32": [(32, 32), (32,)] * 300,
     "10 tensors, 13k parameters": [(64, 2), (64,), *[(64, 64), (64,)] * 3, (1, 64), (1,)],
 }
+DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}
 
 
 def parameters(shapes, dtype=torch.float32):
@@ -49,23 +51,34 @@ ADANS = {
 ADAMW = after_torch_clip(lambda params: torch.optim.AdamW(params, fused=True))
 
 
-def update_rows(dtype):
-    for name, shapes in SHAPES.items():
-        builders = {"ours": ours, **ADANS, "adamw": ADAMW}
-        contenders = {label: build(parameters(shapes, dtype)) for label, build in builders.items()}
-        size = sum(torch.Size(shape).numel() for shape in shapes)
-        if measure_bandwidth := size > 1e7 and dtype == torch.float32:
-            floats = torch.ones(6 * size)
-            contenders["bandwidth"] = lambda floats=floats: floats.mul_(1.0001)
-        times = race(contenders)
-        peer = min(ADANS, key=times.get)
-        yield (
-            name,
-            duration(times["ours"]),
-            f"{times[peer] / times['ours']:.1f}× ({peer})",
-            f"{times['adamw'] / times['ours']:.1f}×",
-            f"{times['bandwidth'] / times['ours']:.0%}" if measure_bandwidth else "",
+def adamw(params, bits=32):
+    return surestep.AdamW(params, max_grad_norm=1.0, state_bits=bits).step
+
+
+def adan_rows():
+    for dtype, (name, shapes) in itertools.product(DTYPES, SHAPES.items()):
+        times = race(
+            {label: build(parameters(shapes, DTYPES[dtype])) for label, build in {"ours": ours, **ADANS}.items()}
         )
+        peer = min(ADANS, key=times.get)
+        yield name, dtype, duration(times["ours"]), f"{times[peer] / times['ours']:.1f}× ({peer})"
+
+
+def adamw_rows():
+    for dtype, (name, shapes) in itertools.product(DTYPES, SHAPES.items()):
+        builders = {"torch": ADAMW, "32": adamw, "8": functools.partial(adamw, bits=8)}
+        theirs, *times = race(
+            {label: build(parameters(shapes, DTYPES[dtype])) for label, build in builders.items()}
+        ).values()
+        yield name, dtype, duration(theirs), *(f"{theirs / seconds:.2f}×" for seconds in times)
+
+
+def muon_rows():
+    for width, blocks in ((64, 12), (384, 4)):
+        shapes = [(3 * width, width), (width, width), (4 * width, width), (width, 4 * width)] * blocks
+        kinds = {"ours": surestep.Muon, "torch": torch.optim.Muon}
+        times = race({label: kind(parameters(shapes), adjust_lr_fn="original").step for label, kind in kinds.items()})
+        yield f"{len(shapes)} of width {width}", duration(times["ours"]), f"{times['torch'] / times['ours']:.1f}×"
 
 
 def clip_rows():
@@ -93,12 +106,21 @@ def in_new_process(function: str, *arguments: str, **variables: str) -> str:
     return run.stdout.decode().strip()
 
 
+WEIGHED = {
+    "Adan": ours,
+    "AdamW": adamw,
+    "8-bit AdamW": functools.partial(adamw, bits=8),
+    **ADANS,
+    "torch's AdamW": ADAMW,
+}
+
+
 def print_peak_extra_memory(label: str) -> None:
     def kibibytes(field):
         with open("/proc/self/status") as status:
             return next(int(line.split()[1]) for line in status if line.startswith(field))
 
-    step = {"surestep": ours, **ADANS, "fused AdamW": ADAMW}[label](parameters(next(iter(SHAPES.values()))))
+    step = WEIGHED[label](parameters(next(iter(SHAPES.values()))))
     step()
     with open("/proc/self/clear_refs", "w") as control:
         control.write("5")  # Resets the peak.
@@ -119,16 +141,16 @@ def print_first_use() -> None:
 
 
 def main() -> None:
-    header = ["Parameters", "surestep", "Against the fastest Adan", "Against fused AdamW", "Share of bandwidth"]
-    print_table("Clip + Adan, float32", header, update_rows(torch.float32))
-    print_table("Clip + Adan, bfloat16", header[:4], (row[:4] for row in update_rows(torch.bfloat16)))
+    print_table("Clip + AdamW", ["Parameters", "dtype", "torch, fused", "32 bits", "8 bits"], adamw_rows())
+    print_table("Clip + Adan", ["Parameters", "dtype", "surestep", "Against the fastest Adan"], adan_rows())
+    print_table("Muon", ["Transformer matrices", "surestep", "Against torch"], muon_rows())
     print_table("Clipping alone, active", ["Parameters", "surestep", "Against torch"], clip_rows())
     print_table("Growth with the tensor count", ["Tensors", "Clip + Adan", "Per tensor"], scaling_rows())
     if sys.platform == "linux":
         # A fixed threshold makes glibc return freed blocks, so that earlier temporaries cannot hide later ones.
         rows = (
             (label, in_new_process("print_peak_extra_memory", label, MALLOC_MMAP_THRESHOLD_="65536"))
-            for label in ("surestep", *ADANS, "fused AdamW")
+            for label in WEIGHED
         )
         print_table("Peak memory beyond weights, gradients and state, 33M parameters", ["Optimizer", "Extra"], rows)
     with tempfile.TemporaryDirectory() as cache:

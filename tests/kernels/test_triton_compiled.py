@@ -112,7 +112,7 @@ def launches_of(call, driver):
     with host_reads() as reads, Operations() as operations:
         call()
     assert reads == []
-    return [name for name, _ in driver.launches] + operations.names
+    return [name for name, programs in driver.launches if programs] + operations.names  # Loading runs none.
 
 
 @pytest.mark.parametrize("count", [10, 10_000])

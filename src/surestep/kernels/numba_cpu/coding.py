@@ -14,10 +14,15 @@ from surestep.kernels.reference.coding import COARSEST_SHIFT, FINEST_SHIFT, HASH
 
 
 @inlined
-def random_bits(position: int, count: int) -> Any:
-    mixed = uint32(position * HASH[0] + count * HASH[1])
-    mixed = uint32(uint32(mixed ^ (mixed >> 16)) * uint32(HASH[2]))
-    return uint32(mixed ^ (mixed >> 15))
+def seed_at(position: int, count: int) -> Any:
+    return int32(position * HASH[0] + count * HASH[1])
+
+
+@inlined
+def random_bits(seed: Any) -> tuple[Any, Any]:
+    """Also return the next position's seed."""
+    mixed = int32(int32(seed ^ shifted_right(seed, int32(16))) * HASH[2])
+    return int32(mixed ^ shifted_right(mixed, int32(15))), int32(seed + HASH[0])
 
 
 @inlined

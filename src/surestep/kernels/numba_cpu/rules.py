@@ -83,7 +83,8 @@ def _ratio_and_root(grad: float, moments: Moments, step: Step) -> tuple[float, f
     root = moments[1] * unit
     mean, square = _adam_moments(grad * unit, (moments[0] * root, root * root), step)
     root = np.sqrt(square)
-    return like(grad, 0.0) if root == 0 else mean / root, root * inverse
+    # A division on one side of a choice becomes a branch, which keeps the loop from being vectorised for AVX2.
+    return mean / (like(grad, np.inf) if root == 0 else root), root * inverse
 
 
 @inlined

@@ -14,9 +14,11 @@ from surestep.kernels.numba_cpu.compiling import compiled, inlined
 from surestep.kernels.numba_cpu.loops import Array, share
 from surestep.kernels.numba_cpu.memory import (
     TAGS,
+    bits_of,
     block_scratch,
     computed,
     float64_at,
+    float_of,
     int64_at,
     load_each,
     narrow,
@@ -97,20 +99,29 @@ def loops_for(rule: Rule, dtype: torch.dtype) -> tuple[Any, Any]:
     @inlined
     def coded_chunk(weights: Any, grads: Any, own: Array, offset: int, size: int, factors: Any, step: Any) -> None:
         moments, refinements = pointers_at(computing, own[3:], offset, plain), stored_at(refining, own[-1], offset)
-        signed, positive, noises = block_scratch(), block_scratch(), block_scratch()
+        signed, positive, exact, clipped = block_scratch(), block_scratch(), block_scratch(), block_scratch()
+        noises = block_scratch()
         for start in range(0, size, CODE_BLOCK):
             at, length = offset + start, min(CODE_BLOCK, size - start)
             signed_codes, codes = stored_at(int8, own[1], at), stored_at(uint8, own[2], at)
             grid = stored_at(int16, own[3 + len(plain)], at // CODE_BLOCK * 3)
             exponent, base, shift = grid[0], grid[1], grid[2]
+            # In one loop, each element would wait on a chain of operations too long for the processor to overlap.
             for j in range(length):
-                i, noise = start + j, coding.random_bits(at + j, step.t)
-                old = coding.decoded(signed_codes[j], codes[j], exponent, base, shift) + load_each(moments, i)
-                grad = _clipped(widen(stored, grads[i]), *factors)
-                weight, new = function(read_weight(weights, refinements, i), grad, old, step)
-                store_each(moments, i, new[2:])
-                write_weight(weights, refinements, i, weight, noise)
-                (signed[j], positive[j]), noises[j] = coding.storable(new[0], new[1]), noise
+                first, second = coding.decoded(signed_codes[j], codes[j], exponent, base, shift)
+                signed[j], positive[j] = bits_of(first), bits_of(second)
+                clipped[j] = bits_of(_clipped(widen(stored, grads[start + j]), *factors))
+                exact[j] = bits_of(read_weight(weights, refinements, start + j))
+            for j in range(length):
+                old = (float_of(signed[j]), float_of(positive[j])) + load_each(moments, start + j)  # noqa: RUF005
+                weight, new = function(float_of(exact[j]), float_of(clipped[j]), old, step)
+                store_each(moments, start + j, new[2:])
+                exact[j], (signed[j], positive[j]) = bits_of(weight), coding.storable(new[0], new[1])
+            seed = coding.seed_at(at, step.t)
+            for j in range(length):
+                noise, seed = coding.random_bits(seed)
+                noises[j] = noise
+                write_weight(weights, refinements, start + j, float_of(exact[j]), noise)
             coding.encode(signed, positive, noises, length, signed_codes, codes, grid)
 
     update_chunk = coded_chunk if is_coded else plain_chunk

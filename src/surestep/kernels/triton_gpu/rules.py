@@ -6,8 +6,6 @@
 import triton
 import triton.language as tl
 
-Result = tuple[tl.tensor, tl.tuple]
-
 
 # In float32, `/` and `tl.sqrt` are approximations.
 @triton.jit
@@ -26,7 +24,7 @@ def _mixed(old: tl.tensor, new: tl.tensor, beta: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def adan(weight: tl.tensor, grad: tl.tensor, moments: tl.tuple, step: tl.tuple) -> Result:
+def adan(weight: tl.tensor, grad: tl.tensor, moments: tl.tuple, step: tl.tuple) -> tl.tuple:
     lr, betas, eps, weight_decay, no_prox, count, corrections = step
     rate = tl.where(no_prox != 0, lr, lr / (1 + lr * weight_decay))
     diff = tl.where(count == 1, 0.0, grad + moments[3])
@@ -61,13 +59,13 @@ def _adam_move(weight: tl.tensor, mean: tl.tensor, square: tl.tensor, step: tl.t
 
 
 @triton.jit
-def adamw(weight: tl.tensor, grad: tl.tensor, moments: tl.tuple, step: tl.tuple) -> Result:
+def adamw(weight: tl.tensor, grad: tl.tensor, moments: tl.tuple, step: tl.tuple) -> tl.tuple:
     mean, square = _adam_moments(grad, moments, step)
     return _adam_move(weight, mean, square, step), (mean, square)
 
 
 @triton.jit
-def amsgrad(weight: tl.tensor, grad: tl.tensor, moments: tl.tuple, step: tl.tuple) -> Result:
+def amsgrad(weight: tl.tensor, grad: tl.tensor, moments: tl.tuple, step: tl.tuple) -> tl.tuple:
     mean, square = _adam_moments(grad, moments, step)
     peak = tl.where(square > moments[2], square, moments[2])
     return _adam_move(weight, mean, peak, step), (mean, square, peak)
@@ -98,32 +96,32 @@ def _unless_faded(root: tl.tensor, grad: tl.tensor, step: tl.tuple) -> tl.tensor
 
 
 @triton.jit
-def adamw_8(weight: tl.tensor, grad: tl.tensor, moments: tl.tuple, step: tl.tuple) -> Result:
+def adamw_8(weight: tl.tensor, grad: tl.tensor, moments: tl.tuple, step: tl.tuple) -> tl.tuple:
     ratio, root = _ratio_and_root(grad, moments, step)
     return _move_by_ratio(weight, ratio, root, root, step), (ratio, _unless_faded(root, grad, step))
 
 
 @triton.jit
-def amsgrad_8(weight: tl.tensor, grad: tl.tensor, moments: tl.tuple, step: tl.tuple) -> Result:
+def amsgrad_8(weight: tl.tensor, grad: tl.tensor, moments: tl.tuple, step: tl.tuple) -> tl.tuple:
     ratio, root = _ratio_and_root(grad, moments, step)
     peak = tl.where(root > moments[2], root, moments[2])
     return _move_by_ratio(weight, ratio, root, peak, step), (ratio, _unless_faded(root, grad, step), peak)
 
 
 @triton.jit
-def momentum(weight: tl.tensor, grad: tl.tensor, moments: tl.tuple, step: tl.tuple) -> Result:
+def momentum(weight: tl.tensor, grad: tl.tensor, moments: tl.tuple, step: tl.tuple) -> tl.tuple:
     _, betas, _, _, _, _, _ = step
     return weight, (_mixed(moments[0], grad, betas[0]),)
 
 
 @triton.jit
-def descent(weight: tl.tensor, grad: tl.tensor, moments: tl.tuple, step: tl.tuple) -> Result:
+def descent(weight: tl.tensor, grad: tl.tensor, moments: tl.tuple, step: tl.tuple) -> tl.tuple:
     lr, _, _, _, _, _, _ = step
     return _decayed(weight, step) - lr.to(grad.dtype) * grad, moments
 
 
 @triton.jit
-def average(weight: tl.tensor, grad: tl.tensor, moments: tl.tuple, step: tl.tuple) -> Result:
+def average(weight: tl.tensor, grad: tl.tensor, moments: tl.tuple, step: tl.tuple) -> tl.tuple:
     _, betas, _, _, _, _, _ = step
     moved = moments[0] + (1 - betas[0]).to(weight.dtype) * (weight - moments[0])
     return weight, (tl.where(tl.abs(moments[0]) == float("inf"), weight, moved),)

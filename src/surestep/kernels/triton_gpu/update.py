@@ -93,7 +93,8 @@ def _update_tile(
         moments = moments + (read(addresses[2 + index], at, inside, COMPUTED, WHOLE),)  # noqa: RUF005
     refinements = addresses[1 + MOMENTS + CODED + (REFINEMENT > 0)]
     weight = refined(read(addresses[0], at, inside, STORED, WHOLE), refinements, at, inside, STORED, REFINEMENT, WHOLE)
-    stored, (first, second, limit) = read(addresses[1], at, inside, STORED, WHOLE), factors
+    stored = read(addresses[1], at, inside, STORED, WHOLE)
+    first, second, limit = factors
     grad = stored * first * second
     grad = tl.where(grad > limit, limit, tl.where(grad < -limit, -limit, grad))
     weight, moments = RULE(weight, grad + (stored - stored), moments, step)  # The sum keeps an infinity from hiding.
