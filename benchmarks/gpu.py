@@ -1,4 +1,4 @@
-"""Clipping and the Adan update on a CUDA GPU, against batched Adan, fused AdamW and the copy bandwidth."""
+"""Clipping and the updates on a CUDA GPU, against batched Adan, torch's AdamW and Muon, and the copy bandwidth."""
 
 import gc
 import math
@@ -59,36 +59,47 @@ class BatchedAdan:
         torch._foreach_neg_(scratch)
 
 
+def after_clipping(optimizer, params):
+    return lambda: (torch.nn.utils.clip_grad_norm_(params, 1.0), optimizer.step())
+
+
 def peers(params, states):
     """Both work on surestep's state tensors, so that all three fit on one GPU and can take turns."""
     adan, adamw = BatchedAdan(params, states), torch.optim.AdamW(params, fused=True)
     for param, state in zip(params, states, strict=True):
         adamw.state[param] = {key: state[key] for key in ("exp_avg", "exp_avg_sq")} | {"step": param.new_ones(())}
-    return {
-        name: lambda optimizer=optimizer: (torch.nn.utils.clip_grad_norm_(params, 1.0), optimizer.step())
-        for name, optimizer in (("adan", adan), ("adamw", adamw))
-    }
+    return {"adan": after_clipping(adan, params), "adamw": after_clipping(adamw, params)}
 
 
-def measure(shapes, dtype, device):
-    """Return seconds per call."""
+def with_gradients(shapes, dtype, device):
     params = [torch.nn.Parameter(torch.randn(shape, dtype=dtype, device=device)) for shape in shapes]
     for param in params:
         param.grad = torch.randn_like(param)
+    return params
+
+
+def race_queued(contenders):
+    """Return seconds per call."""
+
+    def queued(call):
+        return lambda: ([call() for _ in range(_CALLS)], torch.cuda.synchronize())
+
+    times = race({name: queued(call) for name, call in contenders.items()})
+    return {name: seconds / _CALLS for name, seconds in times.items()}
+
+
+def measure(shapes, dtype, device):
+    params = with_gradients(shapes, dtype, device)
     optimizer = surestep.Adan(params, weight_decay=0.01, max_grad_norm=1.0, fused=True)
     optimizer.step()
     source, target = torch.randn(2, _COPY_BYTES // 4, device=device)
     contenders = {"ours": optimizer.step, "copy": lambda: target.copy_(source)}
     if dtype == torch.float32:  # With 16-bit weights the peers keep 16-bit state, which is another job.
         contenders |= peers(params, [optimizer.state[param] for param in params])
-
-    def queued(call):
-        return lambda: ([call() for _ in range(_CALLS)], torch.cuda.synchronize())
-
-    times = race({name: queued(call) for name, call in contenders.items()})
+    times = race_queued(contenders)
     if not all(param.isfinite().all() for param in params):
         raise RuntimeError("The weights are no longer finite, so these times mean nothing.")
-    return {name: seconds / _CALLS for name, seconds in times.items()}
+    return times
 
 
 def against(value, target, style):
@@ -114,6 +125,25 @@ def row(name, dtype, device):
     )
 
 
+def rows_against_torch(device):
+    """On the smaller model, with torch's clipping before torch's optimizer."""
+    shapes = next(iter(SHAPES.values()))
+    matrices = [shape for shape in shapes if len(shape) == 2 and shape not in shapes[:2]]
+    fused, original = {"fused": True}, {"adjust_lr_fn": "original"}
+    for label, name, sizes, dtype, ours, theirs, target in (
+        ("AdamW, float32", "AdamW", shapes, torch.float32, fused, fused, 1.2),
+        ("AdamW with 8 bits, bfloat16", "AdamW", shapes, torch.bfloat16, fused | {"state_bits": 8}, fused, 1.0),
+        ("Muon, the blocks' matrices", "Muon", matrices, torch.float32, original, original, 1.3),
+    ):
+        params = with_gradients(sizes, dtype, device)
+        own, peer = (
+            getattr(surestep, name)(params, max_grad_norm=1.0, **ours),
+            getattr(torch.optim, name)(params, **theirs),
+        )
+        times = race_queued({"ours": own.step, "torch": after_clipping(peer, params)})
+        yield label, duration(times["ours"]), against(times["torch"] / times["ours"], target, "{:.2f}×")
+
+
 def main(device="cuda") -> None:
     if not torch.cuda.is_available():
         sys.exit("This benchmark needs a CUDA GPU.")
@@ -121,6 +151,7 @@ def main(device="cuda") -> None:
     header = ["Parameters", "surestep", "Against batched Adan", "Against fused AdamW", "Copy", "Share of it"]
     rows = (row(name, dtype, device) for name in SHAPES for dtype in (torch.float32, torch.bfloat16))
     print_table(f"Clip + Adan on {torch.cuda.get_device_name()}, torch {torch.__version__}", header, rows)
+    print_table("Clip + update", ["Optimizer", "surestep", "Against torch's"], rows_against_torch(device))
 
 
 if __name__ == "__main__":

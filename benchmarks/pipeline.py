@@ -40,7 +40,7 @@ def own_stage(build):
 
 
 def guarded(stage, x, y, loss_fn):
-    optimizer = surestep.Adan(stage.parameters(), 1e-5, weight_decay=0.01)
+    optimizer = surestep.AdamW(stage.parameters(), 1e-5)
     step = surestep.PipelineStep(stage, optimizer, loss_fn, micro_batches=MICRO_BATCHES)
     return lambda: step(x, target=y)
 

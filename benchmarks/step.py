@@ -21,9 +21,8 @@ def mlp(layers: int, width: int, batch_norm: bool = False):
     def build():
         blocks = ((nn.Linear(width, width), *[nn.BatchNorm1d(width)] * batch_norm, nn.Tanh()) for _ in range(layers))
         model = nn.Sequential(*itertools.chain.from_iterable(blocks))
-        for linear in model[
-            :: 2 + batch_norm
-        ]:  # torch's default would let a deep network's gradients sink into slow denormals.
+        # torch's default would let a deep network's gradients sink into slow denormals.
+        for linear in model[:: 2 + batch_norm]:
             nn.init.orthogonal_(linear.weight)
         return model, (torch.randn(ROWS, width), torch.randn(ROWS, width)), nn.functional.mse_loss
 

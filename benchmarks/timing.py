@@ -1,7 +1,9 @@
 """Interleaved timing and the tables that every benchmark prints."""
 
+import ctypes
 import functools
 import gc
+import platform
 import random
 import statistics
 import time
@@ -23,6 +25,14 @@ def other_work(_: str = "") -> None:
     model(tokens).sum().backward()
 
 
+def _keep_freed_memory() -> None:
+    """glibc hands large free blocks back to the system, so one contender would pay page faults for another's."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3
+        ctypes.CDLL(None).mallopt(trim_threshold, 2**31 - 1)
+        ctypes.CDLL(None).mallopt(mmap_threshold, 2**25)
+
+
 def race(
     contenders: Mapping[str, Callable[[], object]],
     *,
@@ -37,6 +47,7 @@ def race(
     """
     times: dict[str, list[float]] = {name: [] for name in contenders}
     names = list(contenders)
+    _keep_freed_memory()
 
     def turn(name: str) -> float:
         before(name)

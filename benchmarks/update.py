@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
+from unittest import mock
 
 import pytorch_optimizer
 import torch
@@ -73,12 +74,24 @@ def adamw_rows():
         yield name, dtype, duration(theirs), *(f"{theirs / seconds:.2f}×" for seconds in times)
 
 
+def in_float32(step):
+    """torch's Muon always iterates in bfloat16, which a CPU without such instructions emulates slowly."""
+
+    def widened():
+        with mock.patch.object(torch.Tensor, "bfloat16", torch.Tensor.clone):
+            step()
+
+    return widened
+
+
 def muon_rows():
     for width, blocks in ((64, 12), (384, 4)):
         shapes = [(3 * width, width), (width, width), (4 * width, width), (width, 4 * width)] * blocks
-        kinds = {"ours": surestep.Muon, "torch": torch.optim.Muon}
-        times = race({label: kind(parameters(shapes), adjust_lr_fn="original").step for label, kind in kinds.items()})
-        yield f"{len(shapes)} of width {width}", duration(times["ours"]), f"{times['torch'] / times['ours']:.1f}×"
+        ours, theirs, widened = (
+            kind(parameters(shapes), adjust_lr_fn="original").step for kind in (surestep.Muon, *[torch.optim.Muon] * 2)
+        )
+        ours, *peers = race({"ours": ours, "theirs": theirs, "widened": in_float32(widened)}, min_rounds=3).values()
+        yield f"{len(shapes)} of width {width}", duration(ours), *(f"{seconds / ours:.1f}×" for seconds in peers)
 
 
 def clip_rows():
@@ -143,7 +156,7 @@ def print_first_use() -> None:
 def main() -> None:
     print_table("Clip + AdamW", ["Parameters", "dtype", "torch, fused", "32 bits", "8 bits"], adamw_rows())
     print_table("Clip + Adan", ["Parameters", "dtype", "surestep", "Against the fastest Adan"], adan_rows())
-    print_table("Muon", ["Transformer matrices", "surestep", "Against torch"], muon_rows())
+    print_table("Muon", ["Transformer matrices", "surestep", "Against torch", "Against torch in float32"], muon_rows())
     print_table("Clipping alone, active", ["Parameters", "surestep", "Against torch"], clip_rows())
     print_table("Growth with the tensor count", ["Tensors", "Clip + Adan", "Per tensor"], scaling_rows())
     if sys.platform == "linux":

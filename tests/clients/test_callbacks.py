@@ -237,3 +237,27 @@ def test_trainer_saves_no_torn_weights(tmp_path):
             action()
     trainer.model.load_state_dict(callbacks.Regressor().state_dict())
     trainer.save_model()
+
+
+@pytest.mark.parametrize("framework", ["Trainer", "Lightning"])
+def test_the_average_passes_over_skips_and_resumes(tmp_path, framework):
+    def train(data, epochs=2, resume=None):
+        if framework == "Trainer":
+            guard, options = transformers.GuardCallback(ema=0.9), {"save_strategy": "epoch", "num_train_epochs": epochs}
+            trainer, _ = callbacks.hugging_face(tmp_path, data, "our AdamW", [guard], **options)
+            trainer.train(resume)
+            model, saved = trainer.model, str(tmp_path / f"checkpoint-{len(data)}")
+        else:
+            guard = lightning.GuardCallback(ema=0.9)
+            trainer, _ = callbacks.lightning(data, "our AdamW", [guard], max_epochs=epochs, resume=resume)
+            model, saved = trainer.lightning_module, tmp_path / "run.ckpt"
+            trainer.save_checkpoint(saved)
+        weight = model.net[0].weight
+        with guard.averaged():
+            average = weight.detach().clone()
+        assert not torch.equal(average, weight)
+        return average, saved
+
+    whole, _ = train(GOOD)
+    assert_identical(train(with_bad(3))[0], whole)
+    assert_identical(train(GOOD, resume=train(GOOD, epochs=1)[1])[0], whole)

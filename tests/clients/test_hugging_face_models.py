@@ -5,7 +5,7 @@ import torch
 import transformers as hf
 from torch import nn
 
-from surestep import TrainStep
+from surestep import Muon, TrainStep
 from surestep.runtime import readout
 from tests.clients.tiny_models import KINDS, bert, gpt2, model_and_batch
 
@@ -163,3 +163,12 @@ def test_a_compiled_model_with_virtual_tokens_counts_its_first_label():
         input_ids=tokens, labels=labels
     )
     torch.testing.assert_close(model.prompt.grad, expected)
+
+
+@pytest.mark.parametrize("kind", ["GPT-2", "Llama", "masked", "seq2seq", "token classes"])
+def test_muon_takes_the_blocks_matrices_and_no_embedding_or_head(kind):
+    model, _ = model_and_batch(kind)
+    taken = {param for group in Muon(model).param_groups if group["use_muon"] for param in group["params"]}
+    for name, param in model.named_parameters():
+        is_in_a_block = any(map(str.isdigit, name.split("."))) or "transform.dense" in name
+        assert (param in taken) == (is_in_a_block and param.dim() == 2 and "bias" not in name), name

@@ -10,7 +10,7 @@ import torch
 
 from benchmarks import gpu, timing
 from benchmarks.peers import timm_adan
-from surestep import Adan
+from surestep import AdamW, Adan
 from tests.support.operations import Operations
 from tests.support.tensors import with_grad
 
@@ -69,12 +69,12 @@ def test_it_prints_what_it_timed_or_why_not(monkeypatch, capsys):
     fake = type("cuda", (), {name: lambda found=found: found for name, found in answers.items()})
     fake.empty_cache = torch.cuda.empty_cache
     monkeypatch.setattr(gpu, "torch", type("torch", (), {**vars(torch), "cuda": fake}))
-    monkeypatch.setattr(gpu, "SHAPES", {"small": [(4, 3), (3,)], "large": [(2**40,)]})
+    monkeypatch.setattr(gpu, "SHAPES", {"small": [(4, 3), (3,), (2, 5)], "large": [(2**40,)]})
     monkeypatch.setattr(gpu, "_COPY_BYTES", 64)
     monkeypatch.setattr(gpu, "race", functools.partial(gpu.race, seconds=0, min_rounds=1))
     clock = CountingClock()
     monkeypatch.setattr(timing, "time", clock)
-    for owner, seconds in ((Adan, 0.002), (gpu.BatchedAdan, 0.006), (torch.optim.AdamW, 0.003)):
+    for owner, seconds in ((Adan, 0.002), (gpu.BatchedAdan, 0.006), (torch.optim.AdamW, 0.003), (AdamW, 0.002)):
         monkeypatch.setattr(owner, "step", clock.charging(owner.step, seconds))
     gpu.main("cpu")
     printed = capsys.readouterr().out
@@ -82,3 +82,5 @@ def test_it_prints_what_it_timed_or_why_not(monkeypatch, capsys):
         printed
     )
     assert "| large, bfloat16 | not measured" in printed
+    assert re.search(r"\| AdamW, float32 \| 2\.0\d ms \| 1\.[45]\d× \(target 1\.20×: met\)", printed)
+    assert "| Muon, the blocks' matrices |" in printed

@@ -1,25 +1,34 @@
 """Clipping and the update inside CUDA graphs."""
 
+import functools
 import gc
 import math
 
 import pytest
 import torch
 
-from surestep import Adan, clip_grad_norm_
+from surestep import AdamW, Adan, Muon, clip_grad_norm_
 from tests.support.tensors import FLOATS, assert_identical, with_grad
 
 pytestmark = pytest.mark.cuda
+
+KINDS = {
+    "Adan": functools.partial(Adan, fused=True),
+    "Adan, torch operations": functools.partial(Adan, fused=False),
+    "AdamW": functools.partial(AdamW, fused=True),
+    "AdamW, 8 bits": functools.partial(AdamW, fused=True, state_bits=8),
+    "Muon": Muon,
+}
 
 
 class Run:
     """A whole step whose inputs and learning rate are at fixed addresses."""
 
-    def __init__(self, dtype, free_gradients, fused):
-        self.inputs = [torch.ones(size, dtype=dtype, device="cuda") for size in (3, 20_001)]
+    def __init__(self, dtype, free_gradients, kind):
+        self.inputs = [torch.ones(size, dtype=dtype, device="cuda") for size in ((3,), (177, 113))]
         self.params = [torch.nn.Parameter(torch.ones_like(x)) for x in self.inputs]
         self.lr, self.free_gradients = torch.tensor(0.01, device="cuda"), free_gradients
-        self.optimizer = Adan(self.params, lr=self.lr, weight_decay=0.1, max_grad_norm=1.0, fused=fused)
+        self.optimizer = KINDS[kind](self.params, lr=self.lr, weight_decay=0.1, max_grad_norm=1.0)
         side = torch.cuda.Stream()
         side.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(side):
@@ -47,11 +56,11 @@ def disturb_the_tables(monkeypatch):
 
 @pytest.mark.parametrize("dtype", FLOATS)
 @pytest.mark.parametrize("free_gradients", [False, True])
-@pytest.mark.parametrize("fused", [True, False])
-def test_replays_match_eager_steps(monkeypatch, dtype, free_gradients, fused):
+@pytest.mark.parametrize("kind", KINDS)
+def test_replays_match_eager_steps(monkeypatch, dtype, free_gradients, kind):
     eager, captured, graph = (
-        Run(dtype, free_gradients, fused),
-        Run(dtype, free_gradients, fused),
+        Run(dtype, free_gradients, kind),
+        Run(dtype, free_gradients, kind),
         torch.cuda.CUDAGraph(),
     )
     with torch.cuda.graph(graph):

@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from surestep import Adan, clip_grad_norm_, kernels
+from surestep import AdamW, Adan, Muon, clip_grad_norm_, kernels
 from tests.support.cuda import keep_busy, no_waiting, require_memory
 from tests.support.tensors import FLOATS, with_grad
 
@@ -38,6 +38,20 @@ def test_it_repeats_exactly_and_agrees_with_the_cpu(dtype, sizes):
     assert torch.equal(first, second)
     tolerance = 1e-13 if dtype == torch.float64 else 1e-6
     torch.testing.assert_close(first, torch.cat(train(grads, ["cpu"] * len(sizes))), rtol=0, atol=tolerance)
+
+
+@pytest.mark.parametrize(("kind", "tolerance"), [(AdamW, 1e-5), (Muon, 5e-2)])  # Muon iterates in bfloat16.
+@pytest.mark.parametrize("shape", [(256, 256), (1024, 128), (16, 8, 3, 3)])
+def test_adamw_and_muon_agree_with_float64_on_the_cpu(kind, tolerance, shape):
+    grads, found = torch.randn(3, *shape), []
+    for where in ({"device": "cuda"}, {"dtype": torch.float64}):
+        param = torch.zeros(shape, **where, requires_grad=True)
+        optimizer = kind([param], max_grad_norm=1.0)
+        for grad in grads:
+            param.grad = grad.to(**where)
+            optimizer.step()
+        found.append(param.detach().cpu().double())
+    assert (found[0] - found[1]).norm() < tolerance * found[1].norm()
 
 
 @pytest.mark.parametrize("devices", [("cuda:0", "cpu"), ("cpu", "cuda:0"), ("cuda:0", "cuda:1"), ("cuda:1", "cuda:0")])

@@ -18,6 +18,9 @@ OPTIMIZERS = {
     "Adan": lambda params: surestep.Adan(params, lr=0.01, fused=True),
     "Adan, tensor lr": lambda params: surestep.Adan(params, lr=torch.full((), 0.01, device="cuda"), fused=True),
     "Adan, torch operations": lambda params: surestep.Adan(params, lr=0.01, fused=False),
+    "AdamW": lambda params: surestep.AdamW(params, lr=0.01, fused=True),
+    "AdamW, 8 bits": lambda params: surestep.AdamW(params, lr=0.01, fused=True, state_bits=8),
+    "Muon": lambda params: surestep.Muon(params, lr=0.01),
     "fused AdamW": lambda params: torch.optim.AdamW(params, lr=0.01, fused=True),
 }
 

@@ -28,7 +28,7 @@ def step_unless(optimizer: Any, skipped: Tensor) -> None:
     """Step one of torch's fused optimizers as GradScaler does, so that it skips on the device."""
     optimizer.found_inf, optimizer.grad_scale = skipped.float(), None
     try:
-        optimizer.step()
+        step_lightly(optimizer)
     finally:
         del optimizer.found_inf, optimizer.grad_scale
 
@@ -45,6 +45,30 @@ def obeys_found_inf(optimizer: Optimizer) -> bool:
     return _SKIPS_ON_MPS or not any(param.is_mps for group in groups for param in group["params"])
 
 
+def _needs_hook_runner(optimizer: Optimizer) -> object:
+    return (
+        optimizer._optimizer_step_pre_hooks
+        or optimizer._optimizer_step_post_hooks
+        or _global_optimizer_pre_hooks
+        or _global_optimizer_post_hooks
+        or torch.autograd.profiler._is_profiler_enabled
+    )
+
+
+def step_lightly(optimizer: Any) -> None:
+    """Call any optimizer's `step`, without torch's wrapper unless a hook or the profiler needs it."""
+    wrapper, replacement = type(optimizer).step, vars(optimizer).get("step")
+    is_usual = replacement is None or (
+        hasattr(replacement, "_wrapped_by_lr_sched") and getattr(replacement, "__wrapped__", None) is wrapper
+    )
+    if is_usual and getattr(wrapper, "__code__", None) is _HOOK_RUNNER and not _needs_hook_runner(optimizer):
+        if replacement is not None:
+            note_as_stepped(optimizer)
+        wrapper.__wrapped__(optimizer)
+    else:
+        optimizer.step()
+
+
 def with_hooks_on_demand(step: Callable[..., Any]) -> Callable[..., Any]:
     """Decorate an optimizer's `step` so that torch's wrapper runs only if a hook or the profiler needs it.
 
@@ -54,14 +78,7 @@ def with_hooks_on_demand(step: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(step)
     def choose(optimizer: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> Any:
-        needed = (
-            optimizer._optimizer_step_pre_hooks
-            or optimizer._optimizer_step_post_hooks
-            or _global_optimizer_pre_hooks
-            or _global_optimizer_post_hooks
-            or torch.autograd.profiler._is_profiler_enabled
-        )
-        return (wrapped if needed else step)(optimizer, *args, **kwargs)
+        return (wrapped if _needs_hook_runner(optimizer) else step)(optimizer, *args, **kwargs)
 
     choose.hooked = True  # type: ignore[attr-defined]
     return choose

@@ -47,6 +47,8 @@ class Replay(NamedTuple):
 
     @classmethod
     def of(cls, parts: Parts, scale: Tensor | None, device: torch.device) -> "Replay":
+        if len(parts) == 1 and not (batch := parts[0][0]).kwargs and set(map(type, batch.args)) == {Tensor}:
+            return cls(parts, RandomState.capture(device), scale, versions(batch.args))  # Usual, and twice as fast.
         return cls(repacked(parts), RandomState.capture(device), scale, versions(list(tensors_in(parts))))
 
     def copied_parts(self) -> Parts:

@@ -1,20 +1,19 @@
-"""Copies of a model's buffers, to judge what a step did to them and to undo it."""
+"""A snapshot of a model's buffers, to judge what a step did to them and to undo it."""
 
-import collections
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor, nn
 
 import surestep.kernels as kernels
 from surestep._torch.modules import buffer_tables
-from surestep._torch.tensors import copy_each_, local_shard, max_of_each, stored_values
+from surestep._torch.tensors import local_shard, max_of_each, stored_values
+from surestep.guard.copies import BufferCopies, Saved, by_kind, is_watched, same_bits
 from surestep.kernels import layout, reference
 from surestep.kernels.reference.buckets import buckets
 from surestep.runtime.readout import reads_are_free
 
-_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 # torch's own layers set no attribute in forward, except these.
 _KEEPING_STATE = (nn.Embedding, nn.EmbeddingBag, nn.RNNBase)
 _STATELESS = {kind for kind in vars(nn).values() if isinstance(kind, type) and not issubclass(kind, _KEEPING_STATE)} - {
@@ -22,13 +21,8 @@ _STATELESS = {kind for kind in vars(nn).values() if isinstance(kind, type) and n
 }
 
 
-def _is_watched(tensor: Tensor) -> bool:
-    """Training cannot write to inference tensors, and the kernels cannot read meta or nested ones."""
-    return not (tensor.is_inference() or tensor.is_meta or tensor.is_nested)
-
-
 def _is_writable_float(tensor: Tensor) -> bool:
-    return (tensor.is_floating_point() or tensor.is_complex()) and _is_watched(tensor)
+    return (tensor.is_floating_point() or tensor.is_complex()) and is_watched(tensor)
 
 
 def _alike(first: Tensor | None, second: Tensor | None) -> bool:
@@ -42,27 +36,17 @@ def _has_new_values(before: Tensor, sparse: Tensor) -> bool:
     return not before.is_sparse or not stored_values(before).is_set_to(stored_values(sparse))
 
 
-def _totals(tensors: Sequence[Tensor]) -> Tensor:
-    return kernels.TensorList(tensors).square_sums(per_tensor=True).sum(1)
-
-
 def _defects(tensors: Sequence[Tensor]) -> Tensor:
     """Return for each tensor whether it holds anything non-finite, a NaN, and a +inf."""
-    totals = _totals(tensors)
+    totals = kernels.TensorList(tensors).square_sums(per_tensor=True).sum(1)
     values = [view if view.numel() else view.new_zeros(1) for view in map(layout.comparable_values, tensors)]
     peaks = torch.stack([peak.to(totals.device) for peak in max_of_each(values)])
     return torch.stack([~totals.isfinite(), totals.isnan(), peaks.isposinf()], dim=1)
 
 
-def _same_bits(values: Tensor, copy: Tensor) -> bool:
-    bits = _INTEGERS[values.dtype.itemsize]
-    comparable = type(values) is Tensor and not (values.is_neg() or values.is_quantized)
-    return comparable and torch.equal(values.view(bits), copy.view(bits))
-
-
 def _write_back(values: Tensor, copy: Tensor) -> None:
     """Leave unchanged host memory alone. It may be a read-only file mapping, and writing to that is a crash."""
-    if not (values.is_cpu and _same_bits(values, copy)):
+    if not (values.is_cpu and same_bits(values, copy)):
         values.copy_(copy)
 
 
@@ -71,30 +55,19 @@ def _renormalises(module: nn.Module) -> bool:
     return vars(module).get("max_norm") is not None and type(getattr(module, "weight", None)) is nn.Parameter
 
 
-def _by_kind(pairs: Sequence[tuple[Tensor, Tensor]]) -> Iterator[tuple[torch.device, list[tuple[Tensor, Tensor]]]]:
-    kinds = collections.defaultdict(list)
-    for pair in pairs:
-        kinds[pair[0].device, pair[0].dtype].append(pair)
-    return ((device, same) for (device, _), same in kinds.items())
-
-
-@torch.no_grad()
-def _copies(tables: Iterable[dict[str, Tensor | None]]) -> dict[int, tuple[Tensor, Tensor, Tensor]]:
-    tensors = {id(t): t for table in tables for t in table.values() if t is not None and _is_watched(t)}
-    pairs = [(values, torch.empty_like(values)) for values in map(layout.writable_values, tensors.values())]
-    for _, same in _by_kind(pairs):
-        sources, copies = zip(*same, strict=True)
-        copy_each_(copies, sources)
-    return {
-        key: (tensor, tensor.detach(), copy) for (key, tensor), (_, copy) in zip(tensors.items(), pairs, strict=True)
-    }
-
-
 class BufferSnapshot:
-    """These modules' own buffers. All are copied, since batch norm and `.data` write without leaving a mark."""
+    """These modules' own buffers. All are copied, since batch norm and `.data` write without leaving a mark.
+
+    The snapshot may overwrite the `spare` copies of an earlier one.
+    """
 
     def __init__(
-        self, modules: Sequence[nn.Module], *, with_weights: bool = False, all_attributes: bool = False
+        self,
+        modules: Sequence[nn.Module],
+        *,
+        with_weights: bool = False,
+        all_attributes: bool = False,
+        spare: BufferCopies | None = None,
     ) -> None:
         self._tables = buffer_tables(modules)
         # A cache is a buffer and the attributes that describe it, so they go back together.
@@ -110,10 +83,17 @@ class BufferSnapshot:
             )
             self._tables |= {-id(module): {"weight": module.get_parameter("weight")} for module in writers}
         self._before = {key: dict(table.items()) for key, table in self._tables.items() if table}
-        # Per buffer: the tensor, a view that remembers its memory and shape, and a copy of that view.
-        self._saved: dict[int, tuple[Tensor, Tensor, Tensor]] = {}
+        self.copies: BufferCopies | None = None
+        self._saved: dict[int, Saved] = {}
         if self._before:
-            self._saved = _copies(self._before.values())
+            self.copies = BufferCopies(self._entries()) if spare is None else spare.renewed(self._entries())
+            self._saved = self.copies.saved
+
+    def _entries(self) -> list[Tensor | None]:
+        return [entry for table in self._tables.values() if table for entry in table.values()]
+
+    def _touched(self) -> list[Saved]:
+        return [saved for saved in self._saved.values() if not saved.is_untouched()]
 
     def is_spoiled(self) -> bool:
         """The host waits."""
@@ -134,17 +114,16 @@ class BufferSnapshot:
         keys = [key for module in shared for key in (id(module), -id(module)) if self._tables.get(key)]
         self._before |= {key: dict(self._tables[key].items()) for key in keys}
         kept = {id(tensor) for table in self._before.values() for tensor in table.values()}
-        self._saved = {key: saved for key, saved in self._saved.items() if key in kept} | _copies(
-            map(self._before.__getitem__, keys)
-        )
+        retaken = BufferCopies([entry for key in keys for entry in self._before[key].values()])
+        self._saved = {key: saved for key, saved in self._saved.items() if key in kept} | retaken.saved
 
     @torch.no_grad()
     def has_changed(self) -> bool:
         """The host waits."""
         if any(now is not self._before.get(key, {}).get(name) for key, name, _, now in self._slots()):
             return True
-        pairs = ((layout.writable_values(tensor), copy) for tensor, _, copy in self._saved.values())
-        return not all(itertools.starmap(_same_bits, pairs))
+        pairs = ((layout.writable_values(tensor), copy) for tensor, _, copy in self._touched())
+        return not all(itertools.starmap(same_bits, pairs))
 
     def _slots(self) -> Iterator[tuple[int, str, Tensor | None, Tensor | None]]:
         """Yield each buffer's module id and name, a view of the tensor that was there, and the one that is."""
@@ -155,13 +134,19 @@ class BufferSnapshot:
 
     def spoiled(self) -> tuple[list[tuple[int, str]], Tensor | None]:
         """Return the buffers that may have turned non-finite, and for each whether it has."""
-        return self._spoiled() if any(self._tables.values()) else ([], None)
+        if not any(self._tables.values()) or (self.copies and self.copies.are_known_finite(self._entries())):
+            return [], None
+        return self._spoiled()
+
+    def _may_be_spoiled(self, now: Tensor | None) -> bool:
+        saved = self._saved.get(id(now))
+        return now is not None and _is_writable_float(now) and not (saved and saved.is_untouched())
 
     @torch.no_grad()
     def _spoiled(self) -> tuple[list[tuple[int, str]], Tensor | None]:
-        floats = [slot for slot in self._slots() if slot[3] is not None and _is_writable_float(slot[3])]
+        floats = [slot for slot in self._slots() if self._may_be_spoiled(slot[3])]
         current = [now for *_, now in floats if now is not None]
-        if not current or (reads_are_free(current[0].device) and _totals(current).sum().isfinite()):
+        if not current or (reads_are_free(current[0].device) and kernels.TensorList(current).is_finite()):
             return [], None
         kept: dict[tuple[int, str], tuple[Tensor, Tensor]] = {}
         fresh: dict[tuple[int, str], Tensor] = {}
@@ -213,10 +198,12 @@ class BufferSnapshot:
                     del table[name]
             if key in self._attributes and (changed or self._all_attributes):
                 self._restore_attributes(key)
-        for tensor, view, copy in self._saved.values():
+        for saved in self._saved.values():
+            tensor, view, copy = saved
             if local_shard(tensor) is tensor and tensor.layout in (torch.strided, torch.sparse_coo):
                 tensor.data = view
-            _write_back(layout.writable_values(view), copy)
+            if not saved.is_untouched():
+                _write_back(layout.writable_values(view), copy)
 
     @torch.no_grad()
     def restore_if(self, skipped: Tensor) -> None:
@@ -224,11 +211,11 @@ class BufferSnapshot:
         pairs = []
         for key, name, _, now in self._slots():
             saved = self._saved.get(id(self._before.get(key, {}).get(name)))
-            if saved is not None and now is not None:
+            if saved is not None and now is not None and not (now is saved.tensor and saved.is_untouched()):
                 if now is not saved[0]:  # The new tensor may be part of the caller's batch.
                     now = self._tables[key][name] = now.detach().clone()
                 pairs.append((layout.writable_values(now), saved[2]))
-        for device, same in _by_kind(pairs):
+        for device, same in by_kind(pairs):
             flag = reference.moved(skipped, device, torch.bool)
             for bucket in buckets(same, device):
                 bucket.write(0, torch.where(flag, bucket.read(1), bucket.read(0)))

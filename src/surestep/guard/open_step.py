@@ -8,6 +8,7 @@ from torch.optim import Optimizer
 
 from surestep._torch.modules import all_modules
 from surestep.guard.buffers import BufferSnapshot
+from surestep.guard.copies import BufferCopies
 from surestep.runtime.wrappers import trained_parameters
 
 # The steps that may stay open while other guards step, as a GAN's do.
@@ -18,6 +19,7 @@ class OpenStep:
     def __init__(self, roots: Sequence[nn.Module], optimizers: Sequence[Optimizer], with_weights: bool) -> None:
         self._roots, self.optimizers, self._with_weights = roots, optimizers, with_weights
         self.buffers: BufferSnapshot | None = None  # As the step found them, or as the next one will.
+        self._spare: BufferCopies | None = None
         self.is_open = False
         self.has_own_gradients = False  # From `guard.backward`.
         self.saw_another_step = False  # One that had its own gradients, and ended while this one was open.
@@ -32,7 +34,8 @@ class OpenStep:
 
     def note_buffers(self, modules: Sequence[nn.Module]) -> BufferSnapshot:
         """`modules` are all those under the roots."""
-        self.buffers = BufferSnapshot(modules, with_weights=self._with_weights)
+        self.buffers = BufferSnapshot(modules, with_weights=self._with_weights, spare=self._spare)
+        self._spare = self.buffers.copies
         return self.buffers
 
     def close(self) -> None:

@@ -7,16 +7,22 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
-from surestep._torch.optimizers import failed_hook, obeys_found_inf, step_unless
+from surestep._torch.optimizers import failed_hook, obeys_found_inf, step_lightly, step_unless
 from surestep.distributed.ranks import Copies
 from surestep.guard.measurement import Verdict
+from surestep.kernels.interface import FIRST_FACTOR, SKIP
 from surestep.optim.fused import FusedOptimizer, Measured
+from surestep.runtime.readout import reads_are_free
 from surestep.runtime.text import warn
 
 
 def _takes_measured(optimizer: Optimizer) -> bool:
     """A subclass of ours may have replaced `step` by one without the argument."""
     return isinstance(optimizer, FusedOptimizer) and "measured" in inspect.signature(optimizer.step).parameters
+
+
+def _changes_gradients(factors: Tensor) -> bool:
+    return not reads_are_free(factors.device) or factors.tolist()[FIRST_FACTOR:SKIP] != [1, 1]
 
 
 class Updater:
@@ -47,13 +53,13 @@ class Updater:
         for position, optimizer in enumerate(self._ours + self._others):
             is_ours = position < len(self._ours)
             try:
-                if position == len(self._ours):
+                if position == len(self._ours) and (skipped is not None or _changes_gradients(verdict.factors)):
                     # torch's fused optimizers could take a divisor, but only one that float32 can hold.
                     measured.grads.scale_(verdict.factors)
                 if is_ours:
                     optimizer.step(measured=known)
                 else:
-                    optimizer.step() if skipped is None else step_unless(optimizer, skipped)
+                    step_lightly(optimizer) if skipped is None else step_unless(optimizer, skipped)
             except BaseException as error:
                 if (hook := failed_hook(error, optimizer)) == "post":
                     late_error = late_error or error

@@ -1,7 +1,6 @@
 """Notices an update that made weights non-finite. The next loss need not show it: they may be rarely used."""
 
 import itertools
-import math
 from collections.abc import Sequence
 
 from torch import Tensor
@@ -21,11 +20,10 @@ class WeightWatch:
         self._updated = [param for param in params if id(param) not in self._exempt] if self._exempt else params
         self._lost = None
         if self._updated:
-            total = TensorList(self._updated).square_sums().sum()
-            if skipped is not None:
-                self._lost = ~total.isfinite() & ~skipped.to(total.device)
-            elif not reads_are_free(total.device) or not math.isfinite(total):
-                self._lost = ~total.isfinite()
+            weights = TensorList(self._updated)
+            if skipped is not None or not (reads_are_free(self._updated[0].device) and weights.is_finite()):
+                lost = ~weights.square_sums().sum().isfinite()
+                self._lost = lost if skipped is None else lost & ~skipped.to(lost.device)
         return self._lost
 
     def lost(self) -> Tensor | None:

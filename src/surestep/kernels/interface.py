@@ -9,6 +9,7 @@ A *verdict* is `(norm, first factor, second factor, skip)`. Multiplying the stor
 unscales and clips them. There are two because one coefficient can be too small for the gradients' dtype.
 """
 
+import array
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Protocol
 
@@ -41,11 +42,12 @@ def compute_dtype(dtype: torch.dtype) -> torch.dtype:
 class Operands:
     """Tensors for one kernel call. Fused backends use their addresses, which are read once."""
 
-    __slots__ = ("_addresses", "tensors")
+    __slots__ = ("_addresses", "table", "tensors")
 
     def __init__(self, tensors: Sequence[Tensor], addresses: list[int] | None = None) -> None:
         self.tensors = tensors
         self._addresses = addresses
+        self.table: np.ndarray | None = None  # The addresses as an array, once a backend has made one.
 
     @property
     def addresses(self) -> list[int]:
@@ -56,10 +58,10 @@ class Operands:
 
 def address_array(addresses: list[int], filled: np.ndarray) -> np.ndarray:
     """Return the addresses of some tensors per parameter. `filled` tells which parameters have elements."""
-    array = np.array(addresses, np.int64)
-    if 0 in addresses and not array.reshape(len(filled), -1)[filled].all():
+    table = np.frombuffer(array.array("q", addresses), np.int64)
+    if 0 in addresses and not table.reshape(len(filled), -1)[filled].all():
         raise RuntimeError(FREED)
-    return array
+    return table
 
 
 class Kernels(Protocol):

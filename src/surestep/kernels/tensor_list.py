@@ -1,6 +1,7 @@
 """Norms and scaling of a list of tensors of any devices, dtypes and layouts."""
 
 import collections
+import math
 import operator
 from collections.abc import Sequence
 
@@ -114,6 +115,10 @@ class TensorList:
             return torch.cat(sums)
         rows = {i: row for (part, _), block in zip(bound, sums, strict=True) for i, row in zip(part.indices, block)}  # noqa: B905
         return torch.stack([rows[index] for index in range(len(rows))])
+
+    def is_finite(self) -> bool:
+        """The host waits."""
+        return math.isfinite(sum(map(sum, self.square_sums().tolist())))
 
     def assess(
         self,

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 import surestep.kernels as kernels
-from surestep._torch.autograd import scalar_tail
+from surestep._torch.autograd import run_backward, scalar_tail
 from surestep._torch.tensors import is_dtensor
 from surestep.distributed.named_sums import Sums
 from surestep.kernels import reference
@@ -96,9 +96,15 @@ def backward(terms: Sequence[tuple[PartLoss, Weight, Weight]], scale: Tensor | N
     if not values:
         raise RuntimeError(NOT_TRAINABLE)
     if len(values) == 1:
-        values[0].backward(seeds[0], keep_graph)
+        run_backward(values[0], seeds[0], keep_graph)
     else:
         torch.autograd.backward(values, seeds, keep_graph)
+
+
+def backward_alone(loss: PartLoss, rows: int, scale: Tensor | None, device: torch.device) -> BatchLoss:
+    """Run backward for a mean over the whole batch's rows, which needs no weight."""
+    backward([(loss, 1.0, 1.0)], scale, False)
+    return BatchLoss(reference.moved(loss.value.detach(), device, wide_dtype(device)), float(rows))
 
 
 def mute_if_empty(loss: PartLoss, count: Weight, first_node: int) -> None:

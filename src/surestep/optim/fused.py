@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
@@ -202,9 +203,15 @@ class FusedOptimizer(SkippingOptimizer):
         listed = known if known is not None and known.holds(grads, fused) else _listed(params, grads, fused)
         return [Planned(self._bound(key, rule, params, listed, group), options, params, listed, group)]
 
+    def _states_of(self, params: Sequence[Tensor]) -> list[State]:
+        """A tensor's hash is a Python call, so look-ups are spared where the state is in the parameters' order."""
+        if len(params) == len(self.state) and all(map(operator.is_, params, self.state)):
+            return list(self.state.values())
+        return list(map(self.state.__getitem__, params))
+
     def _bound(self, key: object, rule: Rule, params: Sequence[Tensor], grads: TensorList, group: Group) -> Update:
         foreach = group.get("foreach") is not False
-        found = list(map(self.state.__getitem__, params))
+        found = self._states_of(params)
         update = self._updates.get(key)
         if update is None or not update.rebind(rule, params, grads, found, foreach):
             for param, state in zip(params, found, strict=True):

@@ -1,6 +1,7 @@
 """The global random streams that a forward pass may draw from."""
 
 import ctypes
+import functools
 import random
 import sys
 from typing import Any, NamedTuple
@@ -15,13 +16,18 @@ _MT19937_BYTES = 625 * 4  # 624 words and a position.
 _latest_numpy: tuple[bytes, dict[str, Any]] = (b"", {})
 
 
+@functools.lru_cache(maxsize=1)
+def _memory_of(generator: Any) -> Any:
+    return (ctypes.c_char * _MT19937_BYTES).from_address(generator.ctypes.state_address)
+
+
 def _numpy_state(module: Any, exact: bool) -> dict[str, Any]:
     """NumPy's getter takes a tenth of a small step, so it runs only when the generator's bytes have changed."""
     global _latest_numpy
     generator = module.get_bit_generator()
     if type(generator) is not module.MT19937 or exact:
         return module.get_state(legacy=False)
-    current, (latest, state) = ctypes.string_at(generator.ctypes.state_address, _MT19937_BYTES), _latest_numpy
+    current, (latest, state) = _memory_of(generator).raw, _latest_numpy
     if current != latest or state["has_gauss"]:  # A spare normal value is used up without moving the generator.
         _latest_numpy = current, (state := module.get_state(legacy=False))
     return state
@@ -38,7 +44,7 @@ class RandomState(NamedTuple):
         """Without `exact`, a spare normal value that `numpy.random.set_state` alone put there is missed."""
         numpy = sys.modules.get("numpy.random")  # Until it is imported, nothing has drawn from it.
         return cls(
-            torch.get_rng_state(),
+            torch.default_generator.get_state(),
             None if device.type in ("cpu", "meta") else torch.get_device_module(device).get_rng_state(device),
             random.getstate(),
             None if numpy is None else _numpy_state(numpy, exact),

@@ -22,7 +22,7 @@ from surestep.loss.batches import FILLER, Batch, Parts, as_batch, doubt_about_ro
 from surestep.loss.counting import Counter
 from surestep.loss.reading import Call, LossResult, read_result
 from surestep.loss.tally import Tally
-from surestep.loss.weighting import BatchLoss
+from surestep.loss.weighting import BatchLoss, backward_alone
 from surestep.loss.weights import Weight
 from surestep.runtime.arguments import whole_number
 from surestep.runtime.text import place_of
@@ -101,6 +101,8 @@ class TrainStep(Step):
         self._where = place_of(loss_fn or self._inner.forward)
         self._counter = Counter(self._core.findings, self._where, on_ranks=self._replicas.data_ranks > 1)
         self._has_terms = False
+        is_wrapped = self._replicas.ranks.group is not None or self._replicas.sharded
+        self._runs_alone = not (is_wrapped or self._core.by_closure)
         if self._replicas.sharded and self._core.by_closure:
             raise ValueError(f"{type(optimizer).__name__} needs whole parameters, but these are sharded. Use DDP.")
         self._replicas.equalise_(self._core.parameters())
@@ -151,6 +153,8 @@ class TrainStep(Step):
         return read_result(result, device, self._core.findings, Call(batch, self._inner, self._signature))
 
     def _produce(self, run: Pass) -> BatchLoss:
+        if self._runs_alone and len(run.parts) == 1 and run.parts[0][1] and run.before_part is None:
+            return self._produce_in_one_piece(run)
         # Ranks must meet in every part, but one process can leave out those that are empty.
         on_ranks = self._replicas.ranks.group is not None
         used = {index: part for index, part in enumerate(run.parts) if on_ranks or not is_empty(*part)}
@@ -165,6 +169,15 @@ class TrainStep(Step):
             run.rewind(self._core.device())
             used = dict(zip(used, repacked(spare), strict=True))
         return self._accumulate(run, used, self._count_terms(run, dict(zip(used, spare, strict=True))))
+
+    def _produce_in_one_piece(self, run: Pass) -> BatchLoss:
+        """One part on one process. A bare mean then needs no counting, which would cost a small step 4%."""
+        ((batch, rows),), device = run.parts, self._core.device()
+        first_node, result = next_node_number(), self._forward(batch, device, run.precision)
+        loss = result.terms.get("")
+        if loss is None or loss.source or loss.count is not None or result.metrics or self._core.checks.is_looking:
+            return self._accumulate(run, {0: (batch, rows)}, None, (first_node, result))
+        return backward_alone(loss, rows, run.scale, device)
 
     def _begin_counting(self, parts: Parts) -> None:
         is_alone = len(parts) < 2 and self._replicas.ranks.size == 1
@@ -190,8 +203,13 @@ class TrainStep(Step):
         return self._core.term_counts(tally) if self._has_terms else None
 
     def _accumulate(
-        self, run: Pass, used: Mapping[int, tuple[Batch, int]], term_counts: Mapping[str, Weight] | None
+        self,
+        run: Pass,
+        used: Mapping[int, tuple[Batch, int]],
+        term_counts: Mapping[str, Weight] | None,
+        forwarded: tuple[int, LossResult] | None = None,
     ) -> BatchLoss:
+        """`forwarded` is the first autograd node and the result of a lone part whose forward has run."""
         core, replicas, counter, device = self._core, self._replicas, self._counter, self._core.device()
         keep_graph = (len(used) > 1 or core.by_closure) and any(map(has_history, tensors_in(run.parts)))
         accumulation = Accumulation([rows for _, rows in used.values()], run, replicas, counter, device, keep_graph)
@@ -201,7 +219,7 @@ class TrainStep(Step):
             if run.before_part is not None:
                 run.before_part(index)
             with replicas.micro_batch(position == len(used)):
-                first_node, result = next_node_number(), self._forward(batch, device, run.precision)
+                first_node, result = forwarded or (next_node_number(), self._forward(batch, device, run.precision))
                 counts = counter.counts(result.terms, batch, rows, device)
                 if result.metrics:
                     tally.add(result.metrics, counter.metric_counts(result, counts, batch, rows, device))

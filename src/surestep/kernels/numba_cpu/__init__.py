@@ -26,6 +26,7 @@ _CHUNK = 2**15
 _CPU = torch.device("cpu")
 # Allocating like a pattern is twice as fast as naming shape, dtype and device.
 _VERDICT = torch.empty(4, dtype=torch.float64, device=_CPU)
+_ONE_ROW = torch.empty(1, 3, dtype=torch.float64, device=_CPU)
 
 
 def _converts_float16() -> bool:
@@ -69,10 +70,13 @@ class _AddressTable:
         self._latest: tuple[list[int], np.ndarray] = ([], np.empty(0, np.int64))
 
     def __call__(self, operands: Operands) -> np.ndarray:
+        if operands.table is not None:
+            return operands.table
         addresses, (latest, table) = operands.addresses, self._latest
         if addresses is not latest and addresses != latest:
             table = address_array(addresses, self._filled)
             self._latest = (addresses, table)
+        operands.table = table
         return table
 
 
@@ -88,8 +92,8 @@ class NumbaKernels:
         self._values, self._params, self._state = (_AddressTable(np.array(sizes)) for _ in range(3))
 
     def square_sums(self, tensors: Operands, per_tensor: bool) -> Tensor:
-        sums = torch.empty_like(self._sums)
-        run(loops.SQUARE_SUMS, self._elements, self._tag, self._chunks, self._values(tensors), sums.data_ptr())
+        sums, addresses = torch.empty_like(self._sums if per_tensor else _ONE_ROW), self._values(tensors)
+        run(loops.SQUARE_SUMS, self._elements, self._tag, self._chunks, addresses, sums.data_ptr(), per_tensor)
         return sums
 
     def scale_(self, tensors: Operands, verdict: Tensor) -> None:

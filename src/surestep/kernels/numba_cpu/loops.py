@@ -70,13 +70,17 @@ def _square_sums(tag: Array, chunks: Array, addresses: Array, partial: Array, st
 
 
 @compiled()
-def _add_chunks(chunks: Array, partial: Array, sums_address: int, tensors: int) -> None:
-    sums = float64_at(sums_address, 0)
-    for i in range(3 * tensors):
-        sums[i] = 0.0
+def _add_chunks(chunks: Array, partial: Array, sums_address: int, tensors: int, per_tensor: bool) -> None:
+    """Either way chunks are added by tensor first, so that both forms give one norm."""
+    rows, sums = np.zeros((tensors, 3)), float64_at(sums_address, 0)
     for chunk in range(len(chunks)):
         for column in range(3):
-            sums[3 * chunks[chunk, 0] + column] += partial[chunk, column]
+            rows[chunks[chunk, 0], column] += partial[chunk, column]
+    for i in range(3 * tensors if per_tensor else 3):
+        sums[i] = 0.0
+    for tensor in range(tensors):
+        for column in range(3):
+            sums[3 * tensor * per_tensor + column] += rows[tensor, column]
 
 
 @compiled()
@@ -118,19 +122,21 @@ def _scale(tag: Array, chunks: Array, addresses: Array, verdict_address: int, st
 
 
 @compiled()
-def _square_sums_serial(tag: Array, chunks: Array, addresses: Array, sums_address: int) -> None:
+def _square_sums_serial(tag: Array, chunks: Array, addresses: Array, sums_address: int, per_tensor: bool) -> None:
     partial = np.empty((len(chunks), 3))
     _square_sums(tag, chunks, addresses, partial, 0, len(chunks))
-    _add_chunks(chunks, partial, sums_address, len(addresses))
+    _add_chunks(chunks, partial, sums_address, len(addresses), per_tensor)
 
 
 @compiled(parallel=True)
-def _square_sums_threaded(tag: Array, chunks: Array, addresses: Array, sums_address: int, workers: int) -> None:
+def _square_sums_threaded(
+    tag: Array, chunks: Array, addresses: Array, sums_address: int, per_tensor: bool, workers: int
+) -> None:
     partial = np.empty((len(chunks), 3))
     for worker in numba.prange(workers):
         start, stop = share(chunks, np.int64(worker), workers)
         _square_sums(tag, chunks, addresses, partial, start, stop)
-    _add_chunks(chunks, partial, sums_address, len(addresses))
+    _add_chunks(chunks, partial, sums_address, len(addresses), per_tensor)
 
 
 @compiled()

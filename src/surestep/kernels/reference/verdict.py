@@ -9,7 +9,7 @@ from surestep.kernels.interface import BIN_UNIT, SINGLE_FACTOR_LIMIT, SKIP
 def moved(tensor: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:
     """Return a small tensor on another device or in another dtype."""
     if tensor.device == device:
-        return tensor if tensor.dtype == dtype else tensor.to(dtype)
+        return tensor if tensor.dtype == dtype else tensor.to(dtype=dtype)  # By keyword, it parses faster.
     # Narrow before the move and widen after it: one of the devices may have no float64.
     if dtype.itemsize < tensor.dtype.itemsize:
         tensor = tensor.to(dtype)
