@@ -13,7 +13,8 @@ def can_copy_lazily(tensor: Tensor, views: int) -> bool:
     """
     storage = tensor.untyped_storage()
     is_own = storage.resizable() and not storage.is_shared() and not tensor.is_pinned()
-    return is_own and tensor._use_count() == 1 and torch._C._storage_Use_Count(storage._cdata) == views + 2
+    holders = tensor._use_count(), torch._C._storage_Use_Count(storage._cdata)  # type: ignore[attr-defined]
+    return is_own and holders == (1, views + 2)  # The tensor and `storage` hold the memory too.
 
 
 def still_shared(tensor: Tensor, copy: Tensor) -> bool:

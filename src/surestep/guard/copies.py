@@ -82,8 +82,10 @@ class BufferCopies:
     def __init__(self, found: list[Tensor | None], earlier: "BufferCopies | None" = None) -> None:
         self._found = found
         tensors = {id(tensor): tensor for tensor in found if tensor is not None and is_watched(tensor)}
-        kept = {} if earlier is None else earlier._large
-        self._large = {key: kept.get(key) or _LargeCopy(t) for key, t in tensors.items() if _is_large(t)}
+        kept: dict[int, _LargeCopy] = {} if earlier is None else earlier._large
+        self._large: dict[int, _LargeCopy] = {
+            key: kept.get(key) or _LargeCopy(t) for key, t in tensors.items() if _is_large(t)
+        }
         self._small = [tensor for key, tensor in tensors.items() if key not in self._large]
         pairs = [(values.detach(), torch.empty_like(values)) for values in map(layout.writable_values, self._small)]
         self.saved = {id(t): Saved(t, t.detach(), copy) for t, (_, copy) in zip(self._small, pairs, strict=True)}
