@@ -12,7 +12,7 @@ from benchmarks.timing import duration, print_table, race
 from surestep.cli.byte_model import as_tokens, byte_transformer, next_byte_loss, sample
 
 STEPS, ROWS, TUNING_SEED, SEEDS = 1500, 16, 0, (1, 2, 3)
-RATES = (2.5e-3, 5e-3, 1e-2, 2e-2, 4e-2)
+FIRST_RATE = 1e-2
 EIGHT_BITS = "AdamW, 8 bits, bfloat16"
 OPTIMIZERS = {
     "AdamW": lambda model, lr: surestep.AdamW(model.parameters(), lr, (0.9, 0.99), weight_decay=0.1),
@@ -59,6 +59,12 @@ def held_out_loss(name, lr, seed, steps):
     return step.evaluate(sample(texts()[1], 256, order) for _ in range(16))["loss"]
 
 
+def best_rate(name, lr=FIRST_RATE):
+    """Halve and double until the rate has a worse one on each side."""
+    best = min((lr, lr / 2, lr * 2), key=lambda rate: held_out_loss(name, rate, TUNING_SEED, STEPS))
+    return lr if best == lr else best_rate(name, best)
+
+
 def over_seeds(name, lr, steps):
     losses = [held_out_loss(name, lr, seed, steps) for seed in SEEDS]
     return f"{statistics.mean(losses):.3f} ({min(losses):.3f} to {max(losses):.3f})"
@@ -66,8 +72,8 @@ def over_seeds(name, lr, steps):
 
 def rows():
     tuned = [name for name in OPTIMIZERS if name != EIGHT_BITS]
-    seconds = race({name: trainer(name, RATES[0], TUNING_SEED, 10**6)[1] for name in tuned}, seconds=20)
-    best = {name: min(RATES, key=lambda lr: held_out_loss(name, lr, TUNING_SEED, STEPS)) for name in tuned}
+    seconds = race({name: trainer(name, FIRST_RATE, TUNING_SEED, 10**6)[1] for name in tuned}, seconds=20)
+    best = {name: best_rate(name) for name in tuned}
     for name, lr in best.items():
         steps = round(STEPS * seconds["AdamW"] / seconds[name])
         yield name, lr, duration(seconds[name]), over_seeds(name, lr, STEPS), f"{over_seeds(name, lr, steps)}, {steps}"

@@ -10,7 +10,7 @@ import surestep
 
 PACKAGE = Path(surestep.__file__).parent
 LAYERS = ["_torch", "runtime", "kernels", "distributed", "gradients", "optim", "loss", "checkpoint", "guard"]
-LAYERS += ["diagnose", "steps", "integrations", "compat", "training", "_api", "cli", "__main__", "__init__"]
+LAYERS += ["diagnose", "steps", "run", "integrations", "compat", "training", "_api", "cli", "__main__", "__init__"]
 NAMED_TUPLE_API = {"_replace", "_asdict", "_fields", "_make"}
 COLLECTIVES = re.compile(
     r"(all_(reduce|gather|to_all)|reduce_scatter)(_single|_object|_tensor|_into_tensor)?|broadcast(_object_list)?"

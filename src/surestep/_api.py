@@ -12,6 +12,7 @@ from surestep.optim.adamw import AdamW
 from surestep.optim.adan import Adan
 from surestep.optim.muon import Muon
 from surestep.optim.solvers import LBFGS, SSBroyden
+from surestep.run.run import Run
 from surestep.runtime.devices import set_accelerator, set_gpu_device
 from surestep.runtime.findings import TrainingWarning
 from surestep.runtime.precision import full_precision
@@ -32,6 +33,7 @@ __all__ = [
     "Muon",
     "NonFiniteGradGuard",
     "PipelineStep",
+    "Run",
     "SSBroyden",
     "StepReport",
     "TrainStep",

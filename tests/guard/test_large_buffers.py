@@ -9,7 +9,7 @@ import pytest
 import torch
 from torch import nn
 
-from surestep import LBFGS, AdamW, Guard, TrainStep
+from surestep import AdamW, Guard, TrainStep
 from tests.support.operations import Operations
 
 SIZE = 2**19
@@ -27,12 +27,12 @@ class WithTable(nn.Linear):
         return (super().forward(x) * self.table[:2].sum()).square().mean()
 
 
-def settled(model, own_loop=False, make=AdamW):
+def settled(model, own_loop=False):
     if own_loop:
-        guard = Guard(model, make(model.parameters()))
+        guard = Guard(model, AdamW(model.parameters()))
         step = lambda x: (guard.backward(model(x)), guard.step())[1]  # noqa: E731
     else:
-        step = TrainStep(model, make(model.parameters()))
+        step = TrainStep(model, AdamW(model.parameters()))
     for _ in range(3):
         step(GOOD)
     return step
@@ -54,6 +54,7 @@ WRITERS = {
     "replaced": lambda model: lambda value: setattr(model, "table", ones_but(value)),
     "NumPy": lambda model: lambda value: model.table.numpy()[5:6].fill(value),
     "address": lambda model: lambda v: setattr(ctypes.c_float.from_address(model.table.data_ptr() + 20), "value", v),
+    "earlier address": early(torch.Tensor.data_ptr, lambda at, v: ctypes.memmove(at + 20, bytes(ctypes.c_float(v)), 4)),
     "earlier view": early(lambda table: table[5:6], torch.Tensor.fill_),
     "earlier NumPy": early(lambda table: table.numpy()[5:6], np.ndarray.fill),
     "earlier DLPack": early(lambda table: torch.from_dlpack(table)[5:6], torch.Tensor.fill_),
@@ -69,8 +70,7 @@ def test_no_write_is_missed(writer, own_loop, timing):
         model.write = lambda value=value: write(value)
         assert (step(batch).cause, model.table[5]) == (cause, kept)
         model.write = lambda: None
-        for _ in range(35):
-            step(GOOD)
+        step(GOOD)
     write(4.0)  # Between steps, so that no skip may undo it.
     assert (step(BAD).cause, model.table[5]) == ("loss", 4)
 
@@ -84,19 +84,27 @@ class LargeOperations(Operations):
         return result
 
 
-@pytest.mark.parametrize(("own_loop", "make"), [(False, AdamW), (True, AdamW), (False, LBFGS)])
-def test_a_constant_one_is_not_copied_even_for_a_skip(own_loop, make, tmp_path):
+@pytest.mark.parametrize("own_loop", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.complex64, torch.int64])
+def test_a_constant_one_is_not_copied_even_beside_a_cache(own_loop, dtype):
     model = WithTable()
-    step = settled(model, own_loop, make)
-    torch.save(model.state_dict(), tmp_path / "model.pt")  # This asks for the writable address.
-    for _ in range(35):
+    model.register_buffer("other", torch.ones(SIZE, 2, dtype=dtype)[:, 0])
+    model.register_buffer("cache", torch.ones(3))
+    step = settled(model, own_loop)
+    for write in (lambda: None, lambda: setattr(model, "cache", torch.ones(3))):
+        model.write = write
         step(GOOD)
-    address = torch._C._data_address(model.table)
-    with LargeOperations() as operations:
-        assert not step(GOOD).skipped
-    assert set(operations.names) <= {"is_set_to", "_lazy_clone"}
-    assert step(BAD).skipped
-    assert torch._C._data_address(model.table) == address
+        with LargeOperations() as operations:
+            assert (step(GOOD).cause, step(BAD).cause) == (None, "loss")
+        assert "equal" in operations.names
+        assert not {"empty_like", "copy_", "clone", "_foreach_copy_"} & set(operations.names)
+
+
+def test_it_may_grow():
+    model = WithTable()
+    step = settled(model)
+    model.table.resize_(2 * SIZE).fill_(2)
+    assert (step(GOOD).cause, step(BAD).cause, model.table.sum()) == (None, "loss", 4 * SIZE)
 
 
 @pytest.mark.filterwarnings("ignore:.*not writable")

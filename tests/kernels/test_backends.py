@@ -35,7 +35,7 @@ def broken_triton(request, monkeypatch):
 
     def launch(kernel, device, programs, *args, **constants):
         assert programs == 0, "a kernel ran before all had compiled"
-        if kernel is triton_gpu.adan.update:  # The last one of a step.
+        if kernel is triton_gpu.update.update:  # The last one of a step.
             raise RuntimeError("at 3:4:\nsource\nptxas fatal")
 
     monkeypatch.setattr(triton_gpu, "refusal", lambda device, dtype: None)

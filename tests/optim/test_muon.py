@@ -220,3 +220,25 @@ def test_the_stored_version_1_continues():
     optimizer = Muon([by_svd(grads[:1]).float().requires_grad_()])
     optimizer.load_state_dict(torch.load(SAMPLES / "muon_state_v1.pt", weights_only=True))
     torch.testing.assert_close(train(optimizer, grads[1:]), by_svd(grads).float())
+
+
+def test_experts_are_orthogonalised_one_by_one():
+    model = nn.ModuleDict({"experts": nn.ParameterDict({"up": torch.ones(3, 4, 6).double()}), "out": nn.Linear(4, 2)})
+    stack, optimizer = model.experts.up, Muon(model, lr=0.02, adjust_lr_fn="original")
+    grads = torch.randn(2, 3, 4, 6, dtype=torch.float64)
+    apart = [torch.ones(4, 6, dtype=torch.float64, requires_grad=True) for _ in range(3)]
+    reference = Muon(apart, lr=0.02, adjust_lr_fn="original")
+    for stack.grad in grads:
+        for param, grad in zip(apart, stack.grad, strict=True):
+            param.grad = grad
+        optimizer.step()
+        reference.step()
+    torch.testing.assert_close(stack, torch.stack(apart))
+
+
+def test_a_group_keeps_its_parameters_roles_and_a_blocks_head_is_no_head():
+    blocks = [nn.ModuleDict({"sa_head": nn.Linear(4, 4)}) for _ in range(2)]
+    model = nn.Sequential(nn.Embedding(5, 4), *blocks, nn.Linear(4, 5))
+    optimizer = Muon([model, {"params": nn.ModuleList(model[:2]).named_parameters(), "lr": 0.5}])
+    assert names(optimizer) == {"1.sa_head.weight", "2.sa_head.weight"}
+    assert sum(len(group["params"]) for group in optimizer.param_groups if group["lr"] == 0.5) == 3

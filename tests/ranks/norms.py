@@ -77,7 +77,7 @@ def fused_adan_on_shards():
         grads[1, 0, 0] = math.inf
         sharded, plain = spread(grads[0]), with_grad(grads[0])
         optimizers = [Adan([param], max_grad_norm=1.0, fused=True) for param in (sharded, plain)]
-        with mock.patch.object(TorchKernels, "adan_", side_effect=AssertionError("the slow path ran")):
+        with mock.patch.object(TorchKernels, "update_", side_effect=AssertionError("the slow path ran")):
             for grad in grads:
                 sharded.grad, plain.grad, version = spread(grad).grad, grad, sharded._version
                 for optimizer in optimizers:

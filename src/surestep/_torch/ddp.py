@@ -19,6 +19,10 @@ def ddp_expect_forward(ddp: Any) -> None:
     ddp.require_forward_param_sync = int(ddp.require_forward_param_sync)
 
 
+def ddp_keeps_ranks_alike(ddp: Any) -> bool:
+    return bool(ddp.require_forward_param_sync and ddp.require_backward_grad_sync) and not ddp._join_config.enable
+
+
 def ddp_ran_forward(ddp: Any) -> bool:
     return isinstance(ddp.require_forward_param_sync, bool)
 

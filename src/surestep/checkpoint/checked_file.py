@@ -11,6 +11,7 @@ import io
 import os
 import pickle
 import re
+import shutil
 import uuid
 import zipfile
 import zlib
@@ -20,6 +21,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from surestep.runtime.errors import DamagedFile
 from surestep.runtime.text import warn
 from surestep.runtime.trees import map_tensors
 
@@ -75,7 +77,7 @@ def write(path: Path, content: Any) -> None:
         leftover.unlink(missing_ok=True)
     partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}{_PARTIAL}")
     try:
-        _write_in_place(partial, _plain(content))
+        _write_in_place(partial, _plain(content), path)
         os.replace(partial, path)
     except _UNSTORABLE as error:
         raise TypeError(
@@ -93,8 +95,10 @@ def write(path: Path, content: Any) -> None:
     sync_folder(path.parent)
 
 
-def _write_in_place(path: Path, content: Any) -> None:
+def _write_in_place(path: Path, content: Any, replaces: Path) -> None:
     with path.open("w+b") as file:
+        if replaces.is_file():
+            shutil.copymode(replaces, path)  # Before there is anything to read.
         torch.save(content, file)
         file.seek(-2, os.SEEK_END)  # An archive ends with the length of its comment.
         file.write(_COMMENT_SIZE.to_bytes(2, "little"))
@@ -107,8 +111,8 @@ def _write_in_place(path: Path, content: Any) -> None:
     )  # What can't be loaded must not replace what can.
 
 
-def damaged(path: Path, how: str) -> ValueError:
-    return ValueError(f"The checkpoint file {path} is {how}. Load an earlier checkpoint, or copy this one again.")
+def damaged(path: Path, how: str) -> DamagedFile:
+    return DamagedFile(f"The checkpoint file {path} is {how}. Load an earlier checkpoint, or copy this one again.")
 
 
 def read(path: Path) -> Any:

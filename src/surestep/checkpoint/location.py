@@ -1,6 +1,10 @@
-"""Where a checkpoint lives: one file, or on several ranks a folder whose index file names the current shards."""
+"""Where a checkpoint lives: one file, or on several ranks a folder whose index file names the current shards.
+
+A run's folder holds several of those, each named after its step.
+"""
 
 import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -10,11 +14,28 @@ from surestep.checkpoint.names import Names
 from surestep.checkpoint.sharded import INDEX
 from surestep.distributed.ranks import Ranks
 
+PathLike = str | os.PathLike[str]
+_IN_A_RUN = re.compile(r"step-(\d+)")
 
-def save(path: str | os.PathLike[str], state: State, names: Names, ranks: Ranks) -> None:
-    target = Path(path).resolve()  # A link keeps pointing at the checkpoint.
+
+def resolved(path: PathLike) -> Path:
+    return Path(path).expanduser().resolve()  # A link keeps pointing at the checkpoint.
+
+
+def name_in_a_run(step: int) -> str:
+    return f"step-{step:08}"
+
+
+def checkpoints_in(folder: Path) -> list[Path]:
+    """Return a run's checkpoints, the newest first."""
+    found = {int(match[1]): entry for entry in folder.iterdir() if (match := _IN_A_RUN.fullmatch(entry.name))}
+    return [found[step] for step in sorted(found, reverse=True)]
+
+
+def save(path: PathLike, state: State, parameter_keys: set[str], ranks: Ranks) -> None:
+    target = resolved(path)
     if ranks.group is not None:
-        sharded.save(target, state, names.parameter_keys(), ranks)
+        sharded.save(target, state, parameter_keys, ranks)
     elif target.is_dir():
         checked_file.write(target / INDEX, state)
         sharded.remove_stale(target, keep=None)
@@ -23,7 +44,9 @@ def save(path: str | os.PathLike[str], state: State, names: Names, ranks: Ranks)
         checked_file.write(target, state)
 
 
-def _read_index(target: Path) -> Any:
+def _read_index(target: Path) -> tuple[Path, Any]:
+    if target.is_dir() and not (target / INDEX).exists():
+        target = next(iter(checkpoints_in(target)), target)
     file = target / INDEX if target.is_dir() else target
     if not target.exists():
         file = sharded.set_aside_name(target)
@@ -31,13 +54,13 @@ def _read_index(target: Path) -> Any:
         raise FileNotFoundError(f"There is no checkpoint at {target}. Check the path, or start without one.")
     index = checked_file.read(file)
     check_version(index)
-    return index
+    return target, index
 
 
-def load(path: str | os.PathLike[str], names: Names, ranks: Ranks) -> State:
-    target = Path(path).resolve()
-    index = ranks.together(lambda: _read_index(target))
+def load(path: PathLike, names: Names | None, ranks: Ranks, *, only_weights: bool = False) -> State:
+    """Without `names`, one process gets all ranks' weights and averages, whole."""
+    target, index = ranks.together(lambda: _read_index(resolved(path)))
     if "shards" in index:
-        return sharded.load(target, index, names, ranks)
+        return sharded.load(target, index, names, ranks, only_weights)
     # One process's random streams on every rank would give all the same dropout.
     return index if ranks.rank == 0 else {**index, "random": None}

@@ -15,7 +15,7 @@ from surestep.runtime.text import listing, printable
 
 State = dict[str, Any]
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 OPTIMIZER_KEYS = ("optimizer", "optimizer_type", "parameter_names", "scheduler")
 
 
@@ -26,6 +26,10 @@ def optimizer_parts(state: State) -> list[State]:
 
 def with_optimizer_parts(state: State, parts: Sequence[State]) -> State:
     return {**state, **parts[0], **({"further_optimizers": list(parts[1:])} if state["version"] > 1 else {})}
+
+
+def with_version(state: State, version: int) -> State:
+    return with_optimizer_parts({**state, "version": version}, optimizer_parts(state))
 
 
 def check_version(state: Any) -> None:
@@ -44,7 +48,7 @@ def mismatch(what: str) -> ValueError:
     )
 
 
-def matched_model(saved: State, current: State, everywhere: Iterable[str]) -> State:
+def matched_model(saved: State, current: State, everywhere: Iterable[str], *, any_float: bool = False) -> State:
     if missing := [name for name in current if name not in saved]:
         raise mismatch(f"it lacks {listing(missing)}")
     if unexpected := sorted(saved.keys() - everywhere):
@@ -52,10 +56,20 @@ def matched_model(saved: State, current: State, everywhere: Iterable[str]) -> St
     for name, tensor in current.items():
         if isinstance(tensor, Tensor):
             found, wanted = ((getattr(t, "dtype", None), list(getattr(t, "shape", []))) for t in (saved[name], tensor))
+            if any_float and tensor.is_floating_point() and getattr(found[0], "is_floating_point", False):
+                found = wanted[0], found[1]
             # Some modules resize their buffers as they load, and the others refuse.
             if found[0] != wanted[0] or (found != wanted and isinstance(tensor, nn.Parameter)):
                 raise mismatch(f"{name} was saved as {found[0]} {found[1]}, but is {wanted[0]} {wanted[1]}")
     return {name: sharded_like(saved[name], tensor) for name, tensor in current.items()}
+
+
+def rates_of(optimizers: Sequence[torch.optim.Optimizer], names: Names) -> dict[str, float]:
+    """Return each group's learning rate from before any schedule, by the name of its first parameter."""
+    groups = [group for each in optimizers for group in each.param_groups if group["params"]]
+    rates: list[Any] = [group.get("initial_lr", group.get("lr")) for group in groups]
+    named = zip(names.of([group["params"][0] for group in groups]), rates, strict=True)
+    return {name: float(rate) for name, rate in named if hasattr(rate, "__float__") and not getattr(rate, "is_meta", 0)}
 
 
 def _options(group: State) -> State:
@@ -76,7 +90,8 @@ def matched_optimizer(
     as_saved = (list(trained), sizes) == (saved_names, saved_sizes)
     if as_saved and not ("state" in saved and any(map(is_dtensor, trained.values()))):
         return copy.deepcopy(saved), None  # Whatever else the optimizer keeps in there stays.
-    if missing := [name for name in trained if name not in saved_names]:
+    known = set(saved_names)
+    if missing := [name for name in trained if name not in known]:
         raise mismatch(f"its optimizer did not train {listing(missing)}")
     if whole and len(trained) != len(saved_names):
         raise mismatch(f"its optimizer trained {len(saved_names)} tensors, but this one trains {len(trained)}")
@@ -86,9 +101,9 @@ def matched_optimizer(
     numbered = [(number, index) for index, group in enumerate(saved_groups) for number in group["params"]]
     by_name = dict(zip(saved_names, numbered, strict=True))
     state = {key: copy.deepcopy(value) for key, value in saved["state"].items() if not isinstance(key, int)}
-    matched_groups, sources, count = [], [], 0
+    matched_groups, sources, count, name_of = [], [], 0, {param: name for name, param in trained.items()}
     for index, group in enumerate(groups):
-        own = names.of(group["params"])
+        own = [name_of[param] for param in group["params"]]
         source, *others = [by_name[name][1] for name in own] or [min(index, len(saved_groups) - 1)]
         if any(_options(saved_groups[other]) != _options(saved_groups[source]) for other in set(others) - {source}):
             raise mismatch("its optimizer grouped the parameters differently")

@@ -7,9 +7,13 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from surestep._torch.modules import load_state
 from surestep.distributed.ranks import Ranks
 from surestep.kernels import layout
 from surestep.runtime.wrappers import plain_name, trained_parameters
+
+# In the name of a tensor that an optimizer trains beside the model.
+OUTSIDE = "<optimizer's parameter"
 
 
 class Names:
@@ -71,7 +75,7 @@ class Names:
         """Return what the optimizer trains beside the model, such as a PDE's unknown coefficient."""
         owned = {id(param) for module in self._modules for param in module.parameters()}
         outside = [param for param in trained_parameters(self._optimizers) if id(param) not in owned]
-        return {f"{self._outside_prefix}<optimizer's parameter {index}>": param for index, param in enumerate(outside)}
+        return {f"{self._outside_prefix}{OUTSIDE} {index}>": param for index, param in enumerate(outside)}
 
     def tensors(self) -> dict[str, Tensor]:
         return dict(self._owned()) | self.outside()
@@ -98,6 +102,6 @@ class Names:
             current = root.state_dict()  # Filling this one in keeps its record of the modules' versions.
             for key in list(current):
                 current[key] = state[prefix + plain_name(root, key)]
-            root.load_state_dict(current)
+            load_state(root, current)
         for name, param in self.outside().items():
             param.copy_(state[name])

@@ -49,8 +49,10 @@ def _torch_checkpoint(ranks: Ranks, failure: type[Exception], advice: str) -> It
     import torch.distributed.checkpoint as dcp
 
     try:
-        with ranks.for_objects(), warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "torch.distributed is disabled")
+        with ranks.for_objects(), contextlib.ExitStack() as stack:
+            if ranks.group is None:  # Filters are global, and several ranks may be saving on a thread.
+                stack.enter_context(warnings.catch_warnings())
+                warnings.filterwarnings("ignore", "torch.distributed is disabled")
             yield dcp
     except dcp.CheckpointException as error:  # Which is no Exception.
         cause, _ = next(iter(error.failures.values()))
@@ -130,17 +132,24 @@ def _verify(shards: Path, index: State, rank: int, size: int) -> None:
             raise checked_file.damaged(shards / file, "truncated or corrupted")
 
 
-def _merged(shards: Path, index: State, wanted: set[str], buffers: set[str], ranks: Ranks) -> State:
+def _merged(shards: Path, index: State, wanted: set[str], buffers: set[str] | None, ranks: Ranks) -> State:
     """Join the saved ranks' own files into one state dict. This rank's own, or else one with its parameters, leads."""
     rank, paths = ranks.rank, [shards / f"rank-{saved}.pt" for saved in range(index["ranks"])]
     if missing := [path for path in paths if not path.is_file()]:
         raise checked_file.damaged(missing[0], "missing")
     states = {rank: checked_file.read(paths[rank])} if rank < len(paths) else {}
-    if ranks.size != len(paths) or not wanted <= _trained(states[rank]) or not buffers <= states[rank]["model"].keys():
+    if (
+        buffers is None
+        or ranks.size != len(paths)
+        or not wanted <= _trained(states[rank])
+        or not buffers <= states[rank]["model"].keys()
+    ):
         states = dict(enumerate(map(checked_file.read, paths)))
     order = sorted(states, key=lambda saved: (wanted.isdisjoint(_trained(states[saved])), saved != rank))
     model = {key: value for saved in reversed(order) for key, value in states[saved]["model"].items()}
     merged = {**states[order[0]], "model": model, "random": states[rank]["random"] if rank in states else None}
+    if "frozen" in merged:
+        merged["frozen"] = {name: found for state in states.values() for name, found in state["frozen"].items()}
     by_rank = [optimizer_parts(states[saved]) for saved in order]
     joined = [_joined([parts[at] for parts in by_rank if at < len(parts)]) for at in range(len(by_rank[0]))]
     return with_optimizer_parts(merged, joined)
@@ -181,16 +190,17 @@ def _receiver(saved: Any, pattern: Any) -> Tensor:
     return torch.empty(saved.size, dtype=saved.properties.dtype, device="cpu")
 
 
-def load(target: Path, index: State, names: Names, ranks: Ranks) -> State:
+def load(target: Path, index: State, names: Names | None, ranks: Ranks, only_weights: bool) -> State:
     """Return this rank's state dict in new tensors, so that nothing changes until all of it has been checked."""
     shards, rank, size = target / index["shards"], ranks.rank, ranks.size
-    model, params = names.model_state(), names.trained()
+    model, params = ({}, {}) if names is None else (names.model_state(), names.trained())
+    buffers = None if names is None else model.keys() - names.parameter_keys()
     ranks.together(lambda: _verify(shards, index, rank, size))
-    state = ranks.together(lambda: _merged(shards, index, set(params), model.keys() - names.parameter_keys(), ranks))
+    state = ranks.together(lambda: _merged(shards, index, set(params), buffers, ranks))
     places = {
         name: (part["optimizer"], number)
         for part in optimizer_parts(state)
-        for number, name in enumerate(part["parameter_names"])
+        for number, name in enumerate(() if only_weights else part["parameter_names"])
     }
     with _torch_checkpoint(ranks, ValueError, "Could not read the checkpoint's shards") as dcp:
         receivers = {}
@@ -198,11 +208,11 @@ def load(target: Path, index: State, names: Names, ranks: Ranks) -> State:
             kind, _, name = key.partition("/")
             if kind == "model":  # Other ranks' names stay, to be checked.
                 state["model"][name] = None
-                if name in model:
-                    receivers[key] = state["model"][name] = _receiver(saved, model[name])
+                if name in model or names is None:
+                    receivers[key] = state["model"][name] = _receiver(saved, model.get(name))
             elif kind == "average":
-                if name in params:
-                    receivers[key] = state["average"][name] = _receiver(saved, params[name])
+                if name in params or names is None:
+                    receivers[key] = state["average"][name] = _receiver(saved, params.get(name))
             elif (owner := name.rpartition("/"))[0] in params and owner[0] in places:
                 optimizer, number = places[owner[0]]
                 entry = optimizer["state"].setdefault(number, {})

@@ -6,14 +6,14 @@ import os
 import sys
 from collections.abc import Sequence
 
-from surestep.cli import demo, doctor, report
+from surestep.cli import demo, doctor, export, report
 from surestep.cli.errors import CommandError
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="surestep", description="A training step that cannot silently go wrong.")
     commands = parser.add_subparsers(dest="command", required=True)
-    for command in (demo, report, doctor):
+    for command in (demo, report, export, doctor):
         name = command.__name__.rpartition(".")[2]
         subparser = commands.add_parser(name, help=command.__doc__, description=command.__doc__)
         command.add_arguments(subparser)

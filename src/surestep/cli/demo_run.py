@@ -3,7 +3,12 @@
 import argparse
 import contextlib
 import math
+import os
+import shutil
+import tempfile
 import time
+import warnings
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
@@ -14,11 +19,14 @@ from torch import Tensor, nn
 import surestep.kernels as kernels
 from surestep.cli.byte_model import CONTEXT, as_tokens, byte_transformer, language_reference, next_byte_loss, sample
 from surestep.cli.errors import CommandError
-from surestep.optim.adan import Adan
+from surestep.optim.adamw import AdamW
+from surestep.run.run import Run
+from surestep.runtime.findings import TrainingWarning
 from surestep.steps.train_step import TrainStep
 
 _ROWS = 16
 _HELD_OUT_SHARE = 10
+_SAVE_EVERY = 10
 _SHORTEST_TEXT = _HELD_OUT_SHARE * (CONTEXT + 1)
 _LONGEST_TEXT = 2**28
 
@@ -62,9 +70,9 @@ def _opened(log: Path) -> Iterator[IO[str]]:
 
 
 def _build_step(model: nn.Module, steps: int, log: IO[str] | None) -> TrainStep:
-    optimizer = Adan(model.parameters(), lr=1e-2, weight_decay=0.02)
+    optimizer = AdamW(model.parameters(), lr=5e-3, betas=(0.9, 0.99))
     warm_up_then_decay = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda n: min((n + 1) / 10, 1, 3 - 3 * n / steps))
-    return TrainStep(model, optimizer, _loss, scheduler=warm_up_then_decay, log=log)
+    return TrainStep(model, optimizer, _loss, scheduler=warm_up_then_decay, log=log, rollback=True)
 
 
 def run(options: argparse.Namespace) -> int:
@@ -77,14 +85,28 @@ def run(options: argparse.Namespace) -> int:
     tokens = as_tokens(_read(options.text))
     if options.text and options.log and options.log.exists() and options.log.samefile(options.text):
         raise CommandError(f"--log would write into the text {options.text}. Give --log another file.")
-    with _opened(options.log) if options.log else contextlib.nullcontext() as log:
-        _train(tokens, options, log)
+    with _opened(options.log) if options.log else contextlib.nullcontext() as log, _folder(tokens, options) as folder:
+        try:
+            _train(tokens, options, log, folder)
+        except (RuntimeError, ValueError) as error:  # The folder is in use, or holds another run.
+            raise CommandError(error) from error
     return 0
 
 
-def _train(tokens: Tensor, options: argparse.Namespace, log: IO[str] | None) -> None:
-    from rich.progress import MofNCompleteColumn, Progress
+@contextlib.contextmanager
+def _folder(tokens: Tensor, options: argparse.Namespace) -> Iterator[Path]:
+    """The default one stays only while the demo is unfinished."""
+    if options.out is not None:
+        yield options.out
+        return
+    home = Path("." if os.access(".", os.W_OK) else tempfile.gettempdir(), ".surestep-demo")
+    yield (folder := home / f"{zlib.crc32(tokens.numpy().data):08x}-{options.steps}")
+    shutil.rmtree(folder)
+    with contextlib.suppress(OSError):
+        home.rmdir()
 
+
+def _train(tokens: Tensor, options: argparse.Namespace, log: IO[str] | None, folder: Path) -> None:
     held_out_size = len(tokens) // _HELD_OUT_SHARE
     generator = torch.manual_seed(0)
     model, held_out = byte_transformer(), sample(tokens[-held_out_size:], 8 * _ROWS, generator)
@@ -96,20 +118,23 @@ def _train(tokens: Tensor, options: argparse.Namespace, log: IO[str] | None) -> 
 
     size, source = sum(p.numel() for p in model.parameters()), options.text or "Python's language reference"
     print(f"Training a transformer of {size:,} parameters on {len(tokens):,} bytes of {source}.")
-    first_loss, skips, start = held_out_loss(), 0, time.perf_counter()
-    with Progress(*Progress.get_default_columns(), MofNCompleteColumn()) as progress:
-        task = progress.add_task("preparing kernels", total=options.steps)
-        for number in range(1, options.steps + 1):
-            corrupt = number == options.steps // 2 + 1
-            report = step(*sample(tokens[:-held_out_size], _ROWS, generator), corrupt=corrupt)
-            skips += bool(report.skipped)
+    first_loss, start = held_out_loss(), time.perf_counter()
+    batches = iter(lambda: sample(tokens[:-held_out_size], _ROWS, generator), None)
+    with warnings.catch_warnings():
+        warnings.simplefilter("always", TrainingWarning)
+        warnings.showwarning = lambda message, *_, **__: print(message)
+        for batch in Run(step, batches, folder, steps=options.steps, save_every=_SAVE_EVERY):
+            number = step.steps + 1
+            report = step(*batch, corrupt=(corrupt := number == options.steps // 2 + 1))
             if corrupt:
                 fate = "skipped" if report.skipped else "applied"
                 print(f"Step {number} was corrupted with NaN on purpose, and was {fate}.")
-            progress.update(task, advance=1, description=f"loss {report.loss:.3f}")
-    step.check()
+            if number == 4 * options.steps // 5 + 1 < options.steps:
+                print(f"Step {number} is followed by a wild update on purpose.")
+                for param in model.parameters():
+                    param.detach().add_(torch.randn_like(param))
     last_loss = held_out_loss()
     print(f"Held-out loss: {first_loss:.3f} -> {last_loss:.3f} nats per byte ({last_loss / first_loss - 1:+.0%})")
-    print(f"Skipped steps: {skips} of {options.steps}")
+    print(f"Skipped steps: {step.state_dict()['counters']['skips']} of {options.steps}")
     print(f"Backend: {kernels.backend_name(torch.device('cpu'), torch.float32)}")
     print(f"Time: {time.perf_counter() - start:.1f} s on {torch.get_num_threads()} threads")

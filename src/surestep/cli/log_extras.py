@@ -1,8 +1,9 @@
-"""Collects what only some lines of a log have: metrics, recorded figures and warnings."""
+"""Collects what only some lines of a log have: metrics, recorded figures, warnings, rollbacks and phases."""
 
 import math
 from array import array
 from collections import defaultdict
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -53,8 +54,31 @@ class Figures:
         return figures
 
 
+class Phases:
+    """Another optimizer counts from 1 again, which is no resume. Its steps are numbered on from the last one's."""
+
+    def __init__(self) -> None:
+        self.starts: dict[int, str] = {}
+        self._name: Any = None
+        self._offset = self._last = 0
+
+    def renumber(self, rows: Sequence[dict[str, Any]], steps: np.ndarray) -> None:
+        names = [row.get("optimizer") for row in rows]
+        if not self._offset and names.count(self._name) == len(names):
+            self._last = int(steps[-1])
+            return
+        for index, (row, name) in enumerate(zip(rows, names, strict=True)):
+            if name is not None and name != self._name:
+                first = int(steps[index]) + ("record" in row)  # A record follows its step.
+                self._offset = max(0, self._last + 1 - first) if self._name is not None else 0
+                self._name, self.starts[first + self._offset] = name, str(name)
+            row["step"] = steps[index] = self._last = int(steps[index]) + self._offset
+
+
 class Extras:
     def __init__(self) -> None:
+        self.phases = Phases()
+        self._rollbacks: list[tuple[int, int, int]] = []
         self.metrics, self.recorded = Figures("metrics"), Figures("record")
         self._warnings: list[tuple[int, int, str, str]] = []
 
@@ -64,6 +88,18 @@ class Extras:
         if type(warnings) is not list or not all(map(_is_warning, warnings)):
             raise WrongType(warnings, "warnings", number, "a list of objects with the texts 'check' and 'message'")
         self._warnings += [(number, int(float(row["step"])), each["check"], each["message"]) for each in warnings]
+
+    def add_other(self, row: dict[str, Any], number: int) -> None:
+        """Take a record or a rollback."""
+        self.recorded.add(row, number)
+        if "rollback" in row:
+            if type(found := row["rollback"]) is not dict or type(found.get("back")) is not int:
+                raise WrongType(found, "rollback", number, "an object with the whole number 'back'")
+            step = int(float(row["step"]))
+            self._rollbacks.append((number, step, step - found["back"]))
+
+    def rollbacks_on_lines(self, wanted: np.ndarray) -> list[tuple[int, int]]:
+        return [(step, to_step) for number, step, to_step in self._rollbacks if wanted[number]]
 
     def warnings_on_lines(self, wanted: np.ndarray) -> dict[tuple[str, str], int]:
         first: dict[tuple[str, str], int] = {}

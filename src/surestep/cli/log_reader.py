@@ -19,6 +19,8 @@ from surestep.guard.report import SCALARS
 _COLUMNS = ("step", *SCALARS, "max_grad_norm")
 _REQUIRED = frozenset(("step", "loss", "skipped"))
 _RECORD = frozenset(("step", "record"))
+_ROLLBACK = frozenset(("step", "rollback"))
+_EXTRA_KEYS = frozenset(("metrics", "warnings", "record", "rollback"))
 _BLOCK_LINES = 1000
 _REMEDY = "Give the file that TrainStep(..., log=FILE) wrote."
 _TOO_EARLY = "If the run has just begun, try again after its first steps."
@@ -49,6 +51,10 @@ class Run:
     recorded: dict[str, Series]
     # The first step of each check and message.
     warnings: dict[tuple[str, str], int]
+    # Each rollback's step, and the step that it went back to.
+    rollbacks: list[tuple[int, int]]
+    # The first step of each optimizer's phase.
+    phases: dict[int, str]
 
     @property
     def skipped(self) -> np.ndarray:
@@ -119,8 +125,8 @@ def _decoded(text: str) -> Any:
 
 
 def _is_row(value: Any) -> bool:
-    """A step's row, or a record."""
-    return type(value) is dict and (value.keys() >= _REQUIRED or value.keys() >= _RECORD)
+    """A step's row, a record or a rollback."""
+    return type(value) is dict and (value.keys() >= _REQUIRED or value.keys() >= _RECORD or value.keys() >= _ROLLBACK)
 
 
 def _parse_together(lines: Sequence[str]) -> list[Row] | None:
@@ -191,12 +197,13 @@ def _as_block(rows: Sequence[Row], numbers: Sequence[int], extras: Extras) -> _B
     columns = dict(zip(_COLUMNS, values, strict=True))
     for index in np.flatnonzero((columns["step"] % 1 != 0) | (np.abs(columns["step"]) > 2**53)).tolist():
         raise WrongType(rows[index]["step"], "step", numbers[index], "a whole number")
+    extras.phases.renumber(rows, columns["step"])
     is_step = np.ones(len(rows), bool)
-    for index in [i for i, row in enumerate(rows) if "metrics" in row or "warnings" in row or "record" in row]:
+    for index in [i for i, row in enumerate(rows) if not _EXTRA_KEYS.isdisjoint(row)]:
         if rows[index].keys() >= _REQUIRED:
             extras.add_row(rows[index], numbers[index])
         else:
-            extras.recorded.add(rows[index], numbers[index])
+            extras.add_other(rows[index], numbers[index])
             is_step[index] = False
     skips = np.flatnonzero(is_step & (columns["skipped"] > 0)).tolist()
     causes = [str(rows[index].get("cause") or "") for index in skips]
@@ -228,6 +235,7 @@ def _standing(blocks: Sequence[_Block], ignored: list[int], extras: Extras) -> R
     line_stands[numbers] = stands
     line_stands[record_numbers] = record_steps < lowest_from_here[numbers.searchsorted(record_numbers)]
     recorded, warnings = extras.recorded.on_lines(line_stands), extras.warnings_on_lines(line_stands)
+    rollbacks = extras.rollbacks_on_lines(line_stands)
     line_stands[numbers[skipped]] = False
     metrics = extras.metrics.on_lines(line_stands)
 
@@ -237,4 +245,15 @@ def _standing(blocks: Sequence[_Block], ignored: list[int], extras: Extras) -> R
     # A foreign cause may hold what no terminal or font can show.
     causes = {ascii(cause)[1:-1]: mask for cause, code in codes.items() if (mask := coded[stands] == code).any()}
     kept = {name: column[stands] for name, column in columns.items()}
-    return Run(kept, causes, steps[resumed], int((~stands).sum()), ignored, metrics, recorded, warnings)
+    return Run(
+        kept,
+        causes,
+        steps[resumed],
+        int((~stands).sum()),
+        ignored,
+        metrics,
+        recorded,
+        warnings,
+        rollbacks,
+        extras.phases.starts,
+    )

@@ -23,7 +23,7 @@ _STYLES = {
     "empty": ("#666666", "o"),
 }
 _OTHER_STYLE = ("#000000", "D")
-_WARNING_STYLE = ("#000000", "*")
+_EVENT_STYLES = {"rollback": ("#B2182B", "<"), "warning": ("#000000", "*"), "new optimizer": ("#0B5C94", "d")}
 _CURVE = "#0B5C94"
 _BINS = 1000  # About one for each column of pixels.
 _MOST_GUIDES = 60
@@ -125,12 +125,17 @@ def _draw_norm(axes: Axes, timeline: _Timeline, run: Run, columns: dict[str, np.
         axes.legend(loc="lower right", bbox_to_anchor=(1, 1), frameon=False, borderpad=0, borderaxespad=0.2)
 
 
+def _events(run: Run) -> dict[str, list[int]]:
+    steps = [step for step, _ in run.rollbacks], list(run.warnings.values()), list(run.phases)[1:]
+    return {name: found for name, found in zip(_EVENT_STYLES, steps, strict=True) if found}
+
+
 def _draw_strip(strip: Axes, panels: list[Axes], timeline: _Timeline, run: Run) -> None:
     marks = [(mask, _STYLES.get(cause, _OTHER_STYLE)) for cause, mask in run.causes.items()]
     names = [f"{CAUSES.get(cause, cause)[:24]} ({mask.sum():,})" for cause, mask in run.causes.items()]
-    if run.warnings:
-        marks.append((np.isin(timeline.steps, list(run.warnings.values())), _WARNING_STYLE))
-        names.append(f"warning ({len(run.warnings):,})")
+    for name, found in _events(run).items():
+        marks.append((np.isin(timeline.steps, found), _EVENT_STYLES[name]))
+        names.append(f"{name} ({len(found):,})")
     for row, (mask, (color, marker)) in enumerate(marks):
         steps = timeline.steps[timeline.thinned(mask)]
         strip.plot(steps, np.full(len(steps), row), marker, color=color, markersize=6)
@@ -147,7 +152,7 @@ def draw(run: Run) -> Figure:
     columns = {name: values.clip(-_LIMIT, _LIMIT) for name, values in run.columns.items() if name != "step"}
     chosen = _chosen(run)
     layout = [
-        (f"Skipped steps: {skipped.sum():,} of {len(skipped):,}", 0.2 * (len(run.causes) + bool(run.warnings)) + 0.1)
+        (f"Skipped steps: {skipped.sum():,} of {len(skipped):,}", 0.2 * (len(run.causes) + len(_events(run))) + 0.1)
     ]
     layout += [("Loss", 1.6)] if run.has_loss else []
     layout += [("Gradient norm", 1.4), ("Loss scale", 0.9), ("Learning rate", 0.9)]

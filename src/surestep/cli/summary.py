@@ -28,7 +28,7 @@ def _count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
-def _listed(noun: str, numbers: np.ndarray | Sequence[int]) -> str:
+def _listed(noun: str, numbers: np.ndarray | Sequence[object]) -> str:
     more = f" and {len(numbers) - _MOST_LISTED:,} more" if len(numbers) > _MOST_LISTED else ""
     return f"{noun}{'' if len(numbers) == 1 else 's'} {', '.join(map(str, numbers[:_MOST_LISTED]))}{more}"
 
@@ -95,7 +95,12 @@ def _lines(run: Run) -> Iterator[tuple[str, str]]:
     absent = int(steps[-1] - steps[0]) + 1 - len(steps)
     gaps = f"; {absent:,} between them not in the log" if absent else ""
     yield "Steps", f"{len(steps):,} ({steps[0]} to {steps[-1]}){gaps}"
+    if len(run.phases) > 1:
+        phases = [f"{name} from step {step}" for step, name in run.phases.items()]
+        yield "Phases", escaped(", ".join(phases[:_MOST_LISTED]) + ", ..." * (len(phases) > _MOST_LISTED))
     yield from _skips(run)
+    if run.rollbacks:
+        yield "Rollbacks", f"{len(run.rollbacks):,}, at {_listed('step', [f'{a} (to {b})' for a, b in run.rollbacks])}"
     yield from _measures(run)
     for title, figures in (("Metrics", run.metrics), ("Recorded", run.recorded)):
         yield from _section(title, map(_figure, figures, figures.values()))

@@ -14,11 +14,12 @@ import surestep.kernels as kernels
 from surestep._torch.modules import all_modules
 from surestep._torch.tensors import local_shard
 from surestep.diagnose.neutral import NoBatchStatistics, NoNoise
-from surestep.diagnose.replay import Pass, Produce, copied, observed, sandbox
+from surestep.diagnose.replay import Pass, Produce, copied, observed
 from surestep.distributed.dtensors import placed_like
 from surestep.distributed.ranks import Ranks
 from surestep.guard.buffers import BufferSnapshot
 from surestep.guard.core import GuardCore, clear_gradients
+from surestep.guard.sandbox import sandbox
 from surestep.kernels import reference
 from surestep.loss.batches import Batch, Parts, common_rows, take_rows, with_rows
 from surestep.loss.weights import as_tensor

@@ -1,16 +1,18 @@
 """Runs a batch again, and leaves everything as it was."""
 
 import contextlib
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from surestep._torch.modules import all_modules, own_parameters
+from surestep._torch.modules import all_modules
 from surestep._torch.tensors import versions
 from surestep.guard.buffers import BufferSnapshot
-from surestep.guard.core import GuardCore, clear_gradients
+from surestep.guard.core import GuardCore
+from surestep.guard.sandbox import sandbox
 from surestep.loss.batches import Parts, repacked
 from surestep.loss.weighting import BatchLoss
 from surestep.runtime.random_state import RandomState
@@ -61,31 +63,6 @@ def copied(tensor: Tensor) -> Tensor:
 
 
 @contextlib.contextmanager
-def sandbox(core: GuardCore, recover: Callable[[], None]) -> Iterator[None]:
-    """Start without gradients, and put back gradients, buffers, attributes, modes and random streams."""
-    device, modules = core.device(), all_modules(core.modules)
-    leaves = [*core.parameters(), *own_parameters(modules)]
-    grads, modes = [leaf.grad for leaf in leaves], [module.training for module in modules]
-    if core.ranks.group is not None:  # They may be views of DDP's buckets, which a replay fills.
-        grads = [grad if grad is None else grad.clone() for grad in grads]
-    random = RandomState.capture(device, exact=True)
-    buffers = BufferSnapshot(modules, with_weights=True, all_attributes=True)
-    try:
-        clear_gradients(leaves)
-        yield
-    except BaseException:
-        recover()
-        raise
-    finally:
-        buffers.restore()
-        random.restore(device)
-        for module, mode in zip(modules, modes, strict=True):
-            module.training = mode
-        for leaf, grad in zip(leaves, grads, strict=True):
-            leaf.grad = grad
-
-
-@contextlib.contextmanager
 def observed(core: GuardCore) -> Iterator[None]:
     """Run eagerly, and backward on this thread. On an accelerator's own, it could not be matched with forward."""
     with (
@@ -117,3 +94,11 @@ class Replayer(NamedTuple):
 
     def snapshot(self) -> BufferSnapshot:
         return BufferSnapshot(all_modules(self.core.modules))
+
+    def loss(self) -> float:
+        """Return the batch's loss under the present weights, or inf if that or its unscaled gradient is not finite."""
+        with self.sandbox():
+            buffers, (params, others) = self.snapshot(), self.core.all_parameters(all_modules(self.core.modules))
+            run = Pass(self.replay.copied_parts(), params + others, None, self.precision, buffers, self.replay.random)
+            measured = self.core.measure(self.produce(run), params, None, buffers)
+            return float(measured.loss) if (measured.loss + measured.sums.sum()).isfinite() else math.inf

@@ -13,10 +13,11 @@ import torch.distributed as dist
 from torch import Tensor
 
 from surestep._torch.tensors import copy_each_, local_shard
+from surestep.runtime.errors import DamagedFile
 
 _Item = TypeVar("_Item")
 Shapes = Sequence[Sequence[torch.Size]]
-_FORWARDED = (FileNotFoundError, OSError, ValueError, TypeError)
+_FORWARDED = (FileNotFoundError, OSError, DamagedFile, ValueError, TypeError)
 _BUCKET_BYTES = 2**25
 _DIRECT_EXCHANGE_RANKS = 8
 _TURNS_AT_EXIT = 50
@@ -82,7 +83,13 @@ class Ranks:
 
     def on_host(self) -> "Ranks":
         """Return the same ranks in a group for CPU tensors, whose collectives don't wait for an accelerator."""
-        if "gloo" in dist.get_backend(self.group):
+        if self.group is None or "gloo" in dist.get_backend(self.group):
+            return self
+        return self.apart()
+
+    def apart(self) -> "Ranks":
+        """Return the same ranks in a new group for CPU tensors, which another thread may use."""
+        if self.group is None:
             return self
         return Ranks(dist.new_group(self.members, backend="gloo", use_local_synchronization=self.size < world_size()))
 

@@ -31,8 +31,12 @@ from surestep.distributed.ranks import ALONE, Copies, RankLayout, Ranks, world_s
 _COMPOSABLE_DDP = "torch.distributed._composable.replicate"
 
 
+def ddp_in(roots: Sequence[nn.Module]) -> list[DistributedDataParallel]:
+    return [module for root in roots for module in root.modules() if isinstance(module, DistributedDataParallel)]
+
+
 def ddp_modules(roots: Sequence[nn.Module]) -> list[DistributedDataParallel]:
-    found = [module for root in roots for module in root.modules() if isinstance(module, DistributedDataParallel)]
+    found = ddp_in(roots)
     if any(map(ddp_hides_shards, found)):
         raise ValueError(
             "DDP hides how a tensor-parallel model is sharded, so its gradient norm cannot be taken. Use "
@@ -43,7 +47,7 @@ def ddp_modules(roots: Sequence[nn.Module]) -> list[DistributedDataParallel]:
 
 def ddp_copies(roots: Sequence[nn.Module]) -> Copies | None:
     """Return the ranks over which DDP keeps these modules equal."""
-    found = [module for root in roots for module in root.modules() if isinstance(module, DistributedDataParallel)]
+    found = ddp_in(roots)
     if not found or any(ddp.process_group is not found[0].process_group for ddp in found):
         return None
     reduced = frozenset(id(param) for ddp in found for param in ddp_reduced_parameters(ddp))

@@ -92,9 +92,6 @@ class BufferSnapshot:
     def _entries(self) -> list[Tensor | None]:
         return [entry for table in self._tables.values() if table for entry in table.values()]
 
-    def _touched(self) -> list[Saved]:
-        return [saved for saved in self._saved.values() if not saved.is_untouched()]
-
     def is_spoiled(self) -> bool:
         """The host waits."""
         _, flags = self.spoiled()
@@ -122,7 +119,7 @@ class BufferSnapshot:
         """The host waits."""
         if any(now is not self._before.get(key, {}).get(name) for key, name, _, now in self._slots()):
             return True
-        pairs = ((layout.writable_values(tensor), copy) for tensor, _, copy in self._touched())
+        pairs = ((layout.writable_values(tensor), copy) for tensor, _, copy in self._saved.values())
         return not all(itertools.starmap(same_bits, pairs))
 
     def _slots(self) -> Iterator[tuple[int, str, Tensor | None, Tensor | None]]:
@@ -138,13 +135,9 @@ class BufferSnapshot:
             return [], None
         return self._spoiled()
 
-    def _may_be_spoiled(self, now: Tensor | None) -> bool:
-        saved = self._saved.get(id(now))
-        return now is not None and _is_writable_float(now) and not (saved and saved.is_untouched())
-
     @torch.no_grad()
     def _spoiled(self) -> tuple[list[tuple[int, str]], Tensor | None]:
-        floats = [slot for slot in self._slots() if self._may_be_spoiled(slot[3])]
+        floats = [slot for slot in self._slots() if slot[3] is not None and _is_writable_float(slot[3])]
         current = [now for *_, now in floats if now is not None]
         if not current or (reads_are_free(current[0].device) and kernels.TensorList(current).is_finite()):
             return [], None
@@ -198,12 +191,10 @@ class BufferSnapshot:
                     del table[name]
             if key in self._attributes and (changed or self._all_attributes):
                 self._restore_attributes(key)
-        for saved in self._saved.values():
-            tensor, view, copy = saved
+        for tensor, view, copy in self._saved.values():
             if local_shard(tensor) is tensor and tensor.layout in (torch.strided, torch.sparse_coo):
                 tensor.data = view
-            if not saved.is_untouched():
-                _write_back(layout.writable_values(view), copy)
+            _write_back(layout.writable_values(view), copy)
 
     @torch.no_grad()
     def restore_if(self, skipped: Tensor) -> None:
@@ -211,7 +202,7 @@ class BufferSnapshot:
         pairs = []
         for key, name, _, now in self._slots():
             saved = self._saved.get(id(self._before.get(key, {}).get(name)))
-            if saved is not None and now is not None and not (now is saved.tensor and saved.is_untouched()):
+            if saved is not None and now is not None:
                 if now is not saved[0]:  # The new tensor may be part of the caller's batch.
                     now = self._tables[key][name] = now.detach().clone()
                 pairs.append((layout.writable_values(now), saved[2]))

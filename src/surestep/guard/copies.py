@@ -2,21 +2,18 @@
 
 import collections
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from surestep._torch.lazy_copies import can_copy_lazily, is_lazily_copied, lazy_copy, still_shared
 from surestep._torch.tensors import copy_each_, layout_check
 from surestep.kernels import TensorList, layout
 from surestep.runtime.readout import reads_are_free
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _LARGE_BYTES = 2**20
-# A write to a lazily copied buffer costs several plain copies, so one that was written waits this many steps.
-_PATIENCE = 32
 
 
 class Saved(NamedTuple):
@@ -25,10 +22,6 @@ class Saved(NamedTuple):
     tensor: Tensor
     view: Tensor
     copy: Tensor
-
-    def is_untouched(self) -> bool:
-        """Whether the buffer is known, without a read, not to have changed."""
-        return still_shared(self.tensor, self.copy)
 
 
 def is_watched(tensor: Tensor) -> bool:
@@ -50,90 +43,75 @@ def by_kind(pairs: Sequence[tuple[Tensor, Tensor]]) -> Iterator[tuple[torch.devi
     return ((device, same) for (device, _), same in kinds.items())
 
 
-def _is_large(tensor: Tensor) -> bool:
-    """On an accelerator a copy takes little time, and CUDA graphs need memory to stay where it is."""
-    return tensor.is_cpu and layout.is_plain(tensor) and tensor.nbytes >= _LARGE_BYTES and layout.addressable(tensor)
+def _is_large(values: Tensor) -> bool:
+    """On an accelerator, comparing would take as long as copying, and make the host wait."""
+    return values.is_cpu and values.numel() * values.itemsize >= _LARGE_BYTES
 
 
-class _LargeCopy:
-    """Once a buffer has stayed the same for a step, it shares its memory with the copy until either is written to."""
-
-    def __init__(self, tensor: Tensor) -> None:
-        view = tensor.detach()
-        self.saved = Saved(tensor, view, lazy_copy(view) if is_lazily_copied(view) else view.clone())
-        self._is_lazy, self._wait = self.saved.is_untouched(), 0
-
-    def renew(self) -> None:
-        tensor, view, copy = self.saved
-        if self.saved.is_untouched():
-            return
-        self._wait, self._is_lazy = _PATIENCE if self._is_lazy else self._wait - 1, False
-        if not same_bits(view, copy):
-            self._wait = _PATIENCE
-            copy.copy_(view)
-        elif self._wait <= 0 and can_copy_lazily(tensor, views=1):
-            self.saved, self._is_lazy = Saved(tensor, view, lazy_copy(view)), True
+def _room_for(values: Tensor, earlier: Saved | None) -> Tensor:
+    if earlier is not None and _is_large(values):
+        copy = earlier.copy
+        if (copy.shape, copy.dtype, copy.device) == (values.shape, values.dtype, values.device):
+            return copy
+    return torch.empty_like(values)
 
 
 class BufferCopies:
-    """`found` are the entries of modules' tables of buffers. Large ones take over their copies from `earlier`."""
+    """`found` are the entries of modules' tables of buffers. Large ones take over their memory from `earlier`.
 
-    @torch.no_grad()
-    def __init__(self, found: list[Tensor | None], earlier: "BufferCopies | None" = None) -> None:
+    A large buffer is copied only if it differs. Copy-on-write would spare that read too, but it misses writes through
+    a kept address, and breaks `resize_`.
+    """
+
+    def __init__(self, found: list[Tensor | None], earlier: Mapping[int, Saved] | None = None) -> None:
         self._found = found
-        tensors = {id(tensor): tensor for tensor in found if tensor is not None and is_watched(tensor)}
-        kept: dict[int, _LargeCopy] = {} if earlier is None else earlier._large
-        self._large: dict[int, _LargeCopy] = {
-            key: kept.get(key) or _LargeCopy(t) for key, t in tensors.items() if _is_large(t)
-        }
-        self._small = [tensor for key, tensor in tensors.items() if key not in self._large]
-        pairs = [(values.detach(), torch.empty_like(values)) for values in map(layout.writable_values, self._small)]
-        self.saved = {id(t): Saved(t, t.detach(), copy) for t, (_, copy) in zip(self._small, pairs, strict=True)}
-        self._batches = [tuple(zip(*same, strict=True)) for _, same in by_kind(pairs)]
-        self._layouts_match = layout_check(self._small) if all(map(layout.is_plain, self._small)) else None
-        self._addresses = [] if self._layouts_match is None else list(map(Tensor.data_ptr, self._small))
-        self._floats: TensorList | None = None
-        self._copy_small()
-        for key in self._large:
-            if key in kept:
-                self._renew_large(key)
-            self.saved[key] = self._large[key].saved
+        self._tensors = list({id(t): t for t in found if t is not None and is_watched(t)}.values())
+        self.saved: dict[int, Saved] = {}
+        small, self._large = [], []
+        for tensor in self._tensors:
+            values = layout.writable_values(view := tensor.detach())
+            copy = _room_for(values, (earlier or {}).get(id(tensor)))
+            self.saved[id(tensor)] = Saved(tensor, view, copy)
+            if _is_large(values):
+                self._large.append((values, copy))
+            else:
+                small.append((values, copy))
+        self._batches = [tuple(zip(*same, strict=True)) for _, same in by_kind(small)]
+        has_addresses = all(type(t) in (Tensor, nn.Parameter) and t.layout == torch.strided for t in self._tensors)
+        self._layouts_match = layout_check(self._tensors) if has_addresses else None
+        self._addresses = list(map(Tensor.data_ptr, self._tensors)) if has_addresses else []
+        self._floats: list[TensorList] | None = None
+        self._copy()
 
-    def _copy_small(self) -> None:
+    def _copy(self) -> None:
         for sources, copies in self._batches:
             copy_each_(copies, sources)
-
-    def _renew_large(self, key: int) -> None:
-        tensor, view, _ = self._large[key].saved
-        if tensor.dtype != view.dtype or not tensor.is_set_to(view):
-            self._large[key] = _LargeCopy(tensor)
-        else:
-            self._large[key].renew()
-        self.saved[key] = self._large[key].saved
+        for values, copy in self._large:
+            if not same_bits(values, copy):
+                copy.copy_(values)
 
     def _are_in_place(self, found: list[Tensor | None]) -> bool:
         return (
             self._layouts_match is not None
             and len(found) == len(self._found)
             and all(map(operator.is_, found, self._found))
-            and self._layouts_match(*self._small)
-            and list(map(Tensor.data_ptr, self._small)) == self._addresses
+            and self._layouts_match(*self._tensors)
+            and list(map(Tensor.data_ptr, self._tensors)) == self._addresses
         )
 
     def renewed(self, found: list[Tensor | None]) -> "BufferCopies":
         """Return copies of these buffers as they are now. They may take this object's memory."""
         if not self._are_in_place(found):
-            return BufferCopies(found, self)
-        self._copy_small()
-        for key in self._large:
-            self._renew_large(key)
+            return BufferCopies(found, self.saved)
+        self._copy()
         return self
 
     def are_known_finite(self, found: list[Tensor | None]) -> bool:
-        """The usual case at little cost: the same buffers as were copied, on the host, and none has gone wrong."""
-        if not self._are_in_place(found) or not all(large.saved.is_untouched() for large in self._large.values()):
+        """The usual case at little cost: the same buffers as were copied, on the host, and all finite."""
+        if not self._are_in_place(found):
             return False
         if self._floats is None:
-            floats = [tensor for tensor in self._small if tensor.is_floating_point()]
-            self._floats = TensorList(floats or [torch.empty(0, device="cpu")])
-        return reads_are_free(self._floats.tensors[0].device) and self._floats.is_finite()
+            values = (layout.writable_values(saved.view) for saved in self.saved.values())
+            floats = [each for each in values if each.is_floating_point()]
+            self._floats = [TensorList(floats)] if floats else []
+        return all(reads_are_free(floats.tensors[0].device) and floats.is_finite() for floats in self._floats)

@@ -1,14 +1,16 @@
 """The guard behind every loop. It is told when a step begins and when the gradients are ready."""
 
 import contextlib
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from surestep._torch.modules import all_modules, own_parameters
 from surestep._torch.tensors import is_dtensor, versions
+from surestep.checkpoint.matching import rates_of
 from surestep.checkpoint.names import Names
 from surestep.distributed.dtensors import compute_device
 from surestep.distributed.fsdp import FsdpModules
@@ -47,6 +49,9 @@ from surestep.runtime.findings import Findings
 from surestep.runtime.interrupts import Turns, uninterrupted
 from surestep.runtime.readout import Readout, reads_are_free
 from surestep.runtime.wrappers import trained_parameters
+
+if TYPE_CHECKING:
+    from surestep.guard.rollback.keeper import Rollback
 
 
 class Overflow(NamedTuple):
@@ -106,8 +111,11 @@ class GuardCore:
         self.turns, self.bystanders = Turns(), Bystanders()
         self.overflow: Overflow | None = None
         self.average = None if options.ema is None else Average(options.ema)
+        self.rollback: Rollback | None = None  # The caller sets it, since only it can run the model.
+        self.first_rates = rates_of(self.optimizers, self.names)
+        self.latest_loss = math.nan
         self._weights = WeightWatch(self.parameters())
-        self._journal = Journal(options.log, self.ranks.rank, self.findings, self.judge.max_norm)
+        self._journal = Journal(options.log, self.ranks.rank, self.findings, self.judge.max_norm, self.optimizers)
         self._metric_names, self._term_names = (NamedSums(self.ranks, tally.WIDTH) for _ in range(2))
         self._has_judged = False
         self._unread: _Unread | None = None
@@ -155,6 +163,7 @@ class GuardCore:
         with contextlib.ExitStack() as stack:
             self.turns.take(False, self.fsdp.reshard)
             stack.enter_context(self.average.swapped_in())
+            stack.callback(BufferSnapshot(all_modules(self.modules)).restore)  # As after `update_bn` on the average.
             stack.callback(self.fsdp.reshard)  # FSDP2's whole copies would keep the average.
             yield
 
@@ -171,12 +180,23 @@ class GuardCore:
             clear_gradients(own_parameters(all_modules(self.modules)) + self.parameters())
             self.step.close()
 
-    def start_afresh(self) -> None:
+    def start_afresh(self, rollback_state: Mapping[str, float] | None = None) -> None:
         """Forget all that a loaded state has outdated."""
+        if self.rollback is not None:
+            self.rollback.start_afresh(rollback_state)
         self.overflow = self.updater.torn_by = None
         self._weights.forget()
         self.checks.forget_history()
         self.step.close()
+
+    def note_rollback(self, to_step: int, reason: str) -> None:
+        self.overflow = None
+        self._weights.forget()
+        self.checks.forget_history()
+        self.counter.forgive()
+        if self.step.buffers is not None:
+            self.step.note_buffers(all_modules(self.modules))
+        self._journal.write_rollback(self.steps, to_step, reason)
 
     def term_counts(self, counted: Tally) -> dict[str, Weight]:
         """Return each term's count over the whole batch, as the mean over the ranks."""
@@ -208,6 +228,8 @@ class GuardCore:
         `others` are the parameters outside the optimizers. With `wait`, the host learns the verdict now.
         """
         assert self.step.buffers is not None
+        if self.rollback is not None:
+            self.rollback.before_update(replay)
         # One plain backward may serve another guard too, which will judge its own part.
         is_shared = bool(others) and not verdict.measured.loss_is_known and self.step.has_company()
         self.bystanders.note(others and self.step.unclaimed(others), is_shared)
@@ -294,6 +316,9 @@ class GuardCore:
         if values.get("has_new_names"):
             self._metric_names.exchange_names()
         self.checks.note(values)
+        self.latest_loss = values["loss"]
+        if self.rollback is not None:
+            self.rollback.note(values)
         try:
             if cause is None:
                 self.schedules.step(self.counter.updates, values["loss"])
@@ -306,8 +331,14 @@ class GuardCore:
             self._journal.write_records(self.counter.steps)
 
     def end_step(self, explain: Callable[[], Explanation]) -> None:
-        self.stop_if_due(explain)
+        if self.rollback is not None and self.may_roll_back():
+            self.rollback.after_step()
+        if self.counter.is_due():
+            self._stop(explain)
         self.findings.tell()
+
+    def may_roll_back(self) -> bool:
+        return not (self.step.is_open or self.updater.torn_by or (self.average and self.average.is_swapped_in))
 
     def check(self, explain: Callable[[], Explanation]) -> None:
         """Settle, and look at the latest update's weights, for which no next step may come."""
@@ -318,8 +349,11 @@ class GuardCore:
         self.end_step(explain)
 
     def stop_if_due(self, explain: Callable[[], Explanation]) -> None:
-        if not self.counter.is_due():
-            return
+        """A rollback, at the step's end, may yet mend the cause."""
+        if self.counter.is_due() and self.rollback is None:
+            self._stop(explain)
+
+    def _stop(self, explain: Callable[[], Explanation]) -> None:
         self.discard()
         streak = self.counter.end_streak()  # Whoever catches the error may go on, or save.
         names = self.ranks.union(

@@ -15,11 +15,12 @@ _REMEDIES = {
 
 
 class DivergenceError(RuntimeError):
-    """Training cannot go on: too many skips in a row, weights lost in an update, or a refused `save`.
+    """Training cannot go on: too many skips in a row, weights lost in an update, recurring damage, or a refused `save`.
 
     Attributes:
         step: The first bad step, counted from 1; None when raised by `save` for non-finite state.
-        cause: "loss", "gradient", "buffer", "update", "weights", "spike", "empty", or "state" in `save`.
+        cause: "loss", "gradient", "buffer", "update", "weights", "spike", "empty", "damage" after repeated rollbacks,
+            or "state" in `save`.
         parameters: Names of the parameters or buffers involved.
         explanation: What `explain()` found, if a step overflowed.
     """

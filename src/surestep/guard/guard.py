@@ -2,8 +2,8 @@
 
 import math
 import threading
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -20,6 +20,7 @@ from surestep.guard.log import LogTarget
 from surestep.guard.measurement import Verdict
 from surestep.guard.options import GuardOptions
 from surestep.guard.report import StepReport, read_now
+from surestep.guard.rollback.fixed_batch import ask_function
 from surestep.guard.scales import LossScale
 from surestep.loss.reading import PartLoss, read_result
 from surestep.loss.stated import Loss
@@ -38,6 +39,7 @@ class Guard(Guarded):
         model: A module or a list of modules: plain, compiled, or wrapped by DDP, FSDP2 or Accelerate.
         optimizer: An optimizer that needs no closure, or a list of them.
         loss_scale: A scale object, a number or a tensor. Under float16 autocast, pass `DynamicScale()`.
+        rollback: A function that gives the loss on a fixed batch. With it, damaged weights go back to a snapshot.
 
     The other options are `TrainStep`'s.
 
@@ -66,6 +68,7 @@ class Guard(Guarded):
         log: LogTarget | None = None,
         checks: str | Mapping[str, str | None] | None = "warn",
         ema: float | None = None,
+        rollback: Callable[[], Any] | Literal[False] | None = False,
     ) -> None:
         roots = list(dict.fromkeys(one_or_many(model))) if isinstance(model, nn.Module | list | tuple) else []
         if not roots or not all(isinstance(root, nn.Module) for root in roots):
@@ -80,6 +83,7 @@ class Guard(Guarded):
             raise TypeError(
                 f"{type(core.optimizers[0]).__name__} evaluates the loss itself, which a Guard cannot. Use TrainStep."
             )
+        core.rollback = ask_function(core, rollback, self._replicas.evaluating)
         self._replicas.equalise_(core.parameters())
         self._replicas.focus_on(core.parameters())
         self._replicas.expect_forward()
@@ -264,7 +268,7 @@ class Guard(Guarded):
         return super()._collect()
 
     @uninterrupted
-    def _restore(self, loaded: dict[str, Any]) -> None:
-        super()._restore(loaded)
+    def _restore(self, loaded: dict[str, Any], only_weights: bool = False) -> None:
+        super()._restore(loaded, only_weights)
         clear_gradients(own_parameters(self._beginning.modules) + self._core.parameters())
         self._wait_for_forward(note_buffers=True)

@@ -1,14 +1,17 @@
 """The methods that a guard and the steps share."""
 
 import contextlib
+import functools
 import os
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from surestep.checkpoint import location
-from surestep.guard import state
+from surestep.checkpoint.frozen import without_frozen
+from surestep.guard import loading, state
 from surestep.guard.core import GuardCore
 from surestep.guard.explanation import Explanation
 
@@ -24,8 +27,12 @@ class Guarded:
     def _collect(self) -> dict[str, Any]:
         return state.collect(self._core)
 
-    def _restore(self, loaded: dict[str, Any]) -> None:
-        state.restore(self._core, loaded)
+    def _restore(self, loaded: dict[str, Any], only_weights: bool = False) -> None:
+        (loading.restore_weights if only_weights else loading.restore)(self._core, loaded)
+
+    def __for_run__(self) -> tuple[GuardCore, Callable[..., dict[str, Any]]]:
+        """Return what `Run` needs to save in the background: the core, and `save` without its writing."""
+        return self._core, functools.partial(self._core.turns.take, False, self._content)
 
     @property
     def steps(self) -> int:
@@ -62,29 +69,44 @@ class Guarded:
         """Resume from `state_dict()`'s result. If it does not fit, raise a ValueError and change nothing."""
         self._core.turns.take(False, self._restore, state_dict)
 
-    def save(self, path: str | os.PathLike[str], extras: Any = None) -> None:
+    def save(self, path: str | os.PathLike[str], extras: Any = None, *, include_frozen: bool = True) -> None:
         """Call `check()`, then write a checkpoint atomically. Non-finite state raises a `DivergenceError`.
 
         Args:
             path: A file; on several ranks, a folder that all of them can reach.
             extras: Your own tensors and plain Python values, such as the data position. `load` returns them.
+            include_frozen: False leaves frozen weights out. `load` then verifies that those in place are the same.
         """
-        self._core.turns.take(False, self._save, path, extras)
+        self._core.turns.take(False, self._save, path, extras, include_frozen)
 
-    def _save(self, path: str | os.PathLike[str], extras: Any) -> None:
+    def _content(self, extras: Any, include_frozen: bool) -> dict[str, Any]:
         core = self._core
         core.check(self._explain)
+        if core.rollback is not None and core.may_roll_back():
+            core.rollback.before_save()
         content = {**core.ranks.together(self._collect), "extras": extras}
         state.refuse_non_finite(core)
-        location.save(path, content, core.names, core.ranks)
+        return content if include_frozen else without_frozen(content, core.names, core.optimizers)
+
+    def _save(self, path: str | os.PathLike[str], extras: Any, include_frozen: bool) -> None:
+        core = self._core
+        location.save(path, self._content(extras, include_frozen), core.names.parameter_keys(), core.ranks)
+        state.tell_of_nan(extras, "extras")
 
     @torch.inference_mode(False)
-    def load(self, path: str | os.PathLike[str]) -> Any:
-        """Resume from a checkpoint and return its extras. A damaged or unfit one raises before any change."""
-        return self._core.turns.take(False, self._load, path)
+    def load(self, path: str | os.PathLike[str], *, only: str | None = None) -> Any:
+        """Resume from a checkpoint and return its extras. A damaged or unfit one raises before any change.
 
-    def _load(self, path: str | os.PathLike[str]) -> Any:
+        Args:
+            path: What `save` wrote, or a `Run`'s folder for its newest checkpoint.
+            only: "weights" takes weights and buffers alone, to start another optimizer or phase.
+        """
+        if only not in (None, "weights"):
+            raise ValueError(f'only must be None or "weights", not {only!r}.')
+        return self._core.turns.take(False, self._load, path, only is not None)
+
+    def _load(self, path: str | os.PathLike[str], only_weights: bool) -> Any:
         self._core.fsdp.reshard()
-        loaded = location.load(path, self._core.names, self._core.ranks)
-        self._restore(loaded)
+        loaded = location.load(path, self._core.names, self._core.ranks, only_weights=only_weights)
+        self._restore(loaded, only_weights)
         return loaded.get("extras")

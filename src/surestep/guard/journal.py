@@ -1,10 +1,11 @@
 """What a guard puts into its log: a row for each step, and after it the user's own figures."""
 
 import numbers
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
+from torch.optim import Optimizer
 
 from surestep.distributed.dtensors import whole
 from surestep.guard.log import LogTarget, StepLog
@@ -13,15 +14,22 @@ from surestep.runtime.trees import map_tensors
 
 
 class Journal:
-    def __init__(self, target: LogTarget | None, rank: int, findings: Findings, max_norm: float) -> None:
+    def __init__(
+        self, target: LogTarget | None, rank: int, findings: Findings, max_norm: float, optimizers: Sequence[Optimizer]
+    ) -> None:
         self._has_log, self._findings, self._max_norm = target is not None, findings, max_norm
-        self._log = None if target is None or rank else StepLog(target)
+        name = " and ".join(type(optimizer).__name__ for optimizer in optimizers)
+        self._log = None if target is None or rank else StepLog(target, name)
         self._records: list[dict[str, Any]] = []
 
     def write_step(self, step: int, values: Mapping[str, float], cause: str | None) -> None:
         if self._log is not None:
             self._log.write(step, values, cause, self._max_norm, self._findings.take_unlogged())
             self.write_records(step)
+
+    def write_rollback(self, step: int, to_step: int, reason: str) -> None:
+        if self._log is not None:
+            self._log.write_rollback(step, to_step, reason)
 
     def add_record(self, values: Mapping[str, Any]) -> None:
         for name, value in values.items():

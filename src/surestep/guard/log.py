@@ -17,9 +17,10 @@ LogTarget = str | os.PathLike[str] | IO[str]
 
 
 class StepLog:
-    def __init__(self, target: LogTarget) -> None:
+    def __init__(self, target: LogTarget, optimizer: str) -> None:
+        self._last_fields = {"optimizer": optimizer, "version": FORMAT_VERSION}
         if isinstance(target, str | os.PathLike):
-            path = Path(target)
+            path = Path(target).expanduser()
             path.parent.mkdir(parents=True, exist_ok=True)
             self._file: IO[str] = path.open("a", encoding="utf-8", newline="\n")
             weakref.finalize(self, _close, self._file)
@@ -40,8 +41,11 @@ class StepLog:
     def write_record(self, step: int, values: Mapping[str, Any]) -> None:
         self._append({"step": step, "record": _strict({name: float(value) for name, value in values.items()})})
 
+    def write_rollback(self, step: int, to_step: int, reason: str) -> None:
+        self._append({"step": step, "rollback": {"back": step - to_step, "reason": reason}})
+
     def _append(self, row: Mapping[str, Any]) -> None:
-        line, self._pending = self._pending + json.dumps({**row, "version": FORMAT_VERSION}) + "\n", ""
+        line, self._pending = self._pending + json.dumps({**row, **self._last_fields}) + "\n", ""
         self._file.write(line)
         self._file.flush()  # A killed run keeps its rows, and a live one can be watched.
 

@@ -38,6 +38,12 @@ class OpenStep:
         self._spare = self.buffers.copies
         return self.buffers
 
+    def give_away_buffers(self) -> BufferSnapshot:
+        """Return the step's snapshot, whose memory the next step will then leave alone."""
+        assert self.buffers is not None
+        self._spare = None
+        return self.buffers
+
     def close(self) -> None:
         for other in self._others() if _listening else ():
             other.saw_another_step |= other.is_open and self.has_own_gradients

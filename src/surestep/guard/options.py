@@ -22,6 +22,7 @@ class GuardOptions(NamedTuple):
     log: LogTarget | None = None
     checks: str | Mapping[str, str | None] | None = "warn"
     ema: float | None = None
+    rollback: Any = False
 
     def check(self) -> None:
         actions_for(self.checks)

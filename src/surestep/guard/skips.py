@@ -39,6 +39,9 @@ class SkipCounter:
     def note_lost_weights(self, step: int) -> None:
         self._streak, self._suspects = Streak(step, "weights", []), None
 
+    def forgive(self) -> None:
+        self._streak = self._suspects = None
+
     def is_due(self) -> bool:
         if self._streak is None:
             return False

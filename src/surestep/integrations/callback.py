@@ -22,6 +22,7 @@ from surestep.guard.core import GuardCore, clear_gradients
 from surestep.guard.explanation import CAUSES
 from surestep.guard.options import GuardOptions
 from surestep.guard.report import StepReport, with_changes
+from surestep.guard.rollback.fixed_batch import ask_function, check_function
 from surestep.kernels import reference
 from surestep.loss.reading import LossResult, PartLoss
 from surestep.loss.weighting import BatchLoss
@@ -42,6 +43,7 @@ def checked_options(given: dict[str, Any]) -> dict[str, Any]:
             known = ", ".join(field for field in GuardOptions._fields if field not in _FRAMEWORKS_OWN)
             raise TypeError(f"GuardCallback has no option {name!r}. It takes {known}.")
     GuardOptions(**given).check()
+    check_function(given.get("rollback"))
     return given
 
 
@@ -86,6 +88,7 @@ class FrameworkGuard:
             raise cannot_guard(
                 f"{type(optimizer).__name__}, which evaluates the loss itself", "Use surestep.TrainStep."
             )
+        self._core.rollback = ask_function(self._core, chosen.rollback)
         self._scaler = scaler if scaler is not None and scaler.is_enabled() else None
         self._loss: Tensor | None = None
         self._scale = 1.0
@@ -210,12 +213,15 @@ class FrameworkGuard:
         spikes = (
             {} if core.judge.spikes is None else {key: value.item() for key, value in core.judge.spikes.state.items()}
         )
-        return {"version": _FORMAT_VERSION, "counters": core.counter.state_dict(), "spikes": spikes}
+        trend = {} if core.rollback is None else {"rollback": core.rollback.state_dict()}
+        return {"version": _FORMAT_VERSION, "counters": core.counter.state_dict(), "spikes": spikes, **trend}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if state["version"] > _FORMAT_VERSION:
             raise ValueError(f"GuardCallback's saved state has the newer version {state['version']}. Upgrade surestep.")
         core = self._core
         core.counter.load_state_dict(state["counters"])
+        if core.rollback is not None:
+            core.rollback.start_afresh(state.get("rollback"))
         if core.judge.spikes is not None:
             core.judge.spikes.state = {key: as_tensor(value, core.device()) for key, value in state["spikes"].items()}

@@ -8,11 +8,10 @@ from typing import NamedTuple
 
 import torch
 
+from surestep._torch.flags import is_in_environment
 from surestep.kernels.interface import Backend
 
 _VARIABLE = "SURESTEP_BACKEND"
-# Asking `os.environ` for a missing name raises two exceptions, which costs a small step 1%.
-_is_set = functools.partial(os.environ._data.__contains__, os.environ.encodekey(_VARIABLE))  # type: ignore[attr-defined]
 _FUSED_MODULES = {"numba": "surestep.kernels.numba_cpu", "triton": "surestep.kernels.triton_gpu"}
 _DEFAULTS = {"cpu": "numba", "cuda": "triton"}
 # Triton's interpreter runs on the CPU.
@@ -38,7 +37,7 @@ def wide_dtype(device: torch.device) -> torch.dtype:
 
 def settings() -> Settings:
     """Return all that the choice of a backend depends on, besides the tensors. Plans hold while it stays equal."""
-    return os.environ[_VARIABLE] if _is_set() else "", _WITHOUT_FLOAT64
+    return os.environ[_VARIABLE] if is_in_environment(_VARIABLE) else "", _WITHOUT_FLOAT64
 
 
 class _Choice(NamedTuple):

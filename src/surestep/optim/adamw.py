@@ -13,6 +13,8 @@ from surestep.optim.fused import FusedOptimizer, Group, check_numbers, named_bet
 from surestep.optim.state import State
 
 _RULES = {(False, 32): (ADAMW,), (True, 32): (AMSGRAD,), (False, 8): (ADAMW_8,), (True, 8): (AMSGRAD_8,)}
+# Under the keys of codes, `torch.distributed.checkpoint` would cast one form into the other.
+_DECODED = {name: f"decoded_{name}" for name in ADAMW_8.moments}
 
 
 class AdamW(FusedOptimizer):
@@ -99,6 +101,9 @@ class AdamW(FusedOptimizer):
         """Whoever asked for 8 bits may not have the memory for 32."""
         return group | {"state_bits": min(group["state_bits"], current["state_bits"])}
 
+    def _read_state(self, saved: State, saved_group: Group) -> State:
+        return {key.removeprefix("decoded_"): value for key, value in saved.items()}
+
     def _converted(self, rule: Rule, param: Tensor, state: State, *, is_saved: bool) -> State:
         if GRIDS in state and is_saved and not (rule.is_coded and states.holds_codes_as_saved(param)):
             state = states.decoded_for(self._name, ADAMW_8, param, state)
@@ -127,7 +132,8 @@ class AdamW(FusedOptimizer):
 def _make_portable(_: torch.optim.Optimizer, saved: dict[str, Any]) -> None:
     for key, state in saved["state"].items():
         if GRIDS in state and not states.holds_codes_as_saved(state[ADAMW_8.moments[0]]):
-            saved["state"][key] = states.decoded(ADAMW_8, state)
+            plain = states.decoded(ADAMW_8, state)
+            saved["state"][key] = {_DECODED.get(name, name): value for name, value in plain.items()}
         elif GRIDS not in state and isinstance(state.get("step"), Tensor):
             saved["state"][key] = state | {"step": state["step"].float()}
 

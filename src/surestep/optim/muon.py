@@ -9,11 +9,12 @@ import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import ParamsT
 
+from surestep._torch.ddp import ddp_keeps_ranks_alike
 from surestep._torch.tensors import local_shard
 from surestep.distributed.dtensors import ShardGroups
 from surestep.distributed.matrices import shared_out
 from surestep.distributed.ranks import Copies
-from surestep.distributed.replicas import ddp_copies
+from surestep.distributed.replicas import ddp_copies, ddp_in
 from surestep.kernels import TensorList, Update, layout, reference
 from surestep.kernels.interface import FIRST_FACTOR, SECOND_FACTOR, SKIP
 from surestep.kernels.orthogonal import COEFFICIENTS, orthogonalise_
@@ -91,7 +92,7 @@ class Muon(FusedOptimizer):
         models = [item for item in items if isinstance(item, nn.Module)] if isinstance(items, list) else []
         self._names: dict[Tensor, str] = {}
         super().__init__(self._groups(models, items) if models else items, defaults)
-        self._copies = ddp_copies(models)
+        self._copies, self._wrappers = ddp_copies(models), ddp_in(models)
 
     def _groups(self, models: list[nn.Module], items: list[Any]) -> list[Group]:
         if not all(isinstance(item, nn.Module | dict) for item in items):
@@ -105,10 +106,27 @@ class Muon(FusedOptimizer):
             raise ValueError("Muon got a model without parameters.")
         ends = (getattr(unwrapped(model), ENDS_MODEL, True) for model in models)
         takes_muon = merged(found.sorted(ends_model=end) for found, end in zip(roles, ends, strict=True))
+        stacks = {param for found in roles for param in found.stacks}
+
+        def by_role(group: Group) -> list[Group]:
+            divided: dict[tuple[bool, bool], list[Tensor]] = {}
+            for param in group["params"]:
+                is_stack = param in stacks
+                divided.setdefault((is_stack or takes_muon.get(param, param.dim() > 1), is_stack), []).append(param)
+            if "use_muon" in group or all(key == (p.dim() > 1, False) for key, ps in divided.items() for p in ps):
+                return [group]
+            return [
+                {**group, "params": params, "use_muon": use, **({"stacked": True} if is_stack else {})}
+                for (use, is_stack), params in divided.items()
+            ]
+
         left = [param for param in takes_muon if param not in taken]
-        return [
-            {"params": [p for p in left if takes_muon[p] == use], "use_muon": use} for use in (True, False)
-        ] + stated
+        own = [
+            {"params": [p for p in left if takes_muon[p] == use and p not in stacks], "use_muon": use}
+            for use in (True, False)
+        ]
+        experts = [{"params": stacked}] if (stacked := [param for param in left if param in stacks]) else []
+        return own + [part for group in stated + experts for part in by_role(group)]
 
     def sort_again(self, takes_muon: Mapping[Tensor, bool]) -> None:
         """Move a model's parameters between the first two groups. Only the whole pipeline knows its head."""
@@ -120,7 +138,7 @@ class Muon(FusedOptimizer):
                 ]
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_names": self._names, "_copies": None}
+        return {**super().__getstate__(), "_names": self._names, "_copies": None, "_wrappers": []}
 
     def __repr__(self) -> str:
         lines = []
@@ -152,7 +170,7 @@ class Muon(FusedOptimizer):
         if group["use_muon"] not in (True, False, None):
             raise ValueError(f"use_muon must be True, False or None, not {group['use_muon']!r}.")
         for param in group.get("params", ()) if group["use_muon"] else ():
-            if isinstance(param, Tensor) and param.dim() < 2:
+            if isinstance(param, Tensor) and param.dim() < 2 + bool(group.get("stacked")):
                 raise ValueError(
                     f"Muon needs matrices, but a group with use_muon=True has a tensor of shape {list(param.shape)}. "
                     "Leave use_muon out, and it takes AdamW."
@@ -177,6 +195,10 @@ class Muon(FusedOptimizer):
             (index, ADAMW), ADAMW, options, others, group, known
         )
 
+    def _shared(self) -> Copies | None:
+        """Under `no_sync` or `join`, the ranks have other gradients, or do not all step."""
+        return self._copies if all(map(ddp_keeps_ranks_alike, self._wrappers)) else None
+
     def _writes(
         self, plan: list[Planned], verdicts: list[Tensor | None], known: Measured
     ) -> list[tuple[Update, Options, Tensor | None]]:
@@ -184,7 +206,7 @@ class Muon(FusedOptimizer):
         writes = super()._writes(plan, verdicts, known)
         for position, (planned, verdict) in enumerate(zip(plan, verdicts, strict=True)):
             if _takes_muon(planned.group, planned.params[0]):
-                directions = TensorList(self._directions(planned, verdict, known.copies or self._copies))
+                directions = TensorList(self._directions(planned, verdict, known.copies or self._shared()))
                 descent = self._bound((position, DESCENT), DESCENT, planned.params, directions, planned.group)
                 writes.append(
                     (descent, planned.options, None if verdict is None else reference.skipping(verdict[SKIP]))
@@ -195,11 +217,14 @@ class Muon(FusedOptimizer):
     def _directions(self, planned: Planned, verdict: Tensor | None, copies: Copies | None) -> list[Tensor]:
         params, group = planned.params, planned.group
         grads = [local_shard(g) if g.layout == torch.strided else densified(g) for g in planned.gradients.tensors]
+        stacked = bool(group.get("stacked"))
         is_idle = ShardGroups(params).sum_(planned.gradients.square_sums(per_tensor=True).sum(1)) == 0
-        floors, gains = (is_idle * _IDLE_FLOOR).unbind(), [_gain(group, param.shape) for param in params]
+        floors, gains = (is_idle * _IDLE_FLOOR).unbind(), [_gain(group, param.shape[stacked:]) for param in params]
 
         def orthogonal(wholes: list[Tensor], at: list[int]) -> list[Tensor]:
-            orthogonalise_(wholes, [floors[i] for i in at], [gains[i] for i in at], group["ns_steps"])
+            matrices = [(m, i) for whole, i in zip(wholes, at, strict=True) for m in (whole if stacked else [whole])]
+            own_floors, own_gains = [floors[i] for _, i in matrices], [gains[i] for _, i in matrices]
+            orthogonalise_([matrix for matrix, _ in matrices], own_floors, own_gains, group["ns_steps"])
             return wholes
 
         # The new mean is μm + (1−μ)g, and Nesterov's mixes g into that again.
@@ -209,9 +234,8 @@ class Muon(FusedOptimizer):
 
 
 def _listed(params: Any) -> list[Tensor]:
-    return list(
-        params.parameters() if isinstance(params, nn.Module) else [params] if isinstance(params, Tensor) else params
-    )
+    found = params.parameters() if isinstance(params, nn.Module) else [params] if isinstance(params, Tensor) else params
+    return [item[1] if isinstance(item, tuple) else item for item in found]
 
 
 def _takes_muon(group: Mapping[str, Any], param: Tensor) -> bool:

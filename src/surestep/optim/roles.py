@@ -14,8 +14,10 @@ ENDS_MODEL = "_surestep_ends_model"
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 _TABLES = (nn.Embedding, nn.EmbeddingBag)
 _NO_LAYER = re.compile(r"Norm(\dd)?$|Embedding$")
-_NO_MATRIX = re.compile(r"emb|(^|_)pos|token|bias|table|^w?[pt]e$", re.IGNORECASE)
-_HEAD = re.compile(r"(\w*_)?(head|classifier|logits)|score|readout|unembed(ding)?|embed_out", re.IGNORECASE)
+_NO_MATRIX = re.compile(r"emb|(^|_)pos|token|bias|table|_log$|^w?[pt]e$", re.IGNORECASE)
+_HEAD = re.compile(
+    r"(\w*_)?(head|classifier|logits)|score|readout|unembed(ding)?|embed_out|seq_relationship", re.IGNORECASE
+)
 
 
 class Roles(NamedTuple):
@@ -24,6 +26,8 @@ class Roles(NamedTuple):
     # Whether the model says which its head is. If not, and it ends here, these of `hidden` are the head.
     names_its_head: bool
     last_layer: set[Tensor]
+    # A matrix for each expert, in one tensor.
+    stacks: set[Tensor]
 
     @property
     def outline(self) -> tuple[bool, bool]:
@@ -49,11 +53,19 @@ def roles_in(model: nn.Module) -> Roles:
         _layers(inner),
         {param for module in inner.modules() if _is_no_layer(module) for param in _own(module)},
     )
-    heads = list(filter(None, (_last_layer(head, layers) for head in _named_heads(inner))))
+    heads = list(filter(None, (_last_layer(head, layers) for head in _named_heads(inner, layers))))
     vectors = {param for found in layers.values() for param in found if len(param) in (1, param.numel())}
     hidden = set().union(*layers.values()).difference(others, vectors, *heads)
     names: dict[Tensor, str] = {param: plain_name(model, name) for name, param in model.named_parameters()}
-    return Roles(names, hidden, bool(heads), _last_layer(inner, layers))
+    stacks = {
+        param
+        for module in inner.modules()
+        for param, name in _own(module).items()
+        if param.dim() == 3 and "expert" in f"{type(module).__name__} {names[param]}".lower()
+        if not (isinstance(module, _CONVOLUTIONS) or _NO_MATRIX.search(name))
+    }
+    has_no_head = getattr(inner, "base_model", None) is inner  # As Hugging Face's backbones say.
+    return Roles(names, hidden, bool(heads) or has_no_head, _last_layer(inner, layers), stacks)
 
 
 def ends_of(stages: Sequence[tuple[bool, bool]]) -> list[bool]:
@@ -87,12 +99,15 @@ def _layers(model: nn.Module) -> dict[nn.Module, set[Tensor]]:
     return {module: matrices for module, matrices in found.items() if matrices}
 
 
-def _named_heads(model: nn.Module) -> Iterator[nn.Module]:
+def _named_heads(model: nn.Module, layers: dict[nn.Module, set[Tensor]]) -> Iterator[nn.Module]:
     if callable(said := getattr(model, "get_output_embeddings", None)) and isinstance(head := said(), nn.Module):
         yield head
     for name, module in model.named_modules():
-        # A head of attention lies inside a numbered block.
-        if _HEAD.fullmatch(name.rpartition(".")[2]) and not any(map(str.isdigit, name.split(".")[1:])):
+        first, *inside = name.split(".")
+        # A head of attention lies inside a numbered block. In a Sequential, the head is in the last one.
+        if any(map(str.isdigit, inside)) or not (name == "output" or _HEAD.fullmatch(name.rpartition(".")[2])):
+            continue
+        if not first.isdigit() or _last_layer(model.get_submodule(first), layers) == _last_layer(model, layers):
             yield module
 
 

@@ -41,7 +41,9 @@ class _Held:
     def _deliver(self) -> None:
         if self.received:
             try:
-                self(*self.received.popitem())
+                frame = self.received.pop(number := min(self.received))  # In Python's own order.
+                if callable(handler := _signal.getsignal(number)):
+                    handler(number, frame)
             finally:
                 self._deliver()
 

@@ -1,6 +1,7 @@
 """A step that owns forward and backward: what `TrainStep` and `PipelineStep` share."""
 
 import contextlib
+import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -11,7 +12,7 @@ from torch.optim import Optimizer
 from surestep._torch.flags import compiling_backward_without_autocast
 from surestep._torch.modules import all_modules
 from surestep.diagnose.explain import explain
-from surestep.diagnose.replay import Pass, Replay
+from surestep.diagnose.replay import Pass, Replay, Replayer
 from surestep.distributed.fsdp import FsdpModules
 from surestep.distributed.ranks import RankLayout
 from surestep.guard.core import GuardCore, clear_gradients
@@ -20,6 +21,7 @@ from surestep.guard.guarded import Guarded
 from surestep.guard.measurement import Measurement
 from surestep.guard.options import GuardOptions
 from surestep.guard.report import StepReport
+from surestep.guard.rollback.keeper import Rollback
 from surestep.guard.scales import DynamicScale
 from surestep.loss.batches import Batch, Parts, list_with_rows, split
 from surestep.loss.weighting import BatchLoss
@@ -58,6 +60,14 @@ class Step(Guarded):
         if precision == "fp16" and options.loss_scale is None:
             options = options._replace(loss_scale=DynamicScale())
         self._precision, self._core = _PRECISIONS[precision], GuardCore(modules, optimizer, rank_layout, fsdp, options)
+        if not isinstance(options.rollback, bool):
+            raise TypeError(f"A step replays its own batches, so rollback is True or False, not {options.rollback!r}.")
+        if options.rollback:
+            loss_on: Any = weakref.WeakMethod(self._loss_on)  # The snapshots go as soon as the step does.
+            self._core.rollback = Rollback(self._core, lambda replay: loss_on()(replay))
+
+    def _loss_on(self, replay: Replay) -> float:
+        return Replayer(self._core, self._precision, self._produce, self._recover, replay, ()).loss()
 
     def _produce(self, run: Pass) -> BatchLoss:
         """Run forward and backward, and leave the scaled gradients, reduced over the ranks, in `.grad`."""

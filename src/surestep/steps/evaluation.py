@@ -8,11 +8,11 @@ from collections.abc import Callable, Iterator
 import torch
 
 from surestep._torch.modules import all_modules, own_parameters
-from surestep.diagnose.replay import sandbox
 from surestep.distributed.named_sums import NamedSums
 from surestep.distributed.ranks import Ranks
 from surestep.distributed.replicas import Replicas
 from surestep.guard.core import GuardCore
+from surestep.guard.sandbox import sandbox
 from surestep.loss import tally
 from surestep.loss.batches import FILLER, Batch, doubt_about_rows, is_empty, repacked
 from surestep.loss.counting import Counter

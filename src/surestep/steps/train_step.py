@@ -56,6 +56,7 @@ class TrainStep(Step):
         log: A JSON Lines file to append a row per step to.
         checks: "warn" of mistakes that stay finite, "raise" the warning, or None; or a dict of those by check.
         ema: The decay of a moving average of the weights, such as 0.999. `averaged()` swaps it in.
+        rollback: Keep snapshots in host memory, and go back to a good one when the weights are damaged.
 
     Example:
         >>> from surestep import Adan
@@ -82,6 +83,7 @@ class TrainStep(Step):
         log: LogTarget | None = None,
         checks: str | Mapping[str, str | None] | None = "warn",
         ema: float | None = None,
+        rollback: bool = False,
     ) -> None:
         if not isinstance(model, nn.Module):
             raise TypeError(f"model must be a torch.nn.Module, not {model!r}. Put several in an nn.ModuleList.")
@@ -95,7 +97,7 @@ class TrainStep(Step):
         self._micro_batches = whole_number("micro_batches", micro_batches)
         self._replicas = Replicas([model])
         options = GuardOptions(
-            max_grad_norm, loss_scale, scheduler, spike_threshold, max_skips, local_norm, log, checks, ema
+            max_grad_norm, loss_scale, scheduler, spike_threshold, max_skips, local_norm, log, checks, ema, rollback
         )
         self._set_up([model], optimizer, self._replicas.layout, self._replicas.shards, precision, options)
         self._where = place_of(loss_fn or self._inner.forward)

@@ -84,6 +84,7 @@ class PipelineStep(Step):
         log: LogTarget | None = None,
         checks: str | Mapping[str, str | None] | None = "warn",
         ema: float | None = None,
+        rollback: bool = False,
     ) -> None:
         modules: list[Any] = list(stages) if isinstance(stages, list | tuple | nn.ModuleList) else [stages]
         if not modules or not all(isinstance(module, nn.Module) for module in modules):
@@ -96,7 +97,7 @@ class PipelineStep(Step):
         self._topology = topology = Topology(mesh, device_of(modules))
         everyone, pipeline = topology.everyone, topology.pipeline
         options = GuardOptions(
-            max_grad_norm, loss_scale, scheduler, spike_threshold, max_skips, local_norm, log, checks, ema
+            max_grad_norm, loss_scale, scheduler, spike_threshold, max_skips, local_norm, log, checks, ema, rollback
         )
         rank_layout = RankLayout(everyone, pipeline.size, pipeline.rank)
         everyone.together(lambda: self._set_up(modules, optimizer, rank_layout, self._shards, precision, options))

@@ -1,0 +1,132 @@
+"""Weights, optimizer state and average in host memory, and the buffers that go with them."""
+
+import contextlib
+import copy
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import increment_version
+
+from surestep._torch.modules import all_modules, buffer_tables
+from surestep._torch.tensors import is_dtensor, local_shard
+from surestep.distributed.dtensors import from_shard
+from surestep.guard.buffers import BufferSnapshot
+from surestep.guard.copies import is_watched
+from surestep.guard.core import GuardCore
+from surestep.kernels import TensorList, reference
+from surestep.runtime.interrupts import uninterrupted
+from surestep.runtime.trees import tensors_in
+
+# Training does not make a tensor this much larger between two snapshots. A flipped exponent bit does.
+_IMPOSSIBLE_GROWTH = 1e12
+
+Norms = dict[object, float]
+
+
+def norms_of(core: GuardCore) -> Norms:
+    """Return the norms of this rank's weights and buffers. The host waits."""
+    tensors: dict[object, Tensor] = {id(param): param for param in core.parameters()}
+    for key, table in buffer_tables(all_modules(core.modules)).items():
+        for name, found in table.items():
+            if found is not None and found.is_floating_point() and is_watched(found):
+                tensors[key, name] = found
+    rows = TensorList([*tensors.values()]).square_sums(per_tensor=True) if tensors else None
+    return dict(zip(tensors, [] if rows is None else reference.norms(rows).tolist(), strict=True))
+
+
+def _on_host(tensors: Sequence[Tensor], spare: Sequence[Tensor]) -> list[Tensor]:
+    shards = [local_shard(tensor).detach() for tensor in tensors]
+    fits = len(spare) == len(shards) and all(
+        type(a) is Tensor and a.layout == torch.strided and (a.dtype, a.shape) == (b.dtype, b.shape)
+        for a, b in zip(shards, spare, strict=True)
+    )
+    return list(map(Tensor.copy_, spare, shards)) if fits else [shard.to("cpu", copy=True) for shard in shards]
+
+
+def _states(core: GuardCore) -> list[dict[Any, Any]]:
+    """A solver's curvature is large, and is learnt again within a few iterations."""
+    optimizers = [] if core.by_closure else [optimizer.state for optimizer in core.optimizers]
+    return optimizers + ([] if core.average is None else [core.average.states])
+
+
+class Snapshot:
+    """`level` is the loss around its step. It takes over the memory of a `spare` one."""
+
+    def __init__(
+        self, core: GuardCore, buffers: BufferSnapshot, norms: Norms, level: float, lr: float, spare: "Snapshot | None"
+    ) -> None:
+        self.step, self.level, self.lr = core.counter.steps, level, lr
+        self._buffers, self._norms, self._params = buffers, norms, core.parameters()
+        states = [dict(state) for state in _states(core)]
+        tensors = [tensor for state in states for tensor in tensors_in([*state.values()])]
+        self.memory: list[Tensor] = _on_host(self._params + tensors, spare.memory if spare else ())
+        self._weights, self._moments = self.memory[: len(self._params)], self.memory[len(self._params) :]
+        self._places = [(tensor.device, tensor if is_dtensor(tensor) else None) for tensor in tensors]
+        self._states = self._with(states, tensors, self._moments)
+        # Some libraries count steps there. All else in a group may be a hyperparameter.
+        groups = (group for optimizer in core.optimizers for group in optimizer.param_groups)
+        self._group_steps = [copy.deepcopy(group.get("step")) for group in groups]
+        self._spikes = None if core.judge.spikes is None else dict(core.judge.spikes.state)
+
+    def _with(self, states: Any, tensors: Sequence[Tensor], others: Sequence[Tensor]) -> list[dict[Any, Any]]:
+        """Copy the states, with other tensors in place of these."""
+        memo = {id(param): param for param in self._params} | dict(zip(map(id, tensors), others, strict=True))
+        return copy.deepcopy(states, memo)
+
+    def rules_out(self, norms: Norms) -> bool:
+        """Whether training cannot have led from here to these norms. A buffer may become a mask."""
+        return any(
+            not now <= _IMPOSSIBLE_GROWTH * (1 + before) and not (now == math.inf and isinstance(key, tuple))
+            for key, now in norms.items()
+            if math.isfinite(before := self._norms.get(key, math.inf))
+        )
+
+    @uninterrupted
+    def show(self) -> None:
+        """Put the weights and buffers in place."""
+        _fill(self._params, self._weights)
+        self._buffers.restore()
+
+    @uninterrupted
+    def restore(self, core: GuardCore) -> None:
+        self.show()
+        increment_version(self._params)
+        live = _states(core)
+        for state in live:
+            state.clear()
+        moments = [
+            from_shard(moment.to(device, copy=True), pattern)
+            for moment, (device, pattern) in zip(self._moments, self._places, strict=True)
+        ]
+        for state, saved in zip(live, self._with(self._states, self._moments, moments), strict=True):
+            state.update(saved)
+        groups = (group for optimizer in core.optimizers for group in optimizer.param_groups)
+        for group, step in zip(groups, self._group_steps, strict=False):
+            if "step" in group:
+                group["step"] = copy.deepcopy(step or 0)
+        if core.by_closure:
+            core.optimizers[0].state.clear()
+        if core.judge.spikes is not None:
+            core.judge.spikes.state = dict(self._spikes or {})
+
+
+@uninterrupted
+def _fill(params: Sequence[Tensor], values: Sequence[Tensor]) -> None:
+    for param, value in zip(params, values, strict=True):  # `.data` leaves the version counters alone.
+        local_shard(param).data.copy_(value)
+    torch.clear_autocast_cache()
+
+
+@contextlib.contextmanager
+def weights_kept(core: GuardCore) -> Iterator[None]:
+    """For showing snapshots. Afterwards the present weights and buffers are back, bit for bit."""
+    params = core.parameters()
+    kept, buffers = _on_host(params, ()), BufferSnapshot(all_modules(core.modules))
+    try:
+        yield
+    finally:
+        _fill(params, kept)
+        buffers.restore()

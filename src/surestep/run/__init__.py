@@ -1,0 +1,1 @@
+"""`Run`: the epoch loop, with resuming, saving, stopping and progress."""

@@ -1,0 +1,59 @@
+"""A bar on a terminal, and a plain line now and then elsewhere."""
+
+import contextlib
+import datetime
+import sys
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from surestep.guard.core import GuardCore
+
+_BAR_SECONDS, _LINE_SECONDS = 0.1, 30.0
+
+
+class Progress:
+    """It shows the latest step that the host has read, so it never waits for the device."""
+
+    def __init__(self, core: GuardCore, *, is_shown: bool) -> None:
+        self._core, self._is_shown = core, is_shown
+        self._bar: Any = None
+        self._start: tuple[float, int, float] | None = None
+        self._due, self._shown_steps = 0.0, -1
+
+    @contextlib.contextmanager
+    def showing(self) -> Iterator[None]:
+        if self._is_shown and sys.stderr.isatty():
+            from rich import progress
+            from rich.console import Console
+
+            columns = progress.BarColumn(bar_width=None), progress.TextColumn("{task.description}", markup=False)
+            self._bar = progress.Progress(*columns, console=Console(stderr=True), redirect_stdout=sys.stdout.isatty())
+            self._task = self._bar.add_task("starting", total=None)
+        with self._bar or contextlib.nullcontext():
+            yield
+
+    def say(self, text: str) -> None:
+        if self._is_shown:
+            print(text, file=sys.stderr, flush=True)
+
+    def update(self, steps: int | None, share: float | None, *, is_last: bool = False) -> None:
+        """`share` is how much of the run is done, if that is known."""
+        core, now = self._core, time.monotonic()
+        if not self._is_shown or (now < self._due and not is_last):
+            return
+        # The first step may compile kernels, so rates are taken from its end.
+        began, first_steps, first_share = self._start = self._start or (now, core.steps, share or 0.0)
+        parts = [f"step {core.steps}" + (f"/{steps}" if steps else ""), f"loss {core.latest_loss:.4g}"]
+        if now > began:
+            parts.append(f"{(core.steps - first_steps) / (now - began):.3g} steps/s")
+        parts.append(f"{core.counter.skips} skipped")
+        if share is not None and share > first_share:
+            parts.append(
+                f"{datetime.timedelta(seconds=round((now - began) * (1 - share) / (share - first_share)))} left"
+            )
+        if self._bar is not None:
+            self._bar.update(self._task, description=", ".join(parts), total=share and 1, completed=share)
+        elif core.steps != self._shown_steps:
+            self.say(", ".join(parts))
+        self._due, self._shown_steps = now + (_LINE_SECONDS if self._bar is None else _BAR_SECONDS), core.steps
