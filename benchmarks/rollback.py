@@ -15,7 +15,8 @@ from benchmarks.step import LR, MODELS
 from benchmarks.timing import print_table
 from surestep.cli.byte_model import as_tokens, byte_transformer, language_reference, next_byte_loss, sample
 
-STEPS, FAULTS_AT = 600, (100, 250, 400)
+STEPS = 600
+FAULTS_AT = {3: 100, 4: 250, 5: 400}  # By seed.
 MODES = {"rollback": {"rollback": True}, "neither": {}, "spike filter": {"spike_threshold": "auto"}}
 
 
@@ -130,22 +131,23 @@ def train(task, options, fault=None, at=0, kind="plain", seed=0, steps=STEPS):
     return loss, sum(str(each.message).startswith("rollback") for each in told), model.state_dict()
 
 
-def fault_rows(modes=MODES, seed=0):
-    undisturbed, totals = {task: train(task, {}, seed=seed)[0] for task in TASKS}, collections.Counter()
+def fault_rows():
+    undisturbed = {(task, seed): train(task, {}, seed=seed)[0] for task in TASKS for seed in FAULTS_AT}
+    totals = collections.Counter()
     for fault in FAULTS:
-        cases = [(task, at) for task in TASKS for at in FAULTS_AT]
         found = {
             mode: sum(
-                train(task, MODES[mode], fault, at, seed=seed)[0] <= 1.1 * undisturbed[task] for task, at in cases
+                train(task, options, fault, FAULTS_AT[seed], seed=seed)[0] <= 1.1 * loss
+                for (task, seed), loss in undisturbed.items()
             )
-            for mode in modes
+            for mode, options in MODES.items()
         }
-        totals.update(found, runs=len(cases))
-        yield fault.__name__.replace("_", " "), len(cases), *found.values()
-    yield "all", totals["runs"], *(totals[mode] for mode in modes)
+        totals.update(found)
+        yield fault.__name__.replace("_", " "), len(undisturbed), *found.values()
+    yield "all", len(FAULTS) * len(undisturbed), *totals.values()
 
 
-def healthy_rows(seed=0):
+def healthy_rows(seed=6):
     for kind in HEALTHY:
         runs = [[train(task, options, kind=kind, seed=seed) for options in MODES.values()] for task in TASKS]
         same = [sum(all(map(torch.equal, run[i][2].values(), run[1][2].values())) for run in runs) for i in (0, 2)]

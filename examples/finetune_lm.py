@@ -1,6 +1,6 @@
 """Fine-tune a Hugging Face causal language model on a text file. The file's last tenth is held out.
 
-    python examples/finetune_lm.py book.txt                 # distilgpt2 with Adan; run it again to resume
+    python examples/finetune_lm.py book.txt                 # distilgpt2 with AdamW; run it again to resume
     python examples/finetune_lm.py book.txt --model openai-community/gpt2 --precision bf16 --micro-batches 2
     python examples/finetune_lm.py book.txt --search        # Adan against AdamW, each at its best learning rate
 
@@ -11,22 +11,21 @@ import argparse
 import functools
 import math
 import sys
+import tempfile
 import zlib
 from collections.abc import Callable
 from pathlib import Path
 
 import torch
-from rich.progress import MofNCompleteColumn, Progress
 from torch import Tensor, nn
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-from surestep import Adan, DivergenceError, TrainStep
+from surestep import AdamW, Adan, DivergenceError, Run, TrainStep
 
-OPTIMIZERS = {"adan": Adan, "adamw": functools.partial(torch.optim.AdamW, fused=True)}
+OPTIMIZERS = {"adan": Adan, "adamw": AdamW}
 DEFAULT_RATES = {"adan": 4e-4, "adamw": 2e-4}
 MOST_RATES = 8
 DEVICE = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
-# A run resumes only with the settings that it started with.
 SETTINGS = ("model", "optimizer", "lr", "steps", "rows", "context", "precision")
 
 
@@ -44,19 +43,19 @@ def read_windows(options: argparse.Namespace, tokenizer: Callable) -> tuple[Tens
     return training, held_out[:: math.ceil(len(held_out) / options.held_out_rows)]
 
 
-def batch_of(number: int, windows: Tensor, rows: int) -> Tensor:
-    """Return a step's rows. They depend on its number alone, so a checkpoint needs no data position."""
-    epoch, position = divmod(number, math.ceil(len(windows) / rows))
-    order = torch.randperm(len(windows), generator=torch.Generator().manual_seed(epoch))
-    return windows[order[position * rows : (position + 1) * rows]].to(DEVICE)
+class Settings(dict):
+    """A run resumes only with the settings that it started with."""
+
+    state_dict = dict.copy
+
+    def load_state_dict(self, saved: dict) -> None:
+        if changed := [name for name in self if saved[name] != self[name]]:
+            raise ValueError(f"It had another {' and '.join(changed)}.")
 
 
-@torch.no_grad()
 def held_out_loss(model: nn.Module, windows: Tensor, rows: int) -> float:
-    model.eval()
-    total = sum(model(input_ids=part, labels=part).loss.item() * len(part) for part in windows.to(DEVICE).split(rows))
-    model.train()
-    return total / len(windows)
+    step = TrainStep(model, torch.optim.SGD(model.parameters()))
+    return step.evaluate({"input_ids": part, "labels": part} for part in windows.to(DEVICE).split(rows))["loss"]
 
 
 def load_model(options: argparse.Namespace) -> nn.Module:
@@ -67,41 +66,19 @@ def load_model(options: argparse.Namespace) -> nn.Module:
         sys.exit(f"Cannot load --model {options.model} as a causal language model: {str(error).splitlines()[0]}")
 
 
-def train(model: nn.Module, windows: Tensor, options: argparse.Namespace, folder: Path | None) -> None:
-    """With a folder, keep a log and a checkpoint there, and resume from them."""
+def train(model: nn.Module, windows: Tensor, options: argparse.Namespace, folder: Path) -> None:
     optimizer = OPTIMIZERS[options.optimizer](model.parameters(), lr=options.lr, weight_decay=0.01)
     warm_up = math.ceil(options.steps / 10)
     scheduler = torch.optim.lr_scheduler.LambdaLR(
         optimizer, lambda n: min((n + 1) / warm_up, (options.steps - n) / (options.steps - warm_up + 1))
     )
-    step = TrainStep(
-        model,
-        optimizer,
-        precision=options.precision,
-        micro_batches=options.micro_batches,
-        scheduler=scheduler,
-        log=folder and folder / "log.jsonl",
-    )
-    settings = {name: getattr(options, name) for name in SETTINGS}
-    settings["text"] = zlib.crc32(windows.contiguous().numpy())
-    if folder and (folder / "checkpoint").exists():
-        try:
-            saved = step.load(folder / "checkpoint")
-        except ValueError as error:
-            sys.exit(f"Cannot resume from {folder}: {error} To start afresh, give another --out.")
-        if changed := [name for name in settings if saved[name] != settings[name]]:
-            sys.exit(f"The run in {folder} had another {' and '.join(changed)}. To start afresh, give another --out.")
-        print(f"Resuming after step {step.steps}.")
-
-    with Progress(*Progress.get_default_columns(), MofNCompleteColumn(), transient=not folder) as progress:
-        task = progress.add_task("training", total=options.steps, completed=step.steps)
-        while step.steps < options.steps:
-            rows = batch_of(step.steps, windows, options.rows)
-            report = step(input_ids=rows, labels=rows)
-            progress.update(task, advance=1, description=f"loss {report.loss:.3f}")
-            if folder and (step.steps % options.save_every == 0 or step.steps == options.steps):
-                step.save(folder / "checkpoint", settings)
-    step.check()
+    split = {"precision": options.precision, "micro_batches": options.micro_batches}
+    step = TrainStep(model, optimizer, scheduler=scheduler, log=folder / "log.jsonl", rollback=True, **split)
+    settings = Settings({name: getattr(options, name) for name in SETTINGS}, text=zlib.crc32(windows.numpy()))
+    loader = torch.utils.data.DataLoader(windows.to(DEVICE), options.rows, shuffle=True)
+    run = Run(step, loader, folder, steps=options.steps, save_every=options.save_every, stateful={"settings": settings})
+    for rows in run:
+        step(input_ids=rows, labels=rows)
 
 
 def search(loss_at: Callable[[float], float], start: float) -> dict[float, float]:
@@ -117,7 +94,9 @@ def compare(training: Tensor, held_out: Tensor, options: argparse.Namespace) -> 
     def loss_at(name: str, rate: float) -> float:
         model = load_model(options)
         try:
-            train(model, training, argparse.Namespace(**vars(options) | {"optimizer": name, "lr": rate}), None)
+            with tempfile.TemporaryDirectory() as folder:
+                trial = argparse.Namespace(**vars(options) | {"optimizer": name, "lr": rate})
+                train(model, training, trial, Path(folder))
             loss = held_out_loss(model, held_out, options.rows)
         except DivergenceError:
             loss = math.inf
@@ -135,8 +114,8 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("text", type=Path, help="a UTF-8 text file")
     parser.add_argument("--model", default="distilbert/distilgpt2", help="a name on the Hub, or a folder")
-    parser.add_argument("--out", type=Path, default=Path("finetuned"), help="folder for the log, checkpoint and model")
-    parser.add_argument("--optimizer", choices=OPTIMIZERS, default="adan")
+    parser.add_argument("--out", type=Path, default=Path("finetuned"), help="folder for the log, checkpoints and model")
+    parser.add_argument("--optimizer", choices=OPTIMIZERS, default="adamw")
     parser.add_argument("--lr", type=float, help="the peak learning rate")
     parser.add_argument("--precision", choices=["fp32", "bf16", "fp16"], default="fp32")
     parser.add_argument("--search", action="store_true", help="find each optimizer's best rate, and save nothing")
@@ -182,6 +161,8 @@ def main(arguments: list[str] | None = None) -> None:
             part.save_pretrained(options.out / "model")
     except DivergenceError as error:
         sys.exit(f"{error}\nStart afresh with a lower --lr and another --out.")
+    except ValueError as error:
+        sys.exit(f"Cannot resume from {options.out}: {error} To start afresh, give another --out.")
     except OSError as error:
         sys.exit(f"Cannot write to {options.out}: {error}. Give another --out.")
     except KeyboardInterrupt:

@@ -2,23 +2,44 @@ import io
 import json
 import os
 import re
+import signal
 import subprocess
 import sys
 
 import pytest
 
-from surestep.cli import main
+from surestep.cli import demo_run, main
 
 
-def test_it_learns_and_skips_the_corrupted_step(tmp_path, capsys):
+@pytest.fixture(autouse=True)
+def in_a_folder_of_its_own(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def test_an_interrupted_demo_resumes_and_ends_the_same(monkeypatch, capsys):
+    def interrupted(*arguments, loss=demo_run._loss, calls=[], **options):  # noqa: B006
+        if len(calls) == 3:
+            signal.raise_signal(signal.SIGINT)
+        calls.append(None)
+        return loss(*arguments, **options)
+
+    assert main(["demo", "--steps", "6"]) == 0
+    whole = re.search("Held-out loss.*", capsys.readouterr().out)[0]
+    monkeypatch.setattr(demo_run, "_loss", interrupted)
+    assert (main(["demo", "--steps", "6"]), main(["demo", "--steps", "6"])) == (130, 0)
+    printed = capsys.readouterr()
+    assert (whole in printed.out, "Resuming after step 3." in printed.err, os.listdir()) == (True, True, [])
+
+
+def test_it_learns_and_survives_a_nan_and_a_wild_update(tmp_path, capsys):
     log = tmp_path / "log.jsonl"
     assert main(["demo", "--log", str(log)]) == 0
-    printed = capsys.readouterr().out
+    printed = "".join(capsys.readouterr())
     first, last = map(float, re.search(r"Held-out loss: (\S+) -> (\S+)", printed).groups())
     assert last <= 0.6 * first
-    for expected in ("on purpose, and was skipped", "100/100", "Skipped steps: 1 of 100", "Backend: numba"):
+    for expected in ("on purpose, and was skipped", "100/100", "Skipped steps: 1 of 100", "step 75 are back"):
         assert expected in printed
-    rows = [json.loads(line) for line in log.read_text().splitlines()]
+    rows = [json.loads(line) for line in log.read_text().splitlines() if "rollback" not in line]
     assert (len(rows), [row["step"] for row in rows if row["skipped"]]) == (100, [51])
 
 

@@ -19,24 +19,25 @@ def run(tmp_path, monkeypatch, capsys):
 
     def run(arguments="", text="text"):
         finetune_lm.main(f"{text} --model tiny --context 8 --steps 16 --lr 0.05 --save-every 5 {arguments}".split())
-        return capsys.readouterr().out
+        return "".join(capsys.readouterr())
 
     return run
 
 
+@pytest.mark.filterwarnings("ignore:The optimizer was built")
 @pytest.mark.parametrize("optimizer", ["adan", "adamw"])
 def test_it_learns_and_an_interrupted_run_ends_the_same(run, monkeypatch, tmp_path, optimizer):
     options = f"--optimizer {optimizer} --micro-batches 2"
     before, after = map(float, re.findall(r"(\S+) nats", run(f"{options} --out whole")))
     assert after < 0.7 * before
 
-    def interrupt(number, *rest, batch_of=finetune_lm.batch_of):
-        if number == 8:
+    def interrupt(step, call=finetune_lm.TrainStep.__call__, **batch):
+        if step.steps == 8:
             raise KeyboardInterrupt
-        return batch_of(number, *rest)
+        return call(step, **batch)
 
     with monkeypatch.context() as patch:
-        patch.setattr(finetune_lm, "batch_of", interrupt)
+        patch.setattr(finetune_lm.TrainStep, "__call__", interrupt)
         with pytest.raises(SystemExit, match="Interrupted"):
             run(options)
     assert "Resuming after step 5." in run(options)

@@ -120,7 +120,7 @@ def test_a_stages_last_layer_is_not_the_head(stages):
 
 def test_groups_override_the_sorting():
     model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2), nn.Linear(2, 2))
-    groups = [{"params": model[0], "use_muon": False, "lr": 0.5}, {"params": model[2].weight}]
+    groups = [{"params": model[0], "use_muon": False, "lr": 0.5}, {"params": model[2].weight, "use_muon": True}]
     optimizer = Muon([model, *groups])
     assert names(optimizer) == {"1.weight", "2.weight"} == names(copy.deepcopy(optimizer))
     assert [(len(group["params"]), group["lr"]) for group in optimizer.param_groups] == [

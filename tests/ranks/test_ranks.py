@@ -1,6 +1,7 @@
 """Each scenario runs on real ranks, and asserts there."""
 
 import itertools
+import math
 import subprocess
 import sys
 
@@ -66,6 +67,14 @@ SCENARIOS = {
             *(["ddp", True, False], ["fsdp", False, True], ["pipeline", True, True], ["stages by hand", False, False]),
         ),
         *cases("optimizers", "muon_shares_work_under_plain_ddp"),
+        *cases(
+            "runs",
+            "damage_on_one_rank_takes_all_back",
+            *(["ddp", 300.0, False], ["fsdp", math.inf, True], ["fsdp", 300.0, False], ["pipeline", 300.0, True]),
+            *(["pipeline", math.inf, False], ["guard ddp", 300.0, False], ["guard fsdp", 300.0, True]),
+        ),
+        *cases("runs", "a_run_stops_on_any_ranks_signal_and_resumes", ["ddp"], ["fsdp"], ["pipeline"]),
+        *cases("runs", "a_failed_write_on_one_rank_is_raised_on_all"),
         *cases("optimizers", "eight_bits_resume_bit_for_bit", *WRAPPERS),
         *cases(
             "optimizers", "eight_bits_reshard", ["fsdp", None], [None, "fsdp"], ["pipeline", "fsdp"], ["fsdp", "ddp"]

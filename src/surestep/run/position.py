@@ -123,7 +123,7 @@ class Position:
             self.batches = self.batches * length // saved["length"] if length and saved["length"] else self.batches
         if saved["loader"] is not None and _has_state(self._data) and is_same:
             self._data.load_state_dict(saved["loader"])
-            self._iterator = None if self._has_ended else self._open()
+            self._iterator = self._open()  # Loading takes effect here, and may draw random numbers.
         else:
             self._replay()
         self._set_random({**saved["now"], "streams": streams})

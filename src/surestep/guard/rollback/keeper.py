@@ -24,9 +24,11 @@ from surestep.runtime.text import warn
 _EARLY_PERIOD, _EARLY, _PERIOD = 25, 200, 50
 _BATCHES = 3
 _TIME_TO_HEAL = 40
-# So many rollbacks may follow each other without keeping this many steps in between.
-_MOST_IN_A_ROW, _HEADWAY = 5, 50
+# Rollbacks are in a row unless this many steps between them are kept.
+_HEADWAY = 50
 _AT_ONCE = 5
+# The run stops at so many in a row, once they have gone on for so many steps.
+_TOO_MANY, _TOO_LONG = 4, 80
 # Weights explain a rise of the loss if they account for this share of it.
 _EXPLAINED = 0.2
 _RAISED_RATE = 1.5
@@ -48,7 +50,7 @@ class Rollback:
         self._lr, self._sees_loss = math.nan, True
         self._next_snapshot = self._in_a_row = 0
         self._ailing_since: int | None = None
-        self._latest_rollback = -math.inf
+        self._first_rollback = self._latest_rollback = -math.inf
 
     def state_dict(self) -> dict[str, float]:
         return self._trend.state_dict()
@@ -146,7 +148,7 @@ class Rollback:
         # A fixed batch can be forgotten for other data, so the training loss must tell the same story.
         if batches[0] is None and gap < math.inf and not _EXPLAINED * rise <= gap <= rise / _EXPLAINED**2:
             degree = HARMLESS
-        has_lasted = self._ailing_since is not None and core.steps >= self._ailing_since + _TIME_TO_HEAL
+        has_lasted = trend.is_wary or core.steps >= (self._ailing_since or math.inf) + _TIME_TO_HEAL
         is_expected = self._lr > _RAISED_RATE * self._snapshots[older.index(best)].lr
         if degree == SEVERE or (degree == MODERATE and has_lasted and not is_expected):
             self._go_back(older, _comparison(now, older))
@@ -174,12 +176,13 @@ class Rollback:
         del self._snapshots[self._good_one(older) + 1 :]
         snapshot = self._snapshots[-1]
         self._in_a_row = 1 if snapshot.step >= self._latest_rollback + _HEADWAY else self._in_a_row + 1
+        self._first_rollback = core.steps if self._in_a_row == 1 else self._first_rollback
         self._restore(snapshot, reason)
         told = f"At step {core.steps} the weights were damaged. {reason}. Those of step {snapshot.step} are back"
-        if self._in_a_row > _MOST_IN_A_ROW:
-            self._in_a_row = 0
+        if self._in_a_row >= _TOO_MANY and core.steps >= self._first_rollback + _TOO_LONG:
+            count, self._in_a_row = self._in_a_row, 0
             raise DivergenceError(
-                f"{told}, but the damage has now come {_MOST_IN_A_ROW + 1} times in a row. Lower the learning rate, "
+                f"{told}, but the damage has now come {count} times in a row. Lower the learning rate, "
                 "or look for what else writes to the weights.",
                 core.steps,
                 "damage",

@@ -12,6 +12,8 @@ _BLOCK, _HIGH_IN_A_ROW, _OVERFLOWS_IN_A_ROW = 10, 3, 2
 # A fresh optimizer often overshoots, and comes back by itself.
 _SETTLING = 2 * _BLOCK
 _NOISES = 2.5
+# The cause of damage often outlasts its first rollback.
+_WARY_STEPS = 100
 
 
 class Trend:
@@ -22,7 +24,7 @@ class Trend:
         self._noise, self._count = 0.0, 0
         self._easier: list[float] | None = None  # Top and level from before harder data.
         self._block: list[float] = []
-        self._high = self._overflows = 0
+        self._high = self._overflows = self._wary_until = 0
         self.is_alarmed = self.has_risen = False
 
     @property
@@ -30,13 +32,17 @@ class Trend:
         """Whether the latest step looked wrong."""
         return bool(self._high or self._overflows)
 
+    @property
+    def is_wary(self) -> bool:
+        return self._count < self._wary_until
+
     def margin(self, level: float, degree: int) -> float:
         of_progress, of_loss = _SHARES[degree]
         return max(of_loss * abs(level), of_progress * (self.top - level))
 
     def degree(self, now: float, then: float) -> int:
         """Compare the losses of the present and of older weights on one batch."""
-        excess = now - then - self._noise
+        excess = now - then - (0 if self.is_wary else self._noise)
         return sum(excess > self.margin(then, degree) for degree in _SHARES)
 
     def note(self, values: Mapping[str, float]) -> None:
@@ -67,13 +73,13 @@ class Trend:
             elif self._count < _SETTLING:
                 self.is_alarmed = self.has_risen = False
 
-    def _is_high(self, loss: float) -> bool:
-        return loss > self.level + self.margin(self.level, MODERATE) + _NOISES * self._noise
+    def _is_high(self, loss: float, noises: float = _NOISES) -> bool:
+        return loss > self.level + self.margin(self.level, MODERATE) + noises * self._noise
 
     def note_level(self, level: float) -> None:
         if math.isnan(self.top):
             self.top = self.level = level
-        self.has_risen = self._is_high(level)
+        self.has_risen = self._is_high(level, 0 if self.is_wary else _NOISES)
         self.latest = max(level, self.latest) if self.is_alarmed else level
         self.is_alarmed |= self.has_risen
         self.level = min(self.level, level)
@@ -92,6 +98,7 @@ class Trend:
     def go_back(self, level: float) -> None:
         self.level = self.latest = self.level if math.isnan(level) else max(self.level, level)
         self._block, self._high, self._overflows = [], 0, 0
+        self._wary_until = self._count + _WARY_STEPS * bool(self._count)
         self.is_alarmed = self.has_risen = False
 
     def state_dict(self) -> dict[str, float]:

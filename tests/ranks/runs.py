@@ -1,0 +1,102 @@
+"""Rollback, Run and export on several ranks."""
+
+import contextlib
+import copy
+import math
+import os
+import signal
+import warnings
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import safetensors.torch
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from surestep import AdamW, Guard, Run
+from surestep._torch.tensors import local_shard
+from surestep.checkpoint import checked_file
+from surestep.cli import main
+from tests.ranks import common
+from tests.ranks.common import language_model, text, timing, token_loss, whole
+from tests.ranks.optimizers import build
+from tests.support.tensors import assert_identical
+
+
+def adamw(modules):
+    return AdamW(nn.ModuleList(modules).parameters(), lr=0.02)
+
+
+def shards(step):
+    state = step.state_dict()
+    parts = [state["model"], *state["optimizer"]["state"].values(), state.get("average", {})]
+    return copy.deepcopy([{key: local_shard(value) for key, value in part.items()} for part in parts])
+
+
+def damage_on_one_rank_takes_all_back(how, value, late):
+    if how.startswith("guard"):
+        model = common.wrapped(language_model(), how.split()[1])
+        modules, loss = [model], lambda n: token_loss(model(text(9, seed=n)[0]), text(9, seed=n)[1])[0] / 20
+        step = Guard(model, adamw(modules), ema=0.5, rollback=lambda: loss(0))
+        train = lambda n: (step.backward(loss(n % 2)), step.step())  # noqa: E731
+    else:
+        step, modules, train = build(how, adamw, ema=0.5, rollback=True)
+    with timing(late), warnings.catch_warnings(record=True) as told:
+        warnings.simplefilter("always")
+        for n in range(25):
+            train(n % 2)
+        good = shards(step)
+        if dist.get_rank() == 1:
+            local_shard(list(modules[-1].parameters())[-1]).data[0] = value
+        while step.steps < 31 and not any("rollback" in str(each.message) for each in told):
+            train(step.steps % 2)
+        assert len(set(common.gathered(step.steps))) == 1
+        assert_identical(shards(step), good)
+        assert math.isfinite(float(train(0)[1].loss if how.startswith("guard") else train(0).loss))
+
+
+def frozen_model():
+    model = language_model(dtype=torch.float64)
+    model[1].requires_grad_(False)
+    return model
+
+
+def a_run_stops_on_any_ranks_signal_and_resumes(how):
+    def run(folder, stop_at=None, **options):
+        step, modules, train = build(how, adamw, model=frozen_model(), ema=0.5)
+        for n in Run(step, range(4), folder, steps=7, save_every=2, progress=False, **options):
+            if step.steps == stop_at and dist.get_rank() == 1:
+                os.kill(os.getpid(), signal.SIGTERM)
+            train(n)
+        return step, modules
+
+    expected, folder = shards(run(f"whole-{how}")[0]), Path(f"parts-{how}")
+    with pytest.raises(SystemExit, match="143"):
+        run(folder, 2, include_frozen=False)
+    assert sorted(path.name for path in folder.glob("step-*")) == ["step-00000002", "step-00000003"]
+    dist.barrier()
+    if dist.get_rank() == 0:
+        next(folder.glob("step-00000003/*/rank-1.pt")).write_bytes(b"torn")
+    dist.barrier()
+    with pytest.warns(UserWarning, match="resumes from step-00000002"):
+        step, modules = run(folder)
+    assert_identical(shards(step), expected)
+
+    output = f"{how}-{dist.get_rank()}.safetensors"
+    assert main(["export", str(folder), output]) == 0
+    (exported := frozen_model()).load_state_dict(safetensors.torch.load_file(output))
+    common.assert_same_weights(modules, exported, 0)
+    single, (alone,), _ = build(None, lambda modules: torch.optim.SGD(modules[0].parameters()))
+    single.load(folder, only="weights")
+    assert_identical([whole(p) for p in alone.parameters()], [p.detach() for p in exported.parameters()])
+
+
+def a_failed_write_on_one_rank_is_raised_on_all():
+    step, _, train = build("ddp", adamw)
+    full = mock.patch.object(checked_file, "write", side_effect=OSError("No space left on device"))
+    with full if dist.get_rank() else contextlib.nullcontext(), pytest.raises(OSError, match="No space"):
+        for n in Run(step, range(4), "full", steps=10**6, save_every=3, progress=False):
+            train(n)
+    assert len(set(common.gathered(step.steps))) == 1
