@@ -73,7 +73,7 @@ def train(model: nn.Module, windows: Tensor, options: argparse.Namespace, folder
         optimizer, lambda n: min((n + 1) / warm_up, (options.steps - n) / (options.steps - warm_up + 1))
     )
     split = {"precision": options.precision, "micro_batches": options.micro_batches}
-    step = TrainStep(model, optimizer, scheduler=scheduler, log=folder / "log.jsonl", rollback=True, **split)
+    step = TrainStep(model, optimizer, scheduler=scheduler, log=folder / "log.jsonl", **split)
     settings = Settings({name: getattr(options, name) for name in SETTINGS}, text=zlib.crc32(windows.numpy()))
     loader = torch.utils.data.DataLoader(windows.to(DEVICE), options.rows, shuffle=True)
     run = Run(step, loader, folder, steps=options.steps, save_every=options.save_every, stateful={"settings": settings})

@@ -9,6 +9,7 @@ import sys
 import pytest
 
 from surestep.cli import demo_run, main
+from tests.guard.test_all_or_nothing import handled
 
 
 @pytest.fixture(autouse=True)
@@ -23,10 +24,11 @@ def test_an_interrupted_demo_resumes_and_ends_the_same(monkeypatch, capsys):
         calls.append(None)
         return loss(*arguments, **options)
 
-    assert main(["demo", "--steps", "6"]) == 0
+    assert main(["demo", "--steps", "30"]) == 0
     whole = re.search("Held-out loss.*", capsys.readouterr().out)[0]
     monkeypatch.setattr(demo_run, "_loss", interrupted)
-    assert (main(["demo", "--steps", "6"]), main(["demo", "--steps", "6"])) == (130, 0)
+    with handled(signal.SIGINT, signal.default_int_handler):
+        assert (main(["demo", "--steps", "30"]), main(["demo", "--steps", "30"])) == (130, 0)
     printed = capsys.readouterr()
     assert (whole in printed.out, "Resuming after step 3." in printed.err, os.listdir()) == (True, True, [])
 

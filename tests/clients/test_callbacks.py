@@ -1,5 +1,6 @@
 """GuardCallback under the real Trainer and the real Lightning."""
 
+import itertools
 import json
 import math
 from pathlib import Path
@@ -261,3 +262,25 @@ def test_the_average_passes_over_skips_and_resumes(tmp_path, framework):
     whole, _ = train(GOOD)
     assert_identical(train(with_bad(3))[0], whole)
     assert_identical(train(GOOD, resume=train(GOOD, epochs=1)[1])[0], whole)
+
+
+@pytest.mark.parametrize("framework", ["Trainer", "Lightning"])
+def test_rollback_mends_a_nan_in_the_weights(tmp_path, framework):
+    def spoiling(params, lr):
+        optimizer = torch.optim.Adam(weights := list(params), lr)
+        counter = itertools.count()
+        optimizer.register_step_post_hook(lambda *_: next(counter) == 12 and weights[0].data.fill_(math.nan) is None)
+        return optimizer
+
+    with pytest.warns(UserWarning, match="rollback: At step 13.*step 10 are back"):
+        if framework == "Trainer":
+            guard = transformers.GuardCallback(rollback=lambda: trainer.model(*GOOD[0])["loss"])
+            trainer, outcome = callbacks.hugging_face(tmp_path, GOOD * 2, spoiling, [guard])
+            trainer.train()
+            ended = outcome()
+        else:
+            seen, guard = [], lightning.GuardCallback(rollback=lambda: seen[0].training_step(GOOD[0]))
+            finder = pl.callbacks.LambdaCallback(on_fit_start=lambda _, module: seen.append(module))
+            _, ended = callbacks.lightning(GOOD * 2, spoiling, [guard, finder])
+    assert all(value.isfinite().all() for value in ended["model"].values())
+    assert ended["optimizer"]["state"][0]["step"] == 13

@@ -160,7 +160,6 @@ def test_damage_in_the_last_step_is_not_saved(tmp_path, fault):
     good = trainer.state()
     with torch.no_grad():
         FAULTS[fault](trainer.model)
-    trainer.train(1)
     with pytest.warns(TrainingWarning, match="rollback"):
         trainer.step.save(tmp_path / "checkpoint")
     assert_identical(torch.load(tmp_path / "checkpoint")["model"], dict(good[0]))
@@ -207,3 +206,24 @@ def test_each_caller_names_what_it_takes():
     for wrong in (True, lambda model: 0):
         with pytest.raises(TypeError, match="fixed batch"):
             Guard(model, AdamW(model.parameters()), rollback=wrong)
+
+
+def test_fine_tuning_may_disturb_converged_weights():
+    model = nn.Sequential(nn.Linear(3, 32), nn.Tanh(), nn.Linear(32, 1))
+    solver = TrainStep(model, LBFGS(model.parameters(), max_iter=100), mse)
+    solver(*(torch.cat(each) for each in zip(*map(batch, range(10)), strict=True)))
+    step = TrainStep(model, AdamW(model.parameters(), 1e-2), mse, rollback=True, checks=None)
+    losses = [step(*batch(n)).loss for n in range(150)]
+    assert max(losses[50:]) > 5 * losses[0]
+    model[2].weight.data.add_(5)
+    with pytest.warns(TrainingWarning, match="rollback"):
+        [step(*batch(n)) for n in range(4)]
+
+
+def test_an_annealed_weight_in_a_buffer_is_no_damage():
+    (model := network()).register_buffer("penalty", torch.zeros(()))
+    step = TrainStep(model, AdamW(model.parameters(), 0.02), lambda m, x, y: mse(m, x, y) + m.penalty, rollback=True)
+    for n in range(100):
+        model.penalty.fill_(n // 60 * 5)
+        step(*batch(n))
+    assert model.penalty == 5

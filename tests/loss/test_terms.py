@@ -114,7 +114,7 @@ def test_metrics_reach_the_log_without_another_read(late):
     shares = [(y > 0).float().mean().item() for _, y in given]
     assert [row["metrics"] for row in rows] == [{"rows": 7, "positive": pytest.approx(s), "bad": None} for s in shares]
     assert (reads, reports[0].as_dict()["metrics/rows"], bool(reports[0].skipped)) == (["tolist"] * 2, 7, False)
-    assert record == {"step": 3, "record": {"accuracy": 0.5, "big": None}, "version": 1}
+    assert record == {"step": 3, "record": {"accuracy": 0.5, "big": None}, "optimizer": "Adan", "version": 1}
     with pytest.raises(TypeError, match="'curve'"):
         step.record(curve=torch.ones(2))
 

@@ -9,6 +9,7 @@ import signal
 import subprocess
 import sys
 import threading
+import types
 from pathlib import Path
 
 import pytest
@@ -23,6 +24,7 @@ from tests.support.steps import batches, mse, network
 from tests.support.tensors import assert_identical
 
 pytestmark = pytest.mark.filterwarnings("error:The run goes on")
+UNSTORABLE = types.SimpleNamespace(state_dict=lambda: {"last": object()}, load_state_dict=None)
 
 
 def kept(folder):
@@ -182,7 +184,10 @@ def test_a_generator_serves_one_epoch(tmp_path):
     assert_identical(train(tmp_path / "parts", endless, steps=8), train(tmp_path / "whole", endless, steps=8))
 
 
-@pytest.mark.parametrize("options", [{"steps": -1}, {"keep": 0}, {"save_every": 0.5}, {"stateful": {"a": 1}}])
+@pytest.mark.parametrize(
+    "options",
+    [{"steps": -1}, {"keep": 0}, {"save_every": 0.5}, {"stateful": {"a": 1}}, {"stateful": {"a": UNSTORABLE}}],
+)
 def test_bad_options_are_named(tmp_path, options):
     with pytest.raises((TypeError, ValueError), match=next(iter(options))):
         Run(*start(), tmp_path, **options)

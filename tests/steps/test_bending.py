@@ -44,6 +44,17 @@ def test_frozen_weights_are_left_out_and_verified(tmp_path):
     assert (wrong.steps, other[1].bias.item()) == (0, adapter()[0][1].bias.item())
 
 
+def test_a_weight_that_was_trained_before_it_was_frozen_stays(tmp_path):
+    models = [network() for _ in range(3)]
+    steps = [TrainStep(model, torch.optim.SGD(model.parameters(), 0.1), mse) for model in models]
+    steps[0](*BATCH)
+    for model, earlier, later in zip(models, steps, steps[1:], strict=False):
+        model[0].requires_grad_(False)
+        earlier.save(tmp_path / "ck", include_frozen=False)
+        later.load(tmp_path / "ck")
+    assert_identical(models[2].state_dict(), models[0].state_dict())
+
+
 def test_the_stored_version_3_loads():
     model = nn.Linear(3, 1)
     nn.init.ones_(model.weight.requires_grad_(False))

@@ -184,7 +184,7 @@ UNFIT = {
     "saved as torch.float64": lambda state: state["model"].update({"4.bias": torch.ones(1).double()}),
     "optimizer is SGD": lambda state: state.update(optimizer_type="SGD"),
     "scheduler is None": lambda state: state.update(scheduler=None),
-    "loss scale is None": lambda state: state.update(scale=None),
+    "loss scale is FixedScale": lambda state: state["scale"].update(type="FixedScale"),
     "shape": lambda state: state["optimizer"]["state"][0].update(exp_avg=torch.ones(1)),
     "malformed": lambda state: state["random"].update(cpu=torch.ones(1)),
     "no arbitrary objects": lambda state: state.update(extras=Payload()),

@@ -7,7 +7,7 @@ import sys
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset
+from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset, WeightedRandomSampler
 
 from surestep import AdamW, Run, TrainStep
 from tests.support.steps import mse, network
@@ -36,7 +36,22 @@ def stateful_loader(**options):
     return StatefulDataLoader(Augmented(not options), 4, shuffle=True, **options)
 
 
+def weighted():
+    from torchdata.stateful_dataloader import StatefulDataLoader
+
+    return StatefulDataLoader(Augmented(), 4, sampler=WeightedRandomSampler(range(1, 21), 20))
+
+
+def accelerated():
+    from accelerate.data_loader import prepare_data_loader
+
+    return prepare_data_loader(DataLoader(Augmented(0), 4, shuffle=True), None, 1, 0, use_stateful_dataloader=True)
+
+
 LOADERS = {
+    "columns": lambda: [(rows[:, :3], rows[:1, 3]) for rows in torch.randn(5, 2, 4)],
+    "weighted": weighted,
+    "accelerated": accelerated,
     "list": lambda: list(DataLoader(Augmented(), 4)),
     "shuffled": lambda: DataLoader(Augmented(), 4, shuffle=True),
     "own generator": lambda: DataLoader(Augmented(), 4, shuffle=True, generator=torch.Generator().manual_seed(1)),
@@ -69,6 +84,7 @@ def train(folder, loader="shuffled", leave_at=None, **options):
 
 
 if __name__ == "__main__":
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job starts with it ignored.
     folder, name, at = sys.argv[1:]
     step, data = start("workers")
     for batch in Run(step, data, folder, steps=14, save_every=3):

@@ -61,14 +61,21 @@ def _unsafe_object(error: Exception) -> str:
     return found[1] if found else "an object"
 
 
-def warn_if_unstorable(owner: str, content: Any) -> None:
+def unstorable_in(content: Any) -> str | None:
+    """Name an object that a checkpoint cannot hold, if there is one."""
     try:
         torch.save(_plain(map_tensors(lambda _: None, content)), file := io.BytesIO())
         torch.load(io.BytesIO(file.getvalue()), weights_only=True)
     except _UNSTORABLE as error:
+        return _unsafe_object(error)
+    return None
+
+
+def warn_if_unstorable(owner: str, content: Any) -> None:
+    if (found := unstorable_in(content)) is not None:
         warn(
-            f"{owner} holds {_unsafe_object(error)}, which cannot be loaded safely, so `save` will refuse it. Allow "
-            "its type with torch.serialization.add_safe_globals, or keep it out of the state dict."
+            f"{owner} holds {found}, which cannot be loaded safely, so `save` will refuse it. Allow its type with "
+            "torch.serialization.add_safe_globals, or keep it out of the state dict."
         )
 
 
@@ -82,7 +89,7 @@ def write(path: Path, content: Any) -> None:
     except _UNSTORABLE as error:
         raise TypeError(
             f"Nothing was saved: the checkpoint would hold {_unsafe_object(error)}, which cannot be loaded safely. "
-            "Keep to tensors, numbers, strings, lists and dicts in `extras` and in the scheduler's state."
+            "Keep to tensors, numbers, strings, lists and dicts in `extras`, `stateful` and the scheduler's state."
         ) from error
     except (OSError, RuntimeError) as error:  # torch reports a failed write as a RuntimeError.
         reason = next((e for e in (error, error.__context__) if isinstance(e, OSError)), None)

@@ -1,11 +1,10 @@
 """Leaves frozen weights out of a checkpoint, and keeps a fingerprint to tell that those in place are the same."""
 
 import zlib
-from collections.abc import Sequence
+from collections.abc import Container
 
 import torch
 from torch import Tensor, nn
-from torch.optim import Optimizer
 
 from surestep.checkpoint.matching import State, with_version
 from surestep.checkpoint.names import Names
@@ -14,18 +13,17 @@ from surestep.runtime.text import listing
 
 
 def fingerprint(tensor: Tensor) -> str:
-    """It does not depend on how the tensor is sharded or laid out. NumPy gets a copy, whose memory it may pin down."""
-    values = whole(tensor.detach()).to_dense().to("cpu", copy=True).resolve_conj().contiguous()
+    """It does not depend on how the tensor is sharded or laid out."""
+    values = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(whole(tensor.detach()).to_dense())
     return f"{values.dtype} {list(values.shape)} {zlib.crc32(values.view(-1).view(torch.uint8).numpy().data):08x}"
 
 
-def without_frozen(state: State, names: Names, optimizers: Sequence[Optimizer]) -> State:
-    """A weight that has optimizer state was trained before it was frozen, so it stays."""
+def without_frozen(state: State, names: Names, ever_trained: Container[int]) -> State:
+    """A weight that was trained before it was frozen stays."""
     frozen = {
         name: fingerprint(value)
         for name, value in names.model_state(keep_vars=True).items()
-        if isinstance(value, nn.Parameter)
-        and not (value.requires_grad or any(optimizer.state.get(value) for optimizer in optimizers))
+        if isinstance(value, nn.Parameter) and not (value.requires_grad or id(value) in ever_trained)
     }
     model = {name: value for name, value in state["model"].items() if name not in frozen}
     return with_version({**state, "model": model, "frozen": frozen}, 3)

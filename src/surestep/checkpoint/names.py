@@ -92,6 +92,14 @@ class Names:
         }
         return state | {name: param if keep_vars else param.detach() for name, param in self.outside().items()}
 
+    def second_names(self) -> dict[str, str]:
+        """Return the name that a tied parameter goes by, for each of its others."""
+        params = {
+            key: value for key, value in self.model_state(keep_vars=True).items() if isinstance(value, nn.Parameter)
+        }
+        names = {id(tensor): name for name, tensor in reversed(self.tensors().items())} | self.aliases
+        return {key: first for key, param in params.items() if (first := names.get(id(param), key)) != key}
+
     def parameter_keys(self) -> set[str]:
         state = self.model_state(keep_vars=True)
         return {key for key, value in state.items() if isinstance(value, nn.Parameter)} | self.outside().keys()

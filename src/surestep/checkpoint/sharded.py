@@ -148,8 +148,8 @@ def _merged(shards: Path, index: State, wanted: set[str], buffers: set[str] | No
     order = sorted(states, key=lambda saved: (wanted.isdisjoint(_trained(states[saved])), saved != rank))
     model = {key: value for saved in reversed(order) for key, value in states[saved]["model"].items()}
     merged = {**states[order[0]], "model": model, "random": states[rank]["random"] if rank in states else None}
-    if "frozen" in merged:
-        merged["frozen"] = {name: found for state in states.values() for name, found in state["frozen"].items()}
+    for key in {"frozen", "tied"} & merged.keys():
+        merged[key] = {name: found for state in states.values() for name, found in state[key].items()}
     by_rank = [optimizer_parts(states[saved]) for saved in order]
     joined = [_joined([parts[at] for parts in by_rank if at < len(parts)]) for at in range(len(by_rank[0]))]
     return with_optimizer_parts(merged, joined)

@@ -10,7 +10,6 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from surestep.checkpoint import location
-from surestep.checkpoint.frozen import fingerprint
 from surestep.checkpoint.matching import State
 from surestep.checkpoint.names import OUTSIDE
 from surestep.cli.errors import CommandError
@@ -19,15 +18,11 @@ from surestep.runtime.text import listing, printable
 
 
 def _averaged(weights: dict[str, Tensor], state: State) -> dict[str, Tensor]:
-    """A tied weight has one average, under its first name. Its other names hold the same values."""
+    """A tied weight has one average, under its first name."""
     if "average" not in state:
         raise CommandError("the checkpoint has no average of the weights. Leave out --average, or train with ema=.")
-    averages = {name: average for name, average in state["average"].items() if name in weights}
-    by_values = {fingerprint(weights[name]): average for name, average in averages.items()}
-    return {
-        name: (averages[name] if name in averages else by_values.get(fingerprint(weight), weight)).to(weight.dtype)
-        for name, weight in weights.items()
-    }
+    averages, tied = state["average"], state.get("tied", {})
+    return {name: averages.get(tied.get(name, name), weight).to(weight.dtype) for name, weight in weights.items()}
 
 
 def _write(tensors: dict[str, Tensor], path: Path) -> None:
@@ -36,7 +31,10 @@ def _write(tensors: dict[str, Tensor], path: Path) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
         # safetensors takes no shared memory, and a strict load wants a tied weight under each of its names.
         own = {name: tensor.clone(memory_format=torch.contiguous_format) for name, tensor in tensors.items()}
+        partial.touch()
+        mode = (path if path.is_file() else partial).stat().st_mode  # safetensors would make it private.
         save_file(own, partial, {"format": "pt"})
+        partial.chmod(mode)
         os.replace(partial, path)
     except (OSError, SafetensorError, KeyError, ValueError) as error:
         raise CommandError(f"cannot write {path}: {printable(str(error))}") from error

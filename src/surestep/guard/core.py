@@ -114,6 +114,7 @@ class GuardCore:
         self.rollback: Rollback | None = None  # The caller sets it, since only it can run the model.
         self.first_rates = rates_of(self.optimizers, self.names)
         self.latest_loss = math.nan
+        self.ever_trained: set[int] = set()  # Parameters' ids.
         self._weights = WeightWatch(self.parameters())
         self._journal = Journal(options.log, self.ranks.rank, self.findings, self.judge.max_norm, self.optimizers)
         self._metric_names, self._term_names = (NamedSums(self.ranks, tally.WIDTH) for _ in range(2))
@@ -214,6 +215,7 @@ class GuardCore:
         return Measurement(batch, params, scale, judge.may_grow(batch), buffers, spread, local, lr, lost, names)
 
     def decide(self, measured: Measurement) -> Verdict:
+        self.ever_trained.update(map(id, measured.live))
         if self.checks.is_looking:
             self.checks.look_at_gradients(measured.live)
         # The first step waits once on several ranks, to learn the names of the metrics.

@@ -86,7 +86,7 @@ class Guarded:
             core.rollback.before_save()
         content = {**core.ranks.together(self._collect), "extras": extras}
         state.refuse_non_finite(core)
-        return content if include_frozen else without_frozen(content, core.names, core.optimizers)
+        return content if include_frozen else without_frozen(content, core.names, core.ever_trained)
 
     def _save(self, path: str | os.PathLike[str], extras: Any, include_frozen: bool) -> None:
         core = self._core

@@ -178,6 +178,10 @@ def restore(core: GuardCore, state: State) -> None:
     for optimizer, old in zip(core.optimizers, old_optimizers, strict=True):
         _keep_tensor_rates(old["param_groups"], optimizer.param_groups)
     core.start_afresh(state.get("rollback"))
+    for name, tensor in core.names.model_state(keep_vars=True).items():
+        was_kept = "frozen" in state and name not in state["frozen"]
+        if isinstance(tensor, Tensor) and (was_kept or any(each.state.get(tensor) for each in core.optimizers)):
+            core.ever_trained.add(id(tensor))
     if core.average is not None:
         core.average.take(average)
     if core.average is None and "average" in state:

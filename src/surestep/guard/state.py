@@ -49,6 +49,8 @@ def collect(core: GuardCore) -> State:
     version = 2 if len(parts) > 1 or len(core.schedules) > 1 or average else 1
     state = {"version": version, "model": core.names.model_state(), **average, **small_parts(core)}
     state["first_rates"] = core.first_rates
+    if average:
+        state["tied"] = core.names.second_names()
     if core.rollback is not None:
         state["rollback"] = core.rollback.state_dict()
     return with_optimizer_parts(state, parts)

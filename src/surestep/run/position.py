@@ -37,9 +37,9 @@ def _parts(data: Any) -> list[Any]:
 
 
 def _has_state(data: Any) -> bool:
-    """Accelerate's loaders have the methods whether or not they work."""
+    """Accelerate's loaders have the methods, but their state loses the order and the end of an epoch."""
     has_methods = hasattr(data, "state_dict") and hasattr(data, "load_state_dict")
-    return has_methods and getattr(data, "use_stateful_dataloader", True)
+    return has_methods and not hasattr(data, "use_stateful_dataloader")
 
 
 def length_of(data: Any) -> int | None:
@@ -122,6 +122,7 @@ class Position:
             )
             self.batches = self.batches * length // saved["length"] if length and saved["length"] else self.batches
         if saved["loader"] is not None and _has_state(self._data) and is_same:
+            self._set_random(self._beginning)  # A sampler without a state of its own is replayed.
             self._data.load_state_dict(saved["loader"])
             self._iterator = self._open()  # Loading takes effect here, and may draw random numbers.
         else:
@@ -130,8 +131,9 @@ class Position:
         return is_same
 
     def _replay(self) -> None:
-        if getattr(self._data, "persistent_workers", False) and (self.epoch or self._has_ended):
-            iter(self._data)  # Their first start draws a seed, which later epochs do not.
+        loader = getattr(self._data, "base_dataloader", self._data)  # Inside Accelerate's.
+        if (self.epoch or self._has_ended) and (getattr(loader, "persistent_workers", False) or _has_state(loader)):
+            iter(loader)  # Such a loader's first start draws other seeds than its later ones.
         if not self._has_ended:
             self._set_random(self._beginning)
             self._iterator = self._open()
@@ -142,6 +144,6 @@ def tell_if_other(batch: Any, mark: int | None) -> None:
     if mark is not None and batch is not END and batch_mark(batch) != mark:
         warn(
             f"{_INEXACT} its next batch is another one. Either the data changed, or it draws from a random state that "
-            "no checkpoint holds: a generator of its own, or that of persistent workers. Seed it by epoch in "
-            "set_epoch, or use a loader with a state_dict, such as torchdata's StatefulDataLoader."
+            "no checkpoint holds: a generator of its own, or that of workers that were not started afresh. Seed it "
+            "from the epoch, in set_epoch, and the item's index."
         )

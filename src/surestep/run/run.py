@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from surestep.checkpoint import location
+from surestep.checkpoint.checked_file import unstorable_in
 from surestep.checkpoint.matching import State
 from surestep.guard.guard import Guard
 from surestep.guard.guarded import Guarded
@@ -79,6 +80,11 @@ class Run:
         for name, held in self._stateful.items():
             if not (hasattr(held, "state_dict") and hasattr(held, "load_state_dict")):
                 raise TypeError(f"stateful[{name!r}] needs the methods state_dict and load_state_dict.")
+            if (found := unstorable_in(held.state_dict())) is not None:
+                raise TypeError(
+                    f"The state of stateful[{name!r}] holds {found}, which cannot be loaded safely. Keep to tensors, "
+                    "numbers, strings, lists and dicts."
+                )
         self._step, self._data, self._folder = step, data, location.resolved(folder)
         self._core, self._content = step.__for_run__()
         self._steps = None if steps is None else whole_number("steps", steps, least=0)
@@ -174,25 +180,23 @@ class Run:
             is_due = core.steps // self._period > saved_steps // self._period
         else:
             is_due = time.monotonic() - saved_time >= self._period.total_seconds()
-        wishes = [stop.signal or 0, is_due, self._writer.has_failed]
+        signal, must_save = stop.signal or 0, is_due or self._writer.has_failed  # Saving raises the failure.
         if self._hosts.size > 1:
-            signals, *others = self._hosts.total(
-                torch.tensor([bool(wishes[0]), *wishes[1:]], device="cpu").int()
-            ).tolist()
-            wishes = [max(self._hosts.gather(wishes[0])) if signals else 0, *others]
-        if not any(wishes):
+            stops, saves = self._hosts.total(torch.tensor([signal, int(must_save)], device="cpu")).tolist()
+            signal, must_save = max(self._hosts.gather(signal)) if stops else 0, saves > 0
+        if not (signal or must_save):
             return self._position.take(self._epochs)
         state, batch = self._stage(), END
         try:
-            with contextlib.suppress(Exception) if wishes[0] else contextlib.nullcontext():  # Workers may be gone.
+            with contextlib.suppress(Exception) if signal else contextlib.nullcontext():  # Workers may be gone.
                 batch = self._position.take(self._epochs)
                 state["run"]["next_batch"] = None if batch is END else batch_mark(batch)
         finally:
             self._write(state)
-        if wishes[0]:
+        if signal:
             self._writer.wait()
             self._progress.say(f"Stopped after step {core.steps}, and saved in {printable(str(self._folder))}.")
-            raise exit_for(wishes[0])
+            raise exit_for(signal)
         return batch
 
     def _share(self) -> float | None:

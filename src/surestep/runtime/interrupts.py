@@ -36,6 +36,7 @@ class _Held:
                 if _signal.getsignal(number) is self:  # A hook may have set another meanwhile.
                     _signal.signal(number, handler)
         finally:
+            _Held.active = False
             self._deliver()
 
     def _deliver(self) -> None:
@@ -62,7 +63,6 @@ def uninterrupted(function: Callable[_Arguments, _Result]) -> Callable[_Argument
                 _signal.signal(number, held)
             return function(*args, **kwargs)
         finally:
-            _Held.active = False
             held.release()
 
     return wrapper

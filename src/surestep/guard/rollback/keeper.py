@@ -1,6 +1,7 @@
 """Keeps a few snapshots, and goes back to one if it does clearly better than the present weights on the same data."""
 
 import collections
+import contextlib
 import math
 import statistics
 import weakref
@@ -13,7 +14,7 @@ from surestep._torch.modules import all_modules
 from surestep.guard.buffers import BufferSnapshot
 from surestep.guard.core import GuardCore
 from surestep.guard.divergence import DivergenceError
-from surestep.guard.rollback.snapshot import Norms, Snapshot, norms_of, weights_kept
+from surestep.guard.rollback.snapshot import Norms, Snapshot, norms_of, scalar_buffers, shrink_weights, weights_kept
 from surestep.guard.rollback.trend import HARMLESS, MODERATE, SEVERE, Trend
 from surestep.loss.weights import as_tensor
 from surestep.runtime.findings import TrainingWarning
@@ -21,7 +22,8 @@ from surestep.runtime.interrupts import uninterrupted
 from surestep.runtime.text import warn
 
 # Early on, the same number of lost steps costs more.
-_EARLY_PERIOD, _EARLY, _PERIOD = 25, 200, 50
+_PERIODS = {0: 10, 20: 25, 200: 50}  # From which step on.
+_SOON = 12
 _BATCHES = 3
 _TIME_TO_HEAL = 40
 # Rollbacks are in a row unless this many steps between them are kept.
@@ -82,13 +84,15 @@ class Rollback:
         elif not trend.has_risen:
             self._ailing_since = None
         if core.steps >= self._next_snapshot:
-            self._next_snapshot = core.steps + (1 if trend.is_uneasy and self._sees_loss else _EARLY_PERIOD // 2)
+            self._next_snapshot = core.steps + (1 if trend.is_uneasy and self._sees_loss else _SOON)
             if self._ailing_since is None and not trend.is_uneasy:
                 self._take_snapshot(BufferSnapshot(all_modules(core.modules)), norms, trend.latest)
 
     def before_save(self) -> None:
-        """The run may end here, before the next steps could confirm a suspicion."""
-        if self._snapshots and self._unless_ruined() is not None and self._trend.is_uneasy:
+        """No loss has seen the latest update, and the run may end here."""
+        if not self._snapshots or self._unless_ruined() is None:
+            return
+        if self._trend.is_uneasy or self._trend.is_high(self._loss_on(self._batches[-1])):
             now, older = self._losses(self._batches)
             if self._degree(now, older) == SEVERE:
                 self._go_back(older, _comparison(now, older))
@@ -105,7 +109,8 @@ class Rollback:
         if len(self._snapshots) == 3:
             spare = self._snapshots.pop(int(self._snapshots[0].level < self._snapshots[1].level))
         self._snapshots.append(Snapshot(core, buffers, norms, level, self._lr, spare))
-        self._next_snapshot = core.steps + (_EARLY_PERIOD if core.steps < _EARLY else _PERIOD)
+        period = max(period for start, period in _PERIODS.items() if core.steps >= start)
+        self._next_snapshot = (core.steps // period + 1) * period
 
     def _unless_ruined(self) -> Norms | None:
         """Go back if the weights are beyond doubt, as a rarely used one can be without a sign in the loss."""
@@ -124,16 +129,27 @@ class Rollback:
     def _losses(self, batches: Sequence[Any], *, with_present: bool = True) -> tuple[list[float], list[list[float]]]:
         """Return the present weights' losses, and each snapshot's, on the batches that any snapshot can compute."""
         now = [self._loss_on(batch) if with_present else math.inf for batch in batches]
-        older = []
+        older, scalars = [], scalar_buffers(self._core) if with_present else []
         with weights_kept(self._core):
             for snapshot in self._snapshots:
-                snapshot.show()
+                snapshot.show(scalars)
                 older.append(list(map(self._loss_on, batches)))
         usable = [index for index in range(len(now)) if any(row[index] < math.inf for row in older)]
         return [now[index] for index in usable], [[row[index] for index in usable] for row in older]
 
     def _degree(self, now: list[float], older: list[list[float]]) -> int:
-        return statistics.median_low(map(self._trend.degree, now, min(older, key=sum))) if now else HARMLESS
+        trend, best = self._trend, min(older, key=sum)
+        if now and trend.lacks_a_scale and any(map(trend.degree, now, best)):
+            trend.take_scale(self._untrained_loss())
+        return statistics.median_low(map(trend.degree, now, best)) if now else HARMLESS
+
+    def _untrained_loss(self) -> float:
+        # A loss may refuse such weights. In a pipeline, only one stage would notice.
+        refusals = (ValueError, RuntimeError) if self._core.rank_layout.stages == 1 else ()
+        with contextlib.suppress(*refusals), weights_kept(self._core):
+            shrink_weights(self._core)
+            return min(map(self._loss_on, self._batches))
+        return math.inf
 
     def _examine(self) -> None:
         core, trend, batches = self._core, self._trend, list(self._batches)
@@ -141,8 +157,7 @@ class Rollback:
         if len(batches) > 1 and (not now or self._degree(now, older)):
             now, older = self._losses(batches)
         if not now:  # The batches are bad themselves.
-            trend.is_alarmed = False
-            return
+            return trend.drop_alarm(stays_risen=trend.has_risen)
         degree, best = self._degree(now, older), min(older, key=sum)
         gap, rise = statistics.median(now) - statistics.median(best), trend.latest - trend.level
         # A fixed batch can be forgotten for other data, so the training loss must tell the same story.
@@ -154,7 +169,7 @@ class Rollback:
             self._go_back(older, _comparison(now, older))
         elif degree == MODERATE and not is_expected:
             self._ailing_since = core.steps if self._ailing_since is None else self._ailing_since
-            trend.is_alarmed, trend.has_risen = False, True
+            trend.drop_alarm(stays_risen=True)
         else:
             if degree == HARMLESS and gap < _EXPLAINED * rise:  # Their levels were those of easier data.
                 for snapshot in self._snapshots:
@@ -196,7 +211,7 @@ class Rollback:
             snapshot.restore(core)
         self._trend.go_back(snapshot.level if math.isfinite(snapshot.level) else math.nan)
         self._latest_rollback, self._ailing_since = core.steps, None
-        self._next_snapshot = core.steps + _EARLY_PERIOD
+        self._next_snapshot = core.steps + 2 * _SOON
         core.note_rollback(snapshot.step, reason)
 
 

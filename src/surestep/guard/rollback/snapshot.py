@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -24,6 +24,7 @@ from surestep.runtime.trees import tensors_in
 _IMPOSSIBLE_GROWTH = 1e12
 
 Norms = dict[object, float]
+Scalar = tuple[dict[str, Any], str, Tensor]
 
 
 def norms_of(core: GuardCore) -> Norms:
@@ -85,10 +86,12 @@ class Snapshot:
         )
 
     @uninterrupted
-    def show(self) -> None:
-        """Put the weights and buffers in place."""
+    def show(self, scalars: Sequence[Scalar] = ()) -> None:
+        """Put the weights and buffers in place, but for these scalars."""
         _fill(self._params, self._weights)
         self._buffers.restore()
+        for table, name, value in scalars:
+            table[name] = value.clone()
 
     @uninterrupted
     def restore(self, core: GuardCore) -> None:
@@ -114,15 +117,22 @@ class Snapshot:
 
 
 @uninterrupted
-def _fill(params: Sequence[Tensor], values: Sequence[Tensor]) -> None:
+def _fill(params: Sequence[Tensor], values: Iterable[Tensor]) -> None:
     for param, value in zip(params, values, strict=True):  # `.data` leaves the version counters alone.
         local_shard(param).data.copy_(value)
     torch.clear_autocast_cache()
 
 
+def scalar_buffers(core: GuardCore) -> list[Scalar]:
+    """Such a buffer may be an annealed weight in the loss, and then both sides of a comparison need the present one."""
+    tables = buffer_tables(all_modules(core.modules)).values()
+    found = ((table, name, value) for table in tables for name, value in table.items() if value is not None)
+    return [(table, name, value.detach().clone()) for table, name, value in found if value.numel() == 1]
+
+
 @contextlib.contextmanager
 def weights_kept(core: GuardCore) -> Iterator[None]:
-    """For showing snapshots. Afterwards the present weights and buffers are back, bit for bit."""
+    """For trying other weights. Afterwards the present weights and buffers are back, bit for bit."""
     params = core.parameters()
     kept, buffers = _on_host(params, ()), BufferSnapshot(all_modules(core.modules))
     try:
@@ -130,3 +140,9 @@ def weights_kept(core: GuardCore) -> Iterator[None]:
     finally:
         _fill(params, kept)
         buffers.restore()
+
+
+def shrink_weights(core: GuardCore) -> None:
+    """Make the model as good as untrained. Zeros could make a scale or a matrix singular."""
+    params = [param for param in core.parameters() if param.requires_grad]
+    _fill(params, (local_shard(param).detach() / 100 for param in params))

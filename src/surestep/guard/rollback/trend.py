@@ -25,7 +25,7 @@ class Trend:
         self._easier: list[float] | None = None  # Top and level from before harder data.
         self._block: list[float] = []
         self._high = self._overflows = self._wary_until = 0
-        self.is_alarmed = self.has_risen = False
+        self.is_alarmed = self.has_risen = self._has_scale = False
 
     @property
     def is_uneasy(self) -> bool:
@@ -35,6 +35,14 @@ class Trend:
     @property
     def is_wary(self) -> bool:
         return self._count < self._wary_until
+
+    @property
+    def lacks_a_scale(self) -> bool:
+        """A run that began with good weights has not shown how bad bad ones are."""
+        return not self._has_scale and self.top - self.level < 3 * abs(self.level)
+
+    def take_scale(self, untrained: float) -> None:
+        self.top, self._has_scale = max(self.top, untrained) if math.isfinite(untrained) else self.top, True
 
     def margin(self, level: float, degree: int) -> float:
         of_progress, of_loss = _SHARES[degree]
@@ -61,7 +69,7 @@ class Trend:
         if self._count <= 2:  # The very first batch may be a stray one.
             self.top = self.level = loss if self._count == 1 else min(self.top, loss + 3 * abs(loss))
         self._block.append(loss)
-        self._high = self._high + 1 if self._count > _SETTLING and self._is_high(loss) else 0
+        self._high = self._high + 1 if self._count > _SETTLING and self.is_high(loss) else 0
         if self._high == _HIGH_IN_A_ROW and not self.has_risen:
             self.is_alarmed, self.latest = True, statistics.median(self._block[-_HIGH_IN_A_ROW:])
         if len(self._block) >= _BLOCK:
@@ -73,18 +81,21 @@ class Trend:
             elif self._count < _SETTLING:
                 self.is_alarmed = self.has_risen = False
 
-    def _is_high(self, loss: float, noises: float = _NOISES) -> bool:
+    def is_high(self, loss: float, noises: float = _NOISES) -> bool:
         return loss > self.level + self.margin(self.level, MODERATE) + noises * self._noise
 
     def note_level(self, level: float) -> None:
         if math.isnan(self.top):
             self.top = self.level = level
-        self.has_risen = self._is_high(level, 0 if self.is_wary else _NOISES)
+        self.has_risen = self.is_high(level, 0 if self.is_wary else _NOISES)
         self.latest = max(level, self.latest) if self.is_alarmed else level
         self.is_alarmed |= self.has_risen
         self.level = min(self.level, level)
         if self._easier is not None and level <= self._easier[1] + 0.5 * (self._easier[0] - self._easier[1]):
             self.top, self._easier = self._easier[0], None
+
+    def drop_alarm(self, *, stays_risen: bool) -> None:
+        self.is_alarmed, self.has_risen = False, stays_risen
 
     def accept(self) -> None:
         """The weights are sound, so a risen loss is the data's."""

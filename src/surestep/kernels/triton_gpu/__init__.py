@@ -16,7 +16,7 @@ from surestep._torch.tensors import local_shard
 from surestep.kernels import layout
 from surestep.kernels.backends import capturing
 from surestep.kernels.interface import Operands, compute_dtype
-from surestep.kernels.rules import Options, Rule
+from surestep.kernels.rules import ADAN, Options, Rule
 from surestep.kernels.triton_gpu import norm, rules, update
 from surestep.kernels.triton_gpu.launch import INTERPRETED
 from surestep.kernels.triton_gpu.tables import AddressTable, ChunkTable
@@ -58,6 +58,7 @@ def load(device: torch.device, dtype: torch.dtype) -> None:
     norm.assess.load(device, **_ASSESS)
     norm.scale.load(device, **streaming)
     update.start.load(device, **_PER_TENSOR)
+    prepare(device, dtype, [1]).load_rule(ADAN)  # One rule shows whether updates compile here.
 
 
 class _Scalar:
