@@ -37,8 +37,11 @@ class Updater:
 
     def may_lose_weights(self) -> bool:
         """Ours turn finite gradients into finite moves of about `lr`, so their weights need no further read."""
-        rates = (group["lr"] for optimizer in self._ours for group in optimizer.param_groups)
-        return bool(self._others) or any(isinstance(rate, Tensor) or rate > 1 for rate in rates)
+        for optimizer in self._ours:
+            for group in optimizer.param_groups:
+                if isinstance(rate := group["lr"], Tensor) or rate > 1:
+                    return True
+        return bool(self._others)
 
     def apply(self, verdict: Verdict, skipped: Tensor | None, copies: Copies | None) -> BaseException | None:
         """Unscale, clip and step. `skipped` is for optimizers that skip on the device.

@@ -10,6 +10,7 @@ import torch
 
 from surestep._torch.flags import is_in_environment
 from surestep.kernels.interface import Backend
+from surestep.runtime.readout import type_of
 
 _VARIABLE = "SURESTEP_BACKEND"
 _FUSED_MODULES = {"numba": "surestep.kernels.numba_cpu", "triton": "surestep.kernels.triton_gpu"}
@@ -32,7 +33,7 @@ def capturing(device: torch.device) -> bool:
 
 def wide_dtype(device: torch.device) -> torch.dtype:
     """Return the dtype of norms and verdicts on a device."""
-    return torch.float32 if device.type in _WITHOUT_FLOAT64 else torch.float64
+    return torch.float32 if type_of(device) in _WITHOUT_FLOAT64 else torch.float64
 
 
 def settings() -> Settings:

@@ -9,7 +9,6 @@ A *verdict* is `(norm, first factor, second factor, skip)`. Multiplying the stor
 unscales and clips them. There are two because one coefficient can be too small for the gradients' dtype.
 """
 
-import array
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Protocol
 
@@ -58,7 +57,7 @@ class Operands:
 
 def address_array(addresses: list[int], filled: np.ndarray) -> np.ndarray:
     """Return the addresses of some tensors per parameter. `filled` tells which parameters have elements."""
-    table = np.frombuffer(array.array("q", addresses), np.int64)
+    table = np.fromiter(addresses, np.int64, len(addresses))
     if 0 in addresses and not table.reshape(len(filled), -1)[filled].all():
         raise RuntimeError(FREED)
     return table

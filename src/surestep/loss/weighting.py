@@ -19,6 +19,7 @@ from surestep.kernels import reference
 from surestep.kernels.backends import wide_dtype
 from surestep.loss.reading import PartLoss
 from surestep.loss.weights import Weight, as_tensor, is_one, ratio
+from surestep.runtime.readout import reads_are_free
 
 NOT_TRAINABLE = (
     "The loss does not depend on any trainable parameter. Check that the model is not frozen, and that the loss is "
@@ -104,7 +105,10 @@ def backward(terms: Sequence[tuple[PartLoss, Weight, Weight]], scale: Tensor | N
 def backward_alone(loss: PartLoss, rows: int, scale: Tensor | None, device: torch.device) -> BatchLoss:
     """Run backward for a mean over the whole batch's rows, which needs no weight."""
     backward([(loss, 1.0, 1.0)], scale, False)
-    return BatchLoss(reference.moved(loss.value.detach(), device, wide_dtype(device)), float(rows))
+    value, wide = loss.value, wide_dtype(device)
+    if reads_are_free(value.device):  # Half the cost of a conversion.
+        return BatchLoss(torch.scalar_tensor(value.item(), dtype=wide, device=device), float(rows))
+    return BatchLoss(reference.moved(value.detach(), device, wide), float(rows))
 
 
 def mute_if_empty(loss: PartLoss, count: Weight, first_node: int) -> None:

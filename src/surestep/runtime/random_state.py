@@ -10,10 +10,27 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from surestep.runtime.readout import type_of
 from surestep.runtime.trees import map_tensors
 
 _MT19937_BYTES = 625 * 4  # 624 words and a position.
 _latest_numpy: tuple[bytes, dict[str, Any]] = (b"", {})
+
+
+_PYTHON: Any = random.getstate.__self__  # type: ignore[attr-defined]
+_PYTHON_MEMORY = (ctypes.c_char * (random.Random.__bases__[0].__basicsize__ - object.__basicsize__)).from_address(
+    id(_PYTHON) + object.__basicsize__
+)
+
+
+@functools.lru_cache(maxsize=1)
+def _python_state_at(memory: bytes, spare_normal: float | None) -> Any:
+    return random.getstate()
+
+
+def _python_state() -> Any:
+    """The getter makes 625 objects, so it runs only when the generator's bytes have changed."""
+    return _python_state_at(_PYTHON_MEMORY.raw, _PYTHON.gauss_next)
 
 
 @functools.lru_cache(maxsize=1)
@@ -45,8 +62,8 @@ class RandomState(NamedTuple):
         numpy = sys.modules.get("numpy.random")  # Until it is imported, nothing has drawn from it.
         return cls(
             torch.default_generator.get_state(),
-            None if device.type in ("cpu", "meta") else torch.get_device_module(device).get_rng_state(device),
-            random.getstate(),
+            None if type_of(device) in ("cpu", "meta") else torch.get_device_module(device).get_rng_state(device),
+            random.getstate() if exact else _python_state(),
             None if numpy is None else _numpy_state(numpy, exact),
         )
 

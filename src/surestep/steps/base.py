@@ -29,11 +29,12 @@ from surestep.runtime.eager import eager
 from surestep.steps.closures import step_by_closure
 
 _PRECISIONS = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
+_NOTHING = contextlib.nullcontext()
 
 
 def autocast(device: torch.device, dtype: torch.dtype | None) -> contextlib.AbstractContextManager[Any]:
     if dtype is None or not torch.amp.is_autocast_available(device.type):
-        return contextlib.nullcontext()
+        return _NOTHING
     return _autocast_of_forward(device, dtype)
 
 
@@ -114,7 +115,7 @@ class Step(Guarded):
         def evaluate(batch: Parts) -> Measurement:
             clear_gradients(params)
             try:
-                with torch.enable_grad():
+                with _NOTHING if torch.is_grad_enabled() else torch.enable_grad():
                     loss = self._produce(Pass(batch, params, scale, self._precision, buffers, replay.random))
             except BaseException:
                 self._recover()
