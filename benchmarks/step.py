@@ -102,11 +102,10 @@ def buffer_rows():
     def with_table(kind):
         model, batch, loss_fn = mlp(4, 64)()
         if kind != "none":
-            table = torch.randn(25_000_000)
-            model.register_buffer("table", torch.from_numpy(table.numpy()) if kind == "shared with NumPy" else table)
+            model.register_buffer("table", torch.randn(25_000_000))
         return guarded(model, batch, loss_fn)
 
-    times = race({kind: with_table(kind) for kind in ("none", "torch's own", "shared with NumPy")})
+    times = race({kind: with_table(kind) for kind in ("none", "100 MB")})
     return [(kind, duration(seconds)) for kind, seconds in times.items()]
 
 

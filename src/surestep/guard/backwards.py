@@ -9,7 +9,7 @@ from surestep.distributed.replicas import Replicas
 from surestep.guard.core import GuardCore
 from surestep.loss.reading import LossResult, PartLoss
 from surestep.loss.tally import Tally
-from surestep.loss.weighting import BatchLoss, Weighting, backward, mute_if_empty, rescale_
+from surestep.loss.weighting import BatchLoss, Weighting, backward, backward_alone, mute_if_empty, rescale_
 from surestep.loss.weights import Weight, as_tensor, is_one, ratio
 from surestep.runtime.text import place_of
 
@@ -41,6 +41,10 @@ class Backwards:
 
     def add(self, result: LossResult, scale: Tensor | None, keep_graph: bool) -> None:
         self._calls += 1
+        loss = result.terms.get("")
+        if loss is not None and not (loss.source or result.metrics) and self._calls == 1:  # Usual, and needs no weight.
+            self._added_loss = backward_alone(loss, scale, keep_graph, self._device)
+            return
         counts = self._counts(result.terms)
         means = {name: term for name, term in result.terms.items() if term.source and not term.is_total}
         self._lacks_rows |= any(term.count is None for term in means.values())
@@ -71,8 +75,8 @@ class Backwards:
                 f"On several ranks, a step cannot mix a Loss that is a mean with other losses. {_ONE_CALL}"
             )
         self._tally.add(result.metrics, self._counts(result.metrics, counts.get("", 1.0)))
-        for loss, count, _ in weighted:
-            mute_if_empty(loss, count, 0)
+        for term, count, _ in weighted:
+            mute_if_empty(term, count, 0)
         if self._core.ranks.size == 1:
             weighted = [each for each in weighted if isinstance(each[1], Tensor) or each[1]]
         if weighted:

@@ -102,13 +102,15 @@ def backward(terms: Sequence[tuple[PartLoss, Weight, Weight]], scale: Tensor | N
         torch.autograd.backward(values, seeds, keep_graph)
 
 
-def backward_alone(loss: PartLoss, rows: int, scale: Tensor | None, device: torch.device) -> BatchLoss:
-    """Run backward for a mean over the whole batch's rows, which needs no weight."""
-    backward([(loss, 1.0, 1.0)], scale, False)
+def backward_alone(loss: PartLoss, scale: Tensor | None, keep_graph: bool, device: torch.device) -> Tensor:
+    """Run backward for a loss that needs no weight, and return a wide copy of its value."""
     value, wide = loss.value, wide_dtype(device)
+    if not value.requires_grad:
+        raise RuntimeError(NOT_TRAINABLE)
+    run_backward(value, None if scale is None else reference.moved(scale, value.device, value.dtype), keep_graph)
     if reads_are_free(value.device):  # Half the cost of a conversion.
-        return BatchLoss(torch.scalar_tensor(value.item(), dtype=wide, device=device), float(rows))
-    return BatchLoss(reference.moved(value.detach(), device, wide), float(rows))
+        return torch.scalar_tensor(value.item(), dtype=wide, device=device)
+    return reference.moved(value.detach(), device, wide).clone()
 
 
 def mute_if_empty(loss: PartLoss, count: Weight, first_node: int) -> None:

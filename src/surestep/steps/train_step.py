@@ -179,7 +179,7 @@ class TrainStep(Step):
         loss = result.terms.get("")
         if loss is None or loss.source or loss.count is not None or result.metrics or self._core.checks.is_looking:
             return self._accumulate(run, {0: (batch, rows)}, None, (first_node, result))
-        return backward_alone(loss, rows, run.scale, device)
+        return BatchLoss(backward_alone(loss, run.scale, False, device), float(rows))
 
     def _begin_counting(self, parts: Parts) -> None:
         is_alone = len(parts) < 2 and self._replicas.ranks.size == 1
