@@ -16,7 +16,8 @@ from surestep.distributed.dtensors import from_shard
 from surestep.guard.buffers import BufferSnapshot
 from surestep.guard.copies import is_watched
 from surestep.guard.core import GuardCore
-from surestep.kernels import TensorList, reference
+from surestep.kernels import TensorList
+from surestep.kernels.interface import BIN_UNIT
 from surestep.runtime.interrupts import uninterrupted
 from surestep.runtime.trees import tensors_in
 
@@ -34,17 +35,25 @@ def norms_of(core: GuardCore) -> Norms:
         for name, found in table.items():
             if found is not None and found.is_floating_point() and is_watched(found):
                 tensors[key, name] = found
-    rows = TensorList([*tensors.values()]).square_sums(per_tensor=True) if tensors else None
-    return dict(zip(tensors, [] if rows is None else reference.norms(rows).tolist(), strict=True))
+    if not tensors:
+        return {}
+    rows = TensorList([*tensors.values()]).square_sums(per_tensor=True)
+    norms = (math.sqrt(mid) + math.sqrt(high) * BIN_UNIT[rows.dtype] for _, mid, high in rows.tolist())
+    return dict(zip(tensors, norms, strict=True))
 
 
+@torch.no_grad()
 def _on_host(tensors: Sequence[Tensor], spare: Sequence[Tensor]) -> list[Tensor]:
-    shards = [local_shard(tensor).detach() for tensor in tensors]
+    shards = [tensor if type(tensor) is Tensor else local_shard(tensor).detach() for tensor in tensors]
     fits = len(spare) == len(shards) and all(
         type(a) is Tensor and a.layout == torch.strided and (a.dtype, a.shape) == (b.dtype, b.shape)
         for a, b in zip(shards, spare, strict=True)
     )
     return list(map(Tensor.copy_, spare, shards)) if fits else [shard.to("cpu", copy=True) for shard in shards]
+
+
+def _values(entry: Any) -> Iterable[Any]:
+    return entry.values() if type(entry) is dict else [entry]
 
 
 def _states(core: GuardCore) -> list[dict[Any, Any]]:
@@ -62,7 +71,7 @@ class Snapshot:
         self.step, self.level, self.lr = core.counter.steps, level, lr
         self._buffers, self._norms, self._params = buffers, norms, core.parameters()
         states = [dict(state) for state in _states(core)]
-        tensors = [tensor for state in states for tensor in tensors_in([*state.values()])]
+        tensors = list(tensors_in([value for state in states for entry in state.values() for value in _values(entry)]))
         self.memory: list[Tensor] = _on_host(self._params + tensors, spare.memory if spare else ())
         self._weights, self._moments = self.memory[: len(self._params)], self.memory[len(self._params) :]
         self._places = [(tensor.device, tensor if is_dtensor(tensor) else None) for tensor in tensors]
@@ -75,7 +84,13 @@ class Snapshot:
     def _with(self, states: Any, tensors: Sequence[Tensor], others: Sequence[Tensor]) -> list[dict[Any, Any]]:
         """Copy the states, with other tensors in place of these."""
         memo = {id(param): param for param in self._params} | dict(zip(map(id, tensors), others, strict=True))
-        return copy.deepcopy(states, memo)
+
+        def copied(value: Any) -> Any:  # A third of the cost of one deep copy.
+            if type(value) is dict:
+                return {key: copied(item) for key, item in value.items()}
+            return memo[id(value)] if id(value) in memo else copy.deepcopy(value, memo)
+
+        return list(map(copied, states))
 
     def rules_out(self, norms: Norms) -> bool:
         """Whether training cannot have led from here to these norms. A buffer may become a mask."""
