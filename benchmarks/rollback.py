@@ -164,7 +164,7 @@ def cost_rows():
 
     for name, build in MODELS.items():
         costs = []
-        for _ in range(1 if "1024" in name or "transformer" in name else 3):  # Where memory lies matters as much.
+        for _ in range(1 if "1024" in name or "transformer" in name else 9):  # Where memory lies matters as much.
             steps = [stepper(build, True), stepper(build, False)]
             seconds_per_step(steps, 200)
             costs += [on / off - 1 for on, off in (seconds_per_step(steps, 100) for _ in range(3))]

@@ -19,7 +19,7 @@ from surestep.run.folder import claimed, newest_sound
 from surestep.run.position import END, Position, batch_mark, length_of, tell_if_other
 from surestep.run.progress import Progress
 from surestep.run.stopping import StopRequest, exit_for
-from surestep.run.writer import Writer, staged
+from surestep.run.writer import Writer
 from surestep.runtime.arguments import whole_number
 from surestep.runtime.text import listing, printable, warn
 
@@ -213,7 +213,7 @@ class Run:
             stateful = {name: held.state_dict() for name, held in self._stateful.items()}
             tell_of_nan(stateful, "stateful")
             own = {"version": FORMAT_VERSION, "position": self._position.state_dict(), "next_batch": None}
-            return staged({**content, "run": {**own, "stateful": stateful}})
+            return self._writer.staged({**content, "run": {**own, "stateful": stateful}})
 
         return self._core.ranks.together(own_part)
 

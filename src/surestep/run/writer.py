@@ -1,5 +1,6 @@
 """Writes checkpoints on a thread, from a copy in host memory."""
 
+import collections
 import copy
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
@@ -15,19 +16,9 @@ from surestep.run.folder import drop_old
 from surestep.runtime.trees import tensors_in
 
 
-def staged(state: State) -> State:
-    """Return a copy that training cannot change. Tied weights stay one tensor."""
-    copies: dict[Any, Tensor] = {}
-    memo = {}
-    for tensor in tensors_in(state):
-        is_plain = type(tensor) is Tensor and tensor.layout == torch.strided
-        key = (
-            (tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()) if is_plain else id(tensor)
-        )
-        if key not in copies:
-            copies[key] = tensor.detach().to("cpu", copy=True)
-        memo[id(tensor)] = copies[key]
-    return copy.deepcopy(state, memo)
+def _layout(tensor: Tensor) -> tuple[Any, ...] | None:
+    is_plain = type(tensor) is Tensor and tensor.layout == torch.strided and not tensor.is_quantized
+    return (tensor.dtype, tensor.shape, tensor.stride()) if is_plain else None
 
 
 class Writer:
@@ -37,6 +28,25 @@ class Writer:
         self._folder, self._keep, self._ranks = folder, keep, ranks.apart()
         self._thread = ThreadPoolExecutor(1, "surestep-save")
         self._pending: Future[None] | None = None
+        self._memory: dict[Any, list[Tensor]] = {}
+
+    def staged(self, state: State) -> State:
+        """Return a copy that training cannot change, once the last is written. Tied weights stay one tensor.
+
+        It takes over the last copy's memory, since touching new pages can take longer than writing them to a disk.
+        """
+        spare, self._memory = self._memory, collections.defaultdict(list)
+        copies: dict[Any, Tensor] = {}
+        memo = {}
+        for tensor in tensors_in(state):
+            layout, values = _layout(tensor), tensor.detach()
+            key = id(tensor) if layout is None else (tensor.device, tensor.data_ptr(), layout)
+            if key not in copies:
+                copies[key] = spare[layout].pop().copy_(values) if spare.get(layout) else values.to("cpu", copy=True)
+                if layout is not None:
+                    self._memory[layout].append(copies[key])
+            memo[id(tensor)] = copies[key]
+        return copy.deepcopy(state, memo)
 
     def start(self, step: int, state: State, parameter_keys: set[str]) -> None:
         self._pending = self._thread.submit(self._write, step, state, parameter_keys)
@@ -57,3 +67,4 @@ class Writer:
 
     def close(self) -> None:
         self._thread.shutdown()
+        self._memory = {}

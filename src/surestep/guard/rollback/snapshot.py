@@ -7,11 +7,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.autograd.graph import increment_version
 
 from surestep._torch.modules import all_modules, buffer_tables
-from surestep._torch.tensors import is_dtensor, local_shard
+from surestep._torch.tensors import copy_each_, is_dtensor, local_shard
 from surestep.distributed.dtensors import from_shard
 from surestep.guard.buffers import BufferSnapshot
 from surestep.guard.copies import is_watched
@@ -23,6 +23,7 @@ from surestep.runtime.trees import tensors_in
 
 # Training does not make a tensor this much larger between two snapshots. A flipped exponent bit does.
 _IMPOSSIBLE_GROWTH = 1e12
+_PLAIN = (Tensor, nn.Parameter)
 
 Norms = dict[object, float]
 Scalar = tuple[dict[str, Any], str, Tensor]
@@ -44,12 +45,15 @@ def norms_of(core: GuardCore) -> Norms:
 
 @torch.no_grad()
 def _on_host(tensors: Sequence[Tensor], spare: Sequence[Tensor]) -> list[Tensor]:
-    shards = [tensor if type(tensor) is Tensor else local_shard(tensor).detach() for tensor in tensors]
+    shards = [tensor if type(tensor) in _PLAIN else local_shard(tensor).detach() for tensor in tensors]
     fits = len(spare) == len(shards) and all(
-        type(a) is Tensor and a.layout == torch.strided and (a.dtype, a.shape) == (b.dtype, b.shape)
+        type(a) in _PLAIN and a.layout == torch.strided and a.dtype == b.dtype and a.is_same_size(b)
         for a, b in zip(shards, spare, strict=True)
     )
-    return list(map(Tensor.copy_, spare, shards)) if fits else [shard.to("cpu", copy=True) for shard in shards]
+    if not (fits and spare):
+        return [shard.to("cpu", copy=True) for shard in shards]
+    copy_each_(list(spare), shards)
+    return list(spare)
 
 
 def _values(entry: Any) -> Iterable[Any]:
@@ -74,7 +78,9 @@ class Snapshot:
         tensors = list(tensors_in([value for state in states for entry in state.values() for value in _values(entry)]))
         self.memory: list[Tensor] = _on_host(self._params + tensors, spare.memory if spare else ())
         self._weights, self._moments = self.memory[: len(self._params)], self.memory[len(self._params) :]
-        self._places = [(tensor.device, tensor if is_dtensor(tensor) else None) for tensor in tensors]
+        self._places = [
+            (tensor.device, tensor if type(tensor) is not Tensor and is_dtensor(tensor) else None) for tensor in tensors
+        ]
         self._states = self._with(states, tensors, self._moments)
         # Some libraries count steps there. All else in a group may be a hyperparameter.
         groups = (group for optimizer in core.optimizers for group in optimizer.param_groups)
