@@ -25,6 +25,7 @@ if importlib.util.find_spec("hypothesis"):  # `make gpu-check` runs without it.
 
 def pytest_addoption(parser):
     parser.addoption("--cuda-files", action="store_true", help="import only the test files that use the cuda marker")
+    parser.addoption("--inductor", action="store_true", help="run all tests of compile=True on Inductor, slowly")
 
 
 def pytest_ignore_collect(collection_path, config):
@@ -84,3 +85,12 @@ def timing(request):
     if request.param == "late":
         request.getfixturevalue("late")
     return request.param
+
+
+@pytest.fixture
+def graphs(request):
+    """Compile with a cheap backend. Yield a list of the graphs so far."""
+    from tests.support.compiling import cheaply
+
+    with cheaply(request.config.getoption("--inductor")) as found:
+        yield found

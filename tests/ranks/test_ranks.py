@@ -80,6 +80,10 @@ SCENARIOS = {
             "optimizers", "eight_bits_reshard", ["fsdp", None], [None, "fsdp"], ["pipeline", "fsdp"], ["fsdp", "ddp"]
         ),
         *cases("guards", "ddp_loops_that_bend_the_pattern"),
+        *cases("compiled", "matches_one_process", ["ddp", "terms", 1], ["ddp", "entropy", 2], ["fsdp", "entropy", 2]),
+        *cases("compiled", "matches_one_process", ["ddp with a hook", "terms", 2]),
+        *cases("compiled", "one_rank_cannot_compile"),
+        *cases("compiled", "double_backward_in_pieces"),
         *cases("losses", "metrics_cost_no_collective"),
         *cases("losses", "a_name_may_come_late_on_one_rank", [False], [True]),
         *cases("losses", "rows_of_another_length_on_each_rank_are_told"),

@@ -23,6 +23,11 @@ def ddp_keeps_ranks_alike(ddp: Any) -> bool:
     return bool(ddp.require_forward_param_sync and ddp.require_backward_grad_sync) and not ddp._join_config.enable
 
 
+def ddp_only_averages(ddp: Any) -> bool:
+    has_hooks = ddp._comm_hooks or hasattr(ddp, "buffer_hook") or ddp._get_ddp_logging_data().get("comm_hook")
+    return not (has_hooks or ddp.static_graph or ddp.mixed_precision or "forward" in vars(ddp))
+
+
 def ddp_ran_forward(ddp: Any) -> bool:
     return isinstance(ddp.require_forward_param_sync, bool)
 

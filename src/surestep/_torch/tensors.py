@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode as DispatchMode  # noqa: F401
 
 copy_each_, max_of_each, norm_of_each = torch._foreach_copy_, torch._foreach_max, torch._foreach_norm
+add_each_, multiply_each_ = torch._foreach_add_, torch._foreach_mul_
 
 
 def layout_check(tensors: Sequence[Tensor]) -> Callable[..., bool]:

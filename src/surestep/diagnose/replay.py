@@ -30,6 +30,7 @@ class Pass(NamedTuple):
     buffers: BufferSnapshot
     random: RandomState
     before_part: Callable[[int], None] | None = None
+    may_compile: bool = False  # A replay is observed, so it runs eagerly.
 
     def rewind(self, device: torch.device) -> None:
         self.buffers.restore()

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import types
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -17,6 +18,7 @@ from surestep._torch.ddp import (
     ddp_hides_shards,
     ddp_ignored_parameters,
     ddp_keep_buckets,
+    ddp_only_averages,
     ddp_ran_forward,
     ddp_reduced_parameters,
     ddp_reset,
@@ -27,6 +29,7 @@ from surestep._torch.tensors import is_dtensor
 from surestep.distributed.dtensors import device_of
 from surestep.distributed.fsdp import FsdpModules
 from surestep.distributed.ranks import ALONE, Copies, RankLayout, Ranks, world_size
+from surestep.runtime.trees import map_tensors
 
 _COMPOSABLE_DDP = "torch.distributed._composable.replicate"
 
@@ -52,6 +55,12 @@ def ddp_copies(roots: Sequence[nn.Module]) -> Copies | None:
         return None
     reduced = frozenset(id(param) for ddp in found for param in ddp_reduced_parameters(ddp))
     return Copies(Ranks(found[0].process_group, device_of(roots)), reduced)
+
+
+def _straight_through(ddp: DistributedDataParallel, *args: Any, **kwargs: Any) -> Any:
+    if ddp.device_ids:
+        args, kwargs = map_tensors(lambda tensor: tensor.to(ddp.device), (args, kwargs))
+    return ddp.module(*args, **kwargs)
 
 
 class Replicas:
@@ -94,6 +103,21 @@ class Replicas:
             stack.callback(self.shards.reset)
             for ddp in self._ddp:
                 stack.enter_context(ddp.no_sync())
+            yield
+
+    def can_be_bypassed(self) -> bool:
+        """Whether the wrappers do nothing but average the gradients, so that `finish` can stand in for them."""
+        return not (self.fsdp or self.sharded) and all(map(ddp_only_averages, self._ddp))
+
+    @contextlib.contextmanager
+    def bypassed(self) -> Iterator[None]:
+        """Let calls of DDP go straight to the model. The ranks then send the same, whichever of them are compiled."""
+        self._rewind_ddp()
+        with contextlib.ExitStack() as stack:
+            for ddp in self._ddp:
+                ddp_broadcast_buffers(ddp)
+                vars(ddp)["forward"] = types.MethodType(_straight_through, ddp)
+                stack.callback(vars(ddp).pop, "forward")
             yield
 
     @contextlib.contextmanager

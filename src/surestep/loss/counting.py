@@ -125,8 +125,8 @@ class Counter:
                 "adds up means over different numbers of things, such as labels and all positions",
                 share != (shares[0] if by_entropy else 1),
             )
-        if len(sizes := form.means + [targets for _, targets in form.entropies]) > by_entropy:
-            self._compare_means(rows, sizes)
+        if len(sizes := form.sizes()) > by_entropy:
+            self._compare_means(*(form.sample or (rows, sizes)))
         if not counts and (not form.means or form.hidden is not None) and self._findings.wants("loss_form"):
             self._tell("does not tell how many of the batch's labels of -100 it left out", labels.holds_ignored(batch))
             if form.hidden and labels.holds_integers(batch):

@@ -30,6 +30,16 @@ class Form:
     hidden: list[Tensor] | None = None
     problem: str | None = None
     is_rescaled: bool = False  # By what may be a count, which turns a mean into a sum.
+    # The rows and `sizes` of the micro-batch that showed this form, if that was another one.
+    sample: tuple[int, list[int]] | None = None
+
+    def sizes(self) -> list[int]:
+        return self.means + [targets for _, targets in self.entropies]
+
+    def take_over(self, other: "Form") -> None:
+        self.means, self.other_sums, self.problem = other.means, other.other_sums, other.problem
+        self.hidden = None if other.hidden is None else []
+        self.is_rescaled, self.sample = other.is_rescaled, (other.rows, other.sizes())
 
     def has_rows(self, shape: Sequence[int]) -> bool:
         return bool(shape) and (shape[0] == self.rows or (len(shape) < 3 and shape[0] % self.rows == 0))

@@ -49,12 +49,16 @@ class Call(NamedTuple):
     signature: inspect.Signature | None
 
 
+def is_pair(result: Any) -> bool:
+    return isinstance(result, (tuple, list)) and len(result) == 2 and isinstance(result[0], Tensor)
+
+
 def read_result(result: Any, device: torch.device, findings: Findings, call: Call | None = None) -> LossResult:
     if isinstance(result, Tensor):
         return LossResult({"": PartLoss(_scalar(result), None, False)})
     if isinstance(result, Loss):
         return LossResult({"": _stated(result, device)})
-    if isinstance(result, tuple | list) and len(result) == 2 and isinstance(result[0], Tensor):
+    if is_pair(result):
         return LossResult(
             {"": PartLoss(_scalar(result[0]), as_count(result[1], device), True, "pair", given_count=result[1])}
         )

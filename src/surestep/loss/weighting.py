@@ -86,6 +86,11 @@ def seed_for(loss: PartLoss, count: Weight, weight: Weight, scale: Tensor | None
     return reference.moved(seed, loss.value.device, loss.value.dtype) if isinstance(seed, Tensor) else seed
 
 
+def share_of_a_part(scale: Tensor | None, parts: int) -> float:
+    """A loss scale that suits the whole batch would overflow a part, and a power of two rounds nothing."""
+    return 1.0 if scale is None else 2.0 ** (1 - parts.bit_length())
+
+
 def backward(terms: Sequence[tuple[PartLoss, Weight, Weight]], scale: Tensor | None, keep_graph: bool) -> None:
     """Run one backward for terms, each with its count and its weight."""
     values, seeds = [], []
@@ -104,13 +109,17 @@ def backward(terms: Sequence[tuple[PartLoss, Weight, Weight]], scale: Tensor | N
 
 def backward_alone(loss: PartLoss, scale: Tensor | None, keep_graph: bool, device: torch.device) -> Tensor:
     """Run backward for a loss that needs no weight, and return a wide copy of its value."""
-    value, wide = loss.value, wide_dtype(device)
+    value = loss.value
     if not value.requires_grad:
         raise RuntimeError(NOT_TRAINABLE)
     run_backward(value, None if scale is None else reference.moved(scale, value.device, value.dtype), keep_graph)
+    return wide_copy(value, device)
+
+
+def wide_copy(value: Tensor, device: torch.device) -> Tensor:
     if reads_are_free(value.device):  # Half the cost of a conversion.
-        return torch.scalar_tensor(value.item(), dtype=wide, device=device)
-    return reference.moved(value.detach(), device, wide).clone()
+        return torch.scalar_tensor(value.item(), dtype=wide_dtype(device), device=device)
+    return reference.moved(value.detach(), device, wide_dtype(device)).clone()
 
 
 def mute_if_empty(loss: PartLoss, count: Weight, first_node: int) -> None:

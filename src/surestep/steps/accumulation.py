@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -13,9 +14,20 @@ from surestep.distributed.replicas import Replicas
 from surestep.kernels.backends import wide_dtype
 from surestep.loss.counting import Counter
 from surestep.loss.reading import PartLoss
-from surestep.loss.weighting import NOT_TRAINABLE, BatchLoss, Weighting, backward, mute_if_empty, rescale_
+from surestep.loss.weighting import (
+    NOT_TRAINABLE,
+    BatchLoss,
+    Weighting,
+    backward,
+    mute_if_empty,
+    rescale_,
+    share_of_a_part,
+)
 from surestep.loss.weights import Weight, as_tensor, is_one, ratio
 from surestep.runtime.readout import reads_are_free
+
+if TYPE_CHECKING:
+    from surestep.steps.compiling.computed import Computed
 
 SAME_TWICE = (
     "Named terms are counted by an extra forward, so loss_fn must give the same twice. Draw from the global random "
@@ -84,7 +96,14 @@ class Accumulation:
         return BatchLoss(sum(others, first), self._count, metrics=metrics)
 
     def add(
-        self, terms: Mapping[str, PartLoss], counts: Mapping[str, Weight], rows: int, first_node: int, *, last: bool
+        self,
+        terms: Mapping[str, PartLoss],
+        counts: Mapping[str, Weight],
+        rows: int,
+        first_node: int,
+        computed: "Computed | None",
+        *,
+        last: bool,
     ) -> None:
         if terms and ("" in terms) != (self.term_counts is None):
             raise ValueError("loss_fn returned named terms for one micro-batch and one loss for another. Choose one.")
@@ -105,8 +124,9 @@ class Accumulation:
             self._wide.release()  # The wrapper reduces what it finds in `.grad`.
             self._wide = None
         # A part may hold constant terms alone, as long as some other part trains.
-        if any(loss.value.requires_grad for loss, _, _ in weighted) or (weighted and (on_ranks or "" in terms)):
-            self._backward(weighted)
+        trains = any(loss.value.requires_grad for loss, _, _ in weighted) if computed is None else computed.trains()
+        if weighted and (trains or on_ranks or "" in terms):
+            self._backward(weighted, computed)
             self._has_trained = True
         elif on_ranks:
             raise ValueError("On several ranks, every micro-batch needs a term. Return one with a count of 0.")
@@ -154,17 +174,16 @@ class Accumulation:
             )
         return total[0] / ranks.size
 
-    def _backward(self, terms: list[tuple[PartLoss, Weight, Weight]]) -> None:
-        if self._wide is None or len(terms) > 1:
+    def _backward(self, terms: list[tuple[PartLoss, Weight, Weight]], computed: "Computed | None") -> None:
+        later: Weight = 1.0
+        if self._wide is not None and len(terms) == 1 and (computed is None or self.term_counts is None):
+            # The weight is applied in float32, where a small one cannot underflow.
+            ((loss, count, weight),), share = terms, share_of_a_part(self._scale, self._parts)
+            terms, later = [(loss, count, ratio(count, count) * share)], weight / share
+        if computed is None:
             backward(terms, self._scale, self._keep_graph)
-            later: Weight = 1.0
         else:
-            # The weight is applied in float32, where a small one cannot underflow. A scale that suits the whole batch
-            # would overflow a part, and a power of two rounds nothing.
-            ((loss, count, weight),) = terms
-            share = 1.0 if self._scale is None else 2.0 ** (1 - self._parts.bit_length())
-            backward([(loss, count, ratio(count, count) * share)], self._scale, self._keep_graph)
-            later = weight / share
+            computed.backward(terms, self._keep_graph)
         if self._wide is not None:
             self._wide.absorb(later)
 

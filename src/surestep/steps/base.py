@@ -116,7 +116,9 @@ class Step(Guarded):
             clear_gradients(params)
             try:
                 with _NOTHING if torch.is_grad_enabled() else torch.enable_grad():
-                    loss = self._produce(Pass(batch, params, scale, self._precision, buffers, replay.random))
+                    loss = self._produce(
+                        Pass(batch, params, scale, self._precision, buffers, replay.random, None, True)
+                    )
             except BaseException:
                 self._recover()
                 raise

@@ -44,6 +44,7 @@ NAMES = (
     "foreign_gradient",
     "unseen_forward",
     "no_log",
+    "compile",
 )
 _ABOUT_EXACTNESS = ("loss_form", "unsplit_list", "unseen_forward")
 _ACTIONS = ("warn", "raise", None)
@@ -62,10 +63,11 @@ def actions_for(option: Any) -> dict[str, str | None]:
     ):
         raise ValueError(f'checks must be "warn", "raise", None, or a dict of those by check, not {option!r}.')
     # Without the checks, a result that is not exact is still told.
-    return {
+    actions = {
         name: named.get(name, "warn") if option is named else option or ("warn" if name in _ABOUT_EXACTNESS else None)
         for name in NAMES
     }
+    return actions | {"compile": named.get("compile", "warn")}  # It is no mistake, and must not cost a run.
 
 
 class Checks:

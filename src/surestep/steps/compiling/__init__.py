@@ -1,0 +1,1 @@
+"""`compile=True`. Importing any of these files imports the compiler."""

@@ -1,0 +1,68 @@
+"""What a graph has computed for one micro-batch, which stands in for its autograd graph."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from surestep._torch.compiler import has_hooks
+from surestep._torch.tensors import add_each_, multiply_each_
+from surestep.loss.form import Form
+from surestep.loss.reading import LossResult, PartLoss
+from surestep.loss.weighting import NOT_TRAINABLE
+from surestep.loss.weights import Weight, is_one, ratio
+from surestep.steps.compiling.graph import Graph
+from surestep.steps.compiling.traced import PER_TERM
+from surestep.steps.compiling.trial import Results
+
+
+class Computed(NamedTuple):
+    """A lone loss's gradients are those of its mean, times the loss scale and `share`."""
+
+    graph: Graph
+    leaves: list[Tensor]
+    results: Results
+    loss: LossResult
+    share: float
+
+    def _gradients(self) -> list[tuple[Tensor, Tensor]]:
+        found = zip(self.leaves, self.results[PER_TERM * len(self.loss.terms) :], strict=True)
+        return [(leaf, grad) for leaf, grad in found if grad is not None]
+
+    def trains(self) -> bool:
+        return bool(self._gradients())
+
+    def fill(self, form: Form, value: Tensor) -> None:
+        """Give a term the form that it had when the graph was checked, with this micro-batch's counts."""
+        assert self.graph.forms is not None
+        index = next(index for index, term in enumerate(self.loss.terms.values()) if term.value is value)
+        checked, (_, counts, targets) = self.graph.forms[index], self.results[PER_TERM * index :][:PER_TERM]
+        form.take_over(checked)
+        if checked.entropies and counts is not None and targets is not None:
+            form.entropies = list(zip(counts, targets.shape[1:], strict=True))
+
+    def backward(self, terms: Sequence[tuple[PartLoss, Weight, Weight]], keep_graph: bool) -> None:
+        loss, count, weight = terms[0]
+        if loss.is_sum and loss.source == "labels":  # The graph took it for a mean.
+            weight = ratio(weight, count)
+        self.add_to_leaves(1.0 if self.loss.is_named else weight / self.share, keep_graph)
+
+    def add_to_leaves(self, factor: Weight, keep_graph: bool) -> None:
+        if not (pairs := self._gradients()):
+            raise RuntimeError(NOT_TRAINABLE)
+        if isinstance(factor, Tensor) or not factor:  # The mean of nothing is NaN, and must add nothing.
+            moved = ((leaf, grad, torch.as_tensor(factor).to(grad.device)) for leaf, grad in pairs)
+            pairs, factor = [(leaf, torch.where(by == 0, 0, grad * by).to(grad.dtype)) for leaf, grad, by in moved], 1.0
+        if not self.graph.has_plain_gradients or any(leaf.grad_fn or has_hooks(leaf) for leaf, _ in pairs):
+            leaves, grads = zip(*pairs, strict=True)
+            torch.autograd.backward(leaves, grads if is_one(factor) else [grad * factor for grad in grads], keep_graph)
+            return
+        held = [(found, grad) for leaf, grad in pairs if (found := leaf.grad) is not None]
+        if held:
+            add_each_([found for found, _ in held], [grad for _, grad in held], alpha=factor)
+            pairs = [(leaf, grad) for leaf, grad in pairs if leaf.grad is None]
+        if pairs and not is_one(factor):
+            multiply_each_([grad for _, grad in pairs], factor)
+        for leaf, grad in pairs:
+            leaf.grad = grad

@@ -1,0 +1,158 @@
+"""Runs each micro-batch's forward, loss and backward as one graph, or else as it would have run."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+import surestep._torch.compiler as compiler
+from surestep.loss.batches import Batch
+from surestep.loss.form import Form
+from surestep.loss.form_of_graph import fill_from_graph
+from surestep.loss.reading import LossResult
+from surestep.loss.stated import Loss
+from surestep.loss.weighting import share_of_a_part
+from surestep.loss.weights import Weight, as_tensor
+from surestep.steps.compiling import traced
+from surestep.steps.compiling.backend import Backend
+from surestep.steps.compiling.computed import Computed
+from surestep.steps.compiling.graph import Graph, Unchecked
+from surestep.steps.compiling.notices import MOST_GRAPHS, MustRunEagerly, Notices
+from surestep.steps.compiling.trial import Trial
+
+
+class Part(NamedTuple):
+    """A micro-batch, and all the step's rows on this rank. `term_counts` is None where this part is the whole batch."""
+
+    batch: Batch
+    rows: int
+    all_rows: Sequence[int]
+    term_counts: Mapping[str, Weight] | None
+    scale: Tensor | None
+    device: torch.device
+
+
+class WholeGraphs:
+    """A new graph's first micro-batch also runs eagerly. That checks it, and shows the loss's form to the checks."""
+
+    def __init__(
+        self, model: nn.Module, loss_fn: Callable[..., Any] | None, notices: Notices, ranks: int, cuda_graphs: bool
+    ) -> None:
+        self._model, self._loss_fn, self._notices, self._ranks = model, loss_fn, notices, ranks
+        self._backend = backend = Backend(notices, cuda_graphs)
+        self._cached = compiler.from_cache(backend.function)
+        self._compiling = torch.compile(backend.function, backend=backend, fullgraph=True)
+        self._aliases = self._has_waited = self._is_finished = self._is_off = False
+
+    def switch_off(self, error: BaseException) -> None:
+        self._notices.stopped(*compiler.what_stopped(error))
+        self._is_off = True
+
+    def run(self, fields: tuple[Any, ...], read: Callable[[Any], LossResult]) -> tuple[LossResult, Computed | None]:
+        """Without a `Computed`, the loss has its autograd graph, and backward is still to run."""
+        part = Part(*fields)
+        if self._is_off:
+            return read(self._eagerly(part)), None
+        scale, whole, share = self._weights(part)
+        try:
+            result = self._cached(self._loss_fn, self._model, *part.batch, self._aliases, scale, whole)
+        except traced.NoGraph:
+            found = self._new_graph(part, scale, whole)
+        except Unchecked as unchecked:
+            found = unchecked
+        except Exception as error:
+            raise MustRunEagerly from error
+        else:
+            return self._collected(result, read, share)
+        if isinstance(found, Unchecked):
+            return self._checked(found.graph, found.inputs, part, read)
+        loss = read(self._eagerly(part))  # The loss function's own error comes first, and stops nothing.
+        if found is not None:
+            self._give_up(found)
+        return loss, None
+
+    def _weights(self, part: Part) -> tuple[Tensor | None, traced.Whole | None, float]:
+        if part.term_counts is None:
+            return part.scale, None, 1.0
+        share = 1.0 if part.term_counts else share_of_a_part(part.scale, len(part.all_rows))
+        wide = functools.partial(as_tensor, device=part.device)
+        counts = {name: wide(count).clone() for name, count in sorted(part.term_counts.items())}
+        whole = traced.Whole(counts, wide(float(part.rows)), wide(float(self._ranks)))
+        return None if part.scale is None else part.scale * share, whole, share
+
+    def _eagerly(self, part: Part) -> Any:
+        return traced.forward(self._loss_fn, self._model, *part.batch, self._aliases and not self._is_off)
+
+    def _collected(self, result: Any, read: Callable[[Any], LossResult], share: float) -> tuple[LossResult, Computed]:
+        box = self._backend.box
+        assert box.latest is not None
+        (graph, leaves, results), box.latest = box.latest, None
+        if graph.counts_labels and (counts := results[1]) is not None:
+            result["loss"] = Loss(mean=result["loss"], count=counts[0])
+        loss = read(result)
+        return loss, Computed(graph, leaves, results, loss, share)
+
+    def _new_graph(self, part: Part, scale: Tensor | None, whole: traced.Whole | None) -> Exception | None:
+        """Return `Unchecked`, or what stopped the compiler, or None if compiling is switched off."""
+        if self._is_finished:
+            return None
+        self._backend.device, varying = part.device, set(self._backend.varying)
+        try:
+            with compiler.compiling(whole=True, limit=MOST_GRAPHS + 1), compiler.as_inputs(varying):
+                self._compiling(self._loss_fn, self._model, *part.batch, self._aliases, scale, whole)
+        except traced.NoGraph:
+            return None
+        except Exception as error:
+            if _sets_requires_grad(error) and not self._aliases:
+                self._aliases = True
+            elif varying == self._backend.varying:
+                return error
+            return self._new_graph(part, scale, whole)
+        raise AssertionError("A new graph ran unchecked.")
+
+    def _give_up(self, error: Exception) -> None:
+        """The graphs so far stay in use."""
+        if _sets_requires_grad(error) and not self._has_waited:  # Of a captured tensor, which now has it for good.
+            self._has_waited = True
+        else:
+            self._is_finished = True
+            self._notices.stopped(*compiler.what_stopped(error))
+
+    def _checked(
+        self, graph: Graph, inputs: Sequence[Any], part: Part, read: Callable[[Any], LossResult]
+    ) -> tuple[LossResult, Computed | None]:
+        trial: Trial | Exception
+        try:
+            trial = graph.trial(inputs, part.device)
+        except Exception as error:
+            trial = error
+        with torch.compiler.set_stance("force_eager"):
+            loss = read(result := self._eagerly(part))
+        if isinstance(trial, Exception):
+            self.switch_off(trial)
+            return loss, None
+        (scale, whole, share), leaves = self._weights(part), graph.leaves(inputs)
+        with compiler.without_hooks(leaves):
+            expected = traced.differentiate(*traced.arguments(result, scale, whole), leaves)
+        difference = trial.disagreement(expected, inputs)
+        if difference:
+            self._notices.disagreed(difference)
+            self._is_off = True
+        if difference != 0:
+            return loss, None
+        graph.forms = [Form(max(part.rows, 1), sum(part.all_rows)) for _ in loss.terms]
+        for form, term in zip(graph.forms, loss.terms.values(), strict=True):
+            fill_from_graph(form, term.value, thorough=True)
+            graph.counts_labels = term.source == "labels" and not term.is_sum
+        # The graph's numbers count from its first use, so that a resumed run repeats the original's bits.
+        trial.apply_writes()
+        for term, value in zip(loss.terms.values(), trial.results[:: traced.PER_TERM], strict=False):
+            if value is not None:
+                term.value.data.copy_(value.reshape(()))
+        return loss, Computed(graph, leaves, trial.results, loss, share)
+
+
+def _sets_requires_grad(error: BaseException) -> bool:
+    return "Tensor.requires_grad_() call" in str(error)

@@ -1,0 +1,221 @@
+"""Forward and backward over one batch's micro-batches, for `TrainStep`."""
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+from torch import nn
+
+from surestep._torch.autograd import has_history, next_node_number
+from surestep._torch.modules import all_modules
+from surestep.diagnose.replay import Pass
+from surestep.distributed.replicas import Replicas
+from surestep.guard.buffers import BufferSnapshot
+from surestep.guard.core import GuardCore, clear_gradients
+from surestep.loss.batches import Batch, Parts, doubt_about_rows, is_empty, repacked
+from surestep.loss.counting import Counter
+from surestep.loss.reading import Call, LossResult, read_result
+from surestep.loss.tally import Tally
+from surestep.loss.weighting import BatchLoss, backward_alone, wide_copy
+from surestep.loss.weights import Weight
+from surestep.runtime.text import place_of
+from surestep.runtime.trees import tensors_in
+from surestep.runtime.wrappers import unwrapped
+from surestep.steps.accumulation import Accumulation
+from surestep.steps.base import autocast
+from surestep.steps.compiling.notices import MustRunEagerly, Notices
+
+if TYPE_CHECKING:
+    from surestep.steps.compiling.computed import Computed
+    from surestep.steps.compiling.pieces import Pieces
+    from surestep.steps.compiling.whole import WholeGraphs
+
+_Used = Mapping[int, tuple[Batch, int]]
+
+
+class _HasTerms(Exception):
+    """Leaves a step's first micro-batch before its backward, since the terms must be counted first."""
+
+
+class _Forwarded(NamedTuple):
+    """A micro-batch after its forward. A compiled one has `computed` its gradients too."""
+
+    first_node: int
+    result: LossResult
+    computed: "Computed | None" = None
+
+
+class Passes:
+    def __init__(
+        self, model: nn.Module, loss_fn: Callable[..., Any] | None, core: GuardCore, replicas: Replicas
+    ) -> None:
+        self._model, self._inner, self._loss_fn = model, unwrapped(model), loss_fn
+        self._core, self._replicas = core, replicas
+        self.where = place_of(loss_fn or self._inner.forward)
+        self._counter = Counter(core.findings, self.where, on_ranks=replicas.data_ranks > 1)
+        self._has_terms = False
+        self._on_ranks = replicas.ranks.group is not None
+        self._runs_alone = not (self._on_ranks or replicas.sharded or core.by_closure)
+        self._graphs: WholeGraphs | None = None
+        self._pieces: Pieces | None = None
+
+    def compile(self, *, cuda_graphs: bool) -> None:
+        from surestep._torch.compiler import traces_autograd
+        from surestep.steps.compiling import pieces, whole
+
+        notices = Notices(self._core.findings, self.where, is_first_rank=self._core.ranks.rank == 0)
+        if traces_autograd() and self._replicas.can_be_bypassed():
+            self._graphs = whole.WholeGraphs(
+                self._model, self._loss_fn, notices, self._replicas.data_ranks, cuda_graphs
+            )
+        else:
+            self._pieces = pieces.Pieces(self._model, notices, self._core.device())
+
+    @functools.cached_property
+    def signature(self) -> inspect.Signature | None:
+        try:
+            return inspect.signature(
+                self._inner.forward if self._loss_fn is None else functools.partial(self._loss_fn, None)
+            )
+        except (TypeError, ValueError):
+            return None
+
+    def forward(self, batch: Batch, device: torch.device, precision: torch.dtype | None) -> LossResult:
+        args, kwargs = batch
+        with autocast(device, precision):
+            result = (
+                self._model(*args, **kwargs) if self._loss_fn is None else self._loss_fn(self._model, *args, **kwargs)
+            )
+        return self._read(batch, device, result)
+
+    def _read(self, batch: Batch, device: torch.device, result: Any) -> LossResult:
+        return read_result(result, device, self._core.findings, Call(batch, self._inner, self.signature))
+
+    def _is_compiled(self, run: Pass) -> bool:
+        return self._graphs is not None and run.may_compile
+
+    def _forward_part(
+        self, run: Pass, used: _Used, index: int, term_counts: Mapping[str, Weight] | None, device: torch.device
+    ) -> _Forwarded:
+        (batch, rows), first_node = used[index], next_node_number()
+        if self._graphs is None or not run.may_compile:
+            return _Forwarded(first_node, self.forward(batch, device, run.precision))
+        counts = (term_counts or {}) if len(used) > 1 or self._on_ranks else None
+        part = batch, rows, [rows for _, rows in used.values()], counts, run.scale, device
+        with autocast(device, run.precision):
+            return _Forwarded(first_node, *self._graphs.run(part, functools.partial(self._read, batch, device)))
+
+    def produce(self, run: Pass) -> BatchLoss:
+        """Leave the scaled gradients, reduced over the ranks, in `.grad`."""
+        compiled = self._graphs or self._pieces
+        if compiled is None or not run.may_compile:
+            return self._produce(run)
+        try:
+            if self._pieces is not None:
+                with self._pieces.in_use():
+                    return self._produce(run)
+            if not self._on_ranks:
+                return self._produce(run)
+            with self._replicas.bypassed():
+                return self._produce(run._replace(buffers=BufferSnapshot(all_modules(self._core.modules))))
+        except MustRunEagerly as stop:
+            error = stop.__cause__ or stop
+        if self._on_ranks and self._graphs is not None:  # The other ranks have gone on.
+            raise error
+        self._replicas.recover()
+        clear_gradients(run.params)
+        run.rewind(self._core.device())
+        loss = self._produce(run._replace(may_compile=False))
+        compiled.switch_off(error)  # Only now, since a bad batch raises either way.
+        return loss
+
+    def _produce(self, run: Pass) -> BatchLoss:
+        if self._runs_alone and len(run.parts) == 1 and run.parts[0][1] and run.before_part is None:
+            return self._produce_in_one_piece(run)
+        # Ranks must meet in every part, but one process can leave out those that are empty.
+        used = {index: part for index, part in enumerate(run.parts) if self._on_ranks or not is_empty(*part)}
+        self._replicas.begin(run.params, len(used))
+        if not self._counts_first(run, used):
+            return self._accumulate(run, used, None)
+        spare = repacked(list(used.values()))
+        if not self._has_terms:
+            with contextlib.suppress(_HasTerms):
+                return self._accumulate(run, used, None)
+            self._replicas.shards.reset()
+            run.rewind(self._core.device())
+            used = dict(zip(used, repacked(spare), strict=True))
+        return self._accumulate(run, used, self._count_terms(run, dict(zip(used, spare, strict=True))))
+
+    def _counts_first(self, run: Pass, used: _Used) -> bool:
+        """Whether named terms would need a pass that only counts. A graph has no room for a collective."""
+        return len(used) > 1 or (self._on_ranks and self._is_compiled(run))
+
+    def _produce_in_one_piece(self, run: Pass) -> BatchLoss:
+        """One part on one process. A bare mean then needs no counting, which would cost a small step 4%."""
+        used, device = {0: run.parts[0]}, self._core.device()
+        _, result, computed = forwarded = self._forward_part(run, used, 0, None, device)
+        loss = result.terms.get("")
+        if loss is None or loss.source or loss.count is not None or result.metrics or self._core.checks.is_looking:
+            return self._accumulate(run, used, None, forwarded)
+        if computed is None:
+            return BatchLoss(backward_alone(loss, run.scale, False, device), float(used[0][1]))
+        computed.add_to_leaves(1.0, False)
+        return BatchLoss(wide_copy(loss.value, device), float(used[0][1]))
+
+    def _begin_counting(self, parts: Parts) -> None:
+        is_alone = len(parts) < 2 and self._replicas.ranks.size == 1
+        doubt = None if is_alone else functools.partial(doubt_about_rows, parts)
+        self._counter.begin_step([rows for _, rows in parts], doubt, thorough=self._core.checks.is_looking)
+
+    def _count_terms(self, run: Pass, used: _Used) -> Mapping[str, Weight] | None:
+        """Run all parts forward only to count. Return None if the loss has no named terms after all."""
+        device = self._core.device()
+        tally = Tally(device)
+        self._begin_counting(list(used.values()))
+        with self._replicas.without_backward():
+            for index, (batch, rows) in used.items():
+                if run.before_part is not None:
+                    run.before_part(index)
+                _, result, computed = self._forward_part(run, used, index, None, device)
+                self._has_terms = result.is_named
+                if not result.is_named:
+                    break
+                tally.add(
+                    result.terms, self._counter.counts(result.terms, batch, rows, device, computed and computed.fill)
+                )
+                del result, computed  # The graph goes with them.
+        run.rewind(device)
+        return self._core.term_counts(tally) if self._has_terms else None
+
+    def _accumulate(
+        self, run: Pass, used: _Used, term_counts: Mapping[str, Weight] | None, forwarded: _Forwarded | None = None
+    ) -> BatchLoss:
+        """`forwarded` is a lone part whose forward has run."""
+        core, replicas, counter, device = self._core, self._replicas, self._counter, self._core.device()
+        keep_graph = (len(used) > 1 or core.by_closure) and any(map(has_history, tensors_in(run.parts)))
+        accumulation = Accumulation([rows for _, rows in used.values()], run, replicas, counter, device, keep_graph)
+        accumulation.term_counts, tally = term_counts, Tally(device, replicas.ranks.size // replicas.data_ranks)
+        self._begin_counting(list(used.values()))
+        for position, (index, (batch, rows)) in enumerate(used.items(), start=1):
+            if run.before_part is not None:
+                run.before_part(index)
+            with replicas.micro_batch(position == len(used)):
+                first_node, result, computed = forwarded or self._forward_part(run, used, index, term_counts, device)
+                counts = counter.counts(result.terms, batch, rows, device, computed and computed.fill)
+                if result.metrics:
+                    tally.add(result.metrics, counter.metric_counts(result, counts, batch, rows, device))
+                if result.is_named and term_counts is None and position == 1:
+                    if self._counts_first(run, used):
+                        raise _HasTerms
+                    (counted := Tally(device)).add(result.terms, counts)
+                    accumulation.term_counts = core.term_counts(counted)
+                if core.checks.is_looking:
+                    core.checks.look_at_loss(result, self.where)
+                accumulation.add(result.terms, counts, rows, first_node, computed, last=position == len(used))
+                del result, computed  # A kept graph goes with them.
+        accumulation.finish()
+        replicas.finish(run.params)
+        return accumulation.total(tally.rows)
