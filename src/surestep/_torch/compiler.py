@@ -30,6 +30,7 @@ _SETTINGS: dict[str, Any] = {
     "specialize_float": False,
     "suppress_errors": False,
     "optimize_ddp": False,
+    "record_runtime_overhead": False,
 }
 _numbers = itertools.count()
 
