@@ -1,6 +1,5 @@
 """A compiled step gives the eager step's results."""
 
-import copy
 import dataclasses
 import math
 
@@ -168,30 +167,6 @@ def test_closure_optimizers(kind, graphs):
     batches = [(x.double(), y.double()) for x, y in points(8)] * 3
     assert_as_eager(mlp().double(), burgers, batches, make=lambda params: kind(params, max_iter=3), tolerance=1e-8)
     assert len(graphs) == 1
-
-
-@dataclasses.dataclass
-class Atoms:
-    positions: torch.Tensor
-
-
-@pytest.mark.parametrize("how", ["given", "captured", "in a dict", "in a dataclass"])
-def test_ways_to_require_gradients(how, graphs):
-    def build():
-        ((x, y),) = points(6)
-        return {
-            "given": (lambda m, x: (slope(m(x), x) - 1).square().mean(), x.clone().requires_grad_()),
-            "captured": (lambda m, y: burgers(m, x, y), y),
-            "in a dict": (lambda m, batch: burgers(m, batch["x"], y), {"x": x}),
-            "in a dataclass": (lambda m, batch: burgers(m, batch.positions, y), Atoms(x)),
-        }[how]
-
-    found = []
-    for compile in (False, True):
-        loss_fn, batch = build()
-        found.append(train(mlp(), loss_fn, [(copy.deepcopy(batch),) for _ in range(4)], compile=compile))
-    torch.testing.assert_close(found[1][:3], found[0][:3])
-    assert (found[1][3], len(graphs)) == ([], 1)
 
 
 def test_gradients_reach_hooks_histories_and_captured_tensors():

@@ -84,3 +84,18 @@ def test_the_scale_finds_its_level_without_waiting(problem, scale):
     assert reports[0].skipped
     assert reports[-1].loss_scale < 2**24
     assert reports[-1].loss < reports[0].loss / 2
+
+
+@pytest.mark.parametrize("compile", [True, "cuda-graph"])
+@pytest.mark.parametrize("micro_batches", [1, 2])
+def test_a_compiled_step_matches_an_eager_one(compile, micro_batches):
+    from tests.support import compiling
+
+    batches = [(x.cuda(), y.cuda()) for x, y in compiling.points(*[16] * 8)]
+    batches[5][0][0] = torch.nan
+    options = {"make": lambda params: surestep.AdamW(params, 0.01), "micro_batches": micro_batches}
+    model = compiling.mlp().cuda()
+    *expected, _ = compiling.train(model, compiling.burgers, batches, **options)
+    *found, told = compiling.train(model, compiling.burgers, batches, compile=compile, **options)
+    assert told == []
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4, equal_nan=True)

@@ -82,11 +82,17 @@ def from_cache(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def inductor(graph: fx.GraphModule, inputs: Sequence[Any], options: Mapping[str, Any]) -> Callable[..., Any]:
-    with warnings.catch_warnings(), torch._functorch.config.patch(backward_pass_autocast="off"):
+    settings: dict[str, Any] = {"backward_pass_autocast": "off"}
+    if any(isinstance(node.meta.get("example_value"), torch.SymFloat) for node in graph.graph.nodes):
+        settings["enable_autograd_cache"] = False  # It forgets that a float was built in, and returns the old value.
+    with warnings.catch_warnings(), torch._functorch.config.patch(settings):
         warnings.simplefilter("ignore")  # They are about torch's own use of torch.
         from torch._inductor.compile_fx import compile_fx
 
-        return compile_fx(graph, inputs, config_patches=dict(options))  # type: ignore[return-value]
+        from surestep._torch.index_checks import IndexChecks
+
+        patches = {**options, "post_grad_custom_post_pass": IndexChecks()}
+        return compile_fx(graph, inputs, config_patches=patches)  # type: ignore[return-value]
 
 
 @functools.cache
@@ -94,6 +100,15 @@ def cacheable(function: Callable[..., Any]) -> dict[str, Any]:
     """Return the option under which graphs that call one of our functions are cached, until our code changes."""
     newest = max(path.stat().st_mtime_ns for path in Path(__file__).parents[1].rglob("*.py"))
     return {"unsafe_marked_cacheable_functions": {f"{function.__module__}.{function.__name__}": str(newest)}}
+
+
+def differentiates_custom_function(module: fx.GraphModule) -> bool:
+    """Dynamo leaves out the part of a second derivative that goes through a custom function's saved tensors."""
+    nodes = [node for part in module.modules() if isinstance(part, fx.GraphModule) for node in part.graph.nodes]
+    return any(node.target is torch.ops.higher_order.autograd_function_apply for node in nodes) and any(
+        node.target is torch.autograd.grad and (node.kwargs.get("create_graph") or any(node.args[4:5]))
+        for node in nodes
+    )
 
 
 def is_restart(error: BaseException) -> bool:
@@ -110,6 +125,8 @@ def what_stopped(error: BaseException) -> tuple[str, str | None]:
     lines = [line.strip() for line in str(inner or error).splitlines() if line.strip()] or [type(error).__name__]
     detail = next((line.removeprefix("Explanation:") for line in lines if line.startswith("Explanation:")), "")
     reason = f"{lines[0].rstrip('.')}.{detail[:300]}".rstrip(".")
+    if "creation function" in reason:
+        reason = "A tensor is created with requires_grad=True. Call .requires_grad_() on it instead"
     return reason, frame and f"{Path(frame.filename).name}, line {frame.lineno}"
 
 

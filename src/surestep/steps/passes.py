@@ -123,8 +123,10 @@ class Passes:
                 return self._produce(run._replace(buffers=BufferSnapshot(all_modules(self._core.modules))))
         except MustRunEagerly as stop:
             error = stop.__cause__ or stop
-        if self._on_ranks and self._graphs is not None:  # The other ranks have gone on.
-            raise error
+            if self._on_ranks and self._graphs is not None:  # The other ranks have gone on.
+                if isinstance(error, torch.OutOfMemoryError):
+                    raise error from None
+                raise
         self._replicas.recover()
         clear_gradients(run.params)
         run.rewind(self._core.device())

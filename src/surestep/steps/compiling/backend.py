@@ -31,6 +31,10 @@ class Backend:
         if not self.varying >= (varying := compiler.varying_numbers(self.function)):
             self.varying |= varying
             raise RuntimeError("The trace must be repeated, with more numbers as inputs")
+        if compiler.differentiates_custom_function(module):
+            raise RuntimeError(
+                "The compiler cannot take a custom autograd.Function's second derivative. Write it in torch operations"
+            )
         layouts = [
             (item.shape, item.stride(), item.dtype, item.requires_grad) for item in inputs if isinstance(item, Tensor)
         ]
@@ -38,7 +42,8 @@ class Backend:
         if sum(other == kind and graph.calls < _SHORT_LIFE for other, graph in self._graphs) >= _TWINS:
             raise RuntimeError(
                 "A Python value that the loss reads keeps changing, and each value needs a graph of its own. Compute "
-                "the final number outside the loss, or keep it in a tensor"
+                "the final number outside the loss, or keep it in a tensor. Instead of appending to a list, return "
+                "metrics"
             )
         if len(self._graphs) == MOST_GRAPHS:
             raise RuntimeError(f"The step needs more than {MOST_GRAPHS} graphs. TORCH_LOGS=recompiles shows why")

@@ -16,7 +16,6 @@ from surestep.loss.reading import PartLoss, is_pair
 from surestep.loss.stated import Loss
 from surestep.loss.weighting import mute_if_empty, seed_for
 from surestep.loss.weights import ratio
-from surestep.runtime.trees import map_tensors
 
 
 class Whole(NamedTuple):
@@ -31,21 +30,14 @@ class NoGraph(Exception):
     """No graph's guards hold."""
 
 
-def _aliased(tensor: Tensor) -> Tensor:
-    return tensor.detach() if tensor.is_floating_point() and not tensor.requires_grad else tensor
-
-
-def forward(loss_fn: Callable[..., Any] | None, model: Any, args: Any, kwargs: Any, aliases: bool) -> Any:
-    """Dynamo refuses `requires_grad_()` on an input, but takes it on an alias of one."""
-    if aliases:
-        args, kwargs = map_tensors(_aliased, (args, kwargs))
+def forward(loss_fn: Callable[..., Any] | None, model: Any, args: Any, kwargs: Any) -> Any:
     return model(*args, **kwargs) if loss_fn is None else loss_fn(model, *args, **kwargs)
 
 
-def graph(loss_fn: Any, model: Any, args: Any, kwargs: Any, aliases: bool, scale: Any, whole: Any) -> Any:
+def graph(loss_fn: Any, model: Any, args: Any, kwargs: Any, scale: Any, whole: Any) -> Any:
     if not torch.compiler.is_dynamo_compiling():
         raise NoGraph
-    result = forward(loss_fn, model, args, kwargs, aliases)
+    result = forward(loss_fn, model, args, kwargs)
     differentiate(*arguments(result, scale, whole), [])  # The backend fills in the leaves, and takes the results.
     return _detached(result)
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 import surestep._torch.compiler as compiler
+from surestep._torch.gradient_inputs import GradientInputs
 from surestep.loss.batches import Batch
 from surestep.loss.form import Form
 from surestep.loss.form_of_graph import fill_from_graph
@@ -22,6 +23,8 @@ from surestep.steps.compiling.graph import Graph, Unchecked
 from surestep.steps.compiling.notices import MOST_GRAPHS, MustRunEagerly, Notices
 from surestep.steps.compiling.trial import Trial
 
+_FAILED = "The compiled step failed on this batch, as it does for an index out of range. compile=False shows the cause."
+
 
 class Part(NamedTuple):
     """A micro-batch, and all the step's rows on this rank. `term_counts` is None where this part is the whole batch."""
@@ -34,6 +37,11 @@ class Part(NamedTuple):
     device: torch.device
 
 
+def _drop_gradients(inputs: Sequence[Tensor]) -> None:
+    for tensor in inputs:
+        tensor.requires_grad_(False)
+
+
 class WholeGraphs:
     """A new graph's first micro-batch also runs eagerly. That checks it, and shows the loss's form to the checks."""
 
@@ -44,7 +52,8 @@ class WholeGraphs:
         self._backend = backend = Backend(notices, cuda_graphs)
         self._cached = compiler.from_cache(backend.function)
         self._compiling = torch.compile(backend.function, backend=backend, fullgraph=True)
-        self._aliases = self._has_waited = self._is_finished = self._is_off = False
+        self._inputs = GradientInputs(backend.function)
+        self._is_finished = self._is_off = False
 
     def switch_off(self, error: BaseException) -> None:
         self._notices.stopped(*compiler.what_stopped(error))
@@ -55,22 +64,29 @@ class WholeGraphs:
         part = Part(*fields)
         if self._is_off:
             return read(self._eagerly(part)), None
-        scale, whole, share = self._weights(part)
+        (scale, whole, share), switched = self._weights(part), self._switch_on(part)
         try:
-            result = self._cached(self._loss_fn, self._model, *part.batch, self._aliases, scale, whole)
+            result = self._cached(self._loss_fn, self._model, *part.batch, scale, whole)
         except traced.NoGraph:
+            known = self._learned()
             found = self._new_graph(part, scale, whole)
+            if self._learned() != known and not isinstance(found, Unchecked):
+                _drop_gradients(switched)
+                return self.run(fields, read)
         except Unchecked as unchecked:
             found = unchecked
         except Exception as error:
-            raise MustRunEagerly from error
+            _drop_gradients(switched)
+            raise MustRunEagerly(_FAILED) from error
         else:
             return self._collected(result, read, share)
         if isinstance(found, Unchecked):
             return self._checked(found.graph, found.inputs, part, read)
+        _drop_gradients(switched)
         loss = read(self._eagerly(part))  # The loss function's own error comes first, and stops nothing.
         if found is not None:
-            self._give_up(found)
+            self._is_finished = True  # The graphs so far stay in use.
+            self._notices.stopped(*compiler.what_stopped(found))
         return loss, None
 
     def _weights(self, part: Part) -> tuple[Tensor | None, traced.Whole | None, float]:
@@ -83,7 +99,7 @@ class WholeGraphs:
         return None if part.scale is None else part.scale * share, whole, share
 
     def _eagerly(self, part: Part) -> Any:
-        return traced.forward(self._loss_fn, self._model, *part.batch, self._aliases and not self._is_off)
+        return traced.forward(self._loss_fn, self._model, *part.batch)
 
     def _collected(self, result: Any, read: Callable[[Any], LossResult], share: float) -> tuple[LossResult, Computed]:
         box = self._backend.box
@@ -94,31 +110,31 @@ class WholeGraphs:
         loss = read(result)
         return loss, Computed(graph, leaves, results, loss, share)
 
+    def _switch_on(self, part: Part) -> list[Tensor]:
+        args, kwargs = part.batch
+        return self._inputs.switch_on(loss_fn=self._loss_fn, model=self._model, args=args, kwargs=kwargs)
+
+    def _learned(self) -> int:
+        """How many inputs the traces so far have shown to need special care."""
+        return len(self._backend.varying) + len(self._inputs.sources)
+
     def _new_graph(self, part: Part, scale: Tensor | None, whole: traced.Whole | None) -> Exception | None:
         """Return `Unchecked`, or what stopped the compiler, or None if compiling is switched off."""
         if self._is_finished:
             return None
-        self._backend.device, varying = part.device, set(self._backend.varying)
+        self._backend.device = part.device
         try:
-            with compiler.compiling(whole=True, limit=MOST_GRAPHS + 1), compiler.as_inputs(varying):
-                self._compiling(self._loss_fn, self._model, *part.batch, self._aliases, scale, whole)
+            with (
+                compiler.compiling(whole=True, limit=MOST_GRAPHS + 1),
+                compiler.as_inputs(self._backend.varying),
+                self._inputs.learning(),
+            ):
+                self._compiling(self._loss_fn, self._model, *part.batch, scale, whole)
         except traced.NoGraph:
             return None
         except Exception as error:
-            if _sets_requires_grad(error) and not self._aliases:
-                self._aliases = True
-            elif varying == self._backend.varying:
-                return error
-            return self._new_graph(part, scale, whole)
+            return error
         raise AssertionError("A new graph ran unchecked.")
-
-    def _give_up(self, error: Exception) -> None:
-        """The graphs so far stay in use."""
-        if _sets_requires_grad(error) and not self._has_waited:  # Of a captured tensor, which now has it for good.
-            self._has_waited = True
-        else:
-            self._is_finished = True
-            self._notices.stopped(*compiler.what_stopped(error))
 
     def _checked(
         self, graph: Graph, inputs: Sequence[Any], part: Part, read: Callable[[Any], LossResult]
@@ -152,7 +168,3 @@ class WholeGraphs:
             if value is not None:
                 term.value.data.copy_(value.reshape(()))
         return loss, Computed(graph, leaves, trial.results, loss, share)
-
-
-def _sets_requires_grad(error: BaseException) -> bool:
-    return "Tensor.requires_grad_() call" in str(error)
