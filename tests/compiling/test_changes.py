@@ -103,7 +103,7 @@ def test_a_changed_model(change, count, graphs):
     assert len(graphs) == count
 
 
-def test_graphs_of_a_new_size_on_every_step(graphs):
+def test_graphs_of_a_new_size_on_every_step(graphs, pytestconfig):
     def loss_fn(model, x, edges, y):
         x = x.detach().requires_grad_()
         messages = model(x[edges[0]] - x[edges[1]])
