@@ -86,7 +86,9 @@ def speed_rows(names=PROBLEMS, seconds=20):
         loops = {"eager": guarded(name, False), "compiled": guarded(name, True)}
         times = race(loops | ({"plain": plain_compiled(name)} if name in FIRST_ORDER else {}), seconds=seconds)
         ratios = {key: f"{time / times['compiled']:.2f}×" for key, time in times.items()}
-        yield name, duration(times["eager"]), ratios["eager"], ratios.get("plain", "")
+        bursts = {key: lambda loop=loop: [loop() for _ in range(20)] for key, loop in loops.items()}
+        eager, compiled = race(bursts, seconds=seconds / 2).values()
+        yield name, duration(times["eager"]), ratios["eager"], ratios.get("plain", ""), f"{eager / compiled:.2f}×"
 
 
 def _start_up(name, compile):
@@ -114,7 +116,7 @@ def start_up_rows(names=PROBLEMS):
 
 
 def main() -> None:
-    header = ["Work", "Uncompiled", "compile=True", "Against a plain loop under torch.compile"]
+    header = ["Work", "Uncompiled", "compile=True", "Against a plain loop under torch.compile", "Back to back"]
     print_table("The whole compiled step", header, speed_rows())
     header = ["Work", "First process", "Second process", "Peak memory, uncompiled", "First", "Second"]
     print_table("The first ten steps", header, start_up_rows())

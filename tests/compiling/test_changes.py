@@ -112,7 +112,7 @@ def test_graphs_of_a_new_size_on_every_step(graphs, pytestconfig):
 
     batches = [(x, torch.randint(len(x), (2, 3 * len(x) + 1)), y) for x, y in points(*range(7, 16))]
     assert_as_eager(mlp(), loss_fn, batches)
-    assert len(graphs) == 2
+    assert len(graphs) == 2 + pytestconfig.getoption("--inductor")  # It has another kernel from 28 edges on.
 
 
 def test_steps_share_neither_graphs_nor_their_limit(graphs):

@@ -1,6 +1,7 @@
 """Dynamo cannot trace an input that starts to require gradients, so we switch that on just before the graph runs."""
 
 import contextlib
+import types
 from collections.abc import Iterator
 from typing import Any
 from unittest import mock
@@ -21,8 +22,8 @@ class GradientInputs:
     """`sources` are Dynamo's paths from a function's arguments and globals to the tensors that it switches on."""
 
     def __init__(self, function: Any) -> None:
-        self._globals = function.__globals__
-        self.sources: set[Any] = set()
+        self._scope = {**_get_closure_vars(), "G": function.__globals__}
+        self.sources: dict[str, types.CodeType] = {}
 
     @contextlib.contextmanager
     def learning(self) -> Iterator[None]:
@@ -32,7 +33,7 @@ class GradientInputs:
         def requires_grad_(variable: Any, tracer: Any, requires_grad: Any = True) -> Any:
             is_input = variable.source and not variable.requires_grad and variable.class_type is not nn.Parameter
             if is_input and (requires_grad is True or requires_grad.as_python_constant()) and _is_unused(variable):
-                self.sources.add(variable.source)
+                self.sources[variable.source.name] = compile(variable.source.name, "<path>", "eval")
             return method(variable, tracer, requires_grad)
 
         def set_attribute(caller: Any, tracer: Any, holder: Any, name: Any, value: Any) -> Any:
@@ -50,9 +51,9 @@ class GradientInputs:
     def switch_on(self, **arguments: Any) -> list[Tensor]:
         """Return the tensors that now require gradients, and did not."""
         switched = []
-        for source in self.sources:
+        for path in self.sources.values():
             with contextlib.suppress(LookupError, AttributeError, TypeError, RuntimeError):  # Another kind of batch.
-                tensor = source.get_value({"L": arguments, "G": self._globals}, dict(_get_closure_vars()), {})
+                tensor = eval(path, self._scope, {"L": arguments})  # As Dynamo's guards do.
                 if isinstance(tensor, Tensor) and not tensor.requires_grad:
                     switched.append(tensor.requires_grad_())
         return switched

@@ -54,7 +54,7 @@ class Computed(NamedTuple):
         if isinstance(factor, Tensor) or not factor:  # The mean of nothing is NaN, and must add nothing.
             moved = ((leaf, grad, torch.as_tensor(factor).to(grad.device)) for leaf, grad in pairs)
             pairs, factor = [(leaf, torch.where(by == 0, 0, grad * by).to(grad.dtype)) for leaf, grad, by in moved], 1.0
-        if not self.graph.has_plain_gradients or any(leaf.grad_fn or has_hooks(leaf) for leaf, _ in pairs):
+        if any(leaf.grad_fn or has_hooks(leaf) for leaf, _ in pairs):
             leaves, grads = zip(*pairs, strict=True)
             torch.autograd.backward(leaves, grads if is_one(factor) else [grad * factor for grad in grads], keep_graph)
             return

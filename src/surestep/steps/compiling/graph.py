@@ -1,5 +1,6 @@
 """One compiled graph: Dynamo's forward, with the backward added."""
 
+import collections
 import dataclasses
 import operator
 from collections.abc import Callable, Sequence
@@ -54,6 +55,18 @@ def _add_backward(module: fx.GraphModule, leaves: Sequence[int]) -> int:
     return len(own)
 
 
+def _memory(tensor: Tensor) -> int:
+    if tensor.layout != torch.strided:
+        raise RuntimeError("A graph cannot hold sparse tensors or gradients")
+    return tensor.untyped_storage().data_ptr()
+
+
+def _is_laid_out_alike(leaf: Tensor, grad: Tensor) -> bool:
+    return grad.dtype == leaf.dtype and (
+        grad.stride() == leaf.stride() or (grad.is_contiguous() and leaf.is_contiguous())
+    )
+
+
 class Graph:
     """Dynamo calls this in place of its own graph."""
 
@@ -65,7 +78,10 @@ class Graph:
         self.calls = 0
         # What the check against eager execution has shown.
         self.forms: list[Form] | None = None
-        self.counts_labels = self.has_plain_gradients = False
+        self.counts_labels = False
+        # The results that cannot be a `.grad` as they are, by their position from the end.
+        self._to_copy: list[int] = []
+        self._reuses_outputs = options["triton.cudagraphs"]
 
     def leaves(self, inputs: Sequence[Any]) -> list[Tensor]:
         return [inputs[index] for index in self._leaves]
@@ -75,21 +91,26 @@ class Graph:
 
     def _run_and_copy(self, inputs: Sequence[Any]) -> Results:
         results = self._compiled(*inputs)[self._outputs :]
-        gradients, leaves = results[len(results) - len(self._leaves) :], self.leaves(inputs)
-        pairs = [(leaf, grad) for leaf, grad in zip(leaves, gradients, strict=True) if grad is not None]
-        tensors = [item for item in (*inputs, *results) if isinstance(item, Tensor)]
-        memory = [tensor.untyped_storage().data_ptr() for tensor in tensors if tensor.numel()]
-        self.has_plain_gradients = len(set(memory)) == len(memory) and all(
-            (grad.dtype, grad.stride()) == (leaf.dtype, leaf.stride())
-            or (grad.is_contiguous() and leaf.is_contiguous())
-            for leaf, grad in pairs
-        )
-        return [result if result is None else result.clone() for result in results]
+        leaves, tensors = self.leaves(inputs), [item for item in (*inputs, *results) if isinstance(item, Tensor)]
+        users = collections.Counter(map(_memory, tensors))
+        self._to_copy = [
+            index
+            for index in range(-len(leaves), 0)
+            if (grad := results[index]) is not None
+            and (self._reuses_outputs or users[_memory(grad)] > 1 or not _is_laid_out_alike(leaves[index], grad))
+        ]
+        return self._with_own_gradients([result if result is None else result.clone() for result in results], leaves)
+
+    def _with_own_gradients(self, results: Results, leaves: Sequence[Tensor]) -> Results:
+        owned: list[Any] = list(results)
+        for index in self._to_copy:
+            owned[index] = torch.empty_like(leaves[index]).copy_(owned[index])
+        return owned
 
     def __call__(self, *inputs: Any) -> Any:
         if self.forms is None:
             raise Unchecked(self, inputs)
-        outputs = self._compiled(*inputs)
+        outputs, leaves = self._compiled(*inputs), self.leaves(inputs)
         self.calls += 1
-        self._box.latest = self, self.leaves(inputs), outputs[self._outputs :]
+        self._box.latest = self, leaves, self._with_own_gradients(outputs[self._outputs :], leaves)
         return outputs[: self._outputs]
