@@ -91,7 +91,7 @@ def inductor(graph: fx.GraphModule, inputs: Sequence[Any], options: Mapping[str,
 
         from surestep._torch.index_checks import IndexChecks
 
-        patches = {**options, "post_grad_custom_post_pass": IndexChecks()}
+        patches = {"post_grad_custom_post_pass": IndexChecks(), **options}
         return compile_fx(graph, inputs, config_patches=patches)  # type: ignore[return-value]
 
 
