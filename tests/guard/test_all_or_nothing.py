@@ -141,7 +141,7 @@ def test_a_step_waits_for_a_save_in_another_thread(tmp_path):
                 started.append(pool.submit(step, *batch))
                 assert concurrent.futures.wait(started, 0.2).not_done
 
-        with step._model.register_state_dict_pre_hook(start_a_step):
+        with step._core.modules[0].register_state_dict_pre_hook(start_a_step):
             step.save(tmp_path / "checkpoint")
         assert not started[0].result(60).skipped
     assert (torch.load(tmp_path / "checkpoint", weights_only=True)["counters"]["steps"], step.steps) == (0, 1)

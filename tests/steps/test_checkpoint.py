@@ -275,7 +275,7 @@ def test_a_modules_own_loading_code_may_resize_or_refuse(path):
 
 def test_a_buffer_that_torch_cannot_load_changes_nothing():
     step = build("Adan")
-    step._model.register_buffer("expanded", torch.ones(1).expand(3))
+    step._core.modules[0].register_buffer("expanded", torch.ones(1).expand(3))
     first = copy.deepcopy(step.state_dict())
     step(*batches(1)[0])
     before = lasting_state(step)
