@@ -18,6 +18,8 @@ from torch import Tensor, fx, nn
 from torch._dynamo import pgo
 from torch._prims_common import clone_preserve_strides
 
+from surestep._torch.flags import compiling_backward_without_autocast
+
 Backend = Callable[[fx.GraphModule, Sequence[Any]], Callable[..., Any]]
 
 _SETTINGS: dict[str, Any] = {
@@ -82,10 +84,10 @@ def from_cache(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def inductor(graph: fx.GraphModule, inputs: Sequence[Any], options: Mapping[str, Any]) -> Callable[..., Any]:
-    settings: dict[str, Any] = {"backward_pass_autocast": "off"}
+    settings = {}
     if any(isinstance(node.meta.get("example_value"), torch.SymFloat) for node in graph.graph.nodes):
         settings["enable_autograd_cache"] = False  # It forgets that a float was built in, and returns the old value.
-    with warnings.catch_warnings(), torch._functorch.config.patch(settings):
+    with warnings.catch_warnings(), compiling_backward_without_autocast(), torch._functorch.config.patch(settings):
         warnings.simplefilter("ignore")  # They are about torch's own use of torch.
         from torch._inductor.compile_fx import compile_fx
 

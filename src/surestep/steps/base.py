@@ -117,7 +117,7 @@ class Step(Guarded):
             try:
                 with _NOTHING if torch.is_grad_enabled() else torch.enable_grad():
                     loss = self._produce(
-                        Pass(batch, params, scale, self._precision, buffers, replay.random, None, True)
+                        Pass(batch, params, scale, self._precision, buffers, replay.random, may_compile=True)
                     )
             except BaseException:
                 self._recover()

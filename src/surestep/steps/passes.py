@@ -27,6 +27,7 @@ from surestep.runtime.wrappers import unwrapped
 from surestep.steps.accumulation import Accumulation
 from surestep.steps.base import autocast
 from surestep.steps.compiling.notices import MustRunEagerly, Notices
+from surestep.steps.compiling.part import Part
 
 if TYPE_CHECKING:
     from surestep.steps.compiling.computed import Computed
@@ -104,7 +105,7 @@ class Passes:
         if self._graphs is None or not run.may_compile:
             return _Forwarded(first_node, self.forward(batch, device, run.precision))
         counts = (term_counts or {}) if len(used) > 1 or self._on_ranks else None
-        part = batch, rows, [rows for _, rows in used.values()], counts, run.scale, device
+        part = Part(batch, rows, [rows for _, rows in used.values()], counts, run.scale, device)
         with autocast(device, run.precision):
             return _Forwarded(first_node, *self._graphs.run(part, functools.partial(self._read, batch, device)))
 

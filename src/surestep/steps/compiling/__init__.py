@@ -1,1 +1,1 @@
-"""`compile=True`. Importing any of these files imports the compiler."""
+"""`compile=True`. All files but `notices` and `part` import the compiler, which takes seconds."""

@@ -84,11 +84,12 @@ class Pieces:
     """The loss function stays uncompiled, so that its form can be seen."""
 
     def __init__(self, model: nn.Module, notices: Notices, device: torch.device) -> None:
-        self._notices, announced = notices, set[str]()
+        self._notices, announced = notices, False
 
         def backend(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+            nonlocal announced
             if not announced:
-                announced.add("the model")
+                announced = True
                 notices.compiling("the model")
             return _Piece(module, inputs, notices, device).__call__
 

@@ -1,43 +1,32 @@
 """Runs each micro-batch's forward, loss and backward as one graph, or else as it would have run."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 import surestep._torch.compiler as compiler
 from surestep._torch.gradient_inputs import GradientInputs
-from surestep.loss.batches import Batch
 from surestep.loss.form import Form
 from surestep.loss.form_of_graph import fill_from_graph
 from surestep.loss.reading import LossResult
 from surestep.loss.stated import Loss
 from surestep.loss.weighting import share_of_a_part
-from surestep.loss.weights import Weight, as_tensor
+from surestep.loss.weights import as_tensor
 from surestep.steps.compiling import traced
 from surestep.steps.compiling.backend import Backend
 from surestep.steps.compiling.computed import Computed
 from surestep.steps.compiling.graph import Graph, Unchecked
 from surestep.steps.compiling.notices import MOST_GRAPHS, MustRunEagerly, Notices
+from surestep.steps.compiling.part import Part
 from surestep.steps.compiling.trial import Trial
 
 _FAILED = "The compiled step failed on this batch, as it does for an index out of range. compile=False shows the cause."
 
 
-class Part(NamedTuple):
-    """A micro-batch, and all the step's rows on this rank. `term_counts` is None where this part is the whole batch."""
-
-    batch: Batch
-    rows: int
-    all_rows: Sequence[int]
-    term_counts: Mapping[str, Weight] | None
-    scale: Tensor | None
-    device: torch.device
-
-
-def _drop_gradients(inputs: Sequence[Tensor]) -> None:
+def _stop_requiring_gradients(inputs: Sequence[Tensor]) -> None:
     for tensor in inputs:
         tensor.requires_grad_(False)
 
@@ -59,9 +48,8 @@ class WholeGraphs:
         self._notices.stopped(*compiler.what_stopped(error))
         self._is_off = True
 
-    def run(self, fields: tuple[Any, ...], read: Callable[[Any], LossResult]) -> tuple[LossResult, Computed | None]:
+    def run(self, part: Part, read: Callable[[Any], LossResult]) -> tuple[LossResult, Computed | None]:
         """Without a `Computed`, the loss has its autograd graph, and backward is still to run."""
-        part = Part(*fields)
         if self._is_off:
             return read(self._eagerly(part)), None
         (scale, whole, share), switched = self._weights(part), self._switch_on(part)
@@ -71,18 +59,18 @@ class WholeGraphs:
             known = self._learned()
             found = self._new_graph(part, scale, whole)
             if self._learned() != known and not isinstance(found, Unchecked):
-                _drop_gradients(switched)
-                return self.run(fields, read)
+                _stop_requiring_gradients(switched)
+                return self.run(part, read)
         except Unchecked as unchecked:
             found = unchecked
         except Exception as error:
-            _drop_gradients(switched)
+            _stop_requiring_gradients(switched)
             raise MustRunEagerly(_FAILED) from error
         else:
             return self._collected(result, read, share)
         if isinstance(found, Unchecked):
             return self._checked(found.graph, found.inputs, part, read)
-        _drop_gradients(switched)
+        _stop_requiring_gradients(switched)
         loss = read(self._eagerly(part))  # The loss function's own error comes first, and stops nothing.
         if found is not None:
             self._is_finished = True  # The graphs so far stay in use.
