@@ -50,6 +50,13 @@ def test_an_untraceable_operation(loss_fn):
     assert_as_eager(mlp(), loss_fn, points(4, 4, 4), stops="test_guarantees.py", **options)
 
 
+def test_a_stop_is_an_error_where_that_was_asked_for():
+    model = mlp()
+    step = TrainStep(model, sgd(model.parameters()), branches, checks={"compile": "raise"}, compile=True)
+    with pytest.raises(surestep.TrainingWarning, match="Compiling stopped"):
+        step(*points(4)[0])
+
+
 def wrong_value(model, x, y):
     return mse(model, x, y) + 0.01 * torch.compiler.is_compiling()
 
