@@ -1,5 +1,8 @@
 """The state of DDP's reducer."""
 
+import functools
+import weakref
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
@@ -24,7 +27,7 @@ def ddp_keeps_ranks_alike(ddp: Any) -> bool:
 
 
 def ddp_only_averages(ddp: Any) -> bool:
-    has_hooks = ddp._comm_hooks or hasattr(ddp, "buffer_hook") or ddp._get_ddp_logging_data().get("comm_hook")
+    has_hooks = ddp_has_hooks(ddp) or hasattr(ddp, "buffer_hook")
     return not (has_hooks or ddp.static_graph or ddp.mixed_precision or "forward" in vars(ddp))
 
 
@@ -80,3 +83,49 @@ def reduced_by_ddp(model: Any) -> list[Tensor]:
     """Return the parameters whose gradients a DDP around this model averages."""
     ignored = getattr(model, "_ddp_params_and_buffers_to_ignore", ())
     return [param for name, param in model.named_parameters() if param.requires_grad and name not in ignored]
+
+
+class _WatchedBroadcast:
+    """Stands in for a wrapper's method. It does not keep the wrapper alive, and a copy of that goes without it."""
+
+    def __init__(self, ddp: Any, around: Callable[[Any, Callable[[], None]], None]) -> None:
+        self._ddp, self._around = weakref.ref(ddp), around
+
+    def __call__(self) -> None:
+        ddp: Any = self._ddp()
+        self._around(ddp, functools.partial(DistributedDataParallel._sync_buffers, ddp))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return functools.partial, (DistributedDataParallel._sync_buffers, self._ddp())
+
+
+def ddp_watch_broadcasts(ddp: Any, around: Callable[[Any, Callable[[], None]], None]) -> None:
+    """Let each broadcast of the buffers go through `around(ddp, broadcast)`."""
+    if type(ddp)._sync_buffers is DistributedDataParallel._sync_buffers:
+        ddp._sync_buffers = _WatchedBroadcast(ddp, around)
+
+
+def ddp_will_broadcast(ddp: Any) -> bool:
+    return bool(ddp.will_sync_module_buffers())
+
+
+def ddp_sorting_collectives(ddp: Any) -> int:
+    """Return how many collectives DDP has made to sort its buckets, which it does once."""
+    return 2 * ddp._has_rebuilt_buckets
+
+
+def ddp_has_hooks(ddp: Any) -> bool:
+    return bool(ddp._comm_hooks or ddp._get_ddp_logging_data().get("comm_hook"))
+
+
+def ddp_reduces_every_bucket(ddp: Any) -> bool:
+    skips = getattr(ddp, "skip_all_reduce_unused_params", False) or ddp._delay_all_reduce_params
+    return not (skips or ddp.static_graph or ddp._use_python_reducer or ddp._join_config.enable)
+
+
+def ddp_reduce_zeros(ddp: Any, done: int) -> Tensor | None:
+    """Reduce all buckets but the first `done`. Return the map of used parameters, if DDP sums that afterwards."""
+    buckets = ddp.reducer._get_zeros_like_grad_buckets()
+    for future in [ddp.reducer._run_comm_hook(bucket) for bucket in buckets[done:]]:
+        future.wait()
+    return ddp.reducer._get_local_used_map() if ddp.find_unused_parameters and done <= len(buckets) else None

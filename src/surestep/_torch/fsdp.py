@@ -1,7 +1,9 @@
 """The parameters and gradients that FSDP2 keeps out of sight."""
 
+import itertools
 import sys
-from collections.abc import Iterator
+import weakref
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -13,10 +15,14 @@ def is_fsdp(module: nn.Module) -> bool:
     return fsdp is not None and isinstance(module, fsdp.FSDPModule)
 
 
-def _fsdp_parameters(module: Any) -> Iterator[Any]:
+def _fsdp_groups(module: Any) -> list[Any]:
     state = module._get_fsdp_state()
     groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
-    return (param for group in groups if group is not None for param in group.fsdp_params)
+    return [group for group in groups if group is not None]
+
+
+def _fsdp_parameters(module: Any) -> Iterator[Any]:
+    return (param for group in _fsdp_groups(module) for param in group.fsdp_params)
 
 
 def fsdp_shards_and_copies(module: Any) -> Iterator[tuple[Tensor, Tensor | None]]:
@@ -73,3 +79,27 @@ def fsdp_reset(module: Any) -> None:
 def fsdp_ranks(module: Any) -> int:
     """Return over how many ranks the module's gradients are averaged, or 1 if it has no parameter of its own."""
     return next((param.mesh_info.mesh.size() for param in _fsdp_parameters(module)), 1)
+
+
+class _WatchedCollective:
+    def __init__(self, inner: Any, owner: Any, around: Callable[..., Any]) -> None:
+        self.inner, self._owner, self._around = inner, weakref.ref(owner), around
+
+    def allocate(self, *args: Any, **kwargs: Any) -> Tensor:
+        return self.inner.allocate(*args, **kwargs)
+
+    def __call__(self, **arguments: Any) -> Any:
+        owner: Any = self._owner()
+        reduces_twice = "op" in arguments and owner._is_hsdp and owner.all_reduce_grads
+        return self._around(self.inner, arguments, owner._all_reduce_process_group if reduces_twice else None)
+
+
+def fsdp_watch_collectives(module: Any, around: Callable[..., Any]) -> None:
+    """Let each gather and scatter go through `around(collective, keywords, the group that then sums the result)`."""
+    for group, name in itertools.product(_fsdp_groups(module), ("_all_gather_comm", "_reduce_scatter_comm")):
+        if (inner := getattr(group, name, None)) is not None and not isinstance(inner, _WatchedCollective):
+            setattr(group, name, _WatchedCollective(inner, group, around))
+
+
+def fsdp_sharded_states(module: Any) -> list[Any]:
+    return [group._sharded_state for group in _fsdp_groups(module)]

@@ -31,6 +31,7 @@ class Pass(NamedTuple):
     random: RandomState
     before_part: Callable[[int], None] | None = None
     may_compile: bool = False  # A replay is observed, so it runs eagerly.
+    is_shared: bool = False  # On several ranks, an error goes to the verdict. A replay has none.
 
     def rewind(self, device: torch.device) -> None:
         self.buffers.restore()

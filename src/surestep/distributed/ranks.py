@@ -5,6 +5,7 @@ import collections
 import contextlib
 import functools
 import time
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -12,6 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from surestep._torch.groups import process_groups
 from surestep._torch.tensors import copy_each_, local_shard
 from surestep.runtime.errors import DamagedFile
 
@@ -21,11 +23,17 @@ _FORWARDED = (FileNotFoundError, OSError, DamagedFile, ValueError, TypeError)
 _BUCKET_BYTES = 2**25
 _DIRECT_EXCHANGE_RANKS = 8
 _TURNS_AT_EXIT = 50
+_apart: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
 
 def world_size() -> int:
     """Return the number of ranks, or 0 without a process group."""
     return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 0
+
+
+def training_groups() -> list[Any]:
+    """Return this process's groups, without those in which a checkpoint may be on its way."""
+    return [group for group in process_groups() if group not in _apart]
 
 
 @functools.cache
@@ -54,6 +62,10 @@ class Ranks:
     @property
     def members(self) -> list[int]:
         return dist.get_process_group_ranks(self.group)
+
+    @property
+    def global_rank(self) -> int:
+        return 0 if self.group is None else dist.get_rank()
 
     @property
     def device(self) -> torch.device:
@@ -91,7 +103,9 @@ class Ranks:
         """Return the same ranks in a new group for CPU tensors, which another thread may use."""
         if self.group is None:
             return self
-        return Ranks(dist.new_group(self.members, backend="gloo", use_local_synchronization=self.size < world_size()))
+        group = dist.new_group(self.members, backend="gloo", use_local_synchronization=self.size < world_size())
+        _apart.add(group)
+        return Ranks(group)
 
     def sum_(self, tensor: Tensor) -> Tensor:
         """Add in place over the ranks. Unlike a maximum, a sum never drops a NaN."""
@@ -109,6 +123,13 @@ class Ranks:
             dist.all_to_all_single(incoming := torch.empty_like(outgoing), outgoing, group=self.group)
             return incoming.sum(0)
         return self.sum_(vector)
+
+    def largest(self, number: int) -> int:
+        """The host waits."""
+        if self.size == 1:
+            return number
+        dist.all_reduce(found := torch.tensor([number], device=self.device), dist.ReduceOp.MAX, group=self.group)
+        return int(found)
 
     def stack(self, tensor: Tensor) -> Tensor:
         """Return every rank's tensor along a new first dimension."""
@@ -141,6 +162,14 @@ class Ranks:
                 dist.all_gather_object(items, item, group=self.group)
         return items
 
+    def item_of(self, rank: int, item: _Item) -> _Item:
+        """Return the Python object that one rank gave. The host waits."""
+        items = [item]
+        if self.size > 1:
+            with self.for_objects():
+                dist.broadcast_object_list(items, dist.get_global_rank(self.group, rank), group=self.group)
+        return items[0]
+
     def union(self, names: Iterable[str]) -> list[str]:
         """Return each name that some rank gave, once, in the order of the ranks."""
         return list(dict.fromkeys(name for found in self.gather(list(names)) for name in found))
@@ -150,12 +179,12 @@ class Ranks:
         try:
             result = action()
         except Exception as error:
-            self.gather((next((kind for kind in _FORWARDED if isinstance(error, kind)), RuntimeError), str(error)))
+            kind = next((kind for kind in _FORWARDED if isinstance(error, kind)), RuntimeError)
+            self.item_of(self.size - self.largest(self.size - self.rank), (kind, str(error)))
             raise
-        for rank, failure in enumerate(self.gather(None)):
-            if failure is not None:
-                kind, message = failure
-                raise kind(f"On rank {rank}: {message}")
+        if (first := self.size - self.largest(0)) < self.size:
+            kind, message = self.item_of(first, (RuntimeError, ""))
+            raise kind(f"On rank {first}: {message}")
         return result
 
     def _exchange(self, tensor: Tensor, holders: Sequence[int]) -> list[Tensor]:

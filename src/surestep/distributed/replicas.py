@@ -3,8 +3,8 @@
 import contextlib
 import functools
 import types
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -22,15 +22,21 @@ from surestep._torch.ddp import (
     ddp_ran_forward,
     ddp_reduced_parameters,
     ddp_reset,
+    ddp_sorting_collectives,
+    ddp_will_broadcast,
 )
-from surestep._torch.fsdp import fsdp_unreduced_gradients
+from surestep._torch.fsdp import fsdp_sharded_states, fsdp_unreduced_gradients
 from surestep._torch.modules import all_modules
 from surestep._torch.tensors import is_dtensor
+from surestep.distributed import stand_ins
 from surestep.distributed.dtensors import device_of
 from surestep.distributed.fsdp import FsdpModules
+from surestep.distributed.itinerary import Itinerary, Stop
 from surestep.distributed.ranks import ALONE, Copies, RankLayout, Ranks, world_size
 from surestep.runtime.trees import map_tensors
+from surestep.runtime.wrappers import trained_parameters
 
+_Result = TypeVar("_Result")
 _COMPOSABLE_DDP = "torch.distributed._composable.replicate"
 
 
@@ -90,6 +96,41 @@ class Replicas:
             everyone = range(world_size()) if self._ddp else members
             self.ranks = Ranks(lines[0].get_group(), device) if lines else Ranks.among(everyone, device)
         self.layout = RankLayout(self.ranks, copies=ddp_copies(roots))
+        wrappers, self._reduction = list(self._ddp), functools.cache(stand_ins.reduction)
+        has_strangers = self.data_ranks < self.ranks.size or any(isinstance(m, nn.SyncBatchNorm) for m in modules)
+        self.itinerary = Itinerary(self.ranks, lambda: sum(map(ddp_sorting_collectives, wrappers)), has_strangers)
+
+    def set_out(self, params: Sequence[Tensor], kind: Hashable) -> None:
+        """Begin a step's pass on several ranks. Besides `kind`, its collectives depend on what is trained."""
+        self._rewind_ddp()
+        stand_ins.watch(self._ddp, self.fsdp)
+        self.itinerary.begin((kind, bytes(param.requires_grad for param in params)), may_ask=True)
+
+    def set_out_in_own_loop(self, optimizers: Sequence[Any], before_forward: bool) -> None:
+        """No roll is called, since one rank may run a forward alone. A validation changes what the next one sends."""
+        if self.ranks.size == 1:
+            return
+        stand_ins.watch(self._ddp, self.fsdp)
+        left = (*map(ddp_will_broadcast, self._ddp), *(s for m in self.fsdp for s in fsdp_sharded_states(m)))
+        trained = bytes(param.requires_grad for param in trained_parameters(optimizers))
+        self.itinerary.begin((left, trained), may_ask=False, is_whole=before_forward)
+
+    def sort_buckets_if_due(self) -> None:
+        """As the other ranks' forward does, for a rank that has failed ahead of its own."""
+        for ddp in self._ddp:
+            if not ddp.static_graph:
+                ddp_disarm(ddp)
+
+    def total(self, vector: Tensor) -> Tensor:
+        ranks = self.ranks
+        stop = Stop(("total", len(vector)), lambda _: ranks.total(torch.zeros_like(vector)))
+        return self.itinerary.visit(stop, lambda: ranks.total(vector))
+
+    def backward(self, action: Callable[[], _Result]) -> _Result:
+        """Run a backward, in which DDP reduces if its latest forward was outside `no_sync`."""
+        if not (armed := tuple(ddp for ddp in self._ddp if ddp.require_forward_param_sync is True)):
+            return action()
+        return self.itinerary.visit(self._reduction(armed), action)
 
     @functools.cached_property
     def data_ranks(self) -> int:
@@ -197,7 +238,9 @@ class Replicas:
             ranks, loose = self.ranks, [param for param in params if not is_dtensor(param)]
         else:
             return
-        ranks.sum_gradients_([param for param in loose if param.requires_grad], divisor=ranks.size)
+        if trainable := [param for param in loose if param.requires_grad]:
+            average = functools.partial(ranks.sum_gradients_, trainable, divisor=ranks.size)
+            self.itinerary.visit(stand_ins.averaging(trainable, average), average)
 
     def focus_on(self, trained: Sequence[Tensor]) -> None:
         """Leave alone the DDP wrappers that train none of these. A generator's backward may be pending."""
@@ -230,6 +273,7 @@ class Replicas:
             ddp_expect_forward(ddp)
 
     def recover(self) -> None:
+        self.itinerary.close()
         for ddp in self._ddp:
             ddp_reset(ddp)
         self.shards.reset()

@@ -43,7 +43,7 @@ class Backwards:
         self._calls += 1
         loss = result.terms.get("")
         if loss is not None and not (loss.source or result.metrics) and self._calls == 1:  # Usual, and needs no weight.
-            self._added_loss = backward_alone(loss, scale, keep_graph, self._device)
+            self._added_loss = self._replicas.backward(lambda: backward_alone(loss, scale, keep_graph, self._device))
             return
         counts = self._counts(result.terms)
         means = {name: term for name, term in result.terms.items() if term.source and not term.is_total}
@@ -58,7 +58,7 @@ class Backwards:
         if result.is_named and self._calls == 1:
             counted = Tally(self._device)
             counted.add(means, counts)
-            totals = self._core.term_counts(counted)
+            totals = self._core.term_counts(counted, self._replicas.itinerary)
         weighted = []
         if len(totals) > 1 or (totals and len(means) < len(result.terms)):
             self._has_several_means, self._count = True, sum(totals.values()) + len(result.terms) - len(means)
@@ -80,7 +80,7 @@ class Backwards:
         if self._core.ranks.size == 1:
             weighted = [each for each in weighted if isinstance(each[1], Tensor) or each[1]]
         if weighted:
-            backward(weighted, scale, keep_graph)
+            self._replicas.backward(lambda: backward(weighted, scale, keep_graph))
 
     def _counts(self, parts: Mapping[str, PartLoss], default: Weight = 1.0) -> dict[str, Weight]:
         """A guard sees no rows, so a metric without a count takes the loss's."""
@@ -113,7 +113,7 @@ class Backwards:
                 rescale_(self._replicas.held_gradients(trained + others), factor, self._device)
         elif mean is None:  # The wrapper may reduce in any backward, so all ranks keep to one estimate.
             first = (
-                core.ranks.total(as_tensor(count, self._device)[None])[0] / core.ranks.size
+                self._replicas.total(as_tensor(count, self._device)[None])[0] / core.ranks.size
                 if mean_count is None
                 else mean_count
             )

@@ -3,6 +3,7 @@
 import contextlib
 import threading
 import weakref
+from collections.abc import Callable
 
 import torch
 from torch import nn
@@ -24,7 +25,9 @@ _UNSEEN = (
 class Beginning:
     """A step begins when a module first runs with gradients. Where that cannot be seen, it begins as the last ended."""
 
-    def __init__(self, core: GuardCore) -> None:
+    def __init__(self, core: GuardCore, on_open: Callable[[bool], None]) -> None:
+        """`on_open` is told whether the forward is still to come."""
+        self._on_open, self.is_training = on_open, False
         self._core, self.modules = core, all_modules(core.modules)
         self._tripwire = Tripwire(self._on_forward)
         self._misses_forwards = self._roots_suffice = self._ran_without_gradients = False
@@ -69,7 +72,7 @@ class Beginning:
         # What ran without gradients belongs to the step if it spoiled a buffer, which then goes back too.
         is_earlier = self._ran_without_gradients and core.step.buffers is not None and core.step.buffers.is_spoiled()
         if is_earlier:
-            self._open(note_buffers=False)
+            self._open(note_buffers=False, before_forward=False)
         else:
             self.open(before_forward=self._tripwire.is_reliable, is_final=module.training)
         self._roots_suffice &= module in core.modules
@@ -79,13 +82,13 @@ class Beginning:
         core = self._core
         self._misses_forwards |= not before_forward
         is_unseen = not before_forward and core.step.buffers is None
-        self._open(note_buffers=before_forward or is_unseen, is_final=is_final)
+        self._open(note_buffers=before_forward or is_unseen, before_forward=before_forward, is_final=is_final)
         assert core.step.buffers is not None
         self._roots_suffice = before_forward and core.step.buffers.is_empty()
         if is_unseen and not core.step.buffers.is_empty():
             core.findings.add("unseen_forward", _UNSEEN.format("the buffers"))
 
-    def _open(self, *, note_buffers: bool, is_final: bool = True) -> None:
+    def _open(self, *, note_buffers: bool, before_forward: bool, is_final: bool = True) -> None:
         core = self._core
         if is_final:
             self._tripwire.clear()
@@ -95,7 +98,8 @@ class Beginning:
         core.bystanders.drop()
         if note_buffers:
             core.step.note_buffers(self.modules)
-        core.step.is_open = True
+        core.step.is_open, self.is_training = True, is_final
+        self._on_open(before_forward)
 
     def settle(self) -> None:
         """Backward has come, so the step has begun."""

@@ -8,14 +8,18 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from surestep._torch.groups import is_lost_connection
 from surestep._torch.modules import all_modules, own_parameters
 from surestep._torch.tensors import is_dtensor, versions
 from surestep.checkpoint.matching import rates_of
 from surestep.checkpoint.names import Names
 from surestep.distributed.dtensors import compute_device
+from surestep.distributed.failures import Failures, Held
 from surestep.distributed.fsdp import FsdpModules
+from surestep.distributed.itinerary import Itinerary, Stop
 from surestep.distributed.named_sums import NamedSums
 from surestep.distributed.ranks import RankLayout
+from surestep.distributed.stand_ins import fill_gradients
 from surestep.guard.average import Average
 from surestep.guard.buffers import BufferSnapshot
 from surestep.guard.bystanders import Bystanders
@@ -54,6 +58,12 @@ if TYPE_CHECKING:
     from surestep.guard.rollback.keeper import Rollback
 
 
+_SKIPPED = "The step was skipped on all ranks, and nothing has changed."
+_SKIPPED_EARLIER = (
+    "That was in the latest step, which all ranks skipped. It has changed nothing, and nor has this call."
+)
+
+
 class Overflow(NamedTuple):
     """A step as it was left, in case it overflowed. `replay` is whatever its caller needs to run it again."""
 
@@ -72,6 +82,7 @@ class _Unread(NamedTuple):
     readout: Readout
     as_left: Overflow
     ids_with_state: set[int]
+    held: Held | None
 
 
 class GuardCore:
@@ -109,6 +120,7 @@ class GuardCore:
         )
         self.step = OpenStep(modules, self.optimizers, with_weights=not self.by_closure)
         self.turns, self.bystanders = Turns(), Bystanders()
+        self.failures = Failures(self.ranks)
         self.overflow: Overflow | None = None
         self.average = None if options.ema is None else Average(options.ema)
         self.rollback: Rollback | None = None  # The caller sets it, since only it can run the model.
@@ -176,6 +188,7 @@ class GuardCore:
     @uninterrupted
     def discard(self) -> None:
         """Give up the open step, if there is one, without a trace."""
+        self.failures.release()
         if self.step.is_open and self.step.buffers is not None:
             self.step.buffers.restore()
             clear_gradients(own_parameters(all_modules(self.modules)) + self.parameters())
@@ -199,9 +212,11 @@ class GuardCore:
             self.step.note_buffers(all_modules(self.modules))
         self._journal.write_rollback(self.steps, to_step, reason)
 
-    def term_counts(self, counted: Tally) -> dict[str, Weight]:
+    def term_counts(self, counted: Tally, itinerary: Itinerary) -> dict[str, Weight]:
         """Return each term's count over the whole batch, as the mean over the ranks."""
-        totals = self._term_names.total(counted.rows, as_tensor(0.0, self.device()))
+        names, like = self._term_names, as_tensor(0.0, self.device())
+        stop = Stop("terms", lambda _: names.total({}, like))
+        totals = itinerary.visit(stop, lambda: names.total(counted.rows, like))
         return {name: count / self.ranks.size for name, (_, count, _, _) in totals.items()}
 
     def measure(
@@ -212,7 +227,40 @@ class GuardCore:
             self.average.include(params)
         lr, local = judge.lr(batch.loss) if spread.stages > 1 else None, bool(judge.local_norm)
         lost, names = self._weights.lost(), self._metric_names
-        return Measurement(batch, params, scale, judge.may_grow(batch), buffers, spread, local, lr, lost, names)
+        notes = {"failed": float(self.failures.held is not None)} if self.ranks.size > 1 else {}
+        try:
+            return Measurement(
+                batch, params, scale, judge.may_grow(batch), buffers, spread, local, lr, lost, names, notes
+            )
+        except RuntimeError as error:
+            if self.ranks.size > 1 and is_lost_connection(error):
+                raise self.failures.give_up(error)  # noqa: B904
+            raise
+
+    def without_a_loss(self, params: Sequence[Tensor]) -> BatchLoss:
+        """Return what a rank that has failed brings to the verdict."""
+        clear_gradients(params)
+        if not (self.failures.is_known or reads_are_free(self.device())):
+            # The others will run an update that skips itself, and Muon's has collectives.
+            fill_gradients([p for p in params if p.requires_grad and (id(p) in self.ever_trained or not is_dtensor(p))])
+        return BatchLoss(as_tensor(0.0, self.device()), 0.0)
+
+    def failure_in(self, measured: Measurement) -> Exception | None:
+        """Return some rank's error, to be raised, if the hosts of all ranks can know of it by now."""
+        if self.ranks.size == 1 or measured.loss.is_meta:
+            return None
+        failures = self.failures
+        failures.note_verdict()
+        all_wait = failures.is_known or self.by_closure or not self._has_judged or not self._may_be_late(measured)
+        count = float(measured.notes["failed"]) if all_wait or failures.held else 0
+        if count and (all_wait or count == self.ranks.size):
+            return failures.exchange(failures.release(), _SKIPPED)
+        return None
+
+    def _may_be_late(self, measured: Measurement) -> bool:
+        """Weights that are offloaded to the host are updated by it, so it must know the verdict."""
+        held_on = next((param.device for param in measured.live), measured.loss.device)
+        return measured.host_loss is None and not reads_are_free(held_on) and self.updater.skips_on_device()
 
     def decide(self, measured: Measurement) -> Verdict:
         self.ever_trained.update(map(id, measured.live))
@@ -230,20 +278,18 @@ class GuardCore:
         `others` are the parameters outside the optimizers. With `wait`, the host learns the verdict now.
         """
         assert self.step.buffers is not None
+        measured, buffers = verdict.measured, self.step.buffers
+        may_be_late = not (wait or reads_are_free(verdict.factors.device)) and self._may_be_late(measured)
+        on_device = may_be_late and not buffers.reshaped()
+        if may_be_late and not on_device and float(measured.notes.get("failed", 0)):
+            buffers.restore()  # They may have kept their shapes on another rank, whose host does not wait.
+            on_device = True
         if self.rollback is not None:
             self.rollback.before_update(replay)
         # One plain backward may serve another guard too, which will judge its own part.
         is_shared = bool(others) and not verdict.measured.loss_is_known and self.step.has_company()
         self.bystanders.note(others and self.step.unclaimed(others), is_shared)
-        # Weights that are offloaded to the host are updated by it, so it must know the verdict.
-        on_device = (
-            not (wait or verdict.measured.host_loss is not None or reads_are_free(verdict.factors.device))
-            and self.updater.skips_on_device()
-        )
-        if on_device and not self.step.buffers.reshaped():
-            hook_error = self._conclude_on_device(verdict, self.step.buffers, replay)
-        else:
-            hook_error = self._conclude_on_host(verdict, self.step.buffers, replay)
+        hook_error = (self._conclude_on_device if on_device else self._conclude_on_host)(verdict, buffers, replay)
         if hook_error is not None:
             raise hook_error
 
@@ -273,7 +319,10 @@ class GuardCore:
         # Ranks that hold other weights learn of it together, in the next verdict.
         more = {} if lost is None or self._holds_a_share() else {"loses_weights": lost}
         self._adapt_and_close(verdict)
-        self._unread = _Unread(start_reading(verdict.report, **more), self._as_left(verdict, replay), ids_with_state)
+        if (held := self.failures.release()) is not None:
+            self.failures.postpone(held)
+        readout = start_reading(verdict.report, **more)
+        self._unread = _Unread(readout, self._as_left(verdict, replay), ids_with_state, held)
         return hook_error
 
     def _watch_weights(self, verdict: Verdict, skipped: Tensor | None) -> Tensor | None:
@@ -303,6 +352,11 @@ class GuardCore:
         self._unread = None
         if values["skipped"]:
             self.updater.drop_state(keep=unread.ids_with_state)  # A skipped first step must not leave any.
+        if values.get("failed"):
+            self.bystanders.drop_after_skip()
+            if self.rollback is not None:
+                self.rollback.forget_latest_batch()
+            raise self.failures.exchange(unread.held, _SKIPPED_EARLIER)
         self._book(values, unread.as_left)
 
     def _book(self, values: dict[str, float], as_left: Overflow | None) -> None:

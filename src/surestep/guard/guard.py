@@ -1,8 +1,10 @@
 """The guard for a loop that the user writes."""
 
+import functools
 import math
+import sys
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 from torch import Tensor, nn
@@ -17,7 +19,7 @@ from surestep.guard.core import GuardCore, clear_gradients
 from surestep.guard.explanation import Explanation
 from surestep.guard.guarded import Guarded
 from surestep.guard.log import LogTarget
-from surestep.guard.measurement import Verdict
+from surestep.guard.measurement import Measurement, Verdict
 from surestep.guard.options import GuardOptions
 from surestep.guard.report import StepReport, read_now
 from surestep.guard.rollback.fixed_batch import ask_function
@@ -30,6 +32,12 @@ from surestep.runtime.arguments import one_or_many
 from surestep.runtime.eager import eager
 from surestep.runtime.interrupts import uninterrupted
 from surestep.runtime.text import place_of, warn
+
+
+def _with_its_context(error: BaseException | None) -> Iterator[BaseException]:
+    while error is not None:
+        yield error
+        error = error.__context__
 
 
 class Guard(Guarded):
@@ -91,7 +99,8 @@ class Guard(Guarded):
         self._accelerate = next(
             filter(None, (getattr(each, "gradient_state", None) for each in one_or_many(optimizer))), None
         )
-        self._beginning = Beginning(core)
+        self._beginning = Beginning(core, functools.partial(self._replicas.set_out_in_own_loop, core.optimizers))
+        self._ended_by: int | None = None  # The id of the error with which the guard itself ended the latest step.
         self._forget_backwards()
 
     def _wait_for_forward(self, *, note_buffers: bool = False) -> None:
@@ -114,8 +123,40 @@ class Guard(Guarded):
         clear_gradients(own_parameters(self._beginning.modules) + self._core.parameters())
 
     def discard(self) -> None:
-        """Give up the step without a trace, as after a caught out-of-memory error."""
-        self._core.turns.take(True, self._discard)
+        """Give up the step without a trace, as after a caught out-of-memory error.
+
+        On several ranks, those that did not give it up skip it too, and their `step` raises.
+        """
+        self._core.turns.take(True, self._give_up, sys.exc_info()[1])
+
+    def _give_up(self, error: BaseException | None) -> None:
+        ended_by, self._ended_by = self._ended_by, None
+        if self._core.step.is_open:
+            concerns_all = self._beginning.is_training or error is not None
+        else:
+            concerns_all = error is not None and ended_by not in set(map(id, _with_its_context(error)))
+        if concerns_all and (error is None or isinstance(error, Exception)):
+            self._fail(error or RuntimeError("The step was given up by guard.discard()."))
+        else:
+            self._discard()
+
+    def _fail(self, error: Exception) -> None:
+        """Discard the step, and on several ranks take the error to the others."""
+        core, replicas = self._core, self._replicas
+        try:
+            if core.ranks.size == 1:
+                return
+            if not core.step.is_open:
+                self._beginning.open(before_forward=True)
+            replicas.itinerary.keep_up(error, core.failures, replicas.sort_buckets_if_due)
+            replicas.recover()
+            trained, others = core.all_parameters(self._beginning.modules)
+            self._backwards = None
+            measured = self._measure(core.without_a_loss(trained + others), trained)
+            if core.failure_in(measured) is None:  # The other hosts have yet to learn of it.
+                core.conclude(core.decide(measured), others)
+        finally:
+            self._discard()
 
     @uninterrupted
     def _discard(self) -> None:
@@ -133,14 +174,19 @@ class Guard(Guarded):
         Bare tensors add up over a step's calls. A `Loss` is weighted by its count over the calls and the ranks, and a
         dict may hold terms or metrics.
         """
-        if not isinstance(loss, Tensor | Loss | Mapping):
-            raise TypeError(f"The loss must be a scalar tensor, a Loss or a dict, not this {type(loss).__name__}.")
         self._core.turns.take(True, self._backward, loss, retain_graph)
 
     def _backward(self, loss: Any, retain_graph: bool) -> None:
         core, device = self._core, self._core.device()
         core.require_whole_state()
-        result, scale = read_result(loss, device, core.findings), core.judge.loss_scale(device)
+        try:
+            if not isinstance(loss, Tensor | Loss | Mapping):
+                raise TypeError(f"The loss must be a scalar tensor, a Loss or a dict, not this {type(loss).__name__}.")
+            result, scale = read_result(loss, device, core.findings), core.judge.loss_scale(device)
+        except Exception as error:
+            if core.ranks.size > 1:
+                self._end_with(error)
+            raise
         if isinstance(loss, Mapping) and isinstance(loss.get("loss"), Tensor):  # It adds up, like any bare tensor.
             result = result._replace(terms={"": PartLoss(result.terms[""].value, None, False)})
         self._beginning.settle()
@@ -165,9 +211,13 @@ class Guard(Guarded):
             self._backwards.add(result, scale, retain_graph)
             if scale is not None:
                 self._scaled_versions = self._gradient_versions()
-        except BaseException:
-            self._discard()  # Some gradients have this loss's share and others not.
+        except BaseException as error:
+            self._end_with(error)  # Some gradients have this loss's share and others not.
             raise
+
+    def _end_with(self, error: BaseException) -> None:
+        self._ended_by = id(error)
+        self._fail(error) if isinstance(error, Exception) else self._discard()
 
     def _gradient_versions(self) -> list[int]:
         return versions([grad for param in self._core.parameters() if (grad := param.grad) is not None])
@@ -189,23 +239,25 @@ class Guard(Guarded):
         core.require_whole_state()
         self._require_readiness()
         self._beginning.settle()
-        assert core.step.buffers is not None
+        noted = core.step.buffers
+        assert noted is not None
         try:
             core.fsdp.reshard()
             (trained, others), scale = core.all_parameters(self._beginning.modules), core.judge.loss_scale(device)
             if scale is not None:
                 self._watch_scaled_gradients()
             self._replicas.finish_own_loop(trained + others, self._has_synced)
-            core.settle()  # The device has this step's work queued, so the host may wait for the one before.
-            core.stop_if_due(self._explain)
+            self._replicas.itinerary.end()
             loss = (
                 BatchLoss(as_tensor(math.nan, device), 1.0, is_known=False)
                 if self._backwards is None
                 else self._backwards.total()
             )
-            verdict = core.decide(core.measure(loss, trained, scale, noted := core.step.buffers))
-            self._conclude(verdict, trained, others)
-        except BaseException:
+            if (failure := core.failure_in(measured := self._measure(loss, trained))) is not None:
+                raise failure
+            self._conclude(verdict := core.decide(measured), trained, others)
+        except BaseException as error:
+            self._ended_by = id(error)
             if core.step.is_open or self._backwards is not None:
                 self._discard()
             raise
@@ -213,6 +265,13 @@ class Guard(Guarded):
             self._beginning.after_overflow(noted)
         core.end_step(self._explain)
         return verdict.report
+
+    def _measure(self, loss: BatchLoss, trained: list[Tensor]) -> Measurement:
+        core = self._core
+        assert core.step.buffers is not None
+        core.settle()  # The device has this step's work queued, so the host may wait for the one before.
+        core.stop_if_due(self._explain)
+        return core.measure(loss, trained, core.judge.loss_scale(core.device()), core.step.buffers)
 
     @uninterrupted
     def _conclude(self, verdict: Verdict, trained: list[Tensor], others: list[Tensor]) -> None:

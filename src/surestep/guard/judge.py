@@ -73,6 +73,7 @@ class Judge:
             "loss_is_known": measured.loss_is_known,
             "lost_weights": bool(measured.lost_weights),
             "bad_update": False,
+            **measured.notes,
         }
         for name, value in metrics.items():
             values[METRICS + name] = float(value)
@@ -84,6 +85,9 @@ class Judge:
         overflow = skipped = non_finite.bool()
         if isinstance(empty := measured.count == 0, Tensor) or empty:
             overflow, skipped = overflow & (measured.count != 0), overflow | empty
+        if "failed" in measured.notes:  # Such a step must not move the loss scale.
+            has_failed = as_tensor(measured.notes["failed"], loss.device) != 0
+            overflow, skipped = overflow & ~has_failed, skipped | has_failed
         spike: Tensor | bool = False
         if self.spikes is not None:
             spike = self.spikes.is_spike(norm) & ~skipped
@@ -100,6 +104,7 @@ class Judge:
         signs = (
             Signs(spike, bad_buffers, can_fall, measured.loss_is_known, lost)._asdict()
             | self._findings.take_questions()
+            | measured.notes
         )
         if measured.has_new_names is not None:
             signs["has_new_names"] = measured.has_new_names

@@ -1,7 +1,7 @@
 """One read of the gradients, and one small sum over ranks, give all that the verdict needs."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -22,6 +22,9 @@ from surestep.loss.weights import Weight, as_tensor
 from surestep.runtime.constants import constant
 from surestep.runtime.readout import reads_are_free
 
+# The root of a sum of such powers exceeds their maximum by a quarter at most, on 1,024 ranks.
+_LIKE_A_MAXIMUM = 32
+
 
 def _fullness(grads: Sequence[Tensor], like: Tensor) -> Tensor:
     """Return the largest share of its dtype's range that a gradient takes. The norm can't tell if unscaling fits."""
@@ -34,10 +37,21 @@ def _fullness(grads: Sequence[Tensor], like: Tensor) -> Tensor:
     return (torch.stack(peaks) / constant(limits, like.device, like.dtype)).amax()
 
 
+def _vector(values: Sequence[Weight], like: Tensor) -> Tensor:
+    if reads_are_free(like.device):
+        return torch.tensor(list(map(float, values)), dtype=like.dtype, device=like.device)
+    return torch.stack([as_tensor(value, like.device).to(like.dtype) for value in values])
+
+
+def _unless_zero(value: Weight, device: torch.device) -> Tensor | None:
+    return as_tensor(value, device) if isinstance(value, Tensor) or value else None
+
+
 class Measurement:
     """The loss, the count and the gradients' square sums, the same on every rank.
 
-    `divisor` is what the stored gradients must be divided by, and `may_grow` says that it could be below 1.
+    `divisor` is what the stored gradients must be divided by, and `may_grow` says that it could be below 1. `notes`
+    are further numbers to add up over the ranks.
     """
 
     def __init__(
@@ -52,7 +66,9 @@ class Measurement:
         lr: Tensor | None,
         lost_weights: Tensor | None,
         metric_names: NamedSums,
+        notes: Mapping[str, Weight],
     ) -> None:
+        self.notes = dict(notes)
         self.lr, self.loss_is_known = lr, batch.is_known
         self.loss, self.count, self.divisor = batch.loss, batch.count, scale
         self._params = params
@@ -72,11 +88,14 @@ class Measurement:
         self.lost_weights = None if lost_weights is None else reference.moved(lost_weights, device, wide)
         self._fullness = _fullness(grads, self.loss) if may_grow else None
         self._all_rows: Tensor | None = None
+        self._excess: Tensor | None = None
         if rank_layout.ranks.size > 1:
-            self._agree(rank_layout, per_parameter)
+            self._agree(rank_layout, per_parameter, batch.relative)
         if batch.relative:
             correction = (count := as_tensor(self.count, device)).masked_fill(count == 0, 1)
             self.loss, self.divisor = self.loss / correction, correction if scale is None else correction * scale
+            if self._excess is not None:
+                self._excess = self._excess ** (1 / _LIKE_A_MAXIMUM) > correction
         self.host_loss = self.loss.item() if reads_are_free(device) else None
 
     def _padded(self, rows: Tensor) -> Tensor:
@@ -87,7 +106,7 @@ class Measurement:
         order = tuple(position.get(id(param), len(rows)) for param in self._params)
         return torch.nn.functional.pad(rows, (0, 0, 0, 1))[constant(order, rows.device, torch.int64)]
 
-    def _agree(self, rank_layout: RankLayout, per_parameter: bool) -> None:
+    def _agree(self, rank_layout: RankLayout, per_parameter: bool, relative: bool) -> None:
         device, wide, size = self.loss.device, self.loss.dtype, rank_layout.ranks.size
         # Every rank adds all that it holds, divided by the number of ranks that hold the same elements.
         shares = tuple(shard_count(param) * rank_layout.stages / size for param in self.live) or (0.0,)
@@ -96,24 +115,27 @@ class Measurement:
             untied = (
                 rows / constant(tuple(rank_layout.ties.get(id(param), 1) for param in self.live), device, wide)[:, None]
             )
-        scalars = (
-            self.loss,
-            self.count,
-            *(0.0 if flag is None else flag for flag in (self.bad_buffers, self.lost_weights)),
-            float(self._metric_names.has_new(self._metric_rows)),
-        )
-        means = torch.stack([as_tensor(scalar, device) for scalar in scalars]) / size
-        pieces = [untied.sum(0), means]
+        is_first, fullness, self._fullness = rank_layout.ranks.rank == 0, self._fullness, None
+        if fullness is not None and self.divisor is not None:
+            fullness = fullness / self.divisor
+        # A rank that has failed does not know the form of the loss, so the slots must not depend on that.
+        scalars = {
+            "loss": self.loss / size if not reads_are_free(device) else self.loss.item() / size,
+            "count": self.count / size,
+            "bad_buffers": 0.0 if self.bad_buffers is None else self.bad_buffers,
+            "lost_weights": 0.0 if self.lost_weights is None else self.lost_weights,
+            "has_new_names": float(self._metric_names.has_new(self._metric_rows)),
+            "lr": self.lr if self.lr is not None and is_first else 0.0,  # All report the first stage's.
+            "excess": 0.0
+            if fullness is None
+            else fullness**_LIKE_A_MAXIMUM * max(shares)
+            if relative
+            else fullness > 1,
+            **self.notes,
+        }
+        pieces = [untied.sum(0), _vector(list(scalars.values()), self.loss)]
         if self._metric_names.names:
             pieces.append(self._metric_names.pack(self._metric_rows, self.loss))
-        if self.lr is not None:  # Stages may have other rates, and all report the first one's.
-            pieces[1] = torch.cat([means, self.lr[None] if rank_layout.ranks.rank == 0 else means.new_zeros(1)])
-        if self._fullness is not None:  # A slot per rank turns the sum into a maximum.
-            pieces.append(
-                torch.nn.functional.pad(
-                    self._fullness[None], (rank_layout.ranks.rank, size - rank_layout.ranks.rank - 1)
-                )
-            )
         if per_parameter := per_parameter and size > rank_layout.stages:
             width = rank_layout.width if rank_layout.stages > 1 else len(self._params)
             if len(self._params) > width:
@@ -126,13 +148,16 @@ class Measurement:
         sums, agreed, *others = rank_layout.ranks.total(torch.cat(pieces)).split_with_sizes(
             [piece.numel() for piece in pieces]
         )
-        self.sums = sums[None]
-        self.loss, self.count, self.bad_buffers, self.lost_weights, self.has_new_names, *first_lr = agreed.unbind()
-        self.lr = first_lr[0] if first_lr else None
+        totals = dict(zip(scalars, agreed.tolist() if reads_are_free(device) else agreed.unbind(), strict=True))
+        self.sums, self.loss, self.count = sums[None], agreed[0], totals["count"]
+        self.bad_buffers, self.lost_weights = (
+            _unless_zero(totals[key], device) for key in ("bad_buffers", "lost_weights")
+        )
+        self.has_new_names, self._excess = (_unless_zero(totals[key], device) for key in ("has_new_names", "excess"))
+        self.lr = None if self.lr is None else as_tensor(totals["lr"], device)
+        self.notes = {name: totals[name] for name in self.notes}
         self._own_metric_rows = self._metric_rows
         self._metric_rows = self._metric_names.unpack(others.pop(0)) if self._metric_names.names else {}
-        if self._fullness is not None:
-            self._fullness = others[0].amax()
         if per_parameter:
             self._all_rows = others[-1].view(-1, 3)[before : before + len(self._params)]
 
@@ -151,7 +176,7 @@ class Measurement:
 
     def assess(self, max_norm: float) -> Tensor:
         """Return the norm, the two factors that unscale and clip, and whether anything is non-finite."""
-        faults = [flag for flag in (self.bad_buffers, self.lost_weights) if flag is not None]
+        faults = [flag for flag in (self.bad_buffers, self.lost_weights, self._excess) if flag is not None]
         if self.loss_is_known and not (self.host_loss is not None and math.isfinite(self.host_loss)):
             faults.append(self.loss - self.loss)  # NaN, unless the loss is finite.
         if self._fullness is not None and self.divisor is not None:

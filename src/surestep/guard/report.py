@@ -90,7 +90,7 @@ def metrics_in(values: Mapping[str, float]) -> dict[str, float]:
     return {key.removeprefix(METRICS): value for key, value in values.items() if key.startswith(METRICS)}
 
 
-def report_on_device(signs: Mapping[str, Tensor | bool], metrics: dict[str, Tensor], *fields: Any) -> StepReport:
+def report_on_device(signs: Mapping[str, Tensor | float], metrics: dict[str, Tensor], *fields: Any) -> StepReport:
     """`signs` are the `Signs`, and whatever else the host wants to read with them."""
     report = StepReport(*fields)
     vars(report).update(signs=signs, metrics=metrics)  # No fields, since released programs may count those.

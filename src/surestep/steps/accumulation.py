@@ -1,5 +1,6 @@
 """Runs backward over micro-batches so that the gradients add up to the full batch's."""
 
+import functools
 import math
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
@@ -126,7 +127,7 @@ class Accumulation:
         # A part may hold constant terms alone, as long as some other part trains.
         trains = any(loss.value.requires_grad for loss, _, _ in weighted) if computed is None else computed.trains()
         if weighted and (trains or on_ranks or "" in terms):
-            self._backward(weighted, computed)
+            self._replicas.backward(functools.partial(self._backward, weighted, computed))
             self._has_trained = True
         elif on_ranks:
             raise ValueError("On several ranks, every micro-batch needs a term. Return one with a count of 0.")
@@ -164,7 +165,7 @@ class Accumulation:
         own = torch.cat(
             [as_tensor(count, self._device)[None], moments.to(self._device, non_blocking=self._device.type == "cuda")]
         )
-        total = ranks.total(own)
+        total = self._replicas.total(own)
         _, seen, size, size_squared, per_row, per_row_squared = (
             total.tolist() if reads_are_free(self._device) else total
         )

@@ -2,7 +2,7 @@
 
 import contextlib
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from surestep._torch.modules import all_modules
 from surestep.diagnose.explain import explain
 from surestep.diagnose.replay import Pass, Replay, Replayer
 from surestep.distributed.fsdp import FsdpModules
+from surestep.distributed.itinerary import CalledOff
 from surestep.distributed.ranks import RankLayout
 from surestep.guard.core import GuardCore, clear_gradients
 from surestep.guard.explanation import Explanation
@@ -77,6 +78,37 @@ class Step(Guarded):
     def _recover(self) -> None:
         """Reset the engine after an exception in `_produce`."""
 
+    def _keep_up(self, run: Pass, error: Exception) -> None:
+        """Hold an error from `_produce`, and make the collectives that the other ranks still make in theirs.
+
+        If `run.parts` is empty, the batch could not be split, and `_produce` has not run.
+        """
+        self._core.failures.hold(error)
+        self._core.failures.require_company(len(run.parts) > 0)
+
+    def _produce_or_fail(self, run: Pass, refusal: Exception | None) -> BatchLoss:
+        """On several ranks, an error waits for the verdict, which tells all of them."""
+        core = self._core
+        try:
+            try:
+                if refusal is not None:
+                    raise refusal
+                with _NOTHING if torch.is_grad_enabled() else torch.enable_grad():
+                    loss = self._produce(run)
+                if not run.is_shared or core.failures.held is None:
+                    return loss
+            except CalledOff:
+                core.failures.is_known = True
+            except Exception as error:
+                if not run.is_shared:
+                    raise
+                self._keep_up(run, error)
+        except BaseException:
+            self._recover()
+            raise
+        self._recover()
+        return core.without_a_loss(run.params)
+
     def _explain(self) -> Explanation:
         return explain(self._core, self._precision, self._produce, self._recover)
 
@@ -97,10 +129,17 @@ class Step(Guarded):
         return parts
 
     @eager
-    def _run(self, parts: Parts) -> StepReport:
-        return self._core.turns.take(True, self._step, parts)
+    def _run(self, parts: Parts | Callable[[], Parts]) -> StepReport:
+        """Given a function that makes the parts, a batch that it refuses reaches all ranks too."""
+        try:
+            made, refusal = parts() if callable(parts) else parts, None
+        except Exception as error:
+            if self._core.ranks.size == 1:
+                raise
+            made, refusal = [], error
+        return self._core.turns.take(True, self._step, made, refusal)
 
-    def _step(self, parts: Parts) -> StepReport:
+    def _step(self, parts: Parts, refusal: Exception | None) -> StepReport:
         core = self._core
         core.require_whole_state()
         core.stop_if_due(self._explain)
@@ -114,19 +153,15 @@ class Step(Guarded):
 
         def evaluate(batch: Parts) -> Measurement:
             clear_gradients(params)
-            try:
-                with _NOTHING if torch.is_grad_enabled() else torch.enable_grad():
-                    loss = self._produce(
-                        Pass(batch, params, scale, self._precision, buffers, replay.random, may_compile=True)
-                    )
-            except BaseException:
-                self._recover()
-                raise
+            run = Pass(batch, params, scale, self._precision, buffers, replay.random, None, True, core.ranks.size > 1)
+            loss = self._produce_or_fail(run, refusal)
             if core.checks.is_looking and not core.by_closure:
                 core.checks.look_at_batch(replay.parts, replay.batch_versions)
             core.settle()  # The device has this step's work queued, so the host may wait for the one before.
             core.stop_if_due(self._explain)
-            return core.measure(loss, trained, scale, buffers)
+            if (failure := core.failure_in(measured := core.measure(loss, trained, scale, buffers))) is not None:
+                raise failure
+            return measured
 
         try:
             buffers = core.begin(modules)

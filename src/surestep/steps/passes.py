@@ -109,8 +109,20 @@ class Passes:
         with autocast(device, run.precision):
             return _Forwarded(first_node, *self._graphs.run(part, functools.partial(self._read, batch, device)))
 
+    def set_out(self, run: Pass, parts: int) -> None:
+        """Under DDP, ranks may differ in their parts. FSDP2 gathers shards for each, and again to count terms."""
+        self._replicas.set_out(run.params, (parts, self._has_terms) if self._replicas.fsdp else None)
+
     def produce(self, run: Pass) -> BatchLoss:
         """Leave the scaled gradients, reduced over the ranks, in `.grad`."""
+        if not run.is_shared:
+            return self._compiled_or_not(run)
+        self.set_out(run, len(run.parts))
+        loss = self._compiled_or_not(run)
+        self._replicas.itinerary.end()
+        return loss
+
+    def _compiled_or_not(self, run: Pass) -> BatchLoss:
         compiled = self._graphs or self._pieces
         if compiled is None or not run.may_compile:
             return self._produce(run)
@@ -191,7 +203,7 @@ class Passes:
                 )
                 del result, computed  # The graph goes with them.
         run.rewind(device)
-        return self._core.term_counts(tally) if self._has_terms else None
+        return self._core.term_counts(tally, self._replicas.itinerary) if self._has_terms else None
 
     def _accumulate(
         self, run: Pass, used: _Used, term_counts: Mapping[str, Weight] | None, forwarded: _Forwarded | None = None
@@ -214,7 +226,7 @@ class Passes:
                     if self._counts_first(run, used):
                         raise _HasTerms
                     (counted := Tally(device)).add(result.terms, counts)
-                    accumulation.term_counts = core.term_counts(counted)
+                    accumulation.term_counts = core.term_counts(counted, replicas.itinerary)
                 if core.checks.is_looking:
                     core.checks.look_at_loss(result, self.where)
                 accumulation.add(result.terms, counts, rows, first_node, computed, last=position == len(used))

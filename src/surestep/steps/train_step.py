@@ -89,7 +89,7 @@ class TrainStep(Step):
                 'compile="cuda-graph" needs a model on a CUDA device. Move it there, or pass compile=True.'
             )
         self._loss_fn = loss_fn
-        self._micro_batches = whole_number("micro_batches", micro_batches)
+        self._micro_batches = self._parts_expected = whole_number("micro_batches", micro_batches)
         self._replicas = Replicas([model])
         options = GuardOptions(
             max_grad_norm, loss_scale, scheduler, spike_threshold, max_skips, local_norm, log, checks, ema, rollback
@@ -104,7 +104,8 @@ class TrainStep(Step):
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> StepReport:
         """Take one step on a batch."""
-        return self._run(self._padded(self._split(self._batch(args, kwargs), self._micro_batches), self._micro_batches))
+        self._parts_expected = count = self._micro_batches
+        return self._run(lambda: self._padded(self._split(self._batch(args, kwargs), count), count))
 
     def _batch(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Batch:
         lone_mapping = self._loss_fn is None and len(args) == 1 and not kwargs and isinstance(args[0], Mapping)
@@ -119,13 +120,23 @@ class TrainStep(Step):
 
         A mean loss is weighted by the length of the micro-batch's first tensor, unless it is a `Loss` with a count.
         """
-        if isinstance(batches, Tensor | Mapping):
-            raise TypeError("accumulate takes a list of micro-batches. For one batch, call the step itself.")
-        parts = with_rows([as_batch(item, self._passes.signature) for item in batches])
-        counts = self._core.ranks.gather(len(parts)) if self._replicas.fsdp else [len(parts)]
-        if not all(counts):
-            raise ValueError("accumulate got no micro-batch. If you passed a generator, it was used up.")
-        return self._run(self._padded(parts, max(counts)))
+
+        def own_parts() -> Parts:
+            if isinstance(batches, Tensor | Mapping):
+                raise TypeError("accumulate takes a list of micro-batches. For one batch, call the step itself.")
+            if not (parts := with_rows([as_batch(item, self._passes.signature) for item in batches])):
+                raise ValueError("accumulate got no micro-batch. If you passed a generator, it was used up.")
+            return parts
+
+        def agreed_parts() -> Parts:
+            parts: Parts = []
+            try:
+                parts = own_parts()
+            finally:
+                self._parts_expected = self._core.ranks.largest(len(parts))
+            return self._padded(parts, self._parts_expected)
+
+        return self._run(agreed_parts if self._replicas.fsdp else own_parts)
 
     def _padded(self, parts: Parts, count: int) -> Parts:
         """Every FSDP2 forward gathers shards, so a rank with fewer parts repeats one, at no weight."""
@@ -133,6 +144,11 @@ class TrainStep(Step):
 
     def _produce(self, run: Pass) -> BatchLoss:
         return self._passes.produce(run)
+
+    def _keep_up(self, run: Pass, error: Exception) -> None:
+        if not run.parts:
+            self._passes.set_out(run, self._parts_expected)
+        self._replicas.itinerary.keep_up(error, self._core.failures)
 
     @torch.inference_mode(False)
     def audit(self, /, *args: Any, **kwargs: Any) -> list[str]:

@@ -63,6 +63,11 @@ class Rollback:
         if not self._snapshots:
             self._take_snapshot(self._core.step.give_away_buffers(), norms_of(self._core), math.inf)
 
+    def forget_latest_batch(self) -> None:
+        """It raised on some rank, and would again."""
+        if self._batches[-1] is not None:
+            self._batches.pop()
+
     def note(self, values: Mapping[str, float]) -> None:
         self._trend.note(values)
         self._lr, self._sees_loss = values["lr"], bool(values["loss_is_known"])

@@ -1,0 +1,165 @@
+"""Takes an error on one rank to all of them.
+
+The rank holds its error, keeps up with the step's collectives, and sets a flag in the verdict's. Then all exchange the
+message, and raise. A rank that cannot keep up closes its connections, so that no other waits for it.
+"""
+
+import contextlib
+import logging
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+
+from surestep._torch.groups import disconnect, is_lost_connection, store_of
+from surestep.distributed.meetings import Meeting
+from surestep.distributed.ranks import Ranks, training_groups
+from surestep.runtime.text import listing, printable
+
+# Seconds that a failed rank waits, on top of a few steps' time: for the others to fail too, to answer a roll call, and
+# to reach the verdict.
+_FOR_COMPANY, FOR_AN_ANSWER, _FOR_THE_VERDICT = 5.0, 10.0, 60.0
+_STEPS_OF_PATIENCE = 3
+_CULPRIT = "surestep/culprit"
+_LONGEST_MESSAGE = 2000
+
+
+class Held(NamedTuple):
+    """`position` orders the errors of one step, since a rank may fail on the zeros that a failed one has sent."""
+
+    error: Exception
+    position: int
+
+
+class _Told(NamedTuple):
+    position: int
+    rank: int
+    kinds: list[tuple[str, str]]  # The module and name of its class, and of each base.
+    message: str
+
+
+class Failures:
+    def __init__(self, ranks: Ranks) -> None:
+        self._ranks = ranks
+        self.held: Held | None = None
+        self.is_known = False  # To the hosts of all ranks, ahead of the verdict.
+        self._watchdog: threading.Timer | None = None
+        self._last_verdict: float | None = None
+        self._step_seconds = 0.0
+
+    def hold(self, error: Exception, position: int = 0, patience: float = _FOR_THE_VERDICT) -> None:
+        """Keep a step's first error for its verdict. If that does not come in time, close the connections."""
+        if is_lost_connection(error):
+            raise self.give_up(error)
+        if self.held is None:
+            if isinstance(error, torch.OutOfMemoryError):  # Its frames hold the memory that keeping up needs.
+                traceback.clear_frames(error.__traceback__)
+            self.held = Held(error, position)
+            self._watchdog = threading.Timer(self._with_steps(patience), self.give_up, [error])
+            self._watchdog.daemon = True
+            self._watchdog.start()
+
+    def _with_steps(self, seconds: float) -> float:
+        return seconds + _STEPS_OF_PATIENCE * self._step_seconds
+
+    def require_company(self, place: object = "") -> None:
+        """For a rank that cannot keep up. All is well if every rank has failed at the same `place`."""
+        assert self.held is not None
+        meeting = Meeting(self._ranks, f"failure/{place}")
+        if not meeting.wait(_FOR_COMPANY + self._step_seconds) and meeting.call_off():
+            raise self.give_up(self.held.error)
+        self.is_known = True
+
+    def give_up(self, error: Exception) -> Exception:
+        """Close the connections, and return the error to raise. The first rank to do so leaves its own for the rest."""
+        cause = error if self.held is None else self.held.error
+        own = "" if is_lost_connection(cause) else f"Rank {self._ranks.global_rank} failed with {_described(cause)}"
+        with contextlib.suppress(RuntimeError):  # The store may have gone with its rank.
+            store = store_of(self._ranks.group)
+            if own or store.check([_CULPRIT]):
+                own = store.compare_set(_CULPRIT, "", own).decode()
+        for group in training_groups():
+            disconnect(group)
+        if not own:
+            return error
+        stop = RuntimeError(
+            f"{own}\nThat rank could not join the collectives that the others were in, so the connections were closed. "
+            "Nothing was updated. Start the job again from its checkpoint."
+        )
+        stop.__cause__ = cause
+        return stop
+
+    @contextlib.contextmanager
+    def keeping_up(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            raise self.give_up(error)  # noqa: B904
+
+    def note_verdict(self) -> None:
+        now = time.monotonic()
+        self._step_seconds, self._last_verdict = now - (self._last_verdict or now), now
+
+    def release(self) -> Held | None:
+        """End the step, and return its error on this rank."""
+        if self._watchdog is not None:
+            self._watchdog.cancel()
+        held, self.held, self._watchdog, self.is_known = self.held, None, None, False
+        return held
+
+    def postpone(self, held: Held) -> None:
+        """The other hosts have yet to read the flag, and no next call may come."""
+        logging.getLogger("surestep").warning(
+            "Rank %d failed with %s\nThe step is skipped, and all ranks will raise this in their next call.",
+            self._ranks.global_rank,
+            _described(held.error),
+        )
+
+    def exchange(self, held: Held | None, outcome: str) -> Exception:
+        """Return what to raise. It has one type on all ranks, so that all take the same `except` branch."""
+        own = None
+        if held is not None:
+            kinds = [(kind.__module__, kind.__qualname__) for kind in type(held.error).__mro__]
+            own = _Told(held.position, self._ranks.global_rank, kinds, str(held.error)[:_LONGEST_MESSAGE])
+        first, *others = sorted(filter(None, self._ranks.gather(own)))
+        if own is not None and own.kinds == first.kinds and len(others) + 1 == self._ranks.size:
+            assert held is not None
+            if all(told.message == first.message for told in others):
+                return held.error
+        also = f" These ranks failed too: {listing([str(told.rank) for told in others])}." if others else ""
+        message = f"On rank {first.rank}: {first.message or first.kinds[0][1]}\n{outcome}{also}"
+        if held is not None and own is not None and own.kinds == first.kinds:
+            error = _rebuilt(type(held.error), message)
+            vars(error).update(vars(held.error))
+        else:
+            error = _rebuilt(next(filter(None, map(_class_called, first.kinds))), message)
+        error.__cause__ = held and held.error
+        return error
+
+
+def _described(error: Exception) -> str:
+    return printable(f"{type(error).__name__}: {error}"[:_LONGEST_MESSAGE])
+
+
+def _class_called(name: tuple[str, str]) -> type[Exception] | None:
+    """Nothing is imported for it."""
+    found: object = sys.modules.get(name[0])
+    for part in name[1].split("."):
+        found = getattr(found, part, None)
+    return found if isinstance(found, type) and issubclass(found, Exception) else None
+
+
+def _rebuilt(kind: type[Exception], message: str) -> Exception:
+    """Return an error of this kind with this text, whatever its constructor takes and however it prints."""
+    namespace = {"__init__": BaseException.__init__, "__str__": lambda _: message, "__module__": kind.__module__}
+    with contextlib.suppress(Exception):
+        if str(plain := kind(message)) == message:
+            return plain
+    try:
+        return type(kind.__name__, (kind,), namespace)(message)
+    except Exception:
+        return RuntimeError(message)

@@ -1,0 +1,52 @@
+"""Finds out whether all ranks have come to one place. It asks the group's store, so it pairs with no collective."""
+
+import itertools
+import time
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import torch.distributed as dist
+
+from surestep._torch.groups import store_of
+from surestep.distributed.ranks import Ranks
+
+_LONGEST_PAUSE = 0.1
+_numbers: "weakref.WeakKeyDictionary[Any, dict[str, Iterator[int]]]" = weakref.WeakKeyDictionary()
+
+
+class Meeting:
+    """This rank's arrival at the next meeting for an `occasion`."""
+
+    def __init__(self, ranks: Ranks, occasion: str) -> None:
+        self._outcome = "all" if ranks.size == 1 or dist.get_backend(ranks.group) == "fake" else None
+        if self._outcome is None:
+            self._store = store_of(ranks.group)
+            for number in _numbers.setdefault(ranks.group, {}).setdefault(occasion, itertools.count()):
+                self._key = f"surestep/{occasion}/{number}"
+                if self._decide("") != "called off":  # Another rank may have waited at this one in vain.
+                    break
+            if self._store.add(f"{self._key}/present", 1) >= ranks.size:
+                self._decide("all")
+
+    def _decide(self, outcome: str) -> str | None:
+        """The first outcome that any rank gives holds for all. An empty one only asks."""
+        if outcome or self._store.check([self._key]):
+            self._outcome = self._store.compare_set(self._key, "", outcome).decode()
+        else:
+            self._outcome = None
+        return self._outcome
+
+    def present(self) -> int:
+        return self._store.add(f"{self._key}/present", 0)
+
+    def wait(self, seconds: float) -> bool:
+        """Return whether all have come."""
+        start = time.monotonic()
+        while self._outcome is None and self._decide("") is None and (waited := time.monotonic() - start) < seconds:
+            time.sleep(min(0.0005 + waited / 10, _LONGEST_PAUSE))
+        return self._outcome == "all"
+
+    def call_off(self) -> bool:
+        """Return False if all have come after all."""
+        return (self._outcome or self._decide("called off")) != "all"

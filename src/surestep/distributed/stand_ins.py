@@ -1,0 +1,85 @@
+"""DDP's and FSDP2's collectives as stops of an itinerary, each with a stand-in that sends zeros."""
+
+import functools
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from surestep._torch.ddp import (
+    ddp_broadcast_buffers,
+    ddp_has_hooks,
+    ddp_reduce_zeros,
+    ddp_reduces_every_bucket,
+    ddp_watch_broadcasts,
+)
+from surestep._torch.fsdp import fsdp_watch_collectives
+from surestep.distributed.itinerary import Itinerary, Stop
+from surestep.distributed.ranks import Ranks
+from surestep.runtime.eager import eager
+
+
+def watch(ddp_wrappers: Sequence[Any], fsdp_modules: Sequence[Any]) -> None:
+    for ddp in ddp_wrappers:
+        ddp_watch_broadcasts(ddp, _around_broadcast)
+    for module in fsdp_modules:
+        fsdp_watch_collectives(module, _around_shards)
+
+
+@eager
+def _around_broadcast(ddp: Any, broadcast: Callable[[], None]) -> None:
+    stand_in = None if hasattr(ddp, "buffer_hook") else functools.partial(_broadcast_again, weakref.ref(ddp))
+    Itinerary.passing(Stop(("buffers", id(ddp)), stand_in), broadcast)
+
+
+def _broadcast_again(wrapper: Callable[[], Any], _: int) -> None:
+    wrapper().require_forward_param_sync = True
+    ddp_broadcast_buffers(wrapper())
+
+
+def _around_shards(collective: Any, arguments: dict[str, Any], replicas: Any) -> Any:
+    sent, group, operation = arguments["input_tensor"], arguments["group"], arguments.get("op")
+    sizes = (sent.numel(), arguments["output_tensor"].numel(), sent.dtype, sent.device)
+    stand_in = functools.partial(_exchange_zeros, collective, sizes, group, operation, replicas)
+    stop = Stop((id(collective), sizes, id(group)), stand_in, operation is not None, replicas is not None)
+    return Itinerary.passing(stop, lambda: collective(**arguments))
+
+
+def _exchange_zeros(
+    collective: Any, sizes: tuple[Any, ...], group: Any, operation: Any, replicas: Any, done: int
+) -> None:
+    *lengths, dtype, device = sizes
+    sent, received = (collective.allocate((length,), dtype=dtype, device=device).zero_() for length in lengths)
+    if not done:
+        collective(output_tensor=received, input_tensor=sent, group=group, **{"op": operation} if operation else {})
+    if replicas is not None:
+        torch.distributed.all_reduce(received, op=operation, group=replicas)
+
+
+def reduction(wrappers: Sequence[Any]) -> Stop:
+    """A backward in which these DDP wrappers reduce. The buckets of several come in an order that none knows."""
+    first, *others = wrappers
+    is_sparse = any(isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse for module in first.modules())
+    is_plain = ddp_reduces_every_bucket(first) and not (others or is_sparse)
+    stand_in = functools.partial(_reduce_zeros, first) if is_plain else None
+    return Stop(("buckets", *map(id, wrappers)), stand_in, can_resume=not ddp_has_hooks(first))
+
+
+def _reduce_zeros(ddp: Any, done: int) -> None:
+    if (used := ddp_reduce_zeros(ddp, done)) is not None:
+        Ranks(ddp.process_group).sum_(torch.ones_like(used))
+
+
+def averaging(params: Sequence[Tensor], average: Callable[[], None]) -> Stop:
+    def stand_in(_: int) -> None:
+        fill_gradients(params)
+        average()
+
+    return Stop(("gradients", len(params)), stand_in, can_resume=False)
+
+
+def fill_gradients(params: Sequence[Tensor]) -> None:
+    for param in params:
+        param.grad = torch.zeros_like(param)
