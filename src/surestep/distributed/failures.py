@@ -5,17 +5,18 @@ message, and raise. A rank that cannot keep up closes its connections, so that n
 """
 
 import contextlib
+import datetime
 import logging
 import sys
 import threading
 import time
 import traceback
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
-from surestep._torch.groups import disconnect, is_lost_connection, store_of
+from surestep._torch.groups import is_lost_connection, store_of
 from surestep.distributed.meetings import Meeting
 from surestep.distributed.ranks import Ranks, training_groups
 from surestep.runtime.text import listing, printable
@@ -26,6 +27,7 @@ _FOR_COMPANY, FOR_AN_ANSWER, _FOR_THE_VERDICT = 5.0, 10.0, 60.0
 _STEPS_OF_PATIENCE = 3
 _CULPRIT = "surestep/culprit"
 _LONGEST_MESSAGE = 2000
+_UNUSED_TAG = 2**30 - 1
 
 
 class Held(NamedTuple):
@@ -83,7 +85,7 @@ class Failures:
             if own or store.check([_CULPRIT]):
                 own = store.compare_set(_CULPRIT, "", own).decode()
         for group in training_groups():
-            disconnect(group)
+            _disconnect(group)
         if not own:
             return error
         stop = RuntimeError(
@@ -139,6 +141,18 @@ class Failures:
             error = _rebuilt(next(filter(None, map(_class_called, first.kinds))), message)
         error.__cause__ = held and held.error
         return error
+
+
+def _disconnect(group: Any) -> None:
+    """Make this rank's collectives on the group fail, now and later. On gloo, the other ranks' fail too."""
+    backend = torch.distributed.get_backend(group)
+    if "gloo" in backend and group.size() > 1:
+        with contextlib.suppress(RuntimeError):  # gloo has no abort, but a wait that times out closes all its sockets.
+            never_sent = group.recv([torch.empty(1, device="cpu")], (group.rank() + 1) % group.size(), _UNUSED_TAG)
+            never_sent.wait(datetime.timedelta(milliseconds=1))
+    if "nccl" in backend:
+        with contextlib.suppress(RuntimeError):
+            group.abort()
 
 
 def _described(error: Exception) -> str:

@@ -18,6 +18,7 @@ from surestep.distributed.ranks import Ranks, training_groups
 _Result = TypeVar("_Result")
 # An itinerary that has changed is trusted again after so many equal passes.
 _PASSES_OF_DOUBT = 20
+_latest: list["weakref.ref[Itinerary]"] = []
 
 
 class Stop(NamedTuple):
@@ -43,19 +44,12 @@ class _Known:
 class Itinerary:
     """`unnoted` gives the number of collectives so far that need no stand-in."""
 
-    _open: Callable[[], "Itinerary | None"] = staticmethod(lambda: None)
-
     def __init__(self, ranks: Ranks, unnoted: Callable[[], int], has_strangers: bool) -> None:
         self._ranks, self._unnoted = ranks, unnoted
         self._known: dict[Hashable, _Known] = {}
         self._has_strangers = has_strangers  # Collectives that are no stop, such as the user's own.
         self._made: list[Stop] = []
         self.is_open = False
-
-    @classmethod
-    def passing(cls, stop: Stop, action: Callable[[], _Result]) -> _Result:
-        """For an engine, which does not know whose pass it serves."""
-        return action() if (itinerary := cls._open()) is None else itinerary.visit(stop, action)
 
     def begin(self, kind: Hashable, *, may_ask: bool, is_whole: bool = True) -> None:
         """Passes of one `kind`, which must be the same on all ranks, are expected to make the same collectives."""
@@ -64,7 +58,7 @@ class Itinerary:
         self._start = self._expected = self._count()
         self._expected -= not is_whole  # What came before counts as a stranger.
         self._stop_began: int | None = None
-        self.is_open, Itinerary._open = True, weakref.ref(self)
+        self.is_open, _latest[:] = True, [weakref.ref(self)]
 
     def _count(self) -> int:
         return collectives_begun(self._groups) - self._unnoted()
@@ -111,8 +105,6 @@ class Itinerary:
 
     def close(self) -> None:
         self.is_open = False
-        if Itinerary._open() is self:
-            Itinerary._open = staticmethod(lambda: None)
 
     def keep_up(self, error: Exception, failures: Failures, first: Callable[[], None] = lambda: None) -> None:
         """Hold the error, and bring this rank to the verdict together with the others. `first` precedes any stop."""
@@ -147,6 +139,12 @@ class Itinerary:
         if known is None or known.doubt or _outline(known.stops[:count]) != _outline(self._made):
             return None
         return known.stops[count:]
+
+
+def passing(stop: Stop, action: Callable[[], _Result]) -> _Result:
+    """Note a stop in the pass that began last. An engine does not know whose pass it serves."""
+    itinerary = _latest[0]() if _latest else None
+    return action() if itinerary is None else itinerary.visit(stop, action)
 
 
 def _outline(stops: list[Stop]) -> list[Hashable]:

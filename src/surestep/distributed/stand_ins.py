@@ -16,7 +16,7 @@ from surestep._torch.ddp import (
     ddp_watch_broadcasts,
 )
 from surestep._torch.fsdp import fsdp_watch_collectives
-from surestep.distributed.itinerary import Itinerary, Stop
+from surestep.distributed.itinerary import Stop, passing
 from surestep.distributed.ranks import Ranks
 from surestep.runtime.eager import eager
 
@@ -31,7 +31,7 @@ def watch(ddp_wrappers: Sequence[Any], fsdp_modules: Sequence[Any]) -> None:
 @eager
 def _around_broadcast(ddp: Any, broadcast: Callable[[], None]) -> None:
     stand_in = None if hasattr(ddp, "buffer_hook") else functools.partial(_broadcast_again, weakref.ref(ddp))
-    Itinerary.passing(Stop(("buffers", id(ddp)), stand_in), broadcast)
+    passing(Stop(("buffers", id(ddp)), stand_in), broadcast)
 
 
 def _broadcast_again(wrapper: Callable[[], Any], _: int) -> None:
@@ -44,7 +44,7 @@ def _around_shards(collective: Any, arguments: dict[str, Any], replicas: Any) ->
     sizes = (sent.numel(), arguments["output_tensor"].numel(), sent.dtype, sent.device)
     stand_in = functools.partial(_exchange_zeros, collective, sizes, group, operation, replicas)
     stop = Stop((id(collective), sizes, id(group)), stand_in, operation is not None, replicas is not None)
-    return Itinerary.passing(stop, lambda: collective(**arguments))
+    return passing(stop, lambda: collective(**arguments))
 
 
 def _exchange_zeros(
