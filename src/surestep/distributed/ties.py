@@ -83,5 +83,11 @@ class Ties:
             self._pipeline.copy_among_(param, holders)
 
     def sum_gradients_(self) -> None:
+        refusal = None
         for param, holders in self._shared:
-            self._pipeline.sum_gradient_among_(param, holders)
+            try:
+                self._pipeline.sum_gradient_among_(param, holders)
+            except ValueError as error:  # The next tie may have other holders, which wait.
+                refusal = refusal or error
+        if refusal is not None:
+            raise refusal

@@ -36,6 +36,45 @@ def _in_lockstep(parts: Iterator[tuple[Batch, int]], ranks: Ranks) -> Iterator[t
         yield part or (last[0], FILLER)
 
 
+class Means:
+    """Adds up the loss and the metrics of any number of parts. `copies` is how many ranks see the same rows."""
+
+    def __init__(self, core: GuardCore, grad: bool, where: str, data_ranks: int, copies: int) -> None:
+        self._core, self._grad, self._device = core, grad, core.device()
+        self.counter = Counter(core.findings, where, on_ranks=data_ranks > 1)
+        self._losses, self._metrics = Tally(self._device, copies), Tally(self._device, copies)
+        self._needs_form = not grad
+        self._weight_shapes = {param.shape for param in own_parameters(all_modules(core.modules))}
+
+    @contextlib.contextmanager
+    def evaluating(self, recover: Callable[[], None]) -> Iterator[None]:
+        with sandbox(self._core, recover), torch.set_grad_enabled(self._grad):
+            for root in self._core.modules:
+                root.eval()
+            yield
+
+    def add(self, forward: Callable[[], LossResult], batch: Batch, rows: int) -> None:
+        grad, device, reductions = self._grad, self._device, Reductions(self._weight_shapes)
+        with _watched(reductions) if self._needs_form else contextlib.nullcontext(), _hinting_at_grad(grad):
+            result = forward()
+        counts = self.counter.counts(result.terms, batch, rows, device, None if grad else reductions.fill)
+        self._losses.add(result.terms, counts)
+        self._metrics.add(result.metrics, self.counter.metric_counts(result, counts, batch, rows, device))
+        self._needs_form = not grad and any(term.source in ("", "pair") for term in result.terms.values())
+
+    def over_all_ranks(self) -> dict[str, float]:
+        core, like = self._core, as_tensor(0.0, self._device)
+        terms, others = (
+            tally.means(NamedSums(core.ranks, tally.WIDTH).total(each.rows, like))
+            for each in (self._losses, self._metrics)
+        )
+        if not terms:
+            raise ValueError("evaluate got no batch with rows. If you passed a generator, it was used up.")
+        core.findings.take_answers({key: flag.item() for key, flag in core.findings.take_questions().items()})
+        core.findings.tell()
+        return {"loss": float(sum(terms.values())), **{name: float(value) for name, value in others.items()}}
+
+
 def evaluate(
     core: GuardCore,
     replicas: Replicas,
@@ -45,36 +84,15 @@ def evaluate(
     where: str,
 ) -> dict[str, float]:
     core.fsdp.reshard()
-    device, counter = core.device(), Counter(core.findings, where, on_ranks=replicas.data_ranks > 1)
-    losses, metrics = (Tally(device, replicas.ranks.size // replicas.data_ranks) for _ in range(2))
-    needs_form, weight_shapes = not grad, {param.shape for param in own_parameters(all_modules(core.modules))}
-    with sandbox(core, replicas.recover), replicas.evaluating(), torch.set_grad_enabled(grad):
-        for root in core.modules:
-            root.eval()
+    means = Means(core, grad, where, replicas.data_ranks, replicas.ranks.size // replicas.data_ranks)
+    with means.evaluating(replicas.recover), replicas.evaluating():
         parts = _in_lockstep(parts, core.ranks) if replicas.fsdp else (part for part in parts if not is_empty(*part))
         first_two = list(itertools.islice(parts, 2))
-        counter.begin_step([0] * len(first_two), None)  # A single batch is exact, whatever its loss.
+        means.counter.begin_step([0] * len(first_two), None)  # A single batch is exact, whatever its loss.
         for batch, rows in itertools.chain(first_two, parts):
-            counter.doubt, reductions = (
-                functools.partial(doubt_about_rows, [first_two[0], (batch, rows)]),
-                Reductions(weight_shapes),
-            )
-            with _watched(reductions) if needs_form else contextlib.nullcontext(), _hinting_at_grad(grad):
-                result = forward(repacked([(batch, rows)])[0][0])
-            counts = counter.counts(result.terms, batch, rows, device, None if grad else reductions.fill)
-            losses.add(result.terms, counts)
-            metrics.add(result.metrics, counter.metric_counts(result, counts, batch, rows, device))
-            needs_form = not grad and any(term.source in ("", "pair") for term in result.terms.values())
-            del result
-    like = as_tensor(0.0, device)
-    terms, others = (
-        tally.means(NamedSums(core.ranks, tally.WIDTH).total(each.rows, like)) for each in (losses, metrics)
-    )
-    if not terms:
-        raise ValueError("evaluate got no batch with rows. If you passed a generator, it was used up.")
-    core.findings.take_answers({key: flag.item() for key, flag in core.findings.take_questions().items()})
-    core.findings.tell()
-    return {"loss": float(sum(terms.values())), **{name: float(value) for name, value in others.items()}}
+            means.counter.doubt = functools.partial(doubt_about_rows, [first_two[0], (batch, rows)])
+            means.add(functools.partial(forward, repacked([(batch, rows)])[0][0]), batch, rows)
+    return means.over_all_ranks()
 
 
 @contextlib.contextmanager

@@ -36,7 +36,7 @@ def spine(path: str) -> list[str]:
 
 
 def pieces(model: nn.Module, path: str) -> dict[str, nn.Module | Tensor]:
-    """Return all beside the blocks that has saved state, by path. The rest, such as rotary tables, is on every stage."""
+    """Return all beside the blocks that has saved state, by path. Every stage has the rest, as rotary tables."""
     found: dict[str, nn.Module | Tensor] = {}
     for prefix in spine(path):
         module = model.get_submodule(prefix)

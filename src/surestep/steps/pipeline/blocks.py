@@ -1,6 +1,6 @@
 """Steps in between a Hugging Face model's own forward and its blocks.
 
-The boundaries of a model with n blocks are numbered: k is the hidden state that block k gets, and n the last one's result.
+In a model of n blocks, boundary k is the hidden state that block k gets, and boundary n is the last one's result.
 """
 
 import contextlib

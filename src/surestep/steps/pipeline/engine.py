@@ -1,14 +1,16 @@
 """torch's stages and schedules. Importing them is slow, so this module is loaded when a pipeline is built."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.distributed import pipelining
 
-from surestep._torch.pipelining import Callbacks, Stage
+from surestep._torch.pipelining import Callbacks, EagerStage, Stage
 from surestep.distributed.ranks import Ranks
+from surestep.distributed.stages import start_at_once
+from surestep.runtime.readout import reads_are_free
 from surestep.steps.pipeline.wire import Specs, blanks
 
 # Each schedule, and the one that takes over for counts of micro-batches that it refuses. Results are the same.
@@ -18,26 +20,28 @@ _SCHEDULES = {
     "interleaved": (pipelining.ScheduleInterleaved1F1B, pipelining.ScheduleLoopedBFS),
     "zero-bubble": (pipelining.ScheduleInterleavedZeroBubble, pipelining.ScheduleLoopedBFS),
 }
+_FORWARD_ONLY = [(pipelining.ScheduleGPipe,) * 2, (pipelining.ScheduleLoopedBFS,) * 2]
 
 
 class Engine:
-    """A schedule for one number of micro-batches, and one wire per boundary between stages."""
+    """A schedule for one number of micro-batches, and one wire per boundary. Without a name, it only runs forward."""
 
     def __init__(
         self,
         modules: dict[int, nn.Module],
         wires: Sequence[Specs],
         micro_batches: int,
-        schedule: str,
+        schedule: str | None,
         pipeline: Ranks,
         device: torch.device,
     ) -> None:
         # The callbacks fetch inputs and targets themselves, so torch gets none but a placeholder for a target.
         self._placeholder = torch.zeros(micro_batches, dtype=torch.int64, device=device)
         edges = [(), *wires, (((), torch.float32),)]
+        kind = EagerStage if pipeline.size > 1 and reads_are_free(device) else Stage
         # Stated shapes keep torch from finding them by a forward on uninitialised memory.
         self._stages = [
-            Stage(
+            kind(
                 module,
                 i,
                 len(wires) + 1,
@@ -48,20 +52,24 @@ class Engine:
             )
             for i, module in modules.items()
         ]
-        wanted, fallback = _SCHEDULES[schedule]
+        self._eager = [stage for stage in self._stages if isinstance(stage, EagerStage)]
+        wanted, fallback = _SCHEDULES[schedule] if schedule else _FORWARD_ONLY[len(modules) > 1]
         stages: Any = self._stages[0] if fallback is pipelining.ScheduleGPipe else self._stages
-        options: dict[str, Any] = {"loss_fn": lambda loss, _: loss, "scale_grads": False}
+        options: dict[str, Any] = {"loss_fn": (lambda loss, _: loss) if schedule else None, "scale_grads": False}
         try:
             self._schedule = wanted(stages, micro_batches, **options)
         except ValueError:
             self._schedule = fallback(stages, micro_batches, **options)
 
-    def run(self, forward: Callable[[int, int, Sequence[Tensor]], Any], after_backward: Callable[[], object]) -> None:
-        callbacks = Callbacks(forward, after_backward)
+    def run(self, callbacks: Callbacks) -> None:
         for stage in self._stages:
             stage.callbacks = callbacks
+        for stage in self._eager:
+            stage.begin_transfers(start_at_once)
         try:
             self._schedule.step(target=self._placeholder if self._stages[-1].is_last else None, return_outputs=False)
+            for stage in self._eager:
+                stage.finish_transfers()
         finally:
             for stage in self._stages:
-                stage.callbacks = None
+                del stage.callbacks

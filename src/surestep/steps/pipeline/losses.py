@@ -4,15 +4,16 @@ Early stages are in backward before all counts are known. So all terms must shar
 estimate of its total that all replicas share, and the verdict corrects the result.
 """
 
-from typing import Any
+from collections.abc import Callable
 
 from torch import Tensor
 
+from surestep._torch.autograd import next_node_number
 from surestep.distributed.stages import Topology
 from surestep.guard.core import GuardCore
 from surestep.loss.batches import Batch
 from surestep.loss.counting import Counter
-from surestep.loss.reading import LossResult, PartLoss, read_result
+from surestep.loss.reading import LossResult, PartLoss
 from surestep.loss.tally import Tally
 from surestep.loss.weighting import BatchLoss, Weighting, mute_if_empty, seed_for
 from surestep.loss.weights import Weight, as_tensor, ratio
@@ -26,13 +27,14 @@ class StageLosses:
         self._core, self._topology, self._plan, self._scale = core, topology, plan, scale
         self._counter, self._data_ranks, self._device = counter, data_ranks, core.device()
         self._weighting, self._tally = Weighting(self._device), Tally(self._device, topology.replicas // data_ranks)
+        self._has_averaged = False
         self._term_names: set[frozenset[str]] = set()
         counter.begin_step(plan.rows, None, thorough=core.checks.is_looking)
 
-    def weighted(self, returned: Any, batch: Batch, part: int, first_node: int) -> Tensor:
-        """Book a micro-batch, and return a float32 value with the gradient that it should add."""
+    def weighted(self, forward: Callable[[], LossResult], batch: Batch, part: int) -> Tensor:
+        """Run and book a micro-batch, and return a float32 value with the gradient that it should add."""
+        first_node, result = next_node_number(), forward()
         core, weighting, rows = self._core, self._weighting, self._plan.rows[part]
-        result = read_result(returned, self._device, core.findings)
         counts = self._counter.counts(result.terms, batch, rows, self._device)
         if result.metrics:
             self._tally.add(result.metrics, self._counter.metric_counts(result, counts, batch, rows, self._device))
@@ -44,6 +46,18 @@ class StageLosses:
         if part == 0 or not (self._topology.copies or isinstance(weighting.count, Tensor) or weighting.count):
             weighting.revise(self._estimate(loss, count, rows))
         return (loss.value * seed_for(loss, count, weighting.add(loss, count), self._scale)).float()
+
+    def keep_up(self) -> None:
+        """For a last stage that has failed on its first micro-batch."""
+        if not self._has_averaged:
+            self._over_replicas(0.0)
+
+    def _over_replicas(self, count: Weight) -> Weight:
+        """Under a loss scale they meet whatever the loss's form, which one that has failed does not know."""
+        self._has_averaged = True
+        for ranks in self._topology.copies if self._scale is not None else ():
+            count = ranks.sum_(as_tensor(count, self._device) / ranks.size)
+        return count
 
     def total(self) -> BatchLoss:
         # The verdict takes the mean over all ranks, of which only the last stage's have a loss.
@@ -87,6 +101,7 @@ class StageLosses:
 
     def _estimate(self, first: PartLoss, count: Weight, rows: int) -> Weight:
         plan = self._plan
+        extrapolated = self._over_replicas(ratio(count * sum(plan.rows), rows))
         if first.is_total:
             return 1 / self._data_ranks
         if first.count is None:
@@ -95,7 +110,4 @@ class StageLosses:
         if self._scale is None:
             return guess
         # The targets may be far fewer than what the loss counts, and then scaled gradients would overflow.
-        extrapolated = ratio(count * sum(plan.rows), rows)
-        for ranks in self._topology.copies:
-            extrapolated = ranks.sum_(as_tensor(extrapolated, self._device) / ranks.size)
         return extrapolated.clamp(min=guess) if isinstance(extrapolated, Tensor) else max(extrapolated, guess)

@@ -1,7 +1,7 @@
 """A stage of a Hugging Face language model.
 
-It runs the model's own forward, so masks, positions, scales and the loss are the model's. Zeros stand in for the weights
-before its share, the blocks of earlier stages are passed over, and the forward is left where its share ends.
+It runs the model's own forward, so masks, positions, scales and the loss are the model's. Zeros stand in for the
+weights before its share, earlier stages' blocks are passed over, and the forward is left where its share ends.
 """
 
 from collections import OrderedDict

@@ -1,26 +1,24 @@
 """The guarded step for a model that is cut into stages over several ranks."""
 
-import functools
+import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from surestep._torch.autograd import next_node_number
 from surestep._torch.ddp import ddp_broadcast_buffers
-from surestep._torch.modules import all_modules
 from surestep._torch.tensors import is_dtensor
 from surestep.diagnose.replay import Pass
 from surestep.distributed.dtensors import device_of
 from surestep.distributed.fsdp import FsdpModules
+from surestep.distributed.itinerary import CalledOff
 from surestep.distributed.ranks import Copies, RankLayout
 from surestep.distributed.replicas import ddp_modules
 from surestep.distributed.stages import Topology
 from surestep.distributed.ties import Ties
-from surestep.guard.buffers import BufferSnapshot
 from surestep.guard.log import LogTarget
 from surestep.guard.options import GuardOptions
 from surestep.guard.report import StepReport
@@ -31,21 +29,17 @@ from surestep.loss.weighting import BatchLoss
 from surestep.optim.muon import Muon
 from surestep.optim.roles import ends_of, merged, roles_in
 from surestep.runtime.arguments import whole_number
-from surestep.runtime.random_state import RandomState
-from surestep.runtime.text import place_of
-from surestep.runtime.trees import map_tensors, tensors_in
+from surestep.runtime.trees import tensors_in
 from surestep.runtime.wrappers import unwrapped
 from surestep.steps.accumulation import WideGradients, needs_wide_sums
-from surestep.steps.base import Step, autocast
-from surestep.steps.pipeline import wire
+from surestep.steps.base import Step
+from surestep.steps.pipeline.evaluation import evaluate
+from surestep.steps.pipeline.keywords import Keywords
 from surestep.steps.pipeline.losses import StageLosses
-from surestep.steps.pipeline.planner import Planner
-
-if TYPE_CHECKING:
-    from surestep.steps.pipeline.engine import Engine
+from surestep.steps.pipeline.passes import Training
+from surestep.steps.pipeline.runner import Runner
 
 _SCHEDULES = ("gpipe", "1f1b", "interleaved", "zero-bubble")
-_ENGINES_KEPT = 4
 
 
 class PipelineStep(Step):
@@ -55,11 +49,11 @@ class PipelineStep(Step):
         stages: This rank's module, or its list of modules: rank r of n holds stages r, r + n, and so on. A stage
             returns a tensor or a tuple of them, and may be wrapped by DDP or FSDP2.
         optimizer: An optimizer of this rank's parameters, or a list of them.
-        loss_fn: `loss_fn(output, target)` returns the mean over the rows, or `(sum, count)`. With None, the last
-            stage's output is the loss.
+        loss_fn: `loss_fn(output, target)` returns a mean over the rows, a `Loss`, or a dict with terms or metrics.
+            The target defaults to the batch's `labels`. Without it, the output is the loss, or has a `.loss`.
         schedule: "gpipe" or "1f1b" for one stage per rank; "interleaved" or "zero-bubble" for any number.
         mesh: A `DeviceMesh` with a dimension named "pp"; the others hold replicas. Default: one pipeline of all ranks.
-        tied: Groups of parameter names that are one weight across stages. `split_sequential`'s stages need none.
+        tied: Groups of parameter names that are one weight across stages. `split_model`'s stages need none.
 
     The other options are `TrainStep`'s.
     """
@@ -68,7 +62,7 @@ class PipelineStep(Step):
         self,
         stages: nn.Module | Sequence[nn.Module],
         optimizer: Optimizer | Sequence[Optimizer],
-        loss_fn: Callable[[Any, Any], Any] | None,
+        loss_fn: Callable[[Any, Any], Any] | None = None,
         *,
         schedule: str = "1f1b",
         mesh: Any = None,
@@ -91,7 +85,9 @@ class PipelineStep(Step):
             raise TypeError(f"stages must be this rank's module, or a list of its modules, not {stages!r}.")
         if schedule not in _SCHEDULES:
             raise ValueError(f"schedule must be one of {', '.join(map(repr, _SCHEDULES))}, not {schedule!r}.")
-        self._loss_fn, self._schedule = loss_fn, schedule
+        if loss_fn is not None and not callable(loss_fn):
+            raise TypeError(f"loss_fn must be a function of the last stage's output and the target, not {loss_fn!r}.")
+        self._schedule = schedule
         self._micro_batches = whole_number("micro_batches", micro_batches)
         self._shards = FsdpModules(modules)
         self._topology = topology = Topology(mesh, device_of(modules))
@@ -123,12 +119,10 @@ class PipelineStep(Step):
         for ranks in topology.copies:
             ranks.copy_from_first_(tensor for tensor in tensors if not is_dtensor(tensor))
         self._ties.equalise_(self._core.device())
-        where = place_of(loss_fn or unwrapped(modules[-1]).forward)
-        is_sharded = any(map(is_dtensor, tensors))
-        self._data_ranks = self._shards.data_ranks() if is_sharded else topology.replicas
-        self._counter = Counter(self._core.findings, where, on_ranks=self._data_ranks > 1)
-        self._planner = Planner(topology, self._last + 1)
-        self._engines: dict[Any, Engine] = {}
+        self._keywords = Keywords(self._stages, loss_fn is not None, pipeline)
+        arguments = weakref.WeakMethod(self._arguments)  # A cycle would keep the step's memory past its last use.
+        self._runner = Runner(self._core, topology, self._stages, schedule, loss_fn, self._keywords, arguments)
+        self._counter = Counter(self._core.findings, self._runner.where, on_ranks=self._runner.data_ranks > 1)
 
     def _find_the_head(self) -> None:
         """Muon has taken each stage's last layer for the head."""
@@ -161,20 +155,39 @@ class PipelineStep(Step):
                     'DDP spans other ranks than this stage\'s replicas. Pass a mesh, and wrap over its "dp".'
                 )
 
-    def __call__(self, *inputs: Any, target: Any = None) -> StepReport:
+    def __call__(self, /, *inputs: Any, target: Any = None, **batch: Any) -> StepReport:
         """Take one step. The first stage's rank needs `inputs`, the last one's `target`, and every rank may pass both.
 
-        With replicas, each pipeline trains on the batch that its own ranks pass.
+        Each stage also gets those keywords of `batch` that it takes, such as a tokenizer's output. All ranks of a
+        pipeline pass the same ones. With replicas, each pipeline trains on the batch that its own ranks pass.
         """
-        batch = Batch(inputs, {"target": target})
-        return self._run(self._split(batch, self._micro_batches if any(t.dim() for t in tensors_in(batch)) else 1))
+        return self._run(lambda: self._parts_of(self._keywords.batch(inputs, target, batch)))
 
-    def accumulate(self, batches: Iterable[Sequence[Any]]) -> StepReport:
-        """Take one step on micro-batches of any shapes, each a tuple `(*inputs, target)`."""
-        items = list(batches)
-        if not items or not all(isinstance(item, tuple | list) and item for item in items):
-            raise ValueError("accumulate takes a list of micro-batches, each a tuple (*inputs, target).")
-        return self._run(with_rows([Batch(tuple(item[:-1]), {"target": item[-1]}) for item in items]))
+    def _parts_of(self, batch: Batch) -> Parts:
+        return self._split(batch, self._micro_batches if any(t.dim() for t in tensors_in(batch)) else 1)
+
+    def accumulate(self, batches: Iterable[Any]) -> StepReport:
+        """Take one step on micro-batches of any shapes, each a tuple `(*inputs, target)` or a dict of keywords."""
+
+        def parts() -> Parts:
+            if isinstance(batches, Tensor | Mapping) or not (items := list(batches)):
+                raise ValueError("accumulate takes a list of micro-batches, each a tuple (*inputs, target) or a dict.")
+            return with_rows(list(map(self._keywords.from_item, items)))
+
+        return self._run(parts)
+
+    @torch.inference_mode(False)
+    def evaluate(self, batches: Iterable[Any], *, grad: bool = False) -> dict[str, float]:
+        """Return the exact means of the loss and the metrics over these batches and all replicas, in evaluation mode.
+
+        Args:
+            batches: Each a tuple `(*inputs, target)` or a dict of keywords. All ranks of a pipeline pass equally many.
+            grad: Enable gradients, for a loss that differentiates the last stage. Nothing changes either way.
+        """
+        if isinstance(batches, Tensor | Mapping):
+            raise TypeError("evaluate takes an iterable of batches. For one batch, pass a list that holds it.")
+        parts = (self._parts_of(self._keywords.from_item(item)) for item in batches)
+        return self._core.turns.take(False, evaluate, self._core, self._runner, self._precision, parts, grad)
 
     def _arguments(self, index: int, received: tuple[Tensor, ...], batch: Batch) -> tuple[Any, ...]:
         if index == 0:
@@ -184,77 +197,19 @@ class PipelineStep(Step):
             (received,) if len(received) > 1 and isinstance(unwrapped(self._stages[index]), nn.Sequential) else received
         )
 
-    def _forward(self, index: int, received: tuple[Tensor, ...], batch: Batch, device: torch.device) -> Any:
-        output = self._stages[index](*_moved(self._arguments(index, received, batch), device))
-        if index == self._last:
-            return output if self._loss_fn is None else self._loss_fn(output, _moved(batch.kwargs["target"], device))
-        tensors = tuple(output) if isinstance(output, tuple | list) else (output,)
-        if not tensors or not all(isinstance(tensor, Tensor) and not is_dtensor(tensor) for tensor in tensors):
-            raise TypeError(
-                f"Stage {index} must return a plain tensor or a tuple of them, not {type(output).__name__}."
-            )
-        return tensors
-
-    def _probe(
-        self, parts: Parts, precision: torch.dtype | None, index: int, part: int, specs: wire.Specs
-    ) -> wire.Specs:
-        device, batch = self._core.device(), parts[part if part < len(parts) else 0][0]
-
-        def attempt(integer: int) -> wire.Specs:
-            buffers, random = BufferSnapshot(all_modules(self._core.modules)), RandomState.capture(device)
-            try:
-                with autocast(device, precision):
-                    received = wire.constants(specs, device, integer)
-                    return wire.specs_of(self._forward(index, received, map_tensors(Tensor.clone, batch), device))
-            finally:
-                self._shards.reset()
-                buffers.restore()
-                random.restore(device)
-
-        if all(dtype.is_floating_point for _, dtype in specs):
-            return attempt(0)
-        try:
-            return attempt(0)  # Any table has a row 0,
-        except (RuntimeError, ValueError, AssertionError):
-            return attempt(1)  # but lengths must be positive.
-
-    def _engine(self, wires: tuple[wire.Specs, ...], micro_batches: int) -> "Engine":
-        from surestep.steps.pipeline.engine import Engine
-
-        # Every rank of a pipeline keeps the same engines, since they are built together.
-        found = self._engines.pop((wires, micro_batches), None)
-        if found is None:
-            found = Engine(
-                self._stages, wires, micro_batches, self._schedule, self._topology.pipeline, self._core.device()
-            )
-        self._engines[wires, micro_batches] = found
-        if len(self._engines) > _ENGINES_KEPT:
-            del self._engines[next(iter(self._engines))]
-        return found
-
-    def _produce(self, run: Pass) -> BatchLoss:
-        parts, params, scale, precision, *_ = run
-        device = self._core.device()
-        plan = self._planner.plan(parts, precision, functools.partial(self._probe, parts, precision))
-        split_backward = self._schedule == "zero-bubble"
-        wires = tuple(wire.wire_for(boundary, always_flat=split_backward) for boundary in plan.boundaries)
+    def _produce(self, run: Pass, refusal: Exception | None = None) -> BatchLoss:
+        core, runner, (parts, params, scale, precision, *_) = self._core, self._runner, run
+        mishap = runner.mishap(run.is_shared)
+        if refusal is not None:
+            mishap.note(refusal)
+        if (plan := runner.plan(parts, precision, mishap)) is None:
+            if run.is_shared:
+                raise CalledOff
+            runner.raise_on_all(mishap)
+            raise AssertionError("There is a plan unless a rank has failed.")
         sums_here = len(plan.rows) > 1 and not self._shards.modules
         wide = WideGradients(params) if sums_here and needs_wide_sums(params) else None
-        losses = StageLosses(self._core, self._topology, plan, scale, self._counter, self._data_ranks)
-
-        def forward(index: int, part: int, arrived: Sequence[Tensor]) -> Any:
-            if run.before_part is not None:
-                run.before_part(part)
-            received = wire.unpack(arrived, plan.boundaries[index - 1][part]) if index else ()
-            anchor = wire.anchor_in(arrived) if index and split_backward else None
-            batch, first_node = parts[part if part < len(parts) else 0][0], next_node_number()
-            with autocast(device, precision):
-                result = self._forward(index, received, batch, device)
-            if index < self._last:
-                if wire.specs_of(result) != plan.boundaries[index][part]:
-                    raise ValueError(f"The shapes that stage {index} returns must depend on its inputs' shapes alone.")
-                return wire.pack(result, wires[index], anchor)
-            return losses.weighted(result, batch, part, first_node)
+        losses = StageLosses(core, self._topology, plan, scale, self._counter, runner.data_ranks)
 
         def after_backward() -> None:
             if wide is not None:
@@ -264,16 +219,33 @@ class PipelineStep(Step):
 
         for ddp in self._ddp:
             ddp_broadcast_buffers(ddp)
-        self._engine(wires, len(plan.rows)).run(forward, after_backward)
+        runner.run(
+            parts, plan, precision, mishap, losses.weighted, Training(run.before_part, losses.keep_up, after_backward)
+        )
         if wide is not None:
             wide.release()
         self._topology.average_(params)
-        self._ties.sum_gradients_()
+        try:
+            self._ties.sum_gradients_()
+        except ValueError as error:
+            mishap.note(error, 2 * self._last + 2)
         self._shards.reshard()
+        if not run.is_shared:
+            runner.raise_on_all(mishap)
         return losses.total()
 
+    def _keep_up(self, run: Pass, error: Exception) -> None:
+        if self._runner.has_disconnected:
+            raise error
+        if run.parts:
+            return super()._keep_up(run, error)
+        try:
+            with torch.enable_grad():
+                self._produce(run, error)
+        except CalledOff:
+            self._core.failures.is_known = True
+
     def _recover(self) -> None:
-        self._engines.clear()
         self._shards.reset()
 
 
@@ -282,12 +254,4 @@ def _without_ddp(module: nn.Module) -> nn.Module:
         return module.module
     return (
         unwrapped(module) if any(isinstance(inner, DistributedDataParallel) for inner in module.modules()) else module
-    )
-
-
-def _moved(value: Any, device: torch.device) -> Any:
-    return (
-        value
-        if device.type == "cpu"
-        else map_tensors(lambda tensor: tensor.to(device, non_blocking=tensor.is_pinned()), value)
     )

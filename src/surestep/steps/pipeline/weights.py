@@ -114,7 +114,7 @@ def _unsaved_buffers(
 def _built_without_weights(pretrained: Any) -> dict[str, Tensor]:
     """Return the buffers that the model's constructor computes. Its weights go to the meta device untouched."""
 
-    def to_meta(module: nn.Module, name: str, param: nn.Parameter | None) -> nn.Parameter | None:
+    def to_meta(module: nn.Module, name: str, param: nn.Parameter | None) -> Any:
         return None if param is None or param.is_meta else nn.Parameter(param.to("meta"), param.requires_grad)
 
     with nn.modules.module.register_module_parameter_registration_hook(to_meta), torch.random.fork_rng(devices=[]):

@@ -6,9 +6,12 @@ sees only its true shape: no row is invented, and batch statistics stay exact.
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
+
+from surestep._torch.tensors import is_dtensor
 
 # The shape and dtype of each tensor that crosses a boundary.
 Specs = tuple[tuple[tuple[int, ...], torch.dtype], ...]
@@ -16,6 +19,13 @@ Specs = tuple[tuple[tuple[int, ...], torch.dtype], ...]
 
 def specs_of(tensors: Sequence[Tensor]) -> Specs:
     return tuple((tuple(tensor.shape), tensor.dtype) for tensor in tensors)
+
+
+def tensors_from(stage: int, output: Any) -> tuple[Tensor, ...]:
+    tensors = tuple(output) if isinstance(output, tuple | list) else (output,)
+    if not tensors or not all(isinstance(tensor, Tensor) and not is_dtensor(tensor) for tensor in tensors):
+        raise TypeError(f"Stage {stage} must return a plain tensor or a tuple of them, not {type(output).__name__}.")
+    return tensors
 
 
 def wire_for(micro_batches: Sequence[Specs], always_flat: bool) -> Specs:

@@ -1,0 +1,62 @@
+"""Exact means of a pipeline's loss and metrics, by schedules that only run forward."""
+
+import functools
+from collections.abc import Callable, Iterator
+
+import torch
+
+from surestep.guard.core import GuardCore
+from surestep.loss.batches import FILLER, Batch, Parts, doubt_about_rows
+from surestep.loss.reading import LossResult
+from surestep.steps.evaluation import Means
+from surestep.steps.pipeline.passes import Mishap
+from surestep.steps.pipeline.runner import Runner
+
+_UNEVEN = "This rank has {} batches to evaluate than its pipeline's first. Give all ranks of a pipeline the same."
+
+
+def _in_lockstep(batches: Iterator[Parts], runner: Runner, mishap: Mishap) -> Iterator[tuple[Parts, bool]]:
+    """Yield each batch, and whether it counts. Replicas plan together, so one that has run out repeats its last."""
+    planner, last = runner.planner, None
+    while True:
+        try:
+            parts = next(batches, None)
+        except Exception as error:
+            parts = None
+            mishap.note(error)
+        (first_has_more,) = planner.announcer.announce([parts is not None])
+        if first_has_more != (parts is not None):
+            mishap.note(ValueError(_UNEVEN.format("fewer" if first_has_more else "more")), 2**30)
+        last = parts or last
+        any_has_more = planner.host.largest(parts is not None)
+        planner.announcer.finish()
+        if any_has_more and last is None:
+            mishap.note(ValueError("Every rank needs at least one batch to evaluate. Give each its share."), 2**30)
+        runner.raise_on_all(mishap)
+        if not any_has_more or last is None:
+            return
+        yield last, parts is not None
+
+
+def evaluate(
+    core: GuardCore, runner: Runner, precision: torch.dtype | None, batches: Iterator[Parts], grad: bool
+) -> dict[str, float]:
+    core.fsdp.reshard()
+    means = Means(core, grad, runner.where, runner.data_ranks, runner.topology.replicas // runner.data_ranks)
+    mishap, first_part = runner.mishap(is_shared=False), list[tuple[Batch, int]]()
+    means.counter.begin_step([0, 0], None)
+
+    def book(all_rows: list[int], forward: Callable[[], LossResult], batch: Batch, part: int) -> None:
+        first_part[:] = first_part or [(batch, all_rows[part])]
+        means.counter.doubt = functools.partial(doubt_about_rows, [*first_part, (batch, all_rows[part])])
+        means.add(forward, batch, all_rows[part])
+
+    with means.evaluating(core.fsdp.reset):
+        for parts, counts in _in_lockstep(batches, runner, mishap):
+            if (plan := runner.plan(parts, precision, mishap)) is None:
+                runner.raise_on_all(mishap)
+            else:
+                rows = [rows if counts else FILLER for rows in plan.rows]
+                runner.run(parts, plan, precision, mishap, functools.partial(book, rows))
+                core.fsdp.reset()
+    return means.over_all_ranks()

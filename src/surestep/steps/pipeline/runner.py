@@ -1,0 +1,180 @@
+"""Takes micro-batches through a pipeline's stages: plans their shapes, and runs a schedule for them."""
+
+import functools
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+
+from surestep._torch.modules import all_modules
+from surestep._torch.tensors import is_dtensor
+from surestep.distributed.failures import Held
+from surestep.distributed.stages import Topology
+from surestep.guard.buffers import BufferSnapshot
+from surestep.guard.core import GuardCore
+from surestep.loss.batches import Batch, Parts
+from surestep.loss.reading import Call, LossResult, read_result
+from surestep.runtime.random_state import RandomState
+from surestep.runtime.text import place_of
+from surestep.runtime.trees import map_tensors
+from surestep.runtime.wrappers import unwrapped
+from surestep.steps.base import autocast
+from surestep.steps.pipeline import wire
+from surestep.steps.pipeline.keywords import Keywords
+from surestep.steps.pipeline.model_stage import ModelStage
+from surestep.steps.pipeline.passes import Book, Calls, Disconnected, Mishap, StagePass, Training
+from surestep.steps.pipeline.planner import Plan, Planner
+
+if TYPE_CHECKING:
+    from surestep.steps.pipeline.engine import Engine
+
+_ENGINES_KEPT = 4
+
+
+class Runner:
+    """`arguments()` is the function that gives a stage's positional arguments."""
+
+    def __init__(
+        self,
+        core: GuardCore,
+        topology: Topology,
+        stages: dict[int, nn.Module],
+        schedule: str,
+        loss_fn: Callable[[Any, Any], Any] | None,
+        keywords: Keywords,
+        arguments: Callable[[], Any],
+    ) -> None:
+        self._core, self.topology, self._stages, self._schedule = core, topology, stages, schedule
+        self._loss_fn, self._keywords, self._arguments = loss_fn, keywords, arguments
+        end = unwrapped(stages[max(stages)])
+        self._end = end.whole if isinstance(end, ModelStage) else end
+        self.where = place_of(loss_fn or self._end.forward)
+        is_sharded = any(map(is_dtensor, core.names.tensors().values()))
+        self.data_ranks = core.fsdp.data_ranks() if is_sharded else topology.replicas
+        has_collectives = is_sharded or any(isinstance(m, nn.SyncBatchNorm) for m in all_modules(core.modules))
+        self._joined = topology.copies if has_collectives else []
+        self.planner = Planner(topology, len(stages) * topology.pipeline.size)
+        self._engines: dict[Any, Engine] = {}
+        self.has_disconnected = False
+
+    def mishap(self, is_shared: bool) -> Mishap:
+        return Mishap(self._core.failures, is_shared, self._joined)
+
+    def raise_on_all(self, mishap: Mishap) -> None:
+        """For a pass that no verdict follows. If any rank has failed, all raise."""
+        if self.planner.host.total(torch.tensor([mishap.error is not None], dtype=torch.int64, device="cpu")):
+            held = None if mishap.error is None else Held(mishap.error, mishap.position)
+            raise self._core.failures.exchange(held, "Nothing has changed.")
+
+    def plan(self, parts: Parts, precision: torch.dtype | None, mishap: Mishap) -> Plan | None:
+        """Return None if some rank has failed, and all know of it."""
+        probe = functools.partial(self._probe, parts, precision, mishap)
+        try:
+            plan = self.planner.plan(parts, precision, probe, mishap.note)
+        except Disconnected as stop:
+            raise self._cause_of(stop) from mishap.error
+        if plan is None:
+            self.planner.announcer.finish()
+        return plan
+
+    def run(
+        self,
+        parts: Parts,
+        plan: Plan,
+        precision: torch.dtype | None,
+        mishap: Mishap,
+        book: Book,
+        training: Training | None = None,
+    ) -> None:
+        """Without `training`, only forward runs."""
+        device, schedule = self._core.device(), None if training is None else self._schedule
+        stage, loss = (functools.partial(call, device, precision) for call in (self._call_stage, self._read_loss))
+        calls = Calls(stage, loss, book, training)
+        stage_pass = StagePass(calls, parts, plan, mishap, device, split_backward=schedule == "zero-bubble")
+        engine = self._engine(stage_pass.wires, len(plan.rows), schedule)
+        try:
+            engine.run(stage_pass)
+        except BaseException as error:
+            self._engines.clear()
+            if isinstance(error, Disconnected):
+                raise self._cause_of(error) from mishap.error
+            raise
+        self.planner.announcer.finish()
+
+    def _cause_of(self, stop: Disconnected) -> BaseException:
+        self.has_disconnected = True
+        return stop.__cause__ or stop
+
+    def _call_stage(
+        self,
+        device: torch.device,
+        precision: torch.dtype | None,
+        index: int,
+        received: tuple[Tensor, ...],
+        batch: Batch,
+    ) -> Any:
+        args = self._arguments()(index, received, batch)
+        args, kwargs = _moved((args, self._keywords.for_stage(index, batch, len(args))), device)
+        with autocast(device, precision):
+            return self._stages[index](*args, **kwargs)
+
+    def _read_loss(self, device: torch.device, precision: torch.dtype | None, output: Any, batch: Batch) -> LossResult:
+        if self._loss_fn is not None:
+            with autocast(device, precision):
+                output = self._loss_fn(output, _moved(batch.kwargs["target"], device))
+        call = Call(batch, self._end, None) if "labels" in batch.kwargs else None
+        return read_result(output, device, self._core.findings, call)
+
+    def _probe(
+        self, parts: Parts, precision: torch.dtype | None, mishap: Mishap, index: int, received: dict[int, wire.Specs]
+    ) -> dict[int, wire.Specs] | None:
+        sent = {}
+        for part, specs in received.items():
+            try:
+                sent[part] = self._specs_sent(index, specs, parts[part if part < len(parts) else 0][0], precision)
+            except Exception as error:
+                mishap.note_inside(error, index, part)
+                return None
+        return sent
+
+    def _specs_sent(self, index: int, specs: wire.Specs, batch: Batch, precision: torch.dtype | None) -> wire.Specs:
+        device = self._core.device()
+
+        def attempt(integer: int) -> wire.Specs:
+            buffers, random = BufferSnapshot(all_modules(self._core.modules)), RandomState.capture(device)
+            try:
+                received = wire.constants(specs, device, integer)
+                output = self._call_stage(device, precision, index, received, map_tensors(Tensor.clone, batch))
+                return wire.specs_of(wire.tensors_from(index, output))
+            finally:
+                self._core.fsdp.reset()
+                buffers.restore()
+                random.restore(device)
+
+        if all(dtype.is_floating_point for _, dtype in specs):
+            return attempt(0)
+        try:
+            return attempt(0)  # Any table has a row 0,
+        except (RuntimeError, ValueError, AssertionError):
+            return attempt(1)  # but lengths must be positive.
+
+    def _engine(self, wires: tuple[wire.Specs, ...], micro_batches: int, schedule: str | None) -> "Engine":
+        # Every rank of a pipeline keeps the same engines, since they are built together.
+        key = wires, micro_batches, schedule
+        if (found := self._engines.pop(key, None)) is None:
+            from surestep.steps.pipeline.engine import Engine
+
+            found = Engine(self._stages, wires, micro_batches, schedule, self.topology.pipeline, self._core.device())
+        self._engines[key] = found
+        if len(self._engines) > _ENGINES_KEPT:
+            del self._engines[next(iter(self._engines))]
+        return found
+
+
+def _moved(value: Any, device: torch.device) -> Any:
+    return (
+        value
+        if device.type == "cpu"
+        else map_tensors(lambda tensor: tensor.to(device, non_blocking=tensor.is_pinned()), value)
+    )
