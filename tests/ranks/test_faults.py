@@ -24,8 +24,23 @@ SCENARIOS = {
         *cases("failures", "a_rollback_forgets_the_failed_batch"),
         *cases("failures", "a_compiled_step_goes_on", *WRAPPERS),
         *cases("failures", "all_fail_beside_a_collective_of_their_own"),
+        *cases("disagreements", "a_flipped_bit_is_told_in_time", [True]),
+        *cases("disagreements", "replicas_are_compared", ["ddp", False], ["guard ddp", True]),
+        *cases("disagreements", "other_options_are_told", *WRAPPERS, ["guard ddp"]),
+        *cases("disagreements", "save_takes_one_replica", ["ddp"]),
+        *cases("disagreements", "loading_on_one_rank_or_from_two_places_is_told"),
+        *cases("disagreements", "parameters_that_ddp_ignores_may_differ"),
+        *cases("disagreements", "the_same_batch_is_told", ["ddp", True], ["fsdp", False], ["guard ddp", False]),
+        *cases("disagreements", "a_forgotten_ddp_is_told"),
+        *cases("disagreements", "a_call_on_the_first_rank_alone_is_told"),
     ],
-    4: [*cases("failures", "a_step_goes_on", ["hsdp", "mean", 2, True])],
+    4: [
+        *cases("failures", "a_step_goes_on", ["hsdp", "mean", 1, True]),
+        *cases("disagreements", "replicas_are_compared", ["ddp", False], ["hsdp", True], ["pipeline", False]),
+        *cases("disagreements", "save_takes_one_replica", ["hsdp"], ["pipeline"]),
+        *cases("disagreements", "the_same_batch_is_told", ["pipeline", False]),
+        *cases("disagreements", "sums_by_doubling_are_alike_everywhere"),
+    ],
 }
 
 

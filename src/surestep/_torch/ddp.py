@@ -2,7 +2,7 @@
 
 import functools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -50,6 +50,18 @@ def ddp_broadcast_buffers(ddp: Any) -> None:
 
 def ddp_ignored_parameters(ddp: Any) -> list[Tensor]:
     return [param for name, param in ddp.module.named_parameters() if name in ddp.parameters_to_ignore]
+
+
+def ddp_left_alone(modules: Sequence[Any], group: Any) -> set[int]:
+    """Return the ids of the parameters that DDP ignores, or keeps equal over other ranks than `group`'s."""
+    found: list[Tensor] = []
+    for module in modules:
+        if isinstance(module, DistributedDataParallel):
+            is_usual = group is not None and module.process_group.size() == group.size()
+            found += ddp_ignored_parameters(module) if is_usual else module.parameters()
+        elif ignored := vars(module).get("_ddp_params_and_buffers_to_ignore"):
+            found += [param for name, param in module.named_parameters() if name in ignored]
+    return set(map(id, found))
 
 
 def ddp_reset(ddp: Any) -> None:

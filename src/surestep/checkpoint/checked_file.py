@@ -122,11 +122,15 @@ def damaged(path: Path, how: str) -> DamagedFile:
     return DamagedFile(f"The checkpoint file {path} is {how}. Load an earlier checkpoint, or copy this one again.")
 
 
-def read(path: Path) -> Any:
+def last_bytes(path: Path) -> bytes:
+    """They hold the checksum, so they tell two files apart."""
     with path.open("rb") as file:
         file.seek(max(0, path.stat().st_size - _COMMENT_SIZE))
-        comment = file.read()
-    if comment.startswith(_MARK):
+        return file.read()
+
+
+def read(path: Path) -> Any:
+    if (comment := last_bytes(path)).startswith(_MARK):
         if comment != b"%s%08x" % (_MARK, checksum(path, _COMMENT_SIZE)):
             raise damaged(path, "corrupted: its checksum is wrong")
     elif not _is_sound_archive(path):

@@ -13,6 +13,7 @@ from surestep.checkpoint.matching import State, check_version
 from surestep.checkpoint.names import Names
 from surestep.checkpoint.sharded import INDEX
 from surestep.distributed.ranks import Ranks
+from surestep.runtime.text import printable, warn
 
 PathLike = str | os.PathLike[str]
 _IN_A_RUN = re.compile(r"step-(\d+)")
@@ -57,9 +58,27 @@ def _read_index(target: Path) -> tuple[Path, Any]:
     return target, index
 
 
+def _tell_if_others_differ(target: Path, index: State, ranks: Ranks) -> None:
+    """Shards from two checkpoints make a model that never was, and no replica is there to differ from it."""
+    if ranks.size == 1:
+        return
+    file = target / INDEX if target.is_dir() else target
+    own = index.get("shards") or checked_file.last_bytes(file if file.exists() else sharded.set_aside_name(target))
+    first, first_path = ranks.item_of(0, (own, str(target)))
+    if odd := ranks.largest((ranks.rank + 1) * (own != first)):
+        path = ranks.item_of(odd - 1, str(target))
+        warn(
+            printable(
+                f"The ranks load different checkpoints: rank 0 has {first_path}, and rank {odd - 1} has {path}. Their "
+                "weights will not fit together. Give all the same path, on a file system that they share."
+            )
+        )
+
+
 def load(path: PathLike, names: Names | None, ranks: Ranks, *, only_weights: bool = False) -> State:
     """Without `names`, one process gets all ranks' weights and averages, whole."""
     target, index = ranks.together(lambda: _read_index(resolved(path)))
+    _tell_if_others_differ(target, index, ranks)
     if "shards" in index:
         return sharded.load(target, index, names, ranks, only_weights)
     # One process's random streams on every rank would give all the same dropout.

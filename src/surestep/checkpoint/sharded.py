@@ -81,7 +81,7 @@ def _has_usual_layout(part: State) -> bool:
 
 
 def save(target: Path, state: State, parameter_keys: set[str], ranks: Ranks) -> None:
-    name, is_folder = ranks.gather((f"shards-{uuid.uuid4().hex}", target.is_dir()))[0]
+    name, is_folder = ranks.item_of(0, (f"shards-{uuid.uuid4().hex}", target.is_dir()))
     folder = target if is_folder else target.with_name(f".{target.name}.partial")
     shards = folder / name
     shared, own = _divide(state, parameter_keys)
@@ -91,11 +91,17 @@ def save(target: Path, state: State, parameter_keys: set[str], ranks: Ranks) -> 
         shards.mkdir(parents=True, exist_ok=True)
         checked_file.write(shards / f"rank-{ranks.rank}.pt", own)
 
-    def add_up() -> dict[str, int]:
-        files = sorted(file for file in shards.iterdir() if not file.name.startswith("rank-"))
-        if not all((shards / f"rank-{rank}.pt").exists() for rank in range(ranks.size)):
+    def list_files() -> list[str]:
+        found = set(os.listdir(shards))
+        if not found >= (own_files := {f"rank-{rank}.pt" for rank in range(ranks.size)}):
             raise OSError(f"The ranks do not see the same {target}. Save to a file system that all of them share.")
-        return {file.name: checked_file.checksum(file) for file in files[ranks.rank :: ranks.size]}
+        return sorted(found - own_files)
+
+    def add_up() -> Tensor:
+        found = torch.zeros(len(files), dtype=torch.int64, device="cpu")
+        for index in range(ranks.rank, len(files), ranks.size):
+            found[index] = checked_file.checksum(shards / files[index])
+        return found
 
     def commit() -> None:
         checked_file.sync_folder(shards)
@@ -114,8 +120,11 @@ def save(target: Path, state: State, parameter_keys: set[str], ranks: Ranks) -> 
         with _torch_checkpoint(
             ranks, OSError, "Could not write the checkpoint, and the previous one is unchanged"
         ) as dcp:
-            dcp.save(shared, checkpoint_id=shards, process_group=ranks.group)
-        checksums = {file: value for found in ranks.gather(ranks.together(add_up)) for file, value in found.items()}
+            # torch would take each replicated tensor from whichever rank has least to write, and so mix replicas.
+            planner = dcp.DefaultSavePlanner(dedup_save_to_lowest_rank=True)
+            dcp.save(shared, checkpoint_id=shards, planner=planner, process_group=ranks.group)
+        files = ranks.item_of(0, ranks.together(list_files if ranks.rank == 0 else list))
+        checksums = dict(zip(files, ranks.sum_(ranks.together(add_up)).tolist(), strict=True))
         committing = True
         ranks.together(commit if ranks.rank == 0 else lambda: None)
     except Exception:
@@ -125,6 +134,9 @@ def save(target: Path, state: State, parameter_keys: set[str], ranks: Ranks) -> 
 
 
 def _verify(shards: Path, index: State, rank: int, size: int) -> None:
+    for own in (shards / f"rank-{saved}.pt" for saved in range(rank, index["ranks"], size)):
+        if not own.is_file():
+            raise checked_file.damaged(own, "missing")
     for file, expected in sorted(index["checksums"].items())[rank::size]:
         if not (shards / file).is_file():
             raise checked_file.damaged(shards / file, "missing")
@@ -135,8 +147,6 @@ def _verify(shards: Path, index: State, rank: int, size: int) -> None:
 def _merged(shards: Path, index: State, wanted: set[str], buffers: set[str] | None, ranks: Ranks) -> State:
     """Join the saved ranks' own files into one state dict. This rank's own, or else one with its parameters, leads."""
     rank, paths = ranks.rank, [shards / f"rank-{saved}.pt" for saved in range(index["ranks"])]
-    if missing := [path for path in paths if not path.is_file()]:
-        raise checked_file.damaged(missing[0], "missing")
     states = {rank: checked_file.read(paths[rank])} if rank < len(paths) else {}
     if (
         buffers is None
@@ -144,7 +154,7 @@ def _merged(shards: Path, index: State, wanted: set[str], buffers: set[str] | No
         or not wanted <= _trained(states[rank])
         or not buffers <= states[rank]["model"].keys()
     ):
-        states = dict(enumerate(map(checked_file.read, paths)))
+        states = _all_that_differ(paths, rank)
     order = sorted(states, key=lambda saved: (wanted.isdisjoint(_trained(states[saved])), saved != rank))
     model = {key: value for saved in reversed(order) for key, value in states[saved]["model"].items()}
     merged = {**states[order[0]], "model": model, "random": states[rank]["random"] if rank in states else None}
@@ -153,6 +163,14 @@ def _merged(shards: Path, index: State, wanted: set[str], buffers: set[str] | No
     by_rank = [optimizer_parts(states[saved]) for saved in order]
     joined = [_joined([parts[at] for parts in by_rank if at < len(parts)]) for at in range(len(by_rank[0]))]
     return with_optimizer_parts(merged, joined)
+
+
+def _all_that_differ(paths: list[Path], rank: int) -> dict[int, State]:
+    """Without a pipeline, any one file has all the names. Its two ends may train just one tied weight."""
+    first, last = checked_file.read(paths[0]), checked_file.read(paths[-1])
+    if _trained(first) == _trained(last) and len(_trained(first)) > 1 and first["model"].keys() == last["model"].keys():
+        return {rank: checked_file.read(paths[rank])} if rank < len(paths) else {0: first}
+    return dict(enumerate(map(checked_file.read, paths)))
 
 
 def _trained(state: State) -> set[str]:

@@ -47,7 +47,7 @@ class Itinerary:
     def __init__(self, ranks: Ranks, unnoted: Callable[[], int], has_strangers: bool) -> None:
         self._ranks, self._unnoted = ranks, unnoted
         self._known: dict[Hashable, _Known] = {}
-        self._has_strangers = has_strangers  # Collectives that are no stop, such as the user's own.
+        self.has_strangers = has_strangers  # Collectives that are no stop, such as the user's own.
         self._made: list[Stop] = []
         self.is_open = False
 
@@ -96,7 +96,7 @@ class Itinerary:
         if self._asks:
             self._call_the_roll(True)
         self.close()
-        self._has_strangers = self._count() != self._expected
+        self.has_strangers = self._count() != self._expected
         known = self._known.setdefault(self._kind, _Known(self._made))
         if _outline(known.stops) != _outline(self._made):
             known.stops, known.doubt = self._made, _PASSES_OF_DOUBT
@@ -116,7 +116,7 @@ class Itinerary:
         if self._stop_began is not None:
             done = here - self._stop_began
             calls.insert(0, (made[-1].stand_in if made[-1].can_resume or not done else None, done))
-        if self._has_strangers or met_strangers or rest is None or any(call is None for call, _ in calls):
+        if self.has_strangers or met_strangers or rest is None or any(call is None for call, _ in calls):
             failures.hold(error, len(made))
             return failures.require_company(f"{len(made)}/{here - self._start}/{is_inside}")
         hold = functools.partial(failures.hold, error, len(made))

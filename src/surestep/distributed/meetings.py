@@ -10,8 +10,9 @@ import torch.distributed as dist
 
 from surestep._torch.groups import store_of
 from surestep.distributed.ranks import Ranks
+from surestep.runtime.text import warn
 
-_LONGEST_PAUSE = 0.1
+_LONGEST_PAUSE, _PATIENCE = 0.1, 30.0  # Seconds.
 _numbers: "weakref.WeakKeyDictionary[Any, dict[str, Iterator[int]]]" = weakref.WeakKeyDictionary()
 
 
@@ -37,6 +38,10 @@ class Meeting:
             self._outcome = None
         return self._outcome
 
+    @property
+    def is_called_off(self) -> bool:
+        return self._outcome == "called off"
+
     def present(self) -> int:
         return self._store.add(f"{self._key}/present", 0)
 
@@ -50,3 +55,21 @@ class Meeting:
     def call_off(self) -> bool:
         """Return False if all have come after all."""
         return (self._outcome or self._decide("called off")) != "all"
+
+
+def require_all_ranks(ranks: Ranks, method: str) -> None:
+    """A call under `if rank == 0:` would hang. Other ranks often wait for a first one that validates, so they go on."""
+    meeting, advice = Meeting(ranks, method), f"Every rank must call {method}, so take it out of any `if rank == 0:`."
+    if meeting.wait(_PATIENCE):
+        return
+    if ranks.rank == 0 and meeting.present() == 1:
+        meeting.call_off()
+    elif meeting.wait(_PATIENCE):
+        return
+    if meeting.is_called_off:
+        raise RuntimeError(
+            f"Only rank {ranks.members[0]} called {method} within {_PATIENCE:g} s, so it did nothing. {advice} If the "
+            "others are only slow, call torch.distributed.barrier() first."
+        )
+    if not meeting.wait(0):
+        warn(f"Only {meeting.present()} of {ranks.size} ranks have called {method}, and they are waiting. {advice}")

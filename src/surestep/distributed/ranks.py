@@ -22,6 +22,7 @@ Shapes = Sequence[Sequence[torch.Size]]
 _FORWARDED = (FileNotFoundError, OSError, DamagedFile, ValueError, TypeError)
 _BUCKET_BYTES = 2**25
 _DIRECT_EXCHANGE_RANKS = 8
+_TAG = 2**30 - 2  # Apart from a pipeline's messages.
 _TURNS_AT_EXIT = 50
 _apart: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
@@ -54,7 +55,9 @@ class Ranks:
 
     def __init__(self, group: Any, device: torch.device | None = None) -> None:
         self.group, self.size, self.rank, self._model_device = group, 1, 0, device
-        self._only_gpus = group is not None and "nccl" in (backend := dist.get_backend(group)) and "gloo" not in backend
+        backend = "" if group is None else dist.get_backend(group)
+        self._has_gloo = "gloo" in backend
+        self._only_gpus = "nccl" in backend and not self._has_gloo
         if group is not None:
             self.size, self.rank = dist.get_world_size(group), dist.get_rank(group)
             _let_gloo_finish_at_exit()
@@ -95,7 +98,7 @@ class Ranks:
 
     def on_host(self) -> "Ranks":
         """Return the same ranks in a group for CPU tensors, whose collectives don't wait for an accelerator."""
-        if self.group is None or "gloo" in dist.get_backend(self.group):
+        if self.group is None or self._has_gloo:
             return self
         return self.apart()
 
@@ -117,12 +120,33 @@ class Ranks:
 
     def total(self, vector: Tensor) -> Tensor:
         """Return the sum over the ranks of a short vector, whose cost is all latency."""
-        if vector.is_cpu and not self._only_gpus and 1 < self.size <= _DIRECT_EXCHANGE_RANKS:
-            # gloo's reduction passes several messages in turn. Here the last rank to arrive waits for one.
-            outgoing = vector.expand(self.size, -1).contiguous()
-            dist.all_to_all_single(incoming := torch.empty_like(outgoing), outgoing, group=self.group)
-            return incoming.sum(0)
-        return self.sum_(vector)
+        if not (vector.is_cpu and self._has_gloo and self.size > 1):
+            return self.sum_(vector)
+        # gloo's own reduction goes twice round a ring of all the ranks, one message at a time.
+        if self.size > _DIRECT_EXCHANGE_RANKS:
+            return self._total_by_doubling(vector)
+        outgoing = vector.expand(self.size, -1).contiguous()
+        dist.all_to_all_single(incoming := torch.empty_like(outgoing), outgoing, group=self.group)
+        return incoming.sum(0)
+
+    def _total_by_doubling(self, vector: Tensor) -> Tensor:
+        """Pairs of ranks swap their sums, in log2(size) rounds. Those beyond a power of two hand theirs in."""
+        group, rank, paired = self.group, self.rank, 1 << (self.size.bit_length() - 1)
+        total, arrived = vector.clone(), torch.empty_like(vector)
+        if rank >= paired:
+            group.send([total], rank - paired, _TAG).wait()
+            group.recv([total], rank - paired, _TAG).wait()
+            return total
+        if has_guest := rank + paired < self.size:
+            group.recv([arrived], rank + paired, _TAG).wait()
+            total += arrived
+        for partner in (rank ^ (1 << bit) for bit in range(paired.bit_length() - 1)):
+            for work in group.recv([arrived], partner, _TAG), group.send([total], partner, _TAG):
+                work.wait()
+            total += arrived
+        if has_guest:
+            group.send([total], rank + paired, _TAG).wait()
+        return total
 
     def largest(self, number: int) -> int:
         """The host waits."""
@@ -172,7 +196,15 @@ class Ranks:
 
     def union(self, names: Iterable[str]) -> list[str]:
         """Return each name that some rank gave, once, in the order of the ranks."""
-        return list(dict.fromkeys(name for found in self.gather(list(names)) for name in found))
+        own, known = list(names), dict[str, None]()
+        while True:  # Most ranks have the same names, so only those with new ones send theirs.
+            own = [name for name in own if name not in known]
+            if (sender := self._first_that(bool(own))) is None:
+                return list(known)
+            known |= dict.fromkeys(self.item_of(sender, own))
+
+    def _first_that(self, holds: bool) -> int | None:
+        return self.size - found if (found := self.largest((self.size - self.rank) * holds)) else None
 
     def together(self, action: Callable[[], _Item]) -> _Item:
         """Run a local action. If it fails on any rank, raise on all, so that none waits for ever."""
@@ -180,9 +212,9 @@ class Ranks:
             result = action()
         except Exception as error:
             kind = next((kind for kind in _FORWARDED if isinstance(error, kind)), RuntimeError)
-            self.item_of(self.size - self.largest(self.size - self.rank), (kind, str(error)))
+            self.item_of(self._first_that(True) or 0, (kind, str(error)))
             raise
-        if (first := self.size - self.largest(0)) < self.size:
+        if (first := self._first_that(False)) is not None:
             kind, message = self.item_of(first, (RuntimeError, ""))
             raise kind(f"On rank {first}: {message}")
         return result

@@ -296,4 +296,7 @@ class ReplicaFinder:
         return torch.nn.modules.module.register_module_forward_pre_hook(torch.compiler.disable(self._inspect))
 
     def mean(self, loss: float) -> float:
-        return sum(self._ranks.gather(loss)) / self._ranks.size
+        if self._ranks.size == 1:
+            return loss
+        own = torch.tensor([loss], dtype=torch.float64, device=self._ranks.device)
+        return self._ranks.total(own).item() / self._ranks.size

@@ -25,6 +25,7 @@ from surestep.guard.buffers import BufferSnapshot
 from surestep.guard.bystanders import Bystanders
 from surestep.guard.checks.base import Subject
 from surestep.guard.checks.runner import Checks, actions_for
+from surestep.guard.drift import Drift, Replica
 from surestep.guard.explanation import Explanation
 from surestep.guard.journal import Journal
 from surestep.guard.judge import Judge
@@ -39,11 +40,13 @@ from surestep.guard.report import (
 )
 from surestep.guard.scales import DynamicScale
 from surestep.guard.schedules import Schedules
+from surestep.guard.shared_work import Evidence, SameBatch, tell_if_left_out
 from surestep.guard.skips import SkipCounter
 from surestep.guard.suspects import Suspects
 from surestep.guard.updater import Updater
 from surestep.guard.weights import WeightWatch
 from surestep.kernels import reference
+from surestep.kernels.backends import wide_dtype
 from surestep.loss import tally
 from surestep.loss.tally import Tally
 from surestep.loss.weighting import BatchLoss
@@ -120,7 +123,11 @@ class GuardCore:
         )
         self.step = OpenStep(modules, self.optimizers, with_weights=not self.by_closure)
         self.turns, self.bystanders = Turns(), Bystanders()
-        self.failures = Failures(self.ranks)
+        self.failures, self._same_batch = Failures(self.ranks), SameBatch(self.findings)
+        self._drift = Drift(
+            Replica(modules, self.optimizers, self.names, self.judge, self.counter), fsdp, self.findings
+        )
+        tell_if_left_out(rank_layout, self.findings)
         self.overflow: Overflow | None = None
         self.average = None if options.ema is None else Average(options.ema)
         self.rollback: Rollback | None = None  # The caller sets it, since only it can run the model.
@@ -199,6 +206,7 @@ class GuardCore:
         if self.rollback is not None:
             self.rollback.start_afresh(rollback_state)
         self.overflow = self.updater.torn_by = None
+        self._drift.start_afresh()
         self._weights.forget()
         self.checks.forget_history()
         self.step.close()
@@ -220,14 +228,24 @@ class GuardCore:
         return {name: count / self.ranks.size for name, (_, count, _, _) in totals.items()}
 
     def measure(
-        self, batch: BatchLoss, params: Sequence[Tensor], scale: Tensor | None, buffers: BufferSnapshot
+        self,
+        batch: BatchLoss,
+        params: Sequence[Tensor],
+        scale: Tensor | None,
+        buffers: BufferSnapshot,
+        evidence: Evidence | None = None,
     ) -> Measurement:
+        """`evidence` is for ranks that should each have rows of their own."""
         judge, spread = self.judge, self.rank_layout
         if self.average is not None:
             self.average.include(params)
         lr, local = judge.lr(batch.loss) if spread.stages > 1 else None, bool(judge.local_norm)
         lost, names = self._weights.lost(), self._metric_names
-        notes = {"failed": float(self.failures.held is not None)} if self.ranks.size > 1 else {}
+        notes: dict[str, Weight] = {}
+        if self.ranks.size > 1:
+            notes["failed"] = float(self.failures.held is not None)
+            notes["drift"] = self._drift.note_for_verdict(spread, batch.loss)
+            notes["rows"] = self._same_batch.note_for_verdict(evidence, spread, batch.loss)
         try:
             return Measurement(
                 batch, params, scale, judge.may_grow(batch), buffers, spread, local, lr, lost, names, notes
@@ -371,6 +389,10 @@ class GuardCore:
             self.counter.note_lost_weights(self.counter.steps)
         if values.get("has_new_names"):
             self._metric_names.exchange_names()
+        if "drift" in values:
+            dtype = wide_dtype(self.device())
+            self._same_batch.note(values["rows"], cause is not None, dtype)
+            self._drift.note(values["drift"], self.rank_layout, dtype)
         self.checks.note(values)
         self.latest_loss = values["loss"]
         if self.rollback is not None:
@@ -400,9 +422,13 @@ class GuardCore:
         """Settle, and look at the latest update's weights, for which no next step may come."""
         self.settle()
         lost = (flag := self._weights.lost()) is not None and not flag.is_meta and bool(flag)
-        if any(self.ranks.gather(lost)) if self._holds_a_share() else lost:
+        if self.ranks.largest(int(lost)) if self._holds_a_share() else lost:
             self.counter.note_lost_weights(self.counter.steps)
         self.end_step(explain)
+
+    def compare_replicas(self) -> None:
+        if self.ranks.size > 1:
+            self._drift.before_save(self.rank_layout, as_tensor(0.0, self.device()))
 
     def stop_if_due(self, explain: Callable[[], Explanation]) -> None:
         """A rollback, at the step's end, may yet mend the cause."""

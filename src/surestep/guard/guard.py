@@ -271,7 +271,10 @@ class Guard(Guarded):
         assert core.step.buffers is not None
         core.settle()  # The device has this step's work queued, so the host may wait for the one before.
         core.stop_if_due(self._explain)
-        return core.measure(loss, trained, core.judge.loss_scale(core.device()), core.step.buffers)
+        # A loss that gathers all ranks' rows, as a contrastive one does, is the same everywhere.
+        shows_rows = loss.is_known and self._replicas.data_ranks > 1 and not self._replicas.itinerary.has_strangers
+        scale = core.judge.loss_scale(core.device())
+        return core.measure(loss, trained, scale, core.step.buffers, lambda: [loss.loss] * shows_rows)
 
     @uninterrupted
     def _conclude(self, verdict: Verdict, trained: list[Tensor], others: list[Tensor]) -> None:

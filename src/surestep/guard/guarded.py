@@ -11,6 +11,7 @@ from torch import Tensor
 
 from surestep.checkpoint import location
 from surestep.checkpoint.frozen import without_frozen
+from surestep.distributed.meetings import require_all_ranks
 from surestep.guard import loading, state
 from surestep.guard.core import GuardCore
 from surestep.guard.explanation import Explanation
@@ -86,10 +87,12 @@ class Guarded:
             core.rollback.before_save()
         content = {**core.ranks.together(self._collect), "extras": extras}
         state.refuse_non_finite(core)
+        core.compare_replicas()
         return content if include_frozen else without_frozen(content, core.names, core.ever_trained)
 
     def _save(self, path: str | os.PathLike[str], extras: Any, include_frozen: bool) -> None:
         core = self._core
+        require_all_ranks(core.ranks, "save")
         location.save(path, self._content(extras, include_frozen), core.names.parameter_keys(), core.ranks)
         state.tell_of_nan(extras, "extras")
 
@@ -106,6 +109,7 @@ class Guarded:
         return self._core.turns.take(False, self._load, path, only is not None)
 
     def _load(self, path: str | os.PathLike[str], only_weights: bool) -> Any:
+        require_all_ranks(self._core.ranks, "load")
         self._core.fsdp.reshard()
         loaded = location.load(path, self._core.names, self._core.ranks, only_weights=only_weights)
         self._restore(loaded, only_weights)

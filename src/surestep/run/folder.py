@@ -56,7 +56,7 @@ def drop_old(folder: Path, keep: int) -> None:
 def newest_sound(folder: Path, core: GuardCore) -> State | None:
     """Damaged checkpoints are renamed, so that they don't count among those kept."""
     damaged: dict[Path, str] = {}
-    for path in core.ranks.gather(location.checkpoints_in(folder) if core.ranks.rank == 0 else [])[0]:
+    for path in core.ranks.item_of(0, location.checkpoints_in(folder) if core.ranks.rank == 0 else []):
         try:
             state = location.load(path, core.names, core.ranks)
         except (DamagedFile, FileNotFoundError) as error:

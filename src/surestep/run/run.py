@@ -183,7 +183,7 @@ class Run:
         signal, must_save = stop.signal or 0, is_due or self._writer.has_failed  # Saving raises the failure.
         if self._hosts.size > 1:
             stops, saves = self._hosts.total(torch.tensor([signal, int(must_save)], device="cpu")).tolist()
-            signal, must_save = max(self._hosts.gather(signal)) if stops else 0, saves > 0
+            signal, must_save = self._hosts.largest(signal) if stops else 0, saves > 0
         if not (signal or must_save):
             return self._position.take(self._epochs)
         state, batch = self._stage(), END

@@ -42,6 +42,12 @@ class Findings:
             self._untold.append((name, printable(message)))
             self._unlogged.append({"check": name, "message": printable(message)})
 
+    def add_again(self, name: str, message: str) -> None:
+        """Tell of it even if it has been told before."""
+        if self._actions[name] is not None:
+            self._open.add(name)
+            self.add(name, message)
+
     def add_if(self, flag: Tensor | bool, name: str, message: str) -> None:
         """A flag on an accelerator travels with the step's verdict, so that the host does not wait for it."""
         if not isinstance(flag, Tensor) or reads_are_free(flag.device):

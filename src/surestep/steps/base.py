@@ -6,11 +6,12 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from surestep._torch.flags import compiling_backward_without_autocast
 from surestep._torch.modules import all_modules
+from surestep._torch.tensors import is_dtensor
 from surestep.diagnose.explain import explain
 from surestep.diagnose.replay import Pass, Replay, Replayer
 from surestep.distributed.fsdp import FsdpModules
@@ -27,6 +28,7 @@ from surestep.guard.scales import DynamicScale
 from surestep.loss.batches import Batch, Parts, list_with_rows, split
 from surestep.loss.weighting import BatchLoss
 from surestep.runtime.eager import eager
+from surestep.runtime.trees import tensors_in
 from surestep.steps.closures import step_by_closure
 
 _PRECISIONS = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -109,6 +111,18 @@ class Step(Guarded):
         self._recover()
         return core.without_a_loss(run.params)
 
+    def _evidence_of_rows(self, parts: Parts, loss: BatchLoss) -> list[Tensor]:
+        """Where the rows may be in something else than a tensor, or drawn by the loss function, the loss shows them."""
+        copies = self._core.rank_layout.copies
+        has_replicas = (
+            copies is not None and copies.ranks.size > 1 and not any(map(is_dtensor, self._core.parameters()))
+        )
+        if not (has_replicas or self._core.fsdp.data_ranks() > 1):
+            return []
+        values = [value for (args, kwargs), _ in parts for value in (*args, *kwargs.values()) if value is not None]
+        held = [list(tensors_in(value)) for value in values]
+        return [tensor for found in held for tensor in found] + ([] if held and all(held) else [loss.loss])
+
     def _explain(self) -> Explanation:
         return explain(self._core, self._precision, self._produce, self._recover)
 
@@ -159,7 +173,8 @@ class Step(Guarded):
                 core.checks.look_at_batch(replay.parts, replay.batch_versions)
             core.settle()  # The device has this step's work queued, so the host may wait for the one before.
             core.stop_if_due(self._explain)
-            if (failure := core.failure_in(measured := core.measure(loss, trained, scale, buffers))) is not None:
+            measured = core.measure(loss, trained, scale, buffers, lambda: self._evidence_of_rows(replay.parts, loss))
+            if (failure := core.failure_in(measured)) is not None:
                 raise failure
             return measured
 

@@ -44,9 +44,12 @@ NAMES = (
     "foreign_gradient",
     "unseen_forward",
     "no_log",
+    "no_ddp",
+    "same_batch",
+    "replica_drift",
     "compile",
 )
-_ABOUT_EXACTNESS = ("loss_form", "unsplit_list", "unseen_forward")
+_ABOUT_EXACTNESS = ("loss_form", "unsplit_list", "unseen_forward", "replica_drift")
 _ACTIONS = ("warn", "raise", None)
 
 # A few steps in a row are looked at out of each period, which is short up to the first number.
