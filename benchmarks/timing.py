@@ -25,7 +25,7 @@ def other_work(_: str = "") -> None:
     model(tokens).sum().backward()
 
 
-def _keep_freed_memory() -> None:
+def keep_freed_memory() -> None:
     """glibc hands large free blocks back to the system, so one contender would pay page faults for another's."""
     if platform.libc_ver()[0] == "glibc":
         trim_threshold, mmap_threshold = -1, -3
@@ -47,7 +47,7 @@ def race(
     """
     times: dict[str, list[float]] = {name: [] for name in contenders}
     names = list(contenders)
-    _keep_freed_memory()
+    keep_freed_memory()
 
     def turn(name: str) -> float:
         before(name)
