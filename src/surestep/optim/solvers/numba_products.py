@@ -57,7 +57,7 @@ def _dot_panel(matrix: Array, part: Array, sums: Array, start: int) -> None:
 
 
 @compiled()
-def _serial(addresses: tuple[int, int, int], columns: int, dot: bool, sums: Array, worker: int, workers: int) -> None:
+def _share(addresses: tuple[int, int, int], columns: int, dot: bool, sums: Array, worker: int, workers: int) -> None:
     rows = sums.shape[1]
     matrix = numba.carray(stored_at(sums, addresses[0], 0), (rows, columns))
     vector = numba.carray(stored_at(sums, addresses[1], 0), columns)
@@ -73,7 +73,12 @@ def _serial(addresses: tuple[int, int, int], columns: int, dot: bool, sums: Arra
             _dot_panel(matrix, part, sums[worker], start)
 
 
+@compiled()
+def _serial(addresses: tuple[int, int, int], columns: int, dot: bool, sums: Array) -> None:
+    _share(addresses, columns, dot, sums, np.int64(0), np.int64(1))
+
+
 @compiled(parallel=True)
 def _threaded(addresses: tuple[int, int, int], columns: int, dot: bool, sums: Array, workers: int) -> None:
     for worker in numba.prange(workers):
-        _serial(addresses, columns, dot, sums, np.int64(worker), workers)
+        _share(addresses, columns, dot, sums, np.int64(worker), workers)
