@@ -11,13 +11,14 @@ from surestep.loss.stated import Loss
 from surestep.optim.adamw import AdamW
 from surestep.optim.adan import Adan
 from surestep.optim.muon import Muon
-from surestep.optim.solvers import LBFGS, SSBroyden
+from surestep.optim.solvers import LBFGS, LevenbergMarquardt, PerRow, SSBroyden
 from surestep.run.run import Run
 from surestep.runtime.devices import set_accelerator, set_gpu_device
 from surestep.runtime.findings import TrainingWarning
 from surestep.runtime.precision import full_precision
-from surestep.steps.pipeline.split import split_sequential
+from surestep.steps.pipeline.split import split_model, split_sequential
 from surestep.steps.pipeline.step import PipelineStep
+from surestep.steps.pipeline.weights import load_weights
 from surestep.steps.train_step import TrainStep
 
 __all__ = [
@@ -29,9 +30,11 @@ __all__ = [
     "DynamicScale",
     "FixedScale",
     "Guard",
+    "LevenbergMarquardt",
     "Loss",
     "Muon",
     "NonFiniteGradGuard",
+    "PerRow",
     "PipelineStep",
     "Run",
     "SSBroyden",
@@ -41,8 +44,10 @@ __all__ = [
     "clip_grad_norm_",
     "compat",
     "full_precision",
+    "load_weights",
     "raise_nonfinite_gradient_norm",
     "set_accelerator",
     "set_gpu_device",
+    "split_model",
     "split_sequential",
 ]

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any
 
-from surestep.guard.report import SCALARS, metrics_in
+from surestep.guard.report import SCALARS, metrics_in, outcome_in
 
 FORMAT_VERSION = 1
 
@@ -34,7 +34,7 @@ class StepLog:
         self, step: int, values: Mapping[str, float], cause: str | None, max_norm: float, warnings: Sequence[Any] = ()
     ) -> None:
         scalars = {name: values[name] for name in SCALARS} | {key: bool(values[key]) for key in ("overflow", "skipped")}
-        row = _strict({"step": step, **scalars, "cause": cause, "max_grad_norm": max_norm})
+        row = _strict({"step": step, **scalars, "cause": cause, "max_grad_norm": max_norm, **outcome_in(values)})
         optional = {"metrics": _strict(metrics_in(values)), "warnings": warnings}
         self._append(row | {key: value for key, value in optional.items() if value})
 

@@ -11,8 +11,7 @@ from torch.optim import Optimizer
 from surestep.checkpoint.checked_file import warn_if_unstorable
 from surestep.checkpoint.names import Names
 from surestep.optim.fused import FusedOptimizer
-from surestep.optim.solvers.lbfgs import LBFGS
-from surestep.optim.solvers.ssbroyden import SSBroyden
+from surestep.optim.solvers.base import Solver
 from surestep.runtime.arguments import one_or_many
 from surestep.runtime.text import listing, warn
 from surestep.runtime.wrappers import trained_parameters, without_accelerate
@@ -45,7 +44,7 @@ def refuse_shared_parameters(optimizers: Sequence[Optimizer], names: Names) -> N
 def needs_closure(optimizer: Optimizer) -> bool:
     closure = inspect.signature(type(optimizer).step).parameters.get("closure")
     required = closure is not None and closure.default is inspect.Parameter.empty
-    return required or isinstance(optimizer, LBFGS | SSBroyden | torch.optim.LBFGS)
+    return required or isinstance(optimizer, Solver | torch.optim.LBFGS)
 
 
 def _check(optimizer: Optimizer) -> None:

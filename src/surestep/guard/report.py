@@ -9,10 +9,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from surestep.optim.solvers.result import Result
 from surestep.runtime.readout import Readout
 
 SCALARS = ("loss", "overflow", "skipped", "loss_scale", "lr", "grad_norm")
 METRICS = "metrics/"
+_SOLVER = "solver/"
+_STATUSES = ("converged", "stalled", "budget_spent")
 _FLAGS = ("overflow", "skipped")
 
 
@@ -50,6 +53,16 @@ class StepReport:
         """None, or the log's word for why the step was skipped. Reading it makes the host wait."""
         return cause_of(read_now(self))
 
+    @property
+    def status(self) -> str | None:
+        """How a solver's step ended, as in its `result`. None for other optimizers, and for a skipped step."""
+        return outcome_in(vars(self).get("values", {})).get("status")
+
+    @property
+    def evaluations(self) -> int | None:
+        """How often a solver evaluated the loss in this step, or None."""
+        return outcome_in(vars(self).get("values", {})).get("evaluations")
+
     def __getattr__(self, name: str) -> Any:
         """Make a field of a report from the host when it is first asked for. Most steps' reports never are."""
         if name not in SCALARS or "values" not in vars(self):
@@ -58,12 +71,13 @@ class StepReport:
         return vars(self).setdefault(name, self.loss.new_full((), vars(self)["values"][name], dtype=dtype))
 
     def as_dict(self) -> dict[str, Any]:
-        """Return plain numbers for a logger. They include `metrics/<name>`, and `local_norm/0` and so on."""
+        """Return plain numbers for a logger. They include `metrics/<name>`, `solver/stalled`, `local_norm/0` and so on."""
         named = {name: getattr(self, name) for name in SCALARS} | {METRICS + key: v for key, v in self.metrics.items()}
         scalars = torch.stack([value.to(self.loss.dtype) for value in named.values()])
         values = (scalars if self.local_norms is None else torch.cat([scalars, self.local_norms])).tolist()
         result = dict(zip(named, values, strict=False))
         result.update(overflow=bool(result["overflow"]), skipped=bool(result["skipped"]))
+        result |= {key: value for key, value in vars(self).get("values", {}).items() if key.startswith(_SOLVER)}
         return result | {f"local_norm/{index}": norm for index, norm in enumerate(values[len(named) :])}
 
     def __repr__(self) -> str:
@@ -72,7 +86,8 @@ class StepReport:
         values = self.as_dict()
         digits = {"loss": 5, "grad_norm": 5, "lr": 5, "loss_scale": 8}  # A scale is a power of two, best seen whole.
         numbers = ", ".join(f"{name}={values[name]:.{count}g}" for name, count in digits.items())
-        return f"StepReport({numbers}, skipped={values['skipped']}, overflow={values['overflow']})"
+        outcome = f", status={self.status}, evaluations={self.evaluations}" if self.status else ""
+        return f"StepReport({numbers}, skipped={values['skipped']}, overflow={values['overflow']}{outcome})"
 
 
 class Signs(NamedTuple):
@@ -121,6 +136,17 @@ def with_changes(report: StepReport, **changes: float) -> StepReport:
     changed = report_on_host(report.loss, read_now(report) | changes)
     vars(changed).update(local_norms=report.local_norms, sizes=report.sizes)
     return changed
+
+
+def with_outcome(report: StepReport, result: Result) -> StepReport:
+    """A status is a set of flags, since loggers take only numbers."""
+    flags = {_SOLVER + status: result.status == status for status in _STATUSES}
+    return with_changes(report, **flags, **{_SOLVER + "evaluations": result.evaluations})
+
+
+def outcome_in(values: Mapping[str, float]) -> dict[str, Any]:
+    status = next((status for status in _STATUSES if values.get(_SOLVER + status)), None)
+    return {"status": status, "evaluations": values[_SOLVER + "evaluations"]} if status else {}
 
 
 def cause_of(values: Mapping[str, Any]) -> str | None:

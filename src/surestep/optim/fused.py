@@ -17,6 +17,7 @@ from surestep.gradients.norm import global_square_sums
 from surestep.kernels import TensorList, Update
 from surestep.kernels.rules import Options, Rule
 from surestep.optim import state as states
+from surestep.optim.foreign_options import warn_of_foreign_options
 from surestep.optim.loading import load_uncast
 from surestep.optim.state import State
 from surestep.runtime.arguments import check_range
@@ -109,6 +110,7 @@ class FusedOptimizer(SkippingOptimizer):
         except (TypeError, ValueError):
             self.param_groups.pop()
             raise
+        warn_of_foreign_options(self, group)
         if len(set(map(id, group["params"]))) < len(group["params"]):
             # torch has warned. A tied weight must not be updated twice, least of all by two threads.
             keep = sorted({id(param): index for index, param in reversed(list(enumerate(group["params"])))}.values())

@@ -16,13 +16,15 @@ from surestep.diagnose.replay import Replay
 from surestep.guard.buffers import BufferSnapshot
 from surestep.guard.core import GuardCore
 from surestep.guard.measurement import Measurement, Verdict
-from surestep.guard.report import with_changes
+from surestep.guard.report import with_changes, with_outcome
 from surestep.loss.batches import Parts, repacked
-from surestep.optim.solvers import LBFGS, SSBroyden
+from surestep.loss.weighting import NOT_TRAINABLE
+from surestep.optim.solvers.base import Solver
 from surestep.runtime.interrupts import uninterrupted
 from surestep.runtime.random_state import RandomState
 from surestep.runtime.trees import tensors_in
 from surestep.runtime.wrappers import trained_parameters
+from surestep.steps.residuals import SumOfSquares
 
 
 class _Skip(Exception):
@@ -38,7 +40,7 @@ class _Backup:
         self._weights = [param.detach().clone() for param in params]
         # Ours keep their large matrices valid whatever happens, so those need no copy.
         self._state = None
-        if not isinstance(optimizer, LBFGS | SSBroyden):
+        if not isinstance(optimizer, Solver):
             self._state = {
                 param: {key: _copied(value) for key, value in state.items()} for param, state in optimizer.state.items()
             }
@@ -62,6 +64,13 @@ def _copied(value: Any) -> Any:
     return value.clone() if isinstance(value, Tensor) else list(value) if isinstance(value, list) else value
 
 
+def _marks_a_bad_trial(error: Exception, optimizer: torch.optim.Optimizer) -> bool:
+    """A loss function may return a constant, such as inf, where it is not defined."""
+    return isinstance(optimizer, Solver) and (
+        isinstance(error, optimizer.back_away_from) or NOT_TRAINABLE in str(error)
+    )
+
+
 def step_by_closure(
     core: GuardCore,
     evaluate: Callable[[Parts], Measurement],
@@ -69,6 +78,7 @@ def step_by_closure(
     others: Sequence[Tensor],
     start: Replay,
     buffers: BufferSnapshot,
+    squares: SumOfSquares | None = None,
 ) -> Verdict:
     """Begin every evaluation from `start` and `buffers`. The first one is judged, and its side effects last."""
     device, inputs = core.device(), list(tensors_in(parts))
@@ -77,16 +87,24 @@ def step_by_closure(
             "An input was computed from weights that this optimizer moves between its evaluations. Compute it "
             "inside loss_fn."
         )
-    backup = _Backup(core.optimizers[0])
+    optimizer = core.optimizers[0]
+    backup = _Backup(optimizer)
     first: list[tuple[Verdict, BufferSnapshot, RandomState]] = []
 
+    def rewound() -> Parts:
+        buffers.restore()
+        start.random.restore(device)
+        return repacked(start.parts)
+
     def closure() -> Tensor:
-        if first:
-            buffers.restore()
-            start.random.restore(device)
         before = versions(inputs)  # The optimizer itself moves a trained tensor that is passed in.
         # The first gets the caller's own containers, in which a loss_fn may leave results.
-        measured = evaluate(repacked(start.parts) if first else parts)
+        try:
+            measured = evaluate(rewound() if first else parts)
+        except Exception as error:  # It has reached all ranks.
+            if first and _marks_a_bad_trial(error, optimizer):
+                return torch.tensor(math.inf)
+            raise
         if versions(inputs) != before:
             raise ValueError(
                 "The model or loss_fn wrote to a tensor of the batch, which this optimizer evaluates many times. "
@@ -104,9 +122,13 @@ def step_by_closure(
 
     try:
         with contextlib.suppress(_Skip):
-            core.optimizers[0].step(closure)  # type: ignore[arg-type]
+            if squares is None:
+                optimizer.step(closure)  # type: ignore[arg-type]
             if not first:
                 closure()
+            if squares is not None:
+                with squares.past_ddp():
+                    optimizer.step(squares.closure(rewound))
         verdict, advanced_buffers, advanced_random = first[0]
         advanced_buffers.restore()
         advanced_random.restore(device)
@@ -114,6 +136,8 @@ def step_by_closure(
             verdict = verdict._replace(report=with_changes(verdict.report, overflow=1, skipped=1, bad_update=1))
         if verdict.report.skipped:
             backup.undo()
+        elif isinstance(optimizer, Solver) and optimizer.result is not None:
+            verdict = verdict._replace(report=with_outcome(verdict.report, optimizer.result))
         core.conclude(verdict, others, start, wait=True)
     except BaseException:
         if core.step.is_open:

@@ -1,46 +1,56 @@
-"""The `torch.optim.Optimizer` around a descent: the closure, parameter groups and stored state."""
+"""The `torch.optim.Optimizer` around every solver: parameter groups, bounds, the result and stored state."""
 
 import contextlib
-import dataclasses
 import math
-import warnings
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
+from torch.optim.optimizer import ParamsT
 
-from surestep.distributed.replicas import ReplicaFinder
+from surestep.optim.foreign_options import warn_of_foreign_options
 from surestep.optim.loading import load_uncast
-from surestep.optim.solvers.bounds import Box, limits
-from surestep.optim.solvers.curvature import Curvature
-from surestep.optim.solvers.descent import Carry, Descent, Options
-from surestep.optim.solvers.flat import FlatView, largest, real_size, working_dtype
-from surestep.optim.solvers.objective import Objective, Point
-from surestep.optim.solvers.options import SHARED, check_options, check_parameters
-from surestep.optim.solvers.result import Result, Status
+from surestep.optim.solvers.bounds import limits
+from surestep.optim.solvers.flat import FlatView, real_size
+from surestep.optim.solvers.options import SHARED, ErrorTypes, check_options, check_parameters, checked_errors
+from surestep.optim.solvers.result import Result
 from surestep.runtime.eager import eager
 from surestep.runtime.precision import full_precision
-from surestep.runtime.records import as_stored, from_stored
 from surestep.runtime.trees import map_tensors
 
 STATE_VERSION = 1
 
+Limits = dict[Tensor, tuple[Tensor, Tensor]]
 
-class QuasiNewton(torch.optim.Optimizer):
-    """What LBFGS and SSBroyden share. A subclass supplies the model of the curvature.
 
-    As in torch's LBFGS, all state is kept under the first parameter.
+class Solver(torch.optim.Optimizer):
+    """An optimizer that evaluates its closure as often as it needs. As in torch's LBFGS, all state is kept under the
+    first parameter.
     """
 
     result: Result | None = None
     """How the last step ended, or None before the first."""
 
-    _CURVATURE_KEY: str
+    back_away_from: tuple[type[Exception], ...] = (torch.linalg.LinAlgError,)
+    """The errors that mark a trial point as one to back away from."""
 
-    def _curvature(self, stored: dict[str, Any] | None, like: Tensor, bounded: bool) -> Curvature:
-        """The model held in `stored`, or an empty one for vectors like `like`."""
+    _STATE_KEY: ClassVar[str]  # What no other optimizer's state holds.
+    _KEPT_IN_COPIES: ClassVar[tuple[str, ...]] = ("result", "back_away_from")
+
+    def __init__(self, params: ParamsT, defaults: dict[str, Any], back_away_from: ErrorTypes) -> None:
+        self.back_away_from = checked_errors(back_away_from)
+        torch.optim.Optimizer.__init__(self, params, defaults)  # Past torch's LBFGS, which ours only claims to be.
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {name: getattr(self, name) for name in self._KEPT_IN_COPIES}
+
+    def _step(self, closure: Callable[[], Any], protected: bool) -> Any:
+        raise NotImplementedError
+
+    def _like_state(self) -> Tensor:
+        """A tensor with the device and dtype in which state is kept."""
         raise NotImplementedError
 
     def _adopt(self, state: dict[str, Any]) -> dict[str, Any]:
@@ -64,6 +74,7 @@ class QuasiNewton(torch.optim.Optimizer):
 
     def _check_new_group(self) -> None:
         self._check_groups(self.param_groups)
+        warn_of_foreign_options(self, self.param_groups[-1])
 
     def _check_groups(self, groups: list[dict[str, Any]]) -> None:
         check_options(groups)
@@ -73,115 +84,20 @@ class QuasiNewton(torch.optim.Optimizer):
     @eager
     @torch.no_grad()
     def step(self, closure: Callable[[], Any]) -> Any:  # type: ignore[override]
-        """Run up to `max_iter` iterations, and return what the closure's first call returned.
+        """Run up to `max_iter` iterations, and return the loss from before them.
 
-        The closure clears the gradients, computes the loss, calls `backward()` and returns the loss. Within one step it
-        must be a function of the weights alone. `result` then tells where the step ended, and why.
+        Within one step the closure must be a function of the weights alone. `result` then tells where the step ended,
+        and why.
 
         Raises:
             RuntimeError: The loss, the gradient or a weight is not finite at the start. Nothing is changed.
         """
         if not callable(closure):
-            raise TypeError(f"{type(self).__name__}.step needs a closure that recomputes the loss and its gradients.")
+            raise TypeError(f"{type(self).__name__}.step needs a closure, which it calls to evaluate other weights.")
         self._check_groups(self.param_groups)
         protected = self.param_groups[0]["full_precision"]
         with full_precision() if protected else contextlib.nullcontext():
-            run = self._maximizing_step if self.param_groups[0].get("maximize") else self._step
-            return run(torch.enable_grad()(closure), protected)
-
-    def _maximizing_step(self, closure: Callable[[], Any], protected: bool) -> Any:
-        """Minimize the negative, and show the caller their own signs."""
-        negated, earlier_result = False, self.result
-
-        def set_negated(wanted: bool) -> None:
-            nonlocal negated
-            for parameter in self._params if wanted != negated else ():
-                if parameter.grad is not None:
-                    parameter.grad = -parameter.grad
-            negated = wanted
-
-        def negative() -> Any:
-            set_negated(False)
-            returned = closure()
-            self._loss_value(returned)
-            set_negated(True)
-            return -returned
-
-        try:
-            return -self._step(negative, protected)
-        finally:
-            set_negated(False)
-            if self.result is not None and self.result is not earlier_result:
-                self.result = dataclasses.replace(self.result, loss=-self.result.loss)
-
-    def _step(self, closure: Callable[[], Any], protected: bool) -> Any:
-        rates = self._learning_rates()
-        bounds = {
-            p: limits(p, group["bounds"])
-            for group in self.param_groups
-            if group.get("bounds") is not None
-            for p in group["params"]
-            if p in rates
-        }
-        replicas = ReplicaFinder(rates)  # Ranks stay in lockstep only if they go by the same loss.
-        with _projected(bounds):
-            with replicas.watching():
-                returned = closure()
-            loss = replicas.mean(self._loss_value(returned))
-            moving = [p for p in rates if p.grad is not None]
-            if not moving:
-                _require_finite({"loss": loss})
-                status = Status.CONVERGED if rates else Status.BUDGET_SPENT
-                message = "No parameter has a gradient and may move. Does the closure call backward()?"
-                if rates and all(p.grad is None for p in self._params):
-                    warnings.warn(message, stacklevel=2)
-                self.result = Result(loss, 0, 1, status, message)
-                return returned
-            view = FlatView(moving)
-            max_eval = self.param_groups[0]["max_eval"]
-            objective = Objective(
-                lambda: replicas.mean(self._loss_value(closure())),
-                view,
-                Box(view, bounds) if any(p in bounds for p in moving) else None,
-                budget=math.inf if max_eval is None else max(2, max_eval),  # Moving at all takes two evaluations.
-                loss_dtype=_coarser(returned, _finest(moving)),
-                protected=protected,
-            )
-            start = objective.start(loss)
-            _require_finite({"loss": loss, "gradient": start.steepness, "weights": largest(start.position).item()})
-            state, model = self._resume(view, start, objective.box is not None)
-        self._descend(objective, start, self._options(view, rates), state, model)
-        return returned
-
-    def _descend(
-        self, objective: Objective, start: Point, options: Options, state: dict[str, Any], model: Curvature
-    ) -> None:
-        carry = from_stored(Carry, state["carry"])
-        descent = Descent(objective, model, start, options, carry)
-        status, message = Status.INTERRUPTED, "The step was interrupted by an exception."
-        try:
-            status, message = descent.run()
-        finally:
-            objective.settle(descent.point)
-            with objective.exact_arithmetic():
-                model.finish()
-            self.state[self._params[0]] = state | {
-                "n_iter": state["n_iter"] + descent.iterations,
-                "func_evals": state["func_evals"] + objective.evaluations,
-                "carry": as_stored(carry),
-                self._CURVATURE_KEY: as_stored(model),
-            }
-            self.result = Result(descent.point.loss, descent.iterations, objective.evaluations, status, message)
-
-    def _resume(self, view: FlatView, start: Point, bounded: bool) -> tuple[dict[str, Any], Curvature]:
-        """The state to go on from. Curvature is kept only while the same parameters move."""
-        moving = set(view.parameters)
-        sizes = [real_size(p) if p in moving else 0 for p in self._params]
-        state = self.state.get(self._params[0]) or {"version": STATE_VERSION, "n_iter": 0, "func_evals": 0}
-        if state.get("sizes") != sizes:
-            return state | {"sizes": sizes, "carry": {}}, self._curvature(None, start.position, bounded)
-        saved = map_tensors(lambda t: t.to(view.device, view.dtype), state[self._CURVATURE_KEY])
-        return state, self._curvature(saved, start.position, bounded)
+            return self._step(closure, protected)
 
     @property
     def _params(self) -> list[Tensor]:
@@ -196,23 +112,30 @@ class QuasiNewton(torch.optim.Optimizer):
         # When all are 0, as at the start of a warm-up, nothing moves and the curvature is worth keeping.
         return {p: lr for p, lr in rates.items() if lr > 0} or rates
 
-    def _options(self, view: FlatView, rates: dict[Tensor, float]) -> Options:
-        group = self.param_groups[0]
-        lrs = [rates[p] for p in view.parameters]
-        stretch = None
-        if min(lrs) < max(lrs):
-            roots = [math.sqrt(lr / max(lrs)) for lr in lrs]
-            pieces = zip(view.sizes, roots, strict=True)
-            stretch = torch.cat([torch.full((n,), root, dtype=view.dtype, device=view.device) for n, root in pieces])
-        line_search = group.get("line_search_fn", "strong_wolfe") is not None
-        tolerances = group["tolerance_grad"], group["tolerance_change"]
-        return Options(max(lrs), group["max_iter"], *tolerances, line_search, stretch)
+    @property
+    def _budget(self) -> float:
+        """Moving at all takes two evaluations."""
+        return math.inf if (max_eval := self.param_groups[0]["max_eval"]) is None else max(2, max_eval)
 
-    def _loss_value(self, returned: Any) -> float:
-        if returned is None or (isinstance(returned, Tensor) and (returned.numel() != 1 or returned.is_complex())):
-            got = "None" if returned is None else f"a {returned.dtype} tensor of shape {tuple(returned.shape)}"
-            raise TypeError(f"The closure must return the loss as one real number, but returned {got}.")
-        return float(returned.detach() if isinstance(returned, Tensor) else returned)
+    def _limits(self, rates: dict[Tensor, float]) -> Limits:
+        bounded = (group for group in self.param_groups if group.get("bounds") is not None)
+        return {p: limits(p, group["bounds"]) for group in bounded for p in group["params"] if p in rates}
+
+    def _state_for(self, view: FlatView) -> dict[str, Any]:
+        """The state to go on from. Only the counts outlast a change in which parameters move."""
+        moving = set(view.parameters)
+        sizes = [real_size(p) if p in moving else 0 for p in self._params]
+        state = self.state.get(self._params[0]) or {}
+        if state.get("sizes") == sizes:
+            return state
+        counts = {name: state.get(name, 0) for name in ("n_iter", "func_evals")}
+        return {"version": STATE_VERSION, **counts, "sizes": sizes}
+
+    def _conclude(self, state: dict[str, Any], result: Result) -> None:
+        # torch counts the iteration that finds nothing, and DeepXDE's loop ends when only that one is counted.
+        iterations = result.iterations or int(result.status in ("converged", "stalled"))
+        counts = {"n_iter": state["n_iter"] + iterations, "func_evals": state["func_evals"] + result.evaluations}
+        self.state[self._params[0]], self.result = state | counts, result
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load a copy of a saved state, at the precision it was saved in. If it does not fit, change nothing."""
@@ -235,7 +158,7 @@ class QuasiNewton(torch.optim.Optimizer):
                 f"This state dict has version {state['version']}, and this surestep reads up to {STATE_VERSION}. "
                 "Upgrade surestep."
             )
-        if self._CURVATURE_KEY not in state:
+        if self._STATE_KEY not in state:
             return self._adopt(state)
         parameters = self._params
         # Groups added since the last step have no entry yet.
@@ -244,12 +167,12 @@ class QuasiNewton(torch.optim.Optimizer):
                 f"This state dict is for parameters of sizes {state['sizes']}, but the optimizer's have sizes "
                 f"{[real_size(p) for p in parameters]}. Load it into the model that it was saved from."
             )
-        device, dtype = parameters[0].device, working_dtype(parameters)
-        return map_tensors(lambda t: t.to(device, dtype, copy=True, memory_format=torch.contiguous_format), state)
+        like = self._like_state()
+        return map_tensors(lambda t: t.to(like, copy=True, memory_format=torch.contiguous_format), state)
 
 
 @contextlib.contextmanager
-def _projected(bounds: dict[Tensor, tuple[Tensor, Tensor]]) -> Iterator[None]:
+def projected(bounds: Limits) -> Iterator[None]:
     """Move the parameters inside their bounds, and put them back if the block raises."""
     originals = {p: p.clone() for p in bounds}
     try:
@@ -263,20 +186,10 @@ def _projected(bounds: dict[Tensor, tuple[Tensor, Tensor]]) -> Iterator[None]:
         raise
 
 
-def _require_finite(sizes: dict[str, float]) -> None:
+def require_finite(sizes: dict[str, float]) -> None:
     if faults := [f"{size} in the {name}" for name, size in sizes.items() if not math.isfinite(size)]:
         raise RuntimeError(
             f"The step cannot start from a non-finite point: found {' and '.join(faults)}. "
             "Nothing was changed. Check the data and the initial weights; torch.autograd.detect_anomaly() can find "
             "the operation at fault."
         )
-
-
-def _finest(parameters: list[Tensor]) -> torch.dtype:
-    return min((p.dtype.to_real() for p in parameters), key=lambda dtype: torch.finfo(dtype).eps)
-
-
-def _coarser(loss: Any, dtype: torch.dtype) -> torch.dtype:
-    if isinstance(loss, Tensor) and loss.is_floating_point() and torch.finfo(loss.dtype).eps > torch.finfo(dtype).eps:
-        return loss.dtype
-    return dtype

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from surestep.kernels.backends import wide_dtype
 from surestep.optim.solvers.curvature import Pair
+from surestep.optim.solvers.flat import widen
 from surestep.optim.solvers.history import History
 from surestep.optim.solvers.products import add_rows_, dot_rows
 
@@ -93,10 +93,10 @@ class BoundedHistory(History):
     def _small_matrices(self) -> tuple[Tensor, Tensor]:
         """`middle` and W·Wᵀ."""
         count = self.count
-        cross, moves, changes = (_widen(m[:count, :count]) for m in (self.cross, self.move_gram, self.change_gram))
+        cross, moves, changes = (widen(m[:count, :count]) for m in (self.cross, self.move_gram, self.change_gram))
         rank = (torch.arange(count, device=cross.device) - self.oldest) % count
         newer = cross * (rank[:, None] > rank)
-        middle = _symmetric(-_widen(self.weights[:count]).diag(), newer, moves)
+        middle = _symmetric(-widen(self.weights[:count]).diag(), newer, moves)
         return middle, _symmetric(changes, cross, moves)
 
     def _cauchy_time(self, gradient: Tensor, room: tuple[Tensor, Tensor], middle: Tensor) -> float:
@@ -118,8 +118,8 @@ class BoundedHistory(History):
         """
         # Summed from the far end, the speed suffers no cancellation when a few variables hold most of the gradient.
         later_gradient = gradient.index_fill(0, columns, 0)
-        speed, velocity = _widen(later_gradient.square().sum()), -self._times(later_gradient)
-        ends, slopes = _widen(ends), _widen(gradient[columns])
+        speed, velocity = widen(later_gradient.square().sum()), -self._times(later_gradient)
+        ends, slopes = widen(ends), widen(gradient[columns])
         blocks = [slice(start, start + _BLOCK_COLUMNS) for start in range(0, len(columns), _BLOCK_COLUMNS)]
         velocities_after = [velocity]
         for block in blocks[:0:-1]:
@@ -143,11 +143,11 @@ class BoundedHistory(History):
 
     def _times(self, vector: Tensor) -> Tensor:
         """W·vector."""
-        return _widen(torch.cat([dot_rows(rows[: self.count], vector) for rows in (self.changes, self.moves)]))
+        return widen(torch.cat([dot_rows(rows[: self.count], vector) for rows in (self.changes, self.moves)]))
 
     def _columns(self, columns: Tensor) -> Tensor:
         """The given columns of W, as rows."""
-        return _widen(torch.cat([rows[: self.count].index_select(1, columns) for rows in (self.changes, self.moves)])).T
+        return widen(torch.cat([rows[: self.count].index_select(1, columns) for rows in (self.changes, self.moves)])).T
 
     def _free_gram(self, free: Tensor, whole: Tensor) -> Tensor:
         """W·Wᵀ over the free columns; `whole` itself if all are. Only those that changed sides need be visited."""
@@ -160,7 +160,7 @@ class BoundedHistory(History):
             was_free, gram = torch.zeros_like(free), torch.zeros_like(whole)
         for columns in (free != was_free).nonzero()[:, 0].split(_BLOCK_COLUMNS):
             block = self._columns(columns)
-            gram = gram.addmm(block.T * (2 * _widen(free[columns]) - 1), block)
+            gram = gram.addmm(block.T * (2 * widen(free[columns]) - 1), block)
         self._last_free = (free, gram) if free_count > _FEW_COLUMNS else None
         return gram
 
@@ -171,8 +171,3 @@ def _symmetric(top_left: Tensor, bottom_left: Tensor, bottom_right: Tensor) -> T
 
 def _suffix_sums(values: Tensor) -> Tensor:
     return values.flip(0).cumsum(0).flip(0)
-
-
-def _widen(tensor: Tensor) -> Tensor:
-    """In float64, on the CPU if the tensor's device has none."""
-    return tensor.double() if wide_dtype(tensor.device) == torch.float64 else tensor.cpu().double()

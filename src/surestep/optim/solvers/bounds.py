@@ -85,6 +85,13 @@ class Box:
             )
 
         self.low, self.high = side(0), side(1)
+        if view.units is not None:
+            self.rescale(view.units)
+
+    def rescale(self, units: Tensor) -> None:
+        low, high = self.low / units, self.high / units  # Exact, unless a tiny bound underflows.
+        self.low = torch.where(low * units < self.low, low.nextafter(high), low)
+        self.high = torch.where(high * units > self.high, high.nextafter(low), high)
 
     def free_part(self, gradient: Tensor, position: Tensor) -> Tensor:
         """The gradient without the components that push against a bound."""

@@ -3,25 +3,30 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
+import surestep.optim.solvers.minimum as minimum
 from surestep.optim.solvers.curvature import Curvature, Pair
 from surestep.optim.solvers.flat import largest
 from surestep.optim.solvers.line_search import Found, backtrack, strong_wolfe
+from surestep.optim.solvers.minimum import Stop
 from surestep.optim.solvers.objective import Line, Objective, Point, Trial
 from surestep.optim.solvers.result import Status
+from surestep.optim.solvers.survey import Survey, suggests_mixed_units
+from surestep.runtime.records import as_stored, from_stored
 
-# When no move helps, a gradient that has fallen this far is called converged. This names the end and never causes it.
-_VANISHED = 1e-8
 # Iterations in a row that may lower neither the loss nor the gradient.
 _MAX_IDLE = 10
 # The widest bounds, relative to the weights, that are taken as a hint of where the solution lies.
 _SMALL_BOX = 100
-
-Stop = tuple[Status, str]
+# Units that differ by less are not worth the curvature that changing them forgets.
+_WORTH_RESCALING = 4
+_WORTH_RESCALING_EARLY = 1000
+# So many iterations in a row that each gain less than this share of the loss suggest bad units.
+_CRAWL_ITERATIONS, _CRAWL = 20, 1e-5
 
 
 @dataclass(frozen=True)
@@ -39,19 +44,48 @@ class Options:
 class Carry:
     """What a step leaves for the next, besides curvature."""
 
-    first_steepness: float = 0.0
     last_steepness: float = 0.0
     # Where a search was when the budget ran out. Without these, a small max_eval would repeat one trial for ever.
     restarting: bool = False
     untried: float | None = None
 
-    KEYS: ClassVar = {key: key for key in ("first_steepness", "last_steepness", "restarting", "untried")}
+    KEYS: ClassVar = {key: key for key in ("last_steepness", "restarting", "untried")}
+
+
+@dataclass
+class Limit:
+    """What is known of where the descent ends. It holds while the loss and the weights stay as a step left them."""
+
+    first_loss: float = 0.0
+    loss: float = 0.0
+    survey: Survey | None = None
+    is_reached: bool = False  # If not, the survey only looks for better units.
+    crawled: int = 0
+    patience: int = _CRAWL_ITERATIONS
+    rescaled_at: float | None = None  # the loss
+    verdict: str | None = None  # "minimum", "plateau" or "precision"
+
+    KEYS: ClassVar = {
+        key: key
+        for key in ("first_loss", "loss", "survey", "is_reached", "crawled", "patience", "rescaled_at", "verdict")
+    }
+
+    def as_stored(self, loss: float) -> dict[str, Any]:
+        return as_stored(self) | {"loss": loss, "survey": self.survey and as_stored(self.survey)}
+
+    @classmethod
+    def from_stored(cls, state: dict[str, Any]) -> "Limit":
+        return from_stored(
+            cls, state | {"survey": from_stored(Survey, state["survey"]) if state.get("survey") else None}
+        )
 
 
 class Descent:
     """One step's run from `start`. `point` is the last accepted point at all times."""
 
-    def __init__(self, objective: Objective, model: Curvature, start: Point, options: Options, carry: Carry) -> None:
+    def __init__(
+        self, objective: Objective, model: Curvature, start: Point, options: Options, carry: Carry, limit: Limit
+    ) -> None:
         self.point = start
         self.iterations = 0
         self._objective = objective
@@ -62,25 +96,27 @@ class Descent:
         self._lowest_loss, self._lowest_steepness = start.loss, start.steepness
         self._idle = 0
         self._loss_changed = start.steepness != carry.last_steepness
-        if start.steepness < carry.last_steepness / 100:  # The loss was changed between steps, so that is no progress.
-            carry.first_steepness *= start.steepness / carry.last_steepness
-        carry.first_steepness = carry.first_steepness or start.steepness
+        self.limit = Limit(start.loss) if self._loss_changed or start.loss != limit.loss else limit
+        if not carry.last_steepness and model.empty and options.line_search and suggests_mixed_units(start):
+            self.limit.survey = Survey.begin(objective, start)
         carry.last_steepness = start.steepness
 
     def run(self) -> Stop:
         while True:
-            stop = self._reason_to_stop() or self._iterate()
+            stop = self._reason_to_stop() or (self._examine if self.limit.survey else self._iterate)()
             if stop is not None:
                 return stop
 
     def _reason_to_stop(self) -> Stop | None:
         tolerance = self._options.tolerance_grad
-        if self.point.steepness == 0:
-            return Status.CONVERGED, "The gradient is zero."
-        if tolerance is not None and self.point.steepness <= tolerance:
+        if self.point.steepness == self.point.loss == 0:
+            return Status.CONVERGED, "The loss and the gradient are zero."
+        if tolerance is not None and self._plain_gradient_is_within(tolerance):
             return Status.CONVERGED, "The gradient is within tolerance_grad."
-        if self._idle >= _MAX_IDLE:
-            return self._at_the_limit()
+        if self.limit.verdict is not None:
+            return self._named(self.limit.verdict)
+        if self.limit.survey is None and (self._idle >= _MAX_IDLE or self.point.steepness == 0):
+            self._reach_the_limit()
         if self._options.lr == 0:
             return Status.BUDGET_SPENT, "lr is 0."
         if self.iterations >= self._options.max_iter:
@@ -88,6 +124,10 @@ class Descent:
         if self._objective.spent:
             return Status.BUDGET_SPENT, "max_eval was reached."
         return None
+
+    def _plain_gradient_is_within(self, tolerance: float) -> bool:
+        units = self._objective.view.units
+        return bool((self.point.steepness if units is None else largest(self.point.free_gradient / units)) <= tolerance)
 
     def _iterate(self) -> Stop | None:
         """Search along the model's direction or, once that has failed, along the gradient."""
@@ -115,7 +155,9 @@ class Descent:
             carry.untried = found.untried
             return None
         carry.restarting = across or not steepest
-        return None if carry.restarting else self._at_the_limit()
+        if not carry.restarting:
+            self._reach_the_limit()
+        return None
 
     def _in_small_box(self) -> bool:
         """Whether the bounds tell the scale of the problem. L-BFGS-B then aims its first move across the box."""
@@ -154,8 +196,8 @@ class Descent:
         """-gᵀd for the direction that torch would take: without a history, that is -g itself."""
         if not steepest:
             return line.expected_decrease
-        unit = self.point.unit
-        return (self.point.free_gradient / unit).square().sum().item() * unit * unit
+        unit, units = self.point.unit, self._objective.view.units
+        return (self.point.free_gradient / unit / (1 if units is None else units)).square().sum().item() * unit * unit
 
     def _pair(self, after: Point) -> Pair:
         before, box, stretch = self.point, self._objective.box, self._options.stretch
@@ -180,6 +222,7 @@ class Descent:
         self._idle = 0 if progressed else self._idle + 1
         self._lowest_loss = min(self._lowest_loss, after.loss)
         self._lowest_steepness = min(self._lowest_steepness, after.steepness)
+        self._watch_for_a_crawl(before.loss - after.loss)
 
         if steepest:
             self._model.forget()
@@ -193,9 +236,9 @@ class Descent:
 
         tolerance = self._options.tolerance_change
         if tolerance is not None:
-            distance = pair.s_size
-            if self._options.stretch is not None:
-                distance = largest(after.position - before.position).item()
+            distance, units = pair.s_size, self._objective.view.units
+            if self._options.stretch is not None or units is not None:
+                distance = largest((after.position - before.position) * (1 if units is None else units)).item()
             if distance <= tolerance or abs(after.loss - before.loss) < tolerance:
                 return Status.CONVERGED, "The change in the weights or in the loss is within tolerance_change."
         return None
@@ -221,14 +264,71 @@ class Descent:
         change = before.free_gradient * (1 / before.unit) * (-0.25 * min(self._options.lr, 1) * stretch)
         return replace(Pair.of((after.position - before.position) / stretch, change), measured=False)
 
-    def _at_the_limit(self) -> Stop:
-        if self._options.tolerance_grad is None and self.point.steepness <= _VANISHED * self._carry.first_steepness:
-            return Status.CONVERGED, "The gradient has vanished, and no lower loss can be found."
-        if self._objective.loss_dtype == torch.float64 and self._objective.view.all_float64:
-            advice = "That is float64 already."
-        else:
-            advice = "To go further, use float64 for the model and its data."
-        return Status.STALLED, (
-            f"Stalled at the limit of precision: no lower loss can be found. {advice} "
-            "If it seems early, check that the closure clears the gradients and draws no random numbers."
+    def _watch_for_a_crawl(self, gain: float) -> None:
+        limit = self.limit
+        limit.crawled = limit.crawled + 1 if gain < _CRAWL * abs(self.point.loss) else 0
+        if limit.crawled >= limit.patience:
+            limit.survey, limit.crawled, limit.patience = (
+                Survey.begin(self._objective, self.point),
+                0,
+                2 * limit.patience,
+            )
+
+    def _reach_the_limit(self) -> None:
+        self.limit.survey, self.limit.is_reached = Survey.begin(self._objective, self.point), True
+
+    def _examine(self) -> Stop | None:
+        """Make one probe of the survey, or act on what it has found."""
+        objective, point, limit, survey = self._objective, self.point, self.limit, self.limit.survey
+        assert survey is not None
+        if not survey.is_measured:
+            survey.probe(objective, point)
+            if not survey.is_measured:
+                return None
+        if not survey.plateau_trials and self._rescale(survey):
+            return None
+        if not limit.is_reached:
+            limit.survey = None
+            return None
+        if survey.plateau_trials < len(minimum.PLATEAU_FACTORS) and survey.flat(point).any():
+            if not objective.spent and (lower := survey.try_beyond_plateau(objective, point)) is not None:
+                self.iterations += 1
+                self._start_over(lower)
+            return None
+        on_plateau = survey.on_plateau or survey.bends_down(objective, point)
+        limit.survey, limit.verdict = (
+            None,
+            "plateau"
+            if on_plateau
+            else "minimum"
+            if survey.is_level(objective, point, limit.first_loss)
+            else "precision",
         )
+        return self._named(limit.verdict)
+
+    def _rescale(self, survey: Survey) -> bool:
+        """Change to the survey's units, unless they are much the same, or the last change brought nothing."""
+        objective, point, before = self._objective, self.point, self.limit.rescaled_at
+        noise = minimum.rounding(point.loss, survey.extent(point), objective.eps) ** 2
+        if point.steepness == 0 or (before is not None and before - point.loss <= noise):
+            return False
+        units, distance = survey.units(objective, point)
+        if units.max() <= (_WORTH_RESCALING if self.limit.is_reached else _WORTH_RESCALING_EARLY) * units.min():
+            return False
+        self._options = replace(self._options, stretch=None)
+        self._start_over(objective.rescale(point, units))
+        self.limit.rescaled_at, self._carry.untried = point.loss, distance or None
+        return True
+
+    def _start_over(self, point: Point) -> None:
+        self.point, self._idle, self.limit.survey, self.limit.is_reached = point, 0, None, False
+        self._lowest_loss, self._lowest_steepness = point.loss, point.steepness
+        self._carry.restarting, self._carry.untried, self._carry.last_steepness = True, None, point.steepness
+        self._model.forget()
+
+    def _named(self, verdict: str) -> Stop:
+        if verdict == "plateau":
+            return minimum.ON_A_PLATEAU
+        if verdict == "minimum" and (self._options.tolerance_grad is None or self.point.steepness == 0):
+            return minimum.AT_A_MINIMUM
+        return minimum.stalled(self._objective.eps == minimum.EPS, "clears the gradients and draws no random numbers")

@@ -6,6 +6,8 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
+from surestep.kernels.backends import wide_dtype
+
 
 def real_size(parameter: Tensor) -> int:
     return parameter.numel() * (2 if parameter.is_complex() else 1)
@@ -24,6 +26,11 @@ def largest(vector: Tensor) -> Tensor:
     return torch.maximum(low.neg_(), high)
 
 
+def widen(tensor: Tensor) -> Tensor:
+    """In float64, on the CPU if the tensor's device has none."""
+    return tensor.double() if wide_dtype(tensor.device) == torch.float64 else tensor.cpu().double()
+
+
 class FlatView:
     """Copies between parameters and vectors. Elements are in logical order, so memory layout plays no part."""
 
@@ -34,27 +41,37 @@ class FlatView:
         self.device = parameters[0].device
         self.all_float64 = all(p.dtype.to_real() == torch.float64 for p in parameters)
         self._rounds = any(p.dtype.to_real() != self.dtype for p in parameters)
+        self.units: Tensor | None = None  # Powers of two, in which positions and gradients are read and written.
 
     def flatten(self, tensors: Iterable[Tensor]) -> Tensor:
         """A new vector from one tensor per parameter."""
         real = (torch.view_as_real(t.resolve_conj()) if t.is_complex() else t for t in tensors)
         return torch.cat([t.flatten().to(self.device, self.dtype) for t in real])
 
+    def unflatten(self, vector: Tensor) -> list[Tensor]:
+        """New tensors like the parameters."""
+        pieces = zip(self.parameters, vector.split(self.sizes), strict=True)
+        return [_copy(torch.empty_like(parameter), piece) for parameter, piece in pieces]
+
     def read(self) -> Tensor:
-        return self.flatten(self.parameters)
+        position = self.flatten(self.parameters)
+        return position if self.units is None else position.div_(self.units)
 
     def read_gradient(self) -> Tensor:
-        return self.flatten(torch.zeros_like(p) if p.grad is None else p.grad.to_dense() for p in self.parameters)
+        gradient = self.flatten(torch.zeros_like(p) if p.grad is None else p.grad.to_dense() for p in self.parameters)
+        return gradient if self.units is None else gradient.mul_(self.units)
 
     def write(self, position: Tensor) -> Tensor:
         """Set the parameters, and return the position as they hold it: narrower ones round."""
-        for parameter, piece in zip(self.parameters, position.split_with_sizes(self.sizes), strict=True):
+        plain = position if self.units is None else position * self.units
+        for parameter, piece in zip(self.parameters, plain.split_with_sizes(self.sizes), strict=True):
             _copy(parameter, piece)
         torch.clear_autocast_cache()  # An enclosing autocast would go on using its copies of the old weights.
         return self.read() if self._rounds else position
 
     def write_gradient(self, gradient: Tensor) -> None:
-        for parameter, piece in zip(self.parameters, gradient.split(self.sizes), strict=True):
+        plain = gradient if self.units is None else gradient / self.units
+        for parameter, piece in zip(self.parameters, plain.split(self.sizes), strict=True):
             grad = parameter.grad
             if grad is None:  # The last trial took a branch without this parameter.
                 parameter.grad = _copy(torch.empty_like(parameter), piece)

@@ -2,21 +2,23 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from surestep.optim.solvers.base import STATE_VERSION, QuasiNewton
+from surestep.optim.solvers.base import STATE_VERSION
 from surestep.optim.solvers.bounded_history import BoundedHistory
 from surestep.optim.solvers.bounds import Bounds
 from surestep.optim.solvers.curvature import Pair
 from surestep.optim.solvers.flat import FlatView
 from surestep.optim.solvers.history import History
-from surestep.optim.solvers.options import default_max_eval
+from surestep.optim.solvers.options import ErrorTypes, default_max_eval
+from surestep.optim.solvers.quasi_newton import QuasiNewton
 from surestep.runtime.precision import full_precision
 from surestep.runtime.records import as_stored, from_stored
 
 
-class LBFGS(QuasiNewton):
+class LBFGS(QuasiNewton, torch.optim.LBFGS):  # type: ignore[misc]  # Frameworks test for torch's, to pass a closure.
     """L-BFGS and L-BFGS-B, in place of `torch.optim.LBFGS`.
 
     A step never ends at a higher loss than it began with, backs away from non-finite values, and does not depend on
@@ -35,6 +37,7 @@ class LBFGS(QuasiNewton):
             only weights within them.
         full_precision: Run the closure inside `full_precision()`, without TF32 or an enclosing autocast.
         maximize: Seek the highest value of the closure, not the lowest.
+        back_away_from: Types of errors which, like `torch.linalg.LinAlgError`, only mark a trial point as a bad one.
 
     Example:
         >>> import torch
@@ -50,7 +53,7 @@ class LBFGS(QuasiNewton):
         (0.25, 'converged')
     """
 
-    _CURVATURE_KEY = "history"
+    _STATE_KEY = "history"
 
     def __init__(
         self,
@@ -66,6 +69,7 @@ class LBFGS(QuasiNewton):
         bounds: Bounds | None = None,
         full_precision: bool = True,
         maximize: bool = False,
+        back_away_from: ErrorTypes = (),
     ) -> None:
         defaults = {
             "lr": lr,
@@ -79,7 +83,7 @@ class LBFGS(QuasiNewton):
             "full_precision": full_precision,
             "maximize": maximize,
         }
-        super().__init__(params, defaults)
+        super().__init__(params, defaults, back_away_from)
 
     def _curvature(self, stored: dict[str, Any] | None, like: Tensor, bounded: bool) -> History:
         kind = BoundedHistory if bounded else History

@@ -66,19 +66,41 @@ class Objective:
     def spent(self) -> bool:
         return self.evaluations >= self.budget
 
+    @functools.cached_property
+    def eps(self) -> float:
+        """The coarsest resolution among the loss and the parameters."""
+        return max(torch.finfo(dtype).eps for dtype in {self.loss_dtype, *(p.dtype for p in self.view.parameters)})
+
     def start(self, loss: float) -> Point:
         self._held = position = self.view.read()
-        gradient = self.view.read_gradient()
+        return self._point(position, loss, self.view.read_gradient())
+
+    def rescale(self, point: Point, units: Tensor) -> Point:
+        """Measure the variables in these units from now on. Return the point in them."""
+        self.view.units = units if self.view.units is None else self.view.units * units
+        if self.box is not None:
+            self.box.rescale(units)
+        return self._point(point.position / units, point.loss, point.gradient * units)
+
+    def at(self, position: Tensor) -> Point:
+        """Evaluate at the nearest feasible point."""
+        return self._point(
+            *self._evaluated(position if self.box is None else position.clamp(self.box.low, self.box.high))
+        )
+
+    def _point(self, position: Tensor, loss: float, gradient: Tensor) -> Point:
         free = self._free_part(gradient, position)
         return Point(position, loss, gradient, free, largest(free).item())
 
-    def probe(self, position: Tensor, direction: Tensor, unit: float) -> tuple[Point, float]:
-        """Evaluate at `position`. Also return the derivative along `direction`, in gradient units of `unit`."""
+    def _evaluated(self, position: Tensor) -> tuple[Tensor, float, Tensor]:
         self._held = None
         self._held = position = self.view.write(position)
         self.evaluations += 1
-        loss = self._evaluate()
-        gradient = self.view.read_gradient()
+        return position, self._evaluate(), self.view.read_gradient()
+
+    def probe(self, position: Tensor, direction: Tensor, unit: float) -> tuple[Point, float]:
+        """Evaluate at `position`. Also return the derivative along `direction`, in gradient units of `unit`."""
+        position, loss, gradient = self._evaluated(position)
         free = self._free_part(gradient, position)
         measures = [largest(free), self.slope(gradient, direction, unit)]
         steepness, slope = torch.stack(measures).tolist()

@@ -9,7 +9,7 @@ import torch
 
 from surestep._torch.tensors import is_dtensor
 from surestep.optim.solvers.bounds import checked_bounds
-from surestep.runtime.arguments import check_range
+from surestep.runtime.arguments import check_range, one_or_many
 
 # The parameters of all groups form one problem, so only lr and bounds can differ between groups.
 SHARED = (
@@ -22,6 +22,15 @@ SHARED = (
     "full_precision",
     "maximize",
 )
+
+ErrorTypes = type[Exception] | Sequence[type[Exception]]
+
+
+def checked_errors(given: ErrorTypes) -> tuple[type[Exception], ...]:
+    kinds = one_or_many(given)
+    if not all(isinstance(kind, type) and issubclass(kind, Exception) for kind in kinds):
+        raise TypeError(f"back_away_from takes types of errors, such as (ValueError,), not {given!r}.")
+    return (torch.linalg.LinAlgError, *kinds)
 
 
 def default_max_eval(max_iter: Any) -> Any:
@@ -59,7 +68,7 @@ def check_parameters(group: dict[str, Any]) -> None:
     for parameter in group["params"]:
         if is_dtensor(parameter):
             raise ValueError(
-                "Quasi-Newton optimizers need each parameter whole on every rank, but one is a DTensor. "
+                "Solvers need each parameter whole on every rank, but one is a DTensor. "
                 "Use DistributedDataParallel in place of FSDP or tensor parallelism, or a first-order optimizer."
             )
         if parameter.layout != torch.strided:

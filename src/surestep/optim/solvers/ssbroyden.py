@@ -9,12 +9,12 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 from torch.optim.optimizer import ParamsT
 
-from surestep.optim.solvers.base import QuasiNewton
 from surestep.optim.solvers.curvature import Curvature, Pair
 from surestep.optim.solvers.flat import real_size, working_dtype
-from surestep.optim.solvers.memory import available_bytes
-from surestep.optim.solvers.options import default_max_eval
+from surestep.optim.solvers.memory import require_room
+from surestep.optim.solvers.options import ErrorTypes, default_max_eval
 from surestep.optim.solvers.products import dot_rows
+from surestep.optim.solvers.quasi_newton import QuasiNewton
 from surestep.runtime.records import from_stored
 
 
@@ -42,7 +42,7 @@ class SSBroyden(QuasiNewton):
         True
     """
 
-    _CURVATURE_KEY = "inverse_hessian"
+    _STATE_KEY = "inverse_hessian"
 
     def __init__(
         self,
@@ -54,6 +54,7 @@ class SSBroyden(QuasiNewton):
         tolerance_change: float | None = None,
         *,
         full_precision: bool = True,
+        back_away_from: ErrorTypes = (),
     ) -> None:
         defaults = {
             "lr": lr,
@@ -63,7 +64,7 @@ class SSBroyden(QuasiNewton):
             "tolerance_change": tolerance_change,
             "full_precision": full_precision,
         }
-        super().__init__(params, defaults)
+        super().__init__(params, defaults, back_away_from)
 
     def _check_new_group(self) -> None:
         super()._check_new_group()
@@ -136,9 +137,9 @@ def self_scaling(b: float, h: float, size: int) -> tuple[float, float]:
 
 
 def _require_room(size: int, dtype: torch.dtype, device: torch.device) -> None:
-    needed, available = size * size * dtype.itemsize, available_bytes(device)
-    if available is not None and needed > available:
-        raise MemoryError(
-            f"SSBroyden needs a {size:,} × {size:,} matrix of {dtype}, which takes {needed / 2**30:,.1f} GiB, but "
-            f"{device} has {available / 2**30:,.1f} GiB available. Use LBFGS, whose memory is linear in the parameters."
-        )
+    require_room(
+        size * size * dtype.itemsize,
+        device,
+        f"SSBroyden needs a {size:,} × {size:,} matrix of {dtype}",
+        "Use LBFGS, whose memory is linear in the parameters.",
+    )

@@ -1,0 +1,1 @@
+"""Levenberg–Marquardt: residuals, their Jacobian, the damped linear problem, and the iterations."""

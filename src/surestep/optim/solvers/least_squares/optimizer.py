@@ -1,0 +1,157 @@
+"""Levenberg–Marquardt as a `torch.optim.Optimizer`."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from surestep.distributed.solving import ReplicaFinder
+from surestep.kernels.backends import wide_dtype
+from surestep.optim.solvers.base import Limits, Solver, projected, require_finite
+from surestep.optim.solvers.bounds import Bounds, Box
+from surestep.optim.solvers.flat import FlatView, largest, widen
+from surestep.optim.solvers.least_squares.covariance import Fit, covariance
+from surestep.optim.solvers.least_squares.descent import Descent, Options, Trust
+from surestep.optim.solvers.least_squares.linear import require_memory
+from surestep.optim.solvers.least_squares.problem import Problem
+from surestep.optim.solvers.least_squares.residuals import Residuals
+from surestep.optim.solvers.least_squares.row_jacobians import RowJacobians
+from surestep.optim.solvers.options import ErrorTypes
+from surestep.optim.solvers.randomness import Draws, warn_if_random
+from surestep.optim.solvers.result import Result, Status
+from surestep.runtime.records import as_stored, from_stored
+from surestep.runtime.trees import map_tensors
+
+
+class LevenbergMarquardt(Solver):
+    """Minimizes a sum of squares, for curve fits, inverse problems and small physics-informed networks.
+
+    The closure returns the residuals, and does not call `backward()`: a real or complex tensor, a `PerRow`, or a list or
+    dict of those. `step` returns their sum of squares from before it. The guarantees, the arguments and `result` are
+    those of `LBFGS`; `max_eval=None` sets no limit. Under DDP, the sum runs over all ranks' residuals.
+
+    Raises:
+        MemoryError: The Jacobian or its square would not fit on the parameters' device.
+
+    Example:
+        >>> import torch
+        >>> t = torch.linspace(0, 2e-8, 100, dtype=torch.float64)
+        >>> y = 1e4 * torch.exp(-t / 3e-9) + 50
+        >>> p = torch.tensor([9e3, 4e-9, 40], dtype=torch.float64, requires_grad=True)
+        >>> optimizer = LevenbergMarquardt([p])
+        >>> first_loss = optimizer.step(lambda: p[0] * torch.exp(-t / p[1]) + p[2] - y)
+        >>> f"{p[1]:.6e}", str(optimizer.result.status)
+        ('3.000000e-09', 'converged')
+    """
+
+    _STATE_KEY = "trust"
+    _KEPT_IN_COPIES = ("result", "back_away_from", "_fit")
+    _fit: Fit | None = None
+
+    def __init__(
+        self,
+        params: ParamsT,
+        max_iter: int = 20,
+        max_eval: int | None = None,
+        tolerance_grad: float | None = None,
+        tolerance_change: float | None = None,
+        *,
+        bounds: Bounds | None = None,
+        full_precision: bool = True,
+        back_away_from: ErrorTypes = (),
+    ) -> None:
+        defaults = {
+            "lr": 1,
+            "max_iter": max_iter,
+            "max_eval": max_eval,
+            "tolerance_grad": tolerance_grad,
+            "tolerance_change": tolerance_change,
+            "bounds": bounds,
+            "full_precision": full_precision,
+        }
+        super().__init__(params, defaults, back_away_from)
+
+    def _like_state(self) -> Tensor:
+        return widen(torch.empty(0, device=self._params[0].device))
+
+    def _check_groups(self, groups: list[dict[str, Any]]) -> None:
+        super()._check_groups(groups)
+        if any(group["lr"] not in (0, 1) for group in groups):
+            raise ValueError("LevenbergMarquardt chooses its own step lengths. Leave out lr, or set 0 to hold a group.")
+
+    def _moving(self) -> list[Tensor]:
+        held = {p for group in self.param_groups if not group["lr"] for p in group["params"]}
+        return [p for p in self._learning_rates() if p.requires_grad and p not in held]
+
+    @functools.cached_property
+    def _records(self) -> RowJacobians:
+        return RowJacobians()
+
+    def _step(self, closure: Callable[[], Any], protected: bool) -> Tensor:
+        if not (moving := self._moving()):
+            raise ValueError("LevenbergMarquardt has nothing to move: each parameter is frozen, or has lr=0.")
+        bounds, replicas, group = self._limits(dict.fromkeys(moving, 1.0)), ReplicaFinder(moving), self.param_groups[0]
+        if isinstance(closure, StepClosure):
+            replicas.ranks = closure.ranks
+        self._records.begin_step(closure.compile if isinstance(closure, StepClosure) else None)
+        with replicas.watching(bypass=True):
+            with projected(bounds):
+                problem, start, state = self._start(closure, moving, bounds, replicas)
+            loss, trust = start.loss, Trust(torch.zeros_like(start.position))
+            if "trust" in state:
+                trust = from_stored(Trust, map_tensors(lambda tensor: tensor.to(trust.peaks), state["trust"]))
+                if trust.resort and state["last_loss"] != loss:
+                    trust.start_over()
+            options = Options(group["max_iter"], group["tolerance_grad"], group["tolerance_change"])
+            descent, self._fit = Descent(problem, start, options, trust), None
+            del start  # With it goes its Jacobian, once there is a better point.
+            status, message = Status.INTERRUPTED, "The step was interrupted by an exception."
+            try:
+                status, message = descent.run()
+            finally:
+                problem.settle(end := descent.point)
+                self._fit = end.linear and Fit(end.linear.without_rows(), end.loss, sum(end.counts), end.position)
+                result = Result(end.loss, descent.iterations, problem.evaluations, status, message)
+                self._conclude(state | {"trust": as_stored(trust), "last_loss": end.loss}, result)
+        return torch.tensor(loss, dtype=wide_dtype(problem.view.device), device=problem.view.device)
+
+    def _start(
+        self, closure: Callable[[], Any], moving: list[Tensor], bounds: Limits, replicas: ReplicaFinder
+    ) -> tuple[Problem, Point, dict[str, Any]]:
+        draws = Draws(moving[0].device)
+        returned, view = torch.enable_grad()(closure)(), FlatView(moving)  # The call may fill in a lazy module.
+        first, state, position = Residuals(returned, view), self._state_for(view), widen(view.read())
+        values, box = first.values, Box(view, bounds) if bounds else None
+        ranks = replicas.ranks  # Only now, since a PerRow has just run its model.
+        problem = Problem(closure, view, box, ranks, self._records, self.back_away_from, self._budget, first)
+        start = problem.measure(position, values)
+        require_finite({"loss": start.loss, "weights": largest(position).item()})
+        ranks.together(lambda: require_memory(sum(start.counts), first.whole_count, len(position), view.device))
+        if not problem.differentiate(start, linear=True):
+            require_finite({"Jacobian": math.nan})
+        if "draws" not in state and replicas.mean(float(bool(draws))):
+            warn_if_random(start.loss, lambda: problem.at(position).loss, torch.finfo(first.dtype).eps)
+            state = state | {"draws": True}
+        return problem, start, state
+
+    @torch.no_grad()
+    def covariance(self, *, absolute_sigma: bool = False) -> Tensor:
+        """Return the covariance of the fitted parameters where the last step ended, as `scipy.optimize.curve_fit` does.
+
+        It has a row for each number in the parameters that may move, in their order, and two for a complex one.
+
+        Args:
+            absolute_sigma: The residuals were divided by their true standard deviations. Otherwise, the noise is
+                estimated from them.
+        """
+        fit, moving = self._fit, self._moving()
+        if fit is None or not moving or not torch.equal(widen(FlatView(moving).read()).to(fit.position), fit.position):
+            raise RuntimeError(
+                "covariance() needs the Jacobian at these weights, and no step has left it. Take steps until the "
+                'status is not "budget_spent", or one with max_iter=0.'
+            )
+        return covariance(fit, absolute_sigma)

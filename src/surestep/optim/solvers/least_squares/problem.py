@@ -1,0 +1,112 @@
+"""The closure as a function of one vector, summed over the ranks."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from surestep.distributed.ranks import Ranks
+from surestep.optim.solvers.bounds import Box
+from surestep.optim.solvers.flat import FlatView, widen
+from surestep.optim.solvers.least_squares.linear import Linear, linearize
+from surestep.optim.solvers.least_squares.residuals import Residuals
+from surestep.optim.solvers.least_squares.row_jacobians import Compiler, RowJacobians
+
+
+@dataclass
+class StepClosure:
+    """The closure of a `TrainStep`, which knows its ranks, and may have a compiler for the Jacobian."""
+
+    residuals: Callable[[], Any]
+    ranks: Ranks
+    compile: Compiler | None
+
+    def __call__(self) -> Any:
+        return self.residuals()
+
+
+@dataclass
+class Point:
+    position: Tensor  # in float64, as the parameters hold it
+    loss: float
+    values: Tensor  # this rank's residuals
+    counts: list[int]  # of each rank's
+    gradient: Tensor | None = None  # Jᵀr
+    linear: Linear | None = None
+
+
+@dataclass
+class Problem:
+    closure: Callable[[], Any]
+    view: FlatView
+    box: Box | None
+    ranks: Ranks
+    records: RowJacobians
+    bad_trials: tuple[type[Exception], ...]
+    budget: float
+    latest: Residuals
+    evaluations: int = 1
+
+    @property
+    def remaining(self) -> float:
+        return self.budget - self.evaluations
+
+    def measure(self, position: Tensor, values: Tensor) -> Point:
+        squares, counts = zip(*self.ranks.gather((values.dot(values).item(), len(values))), strict=True)
+        return Point(position, sum(squares), values, list(counts))
+
+    def rounded(self, position: Tensor) -> Tensor:
+        return widen(position.to(self.view.device, self.view.dtype))
+
+    def _move_to(self, position: Tensor) -> Tensor:
+        return widen(self.view.write(position.to(self.view.device, self.view.dtype)))
+
+    def _call(self, position: Tensor) -> Tensor:
+        position = self._move_to(position)
+        self.evaluations += 1
+        self.latest = Residuals(torch.enable_grad()(self.closure)(), self.view)
+        return position
+
+    def at(self, position: Tensor) -> Point:
+        def evaluate() -> tuple[Tensor, Tensor]:
+            try:
+                return self._call(position), self.latest.values
+            except self.bad_trials:
+                return position, position.new_full((1,), math.inf)
+
+        return self.measure(*self.ranks.together(evaluate))
+
+    def differentiate(self, point: Point, *, linear: bool) -> bool:
+        """Complete the point that was evaluated last. Return whether its derivatives are finite."""
+        if linear:
+            chunks = self.latest.jacobian_chunks(self.records)
+            point.linear = linearize(chunks, point.values, len(point.position), point.counts, self.ranks)
+            point.gradient = point.linear.gradient
+            return bool((point.gradient.isfinite() & point.linear.norms.isfinite()).all())
+        point.gradient = self.ranks.sum_(self.ranks.together(lambda: self.latest.pulled_back(point.values)))
+        return bool(point.gradient.isfinite().all())
+
+    def bend(self, point: Point, near: Point) -> tuple[Tensor, float]:
+        """Jᵀ times what the linear model misses of the residuals at `near`, and the norm of that. May evaluate."""
+        linear, move = point.linear, near.position - point.position
+        assert linear is not None
+        missed = near.values - point.values
+        if linear.own_rows is None:
+            self.ranks.together(lambda: self._call(point.position))
+            pulled = self.ranks.sum_(self.ranks.together(lambda: self.latest.pulled_back(missed)))
+            return pulled - linear.gram_times(move), math.inf
+        total = move.new_zeros(len(move) + 1)
+        for rows, part in zip(linear.own_rows, missed.split([len(rows) for rows in linear.own_rows]), strict=False):
+            part.addmv_(rows, move, alpha=-1)
+            total[:-1].addmv_(rows.T, part)
+        total[-1] = missed.dot(missed)
+        self.ranks.sum_(total)
+        return total[:-1], math.sqrt(total[-1])
+
+    def settle(self, point: Point) -> None:
+        """Leave the parameters and their gradients at `point`."""
+        assert point.gradient is not None
+        self._move_to(point.position)
+        self.view.write_gradient(2 * point.gradient)

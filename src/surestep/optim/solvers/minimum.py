@@ -1,0 +1,52 @@
+"""Whether a point where no move helps is a minimum, whatever the units of the loss and of each variable.
+
+Each variable is measured in units in which the loss bends equally along all, as `loss + Σ moveᵢ²`. The `extent` is the
+position's norm in those units: for a sum of squares, the size of the terms that cancel in the residuals.
+"""
+
+import math
+import sys
+
+from surestep.optim.solvers.result import Status
+
+EPS = sys.float_info.epsilon
+MARGIN = 100  # rounding errors
+RUN_OFF = 1e4  # How far the extent may outgrow what it was.
+FAINT = 1e-6  # A variable's whole effect, against the root of the loss, at which it may be on a plateau.
+# What variables on a plateau are multiplied by, in turn, to find its edge.
+PLATEAU_FACTORS = (0.5, 2.0, 0.125, 8.0, 2.0**-6, 2.0**6, 2.0**-12, 2.0**12, 2.0**-24, 2.0**24)
+
+Stop = tuple[Status, str]
+
+AT_A_MINIMUM = Status.CONVERGED, "The gradient has vanished, and no lower loss can be found."
+ON_A_PLATEAU = (
+    Status.STALLED,
+    "Stalled on a plateau or a saddle: along some parameter the loss is flat here, or bends down. Start from other "
+    "values, or set bounds.",
+)
+
+
+def rounding(loss: float, extent: float, eps: float = EPS) -> float:
+    """The root of how far rounding moves the loss."""
+    root = math.sqrt(abs(loss))
+    return math.sqrt(root + eps * extent) * math.sqrt(eps * (root + extent))
+
+
+def near_enough(loss: float, extent: float, eps: float, first_size: float) -> float:
+    """How far a variable may be from the lowest point on its own axis, at what counts as a minimum.
+
+    Only float64 reaches that. `first_size` is the root of the first loss, or the first extent if that is known.
+    """
+    root = math.sqrt(abs(loss))
+    # In a long narrow valley, a slope too small to matter along an axis still matters over the whole extent.
+    slope = min(1e-5 if eps == EPS else 1e-8, 0.01 * root / extent if extent else 1)
+    # Variables that have run off along such a valley, cancelling each other, must not excuse themselves by rounding.
+    return root * slope + MARGIN * EPS * min(extent, RUN_OFF * first_size)
+
+
+def stalled(in_float64: bool, suspects: str) -> Stop:
+    advice = "That is float64 already." if in_float64 else "To go further, use float64 for the model and its data."
+    return Status.STALLED, (
+        f"Stalled at the limit of precision: no lower loss can be found. {advice} If it seems early, check that the "
+        f"closure {suspects}."
+    )

@@ -1,0 +1,35 @@
+"""Notices a closure that is no function of the weights alone."""
+
+import math
+from collections.abc import Callable
+
+import torch
+
+from surestep.runtime.random_state import RandomState
+from surestep.runtime.text import warn
+
+
+class Draws:
+    """Whether torch's, NumPy's or Python's global random stream has moved since this was made."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._before = device, RandomState.capture(device)
+
+    def __bool__(self) -> bool:
+        before, now = self._before, RandomState.capture(self._device)
+        pairs = [(before.cpu, now.cpu), (before.accelerator, now.accelerator)]
+        moved = any(not torch.equal(old, new) for old, new in pairs if old is not None and new is not None)
+        numpy_moved = before.numpy is not now.numpy and str(before.numpy) != str(now.numpy)
+        return moved or before.python != now.python or numpy_moved
+
+
+def warn_if_random(loss: float, evaluate_again: Callable[[], float], eps: float) -> float:
+    """A closure may draw without harm, to shuffle or from a seed that it sets. Return the second loss."""
+    again = evaluate_again()
+    if not math.isclose(loss, again, rel_tol=min(1000 * eps, 0.01)):
+        warn(
+            f"The closure draws random numbers, and gave losses of {loss:.6g} and {again:.6g} at the same weights. A "
+            "solver takes that noise for progress. Switch off dropout with model.eval() and draw samples outside the "
+            "closure, or use TrainStep, which repeats the draws within a step."
+        )
+    return again

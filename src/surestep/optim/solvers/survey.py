@@ -1,0 +1,147 @@
+"""Where a descent can go no further: measures how the loss bends along each variable, to rescale or to judge.
+
+A few variables are probed one by one. Many are probed in groups with mixed signs, and each one's own change in gradient
+is read off; repeating that with adjusted widths equilibrates the Hessian (Bradley and Murray, arXiv 1110.2805).
+"""
+
+import math
+from dataclasses import dataclass
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+import surestep.optim.solvers.minimum as minimum
+from surestep.optim.solvers.flat import largest
+from surestep.optim.solvers.objective import Objective, Point
+
+_ONE_BY_ONE = 32
+_GROUPS = 8
+_ROUNDS = 8
+_WIDTH_SLACK = 8  # A probe serves if its effect is within this factor of the aim.
+_WIDTH_CHANGE = 1e4  # at most, in a round
+
+
+@dataclass
+class Survey:
+    """One probe at a time, so that it can outlast a step's budget."""
+
+    widths: Tensor  # of the next probes
+    # The root of half the second derivative, negative where the loss bends down: `minimum`'s units per variable.
+    roots: Tensor
+    pending: Tensor  # 1 for the variables that this round has yet to probe
+    rounds: int = 0
+    plateau_trials: int = 0
+    on_plateau: bool = False
+
+    KEYS: ClassVar = {key: key for key in ("widths", "roots", "pending", "rounds", "plateau_trials", "on_plateau")}
+
+    @classmethod
+    def begin(cls, objective: Objective, point: Point) -> "Survey":
+        sizes = point.position.abs()
+        widths = torch.where(sizes > 0, sizes, 1) * _relative_width(objective)
+        return cls(widths, torch.zeros_like(sizes), torch.ones_like(sizes))
+
+    @property
+    def is_measured(self) -> bool:
+        return not self.pending.any()
+
+    def extent(self, point: Point) -> float:
+        terms = self.roots * point.position
+        size = largest(terms).item()
+        return size and size * torch.linalg.vector_norm(terms / size).item()
+
+    def distances(self, point: Point) -> Tensor:
+        return torch.where(point.free_gradient == 0, 0, point.free_gradient / self.roots / 2).abs_()
+
+    def probe(self, objective: Objective, point: Point) -> None:
+        """Make one evaluation, and after a round's last, choose the next round's widths."""
+        size = len(self.widths)
+        indices = torch.arange(size, device=self.widths.device)
+        groups = indices if size <= _ONE_BY_ONE else indices % _GROUPS
+        chosen = (groups == groups[self.pending.argmax()]) & (self.pending > 0)
+        signs = torch.randint(2, (size,), generator=torch.Generator().manual_seed(self.rounds), device="cpu")
+        move = (2 * signs - 1).to(self.widths) * self.widths * chosen
+        if (box := objective.box) is not None:
+            crosses = (point.position + move < box.low) | (point.position + move > box.high)
+            inwards = torch.where(box.high - point.position > point.position - box.low, 1, -1)
+            move = torch.where(crosses, inwards * move.abs(), move)
+        probed = objective.at(point.position + move)
+        move, change = probed.position - point.position, probed.gradient - point.gradient
+        roots = (change.abs() / 2).sqrt() / move.abs().sqrt()
+        if size <= _ONE_BY_ONE:  # In a group, the sign may be the neighbours' doing.
+            roots *= change.sign() * move.sign()
+        roots = roots.masked_fill_(move == 0, 0) if probed.finite else torch.full_like(roots, math.nan)
+        self.roots = torch.where(chosen, roots.nan_to_num_(math.nan, math.nan, math.nan), self.roots)
+        self.pending = self.pending.masked_fill(chosen, 0)
+        if self.is_measured:
+            self._next_round(objective, point)
+
+    def _next_round(self, objective: Objective, point: Point) -> None:
+        """Each probe should change the loss alike: by far more than rounding, and no further."""
+        failed, self.roots, self.rounds = self.roots.isnan(), self.roots.nan_to_num(0), self.rounds + 1
+        aim = _relative_width(objective) * (self.extent(point) + math.sqrt(abs(point.loss)))
+        effects = self.roots.abs() * self.widths
+        change = (aim / effects).nan_to_num_(_WIDTH_CHANGE).clamp_(1 / _WIDTH_CHANGE, _WIDTH_CHANGE)
+        widths = self.widths * change.masked_fill_(failed, 1 / _WIDTH_CHANGE)
+        sizes = point.position.abs()
+        # A variable that nothing depends on is not sent ever further.
+        widths = torch.where(point.gradient == 0, widths.minimum(sizes.clamp(min=1)), widths)
+        widths = widths.maximum(4 * objective.eps * sizes).clamp_(max=torch.finfo(sizes.dtype).max ** 0.75)
+        again = (widths > _WIDTH_SLACK * self.widths) | (_WIDTH_SLACK * widths < self.widths)
+        if len(again) > _ONE_BY_ONE:  # A wide probe has spoilt its neighbours' readings.
+            again |= (_WIDTH_SLACK * widths < self.widths).any()
+        if self.rounds < _ROUNDS:
+            self.widths, self.pending = torch.where(again, widths, self.widths), again.to(widths)
+        elif len(again) <= _ONE_BY_ONE:  # No width serves where a narrow probe shows nothing, and a wide one an edge.
+            self.on_plateau = bool((again & self.flat(point) & (point.gradient.abs() * sizes < aim * aim)).any())
+
+    def units(self, objective: Objective, point: Point) -> tuple[Tensor, float]:
+        """Powers of two in which the loss bends equally along all variables, and the likely distance to go in them."""
+        reference = self.extent(point) + math.sqrt(abs(point.loss))
+        units = torch.where(self.roots == 0, self.widths / _relative_width(objective), reference / self.roots.abs())
+        limit = torch.finfo(units.dtype).max ** 0.25
+        units = torch.ldexp(torch.ones_like(units), units.clamp_(1 / limit, limit).frexp().exponent)
+        return units, min(1, largest(self.distances(point)).item() / reference) if reference else 1
+
+    def flat(self, point: Point) -> Tensor:
+        """The variables that could double without effect. They are on a plateau, unused, or just near 0."""
+        faint = (self.roots * point.position).abs() <= minimum.FAINT * math.sqrt(abs(point.loss))
+        return faint & (point.position != 0) & (point.free_gradient == point.gradient)
+
+    def try_beyond_plateau(self, objective: Objective, point: Point) -> Point | None:
+        """Make one evaluation. Return its point if that is clearly lower."""
+        factor = minimum.PLATEAU_FACTORS[self.plateau_trials]
+        trial = objective.at(torch.where(self.flat(point), point.position * factor, point.position))
+        self.plateau_trials += 1
+        move = (trial.position - point.position).abs()
+        expected = ((self.roots * move).sum().square() + (point.gradient.abs() * move).sum()).item()
+        noise = minimum.MARGIN * minimum.rounding(point.loss, self.extent(point), objective.eps) ** 2
+        if trial.finite and trial.loss < point.loss - noise:
+            return trial
+        self.on_plateau |= not abs(trial.loss - point.loss) <= noise + minimum.MARGIN * expected
+        return None
+
+    def is_level(self, objective: Objective, point: Point, first_loss: float) -> bool:
+        """Whether each variable is at the lowest point on its own axis."""
+        limit = minimum.near_enough(point.loss, self.extent(point), objective.eps, math.sqrt(abs(first_loss)))
+        return largest(self.distances(point)).item() <= limit
+
+    def bends_down(self, objective: Objective, point: Point) -> bool:
+        """Also true where nothing has any effect."""
+        floor = 10 * objective.eps * (self.extent(point) + math.sqrt(abs(point.loss)))
+        free = point.free_gradient == point.gradient
+        return bool(((self.roots * self.widths < -floor) & free).any() | (~self.roots.any() & ~point.gradient.any()))
+
+
+def suggests_mixed_units(point: Point) -> bool:
+    """Whether the gradient's components differ far more than their products with the position, which have no units."""
+    slopes, sizes = point.gradient.abs().log_(), point.position.abs().log_()
+    logs = torch.stack([slopes, slopes + sizes]).nan_to_num_(math.nan, math.nan, math.nan)
+    logs[0].masked_fill_(logs[1].isnan(), math.nan)
+    plain, relative = (logs - logs.nanmean(1, keepdim=True)).square_().nanmean(1).sqrt_().tolist()
+    return plain - relative > math.log(20)
+
+
+def _relative_width(objective: Objective) -> float:
+    return objective.eps ** (2 / 3)

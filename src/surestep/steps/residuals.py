@@ -1,0 +1,98 @@
+"""`TrainStep` for a `loss_fn` that returns residuals, as `LevenbergMarquardt` needs."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from surestep._torch.tracing import compiled_over_rows
+from surestep.distributed.replicas import Replicas
+from surestep.distributed.solving import straight_through
+from surestep.kernels.backends import wide_dtype
+from surestep.loss.batches import Parts
+from surestep.loss.stated import Loss
+from surestep.optim.solvers.flat import FlatView
+from surestep.optim.solvers.least_squares.jacobian import vectorized
+from surestep.optim.solvers.least_squares.per_row import real_vector
+from surestep.optim.solvers.least_squares.problem import StepClosure
+from surestep.optim.solvers.least_squares.residuals import Residuals, blocks_in
+from surestep.optim.solvers.least_squares.row_jacobians import RowJacobian
+from surestep.runtime.text import printable, warn
+from surestep.runtime.wrappers import trained_parameters
+
+
+class SumOfSquares:
+    """To the guard, which judges the first evaluation, a loss function. To the optimizer, the residuals behind it."""
+
+    def __init__(
+        self, model: nn.Module, optimizer: torch.optim.Optimizer, loss_fn: Any, replicas: Replicas, compiles: bool
+    ) -> None:
+        if loss_fn is None:
+            raise TypeError("With LevenbergMarquardt, pass a loss_fn that returns the residuals.")
+        self._model, self._optimizer, self._loss_fn, self._ranks = model, optimizer, loss_fn, replicas.ranks
+        self._compiler = _compiled if compiles else None
+        functools.update_wrapper(self, loss_fn, updated=())  # Its signature says how to unpack a batch.
+
+    def __call__(self, model: nn.Module, /, *args: Any, **kwargs: Any) -> dict[str, Loss]:
+        """The terms of a dict are also metrics."""
+        with self.past_ddp():
+            returned = self._loss_fn(model, *args, **kwargs)
+            terms = returned.items() if isinstance(returned, Mapping) and returned else [("loss", returned)]
+            sums = {name: sum(map(self._sum_of, blocks_in(term))) for name, term in terms}
+        metrics = {name: Loss(sum=total.detach()) for name, total in sums.items()}  # type: ignore[union-attr]
+        return metrics | {"loss": Loss(sum=sum(sums.values()))}
+
+    def _sum_of(self, block: Any) -> Tensor:
+        if isinstance(block, Tensor):
+            return real_vector(block).to(wide_dtype(block.device)).square().sum()
+        every = trained_parameters([self._optimizer])
+        view = FlatView([param for param in every if param.requires_grad] or every)
+        residuals = Residuals(block, view)
+        total = residuals.values.square().sum().to(view.device, wide_dtype(view.device))
+        if not (torch.is_grad_enabled() and view.parameters[0].requires_grad):
+            return total
+        gradients = view.unflatten(2 * residuals.pulled_back(residuals.values))
+        return _WithGradients.apply(total, gradients, *view.parameters)
+
+    def past_ddp(self) -> contextlib.AbstractContextManager[None]:
+        """Ranks may have different numbers of chunks."""
+        return straight_through(self._model)
+
+    def closure(self, parts: Callable[[], Parts]) -> StepClosure:
+        def residuals() -> list[Any]:
+            return [self._loss_fn(self._model, *args, **kwargs) for (args, kwargs), _ in parts()]
+
+        return StepClosure(residuals, self._ranks, self._compiler)
+
+
+class _WithGradients(torch.autograd.Function):
+    """A sum whose gradients were taken a chunk at a time, so that no graph holds all rows."""
+
+    @staticmethod
+    def forward(context: Any, total: Tensor, gradients: Sequence[Tensor], *params: Tensor) -> Tensor:
+        context.gradients = gradients
+        return total.clone()
+
+    @staticmethod
+    def backward(context: Any, seed: Tensor) -> Any:  # type: ignore[override]
+        return None, None, *(gradient * seed.to(gradient.device) for gradient in context.gradients)
+
+
+def _compiled(record: RowJacobian) -> RowJacobian:
+    from surestep._torch.compiler import what_stopped
+
+    ways: list[RowJacobian] = [compiled_over_rows(record)]
+
+    def replay(*tensors: Tensor) -> Tensor:
+        try:
+            return ways[0](*tensors) if ways else vectorized(record, *tensors)
+        except Exception as error:
+            ways.clear()
+            result = vectorized(record, *tensors)  # If this raises too, the compiler is not to blame.
+            warn(f"A PerRow's Jacobian runs uncompiled: {printable(what_stopped(error)[0])}.")
+            return result
+
+    return replay
