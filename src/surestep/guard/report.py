@@ -71,7 +71,7 @@ class StepReport:
         return vars(self).setdefault(name, self.loss.new_full((), vars(self)["values"][name], dtype=dtype))
 
     def as_dict(self) -> dict[str, Any]:
-        """Return plain numbers for a logger. They include `metrics/<name>`, `solver/stalled`, `local_norm/0` and so on."""
+        """Return plain numbers for a logger. They include `metrics/<name>`, `solver/stalled` and `local_norm/0`."""
         named = {name: getattr(self, name) for name in SCALARS} | {METRICS + key: v for key, v in self.metrics.items()}
         scalars = torch.stack([value.to(self.loss.dtype) for value in named.values()])
         values = (scalars if self.local_norms is None else torch.cat([scalars, self.local_norms])).tolist()

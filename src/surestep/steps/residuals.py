@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from surestep._torch.tracing import compiled_over_rows
 from surestep.distributed.replicas import Replicas
@@ -14,6 +15,7 @@ from surestep.distributed.solving import straight_through
 from surestep.kernels.backends import wide_dtype
 from surestep.loss.batches import Parts
 from surestep.loss.stated import Loss
+from surestep.optim.solvers import LevenbergMarquardt
 from surestep.optim.solvers.flat import FlatView
 from surestep.optim.solvers.least_squares.jacobian import vectorized
 from surestep.optim.solvers.least_squares.per_row import real_vector
@@ -28,10 +30,8 @@ class SumOfSquares:
     """To the guard, which judges the first evaluation, a loss function. To the optimizer, the residuals behind it."""
 
     def __init__(
-        self, model: nn.Module, optimizer: torch.optim.Optimizer, loss_fn: Any, replicas: Replicas, compiles: bool
+        self, model: nn.Module, optimizer: Optimizer, loss_fn: Any, replicas: Replicas, compiles: bool
     ) -> None:
-        if loss_fn is None:
-            raise TypeError("With LevenbergMarquardt, pass a loss_fn that returns the residuals.")
         self._model, self._optimizer, self._loss_fn, self._ranks = model, optimizer, loss_fn, replicas.ranks
         self._compiler = _compiled if compiles else None
         functools.update_wrapper(self, loss_fn, updated=())  # Its signature says how to unpack a batch.
@@ -68,6 +68,19 @@ class SumOfSquares:
         return StepClosure(residuals, self._ranks, self._compiler)
 
 
+def sum_of_squares(
+    model: nn.Module, optimizer: Optimizer, loss_fn: Any, replicas: Replicas, precision: str, compiles: bool
+) -> SumOfSquares | None:
+    """None for an optimizer that takes a loss."""
+    if not isinstance(optimizer, LevenbergMarquardt):
+        return None
+    if loss_fn is None:
+        raise TypeError("With LevenbergMarquardt, pass a loss_fn that returns the residuals.")
+    if precision != "fp32":
+        raise ValueError(f"LevenbergMarquardt needs exact residuals, so leave out precision={precision!r}.")
+    return SumOfSquares(model, optimizer, loss_fn, replicas, compiles)
+
+
 class _WithGradients(torch.autograd.Function):
     """A sum whose gradients were taken a chunk at a time, so that no graph holds all rows."""
 
@@ -77,7 +90,7 @@ class _WithGradients(torch.autograd.Function):
         return total.clone()
 
     @staticmethod
-    def backward(context: Any, seed: Tensor) -> Any:  # type: ignore[override]
+    def backward(context: Any, seed: Tensor) -> Any:
         return None, None, *(gradient * seed.to(gradient.device) for gradient in context.gradients)
 
 

@@ -39,9 +39,12 @@ class FlatView:
         self.sizes = [real_size(p) for p in parameters]
         self.dtype = working_dtype(parameters)
         self.device = parameters[0].device
-        self.all_float64 = all(p.dtype.to_real() == torch.float64 for p in parameters)
         self._rounds = any(p.dtype.to_real() != self.dtype for p in parameters)
         self.units: Tensor | None = None  # Powers of two, in which positions and gradients are read and written.
+
+    def resolution(self, loss_dtype: torch.dtype) -> float:
+        """The coarsest among the loss's and the parameters'."""
+        return max(torch.finfo(dtype).eps for dtype in {loss_dtype, *(p.dtype for p in self.parameters)})
 
     def flatten(self, tensors: Iterable[Tensor]) -> Tensor:
         """A new vector from one tensor per parameter."""

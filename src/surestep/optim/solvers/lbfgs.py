@@ -18,7 +18,7 @@ from surestep.runtime.precision import full_precision
 from surestep.runtime.records import as_stored, from_stored
 
 
-class LBFGS(QuasiNewton, torch.optim.LBFGS):  # type: ignore[misc]  # Frameworks test for torch's, to pass a closure.
+class LBFGS(QuasiNewton, torch.optim.LBFGS):  # Frameworks test for torch's, to pass a closure.
     """L-BFGS and L-BFGS-B, in place of `torch.optim.LBFGS`.
 
     A step never ends at a higher loss than it began with, backs away from non-finite values, and does not depend on

@@ -56,7 +56,7 @@ class Objective:
         self.view = view
         self.box = box
         self.budget = budget
-        self.loss_dtype = loss_dtype
+        self.loss_dtype, self.eps = loss_dtype, view.resolution(loss_dtype)
         # The optimizer's own matrix products need IEEE float32 even where the closure is left unprotected.
         self.exact_arithmetic: Callable[[], AbstractContextManager[None]] = nullcontext if protected else full_precision
         self.evaluations = 1
@@ -65,11 +65,6 @@ class Objective:
     @property
     def spent(self) -> bool:
         return self.evaluations >= self.budget
-
-    @functools.cached_property
-    def eps(self) -> float:
-        """The coarsest resolution among the loss and the parameters."""
-        return max(torch.finfo(dtype).eps for dtype in {self.loss_dtype, *(p.dtype for p in self.view.parameters)})
 
     def start(self, loss: float) -> Point:
         self._held = position = self.view.read()

@@ -73,9 +73,9 @@ class QuasiNewton(Solver):
         def evaluate_trial() -> float:
             try:
                 return evaluate()
-            except (
-                self.back_away_from if replicas.ranks.size == 1 else ()
-            ):  # Other ranks are in the middle of a backward.
+            except self.back_away_from:
+                if replicas.ranks.size > 1:  # The others are in the middle of a backward.
+                    raise
                 return math.inf
 
         with projected(bounds):
@@ -120,7 +120,7 @@ class QuasiNewton(Solver):
             objective.settle(descent.point)
             with objective.exact_arithmetic():
                 model.finish()
-            learnt = {"carry": as_stored(carry), "limit": descent.limit.as_stored(descent.point.loss)}
+            learnt: dict[str, Any] = {"carry": as_stored(carry), "limit": descent.limit.as_stored(descent.point.loss)}
             learnt |= {"units": objective.view.units, self._STATE_KEY: as_stored(model)}
             result = Result(descent.point.loss, descent.iterations, objective.evaluations, status, message)
             self._conclude(state | learnt, result)

@@ -25,7 +25,7 @@ _BOUND_ROUNDS = 4
 _MOST_AXES = 64
 _IN_A_VALLEY = (
     Status.STALLED,
-    "Stalled in a valley: some parameters have grown huge, and cancel each other. Start from other values, or set bounds.",
+    "Stalled in a valley: huge parameters cancel each other. Start from other values, or set bounds.",
 )
 
 
@@ -63,7 +63,7 @@ class Descent:
     def __init__(self, problem: Problem, start: Point, options: Options, trust: Trust) -> None:
         self.point, self.iterations = start, 0
         self._problem, self._options, self._trust = problem, options, trust
-        self._eps = max(torch.finfo(each.dtype).eps for each in (problem.latest, *problem.view.parameters))
+        self._eps = problem.view.resolution(problem.latest.dtype)
         self._limits = None if problem.box is None else (widen(problem.box.low), widen(problem.box.high))
         self._is_network = sum(parameter.dim() > 1 for parameter in problem.view.parameters) > 1
 
@@ -110,17 +110,19 @@ class Descent:
             return self._at_the_limit(linear, extent)
         units = self._units(linear).masked_fill_(~self._free() | (linear.norms == 0), 0)
         noise = minimum.rounding(point.loss, extent, self._eps) ** 2
-        planned = self._plan(linear, units)
+        planned, is_spent = self._plan(linear, units), trust.damping > 1 / _LEAST_DAMPING
         if planned is not None:
             expected = linear.decrease(planned.move)
             target = self._target(planned, units, self._eps * extent) if expected > 0 else None
             is_still = target is not None and torch.equal(self._problem.rounded(target), point.position)
             if target is not None and not is_still and self._improves(trial := self._problem.at(target)):
                 return self._accept(trial, (point.loss - trial.loss) / expected)
-            if is_still or abs(expected) <= noise:
-                return self._next_resort()
-        trust.damping, trust.growth = trust.damping * trust.growth, min(2 * trust.growth, 16)
-        return self._next_resort() if trust.damping > 1 / _LEAST_DAMPING else None
+            is_spent |= is_still or abs(expected) <= noise
+        if is_spent:  # More damping is of no use. Unsuitable units, or a damping that began too high, may be why.
+            trust.resort, trust.damping, trust.growth = trust.resort + 1, self._eps**2, 16.0
+        else:
+            trust.damping, trust.growth = trust.damping * trust.growth, min(2 * trust.growth, 16)
+        return None
 
     def _try_axis(self, linear: Linear) -> Stop | None:
         """At the very start, set an amplitude that is far too small, before the others distort to make up for it."""
@@ -134,11 +136,6 @@ class Descent:
             if abs(point.loss - trial.loss - expected) < 1e-3 * expected and self._improves(trial):
                 return self._accept(trial, 0.5)
         return None
-
-    def _next_resort(self) -> None:
-        """More damping is of no use. Unsuitable units, or a damping that was high from the start, may be why."""
-        self._trust.resort += 1
-        self._trust.damping, self._trust.growth = self._eps**2, 16.0
 
     def _units(self, linear: Linear) -> Tensor:
         """The moves that are damped alike, and change the residuals by about 1 at most."""
@@ -220,7 +217,7 @@ class Descent:
         tolerance = self._options.tolerance_change
         if (
             tolerance is not None
-            and min(before.loss - trial.loss, largest(trial.position - before.position)) <= tolerance
+            and min(before.loss - trial.loss, largest(trial.position - before.position).item()) <= tolerance
         ):
             return Status.CONVERGED, "The change in the weights or in the loss is within tolerance_change."
         return None

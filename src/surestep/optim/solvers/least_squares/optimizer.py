@@ -17,7 +17,7 @@ from surestep.optim.solvers.flat import FlatView, largest, widen
 from surestep.optim.solvers.least_squares.covariance import Fit, covariance
 from surestep.optim.solvers.least_squares.descent import Descent, Options, Trust
 from surestep.optim.solvers.least_squares.linear import require_memory
-from surestep.optim.solvers.least_squares.problem import Problem
+from surestep.optim.solvers.least_squares.problem import Point, Problem, StepClosure
 from surestep.optim.solvers.least_squares.residuals import Residuals
 from surestep.optim.solvers.least_squares.row_jacobians import RowJacobians
 from surestep.optim.solvers.options import ErrorTypes
@@ -30,8 +30,8 @@ from surestep.runtime.trees import map_tensors
 class LevenbergMarquardt(Solver):
     """Minimizes a sum of squares, for curve fits, inverse problems and small physics-informed networks.
 
-    The closure returns the residuals, and does not call `backward()`: a real or complex tensor, a `PerRow`, or a list or
-    dict of those. `step` returns their sum of squares from before it. The guarantees, the arguments and `result` are
+    The closure returns the residuals, and does not call `backward()`: a real or complex tensor, a `PerRow`, or a list
+    or dict of those. `step` returns their sum of squares from before it. The guarantees, the arguments and `result` are
     those of `LBFGS`; `max_eval=None` sets no limit. Under DDP, the sum runs over all ranks' residuals.
 
     Raises:
@@ -114,7 +114,8 @@ class LevenbergMarquardt(Solver):
                 status, message = descent.run()
             finally:
                 problem.settle(end := descent.point)
-                self._fit = end.linear and Fit(end.linear.without_rows(), end.loss, sum(end.counts), end.position)
+                if end.linear is not None:
+                    self._fit = Fit(end.linear.without_rows(), end.loss, sum(end.counts), end.position)
                 result = Result(end.loss, descent.iterations, problem.evaluations, status, message)
                 self._conclude(state | {"trust": as_stored(trust), "last_loss": end.loss}, result)
         return torch.tensor(loss, dtype=wide_dtype(problem.view.device), device=problem.view.device)
