@@ -5,6 +5,7 @@ import statistics
 import sys
 import tempfile
 import time
+import warnings
 from unittest import mock
 
 import torch
@@ -74,6 +75,7 @@ def run_rank(rank: int, store: str, results) -> None:
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
     torch.set_num_threads(1)
     keep_freed_memory()
+    warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view")
     dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=2)
     rows = []
     for name, build in MODELS.items():

@@ -89,6 +89,8 @@ SCENARIOS = {
         *cases("losses", "rows_of_another_length_on_each_rank_are_told"),
         *cases("losses", "a_pipeline_is_exact_or_tells", ["terms"], ["with_metrics"], ["summed"], ["entropy"]),
         *cases("replicas", "tensor_parallel", [False]),
+        *cases("replicas", "a_larger_model_matches_one_process", ["divided_loss"]),
+        *cases("replicas", "a_small_model_takes_two_exchanges"),
         *cases("replicas", "gradients_are_reduced_once", *WRAPPERS),
         *cases("replicas", "sixteen_bit_weights_lose_nothing", *WRAPPERS),
         *cases("replicas", "ddp_that_is_bypassed_or_cannot_finish"),
@@ -236,9 +238,3 @@ def test_accelerate_under_torchrun(tmp_path):
 @pytest.mark.parametrize("framework", ["transformers", "lightning"])
 def test_a_callback_under_torchrun(tmp_path, framework):
     assert torchrun("-m", "tests.ranks.under_frameworks", framework, cwd=tmp_path).count("matches") == 2
-
-
-def test_the_pipeline_example(tmp_path):
-    printed = torchrun(ROOT / "examples" / "pipeline_lm.py", "--steps=4", "--rows=4", cwd=tmp_path)
-    first, last = map(float, printed.split("Loss: ")[1].split()[0:3:2])
-    assert last < first

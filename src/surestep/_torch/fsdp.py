@@ -28,8 +28,10 @@ def _fsdp_parameters(module: Any) -> Iterator[Any]:
 def fsdp_shards_and_copies(module: Any) -> Iterator[tuple[Tensor, Tensor | None]]:
     """Yield each sharded parameter, and the copy that stands in for it, if one does."""
     stand_in = {"UNSHARDED": "_unsharded_param", "SHARDED_POST_FORWARD": "_sharded_post_forward_param"}
-    for param in _fsdp_parameters(module):
-        yield param.sharded_param, getattr(param, stand_in.get(param.sharded_state.name, ""), None)
+    for group in _fsdp_groups(module):
+        name = stand_in.get(group._sharded_state.name)
+        for param in group.fsdp_params:
+            yield param.sharded_param, getattr(param, name, None) if name else None
 
 
 def _keeps_own_sum(param: Any) -> bool:

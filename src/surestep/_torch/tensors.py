@@ -9,6 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode as DispatchMode  # no
 
 copy_each_, max_of_each, norm_of_each = torch._foreach_copy_, torch._foreach_max, torch._foreach_norm
 add_each_, multiply_each_ = torch._foreach_add_, torch._foreach_mul_
+flattened, unflattened = torch._utils._flatten_dense_tensors, torch._utils._unflatten_dense_tensors
 
 
 def layout_check(tensors: Sequence[Tensor]) -> Callable[..., bool]:
@@ -50,4 +51,6 @@ def is_dtensor(tensor: object) -> bool:
 
 def local_shard(tensor: Tensor) -> Tensor:
     """Return this rank's part of a DTensor, the same object on every call, or a plain tensor itself."""
-    return tensor._local_tensor if is_dtensor(tensor) else tensor  # type: ignore[attr-defined]
+    if type(tensor) is Tensor or not is_dtensor(tensor):
+        return tensor
+    return tensor._local_tensor  # type: ignore[attr-defined]

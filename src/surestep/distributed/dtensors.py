@@ -1,5 +1,6 @@
 """Sums and exchanges over the shards of DTensors."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -35,14 +36,24 @@ class ShardGroups:
 
 def _shard_groups(tensor: Any) -> tuple[Any, ...]:
     """Return the process groups across which a tensor's elements are divided; none for a plain tensor."""
-    if not is_dtensor(tensor) or tensor.device_mesh.get_coordinate() is None:
+    if not is_dtensor(tensor):
         return ()
-    divided = (dim for dim, place in enumerate(tensor.placements) if not (place.is_replicate() or place.is_partial()))
-    return tuple(map(tensor.device_mesh.get_group, divided))
+    return tuple(map(tensor.device_mesh.get_group, _divided_along(tensor.device_mesh, tensor.placements)))
+
+
+def _divided_along(mesh: Any, placements: Sequence[Any]) -> list[int]:
+    if mesh.get_coordinate() is None:
+        return []
+    return [dim for dim, place in enumerate(placements) if not (place.is_replicate() or place.is_partial())]
 
 
 def shard_count(tensor: Any) -> int:
-    return math.prod(group.size() for group in _shard_groups(tensor))
+    return _shard_count(tensor.device_mesh, tensor.placements) if is_dtensor(tensor) else 1
+
+
+@functools.lru_cache(maxsize=64)
+def _shard_count(mesh: Any, placements: tuple[Any, ...]) -> int:
+    return math.prod(map(mesh.size, _divided_along(mesh, placements)))
 
 
 def without_partial(tensor: Any) -> Tensor:

@@ -123,11 +123,17 @@ class Ranks:
         if not (vector.is_cpu and self._has_gloo and self.size > 1):
             return self.sum_(vector)
         # gloo's own reduction goes twice round a ring of all the ranks, one message at a time.
-        if self.size > _DIRECT_EXCHANGE_RANKS:
-            return self._total_by_doubling(vector)
+        return self.rows(vector).sum(0) if self.exchanges_directly else self._total_by_doubling(vector)
+
+    @property
+    def exchanges_directly(self) -> bool:
+        return self._has_gloo and 1 < self.size <= _DIRECT_EXCHANGE_RANKS
+
+    def rows(self, vector: Tensor) -> Tensor:
+        """Return every rank's vector as a row. The last rank to arrive waits for one message."""
         outgoing = vector.expand(self.size, -1).contiguous()
         dist.all_to_all_single(incoming := torch.empty_like(outgoing), outgoing, group=self.group)
-        return incoming.sum(0)
+        return incoming
 
     def _total_by_doubling(self, vector: Tensor) -> Tensor:
         """Pairs of ranks swap their sums, in log2(size) rounds. Those beyond a power of two hand theirs in."""
@@ -239,7 +245,7 @@ class Ranks:
 
     @torch.no_grad()
     def sum_gradient_among_(self, param: Tensor, holders: Sequence[int]) -> None:
-        grad = _dense_gradient(param)
+        grad = dense_gradient(param)
         shard = local_shard(grad)
         first, *others = self._exchange(
             torch.cat([shard.reshape(-1), shard.new_full((1,), param.requires_grad)]), holders
@@ -276,7 +282,7 @@ class Ranks:
 
     def _sum_bucket_(self, params: Sequence[Tensor], divisor: int) -> None:
         missing = [param.grad is None for param in params]
-        grads = list(map(_dense_gradient, params))
+        grads = list(map(dense_gradient, params))
         shards = [local_shard(grad) for grad in grads]
         present = shards[0].new_ones(len(params))
         for index in (index for index, absent in enumerate(missing) if absent):
@@ -324,7 +330,7 @@ def _unpacked(flat: Tensor, shapes: Sequence[torch.Size]) -> list[Tensor]:
     return [piece.view(shape) for piece, shape in zip(pieces, shapes, strict=True)]
 
 
-def _dense_gradient(param: Tensor) -> Tensor:
+def dense_gradient(param: Tensor) -> Tensor:
     if param.grad is None:
         return torch.zeros_like(param)
     return param.grad if param.grad.layout == torch.strided else param.grad.to_dense()

@@ -61,10 +61,13 @@ def _exchange_zeros(
 def reduction(wrappers: Sequence[Any]) -> Stop:
     """A backward in which these DDP wrappers reduce. The buckets of several come in an order that none knows."""
     first, *others = wrappers
-    is_sparse = any(isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse for module in first.modules())
-    is_plain = ddp_reduces_every_bucket(first) and not (others or is_sparse)
+    is_plain = ddp_reduces_every_bucket(first) and not (others or has_sparse_gradients(first))
     stand_in = functools.partial(_reduce_zeros, first) if is_plain else None
     return Stop(("buckets", *map(id, wrappers)), stand_in, can_resume=not ddp_has_hooks(first))
+
+
+def has_sparse_gradients(ddp: nn.Module) -> bool:
+    return any(isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse for module in ddp.modules())
 
 
 def _reduce_zeros(ddp: Any, done: int) -> None:
@@ -72,7 +75,7 @@ def _reduce_zeros(ddp: Any, done: int) -> None:
         Ranks(ddp.process_group).sum_(torch.ones_like(used))
 
 
-def averaging(params: Sequence[Tensor], average: Callable[[], None]) -> Stop:
+def averaging(params: Sequence[Tensor], average: Callable[[], object]) -> Stop:
     def stand_in(_: int) -> None:
         fill_gradients(params)
         average()

@@ -35,10 +35,12 @@ def _real_row(param: Tensor, grad: Tensor, state: State) -> tuple[Tensor, Tensor
     param, grad = local_shard(param), local_shard(grad)
     if grad.layout != torch.strided:
         grad = densified(grad)
+    shards = {key: local_shard(value) for key, value in state.items() if isinstance(value, Tensor)}
+    if not param.is_complex():
+        return param, grad, shards
     if grad.is_conj() != param.is_conj():
         grad = (grad.conj() if param.is_conj() else grad).resolve_conj()
-    views = {key: layout.real_view(local_shard(value)) for key, value in state.items() if isinstance(value, Tensor)}
-    return layout.real_view(param), layout.real_view(grad), views
+    return layout.real_view(param), layout.real_view(grad), {key: layout.real_view(t) for key, t in shards.items()}
 
 
 def _real_rows(

@@ -232,5 +232,4 @@ class Passes:
                 accumulation.add(result.terms, counts, rows, first_node, computed, last=position == len(used))
                 del result, computed  # A kept graph goes with them.
         accumulation.finish()
-        replicas.finish(run.params)
         return accumulation.total(tally.rows)
