@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import types
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -33,7 +33,7 @@ from surestep.distributed import direct, stand_ins
 from surestep.distributed.dtensors import device_of
 from surestep.distributed.fsdp import FsdpModules
 from surestep.distributed.itinerary import Itinerary, Stop
-from surestep.distributed.ranks import ALONE, Copies, RankLayout, Ranks, world_size
+from surestep.distributed.ranks import Copies, RankLayout, Ranks, world_size
 from surestep.runtime.readout import reads_are_free
 from surestep.runtime.trees import map_tensors
 from surestep.runtime.wrappers import trained_parameters
@@ -69,7 +69,18 @@ def ddp_copies(roots: Sequence[nn.Module]) -> Copies | None:
     return Copies(Ranks(found[0].process_group, device_of(roots)), reduced)
 
 
-def _straight_through(ddp: DistributedDataParallel, *args: Any, **kwargs: Any) -> Any:
+@contextlib.contextmanager
+def straight_through(root: nn.Module) -> Iterator[None]:
+    """Let calls of DDP go straight to the model, without any collective."""
+    with contextlib.ExitStack() as stack:
+        for ddp in ddp_in([root]):
+            if "forward" not in vars(ddp):
+                vars(ddp)["forward"] = types.MethodType(_forward, ddp)
+                stack.callback(vars(ddp).pop, "forward")
+        yield
+
+
+def _forward(ddp: DistributedDataParallel, *args: Any, **kwargs: Any) -> Any:
     if ddp.device_ids:
         args, kwargs = map_tensors(lambda tensor: tensor.to(ddp.device), (args, kwargs))
     return ddp.module(*args, **kwargs)
@@ -163,8 +174,7 @@ class Replicas:
         with contextlib.ExitStack() as stack:
             for ddp in self._ddp:
                 ddp_broadcast_buffers(ddp)
-                vars(ddp)["forward"] = types.MethodType(_straight_through, ddp)
-                stack.callback(vars(ddp).pop, "forward")
+                stack.enter_context(straight_through(ddp))
             yield
 
     @contextlib.contextmanager
@@ -301,26 +311,3 @@ class Replicas:
         for ddp in self._ddp:
             ddp_reset(ddp)
         self.shards.reset()
-
-
-class ReplicaFinder:
-    """Notices whether a closure runs some parameters through DDP, which averages gradients but not the loss."""
-
-    def __init__(self, params: Iterable[Tensor]) -> None:
-        self._params = set(map(id, params))
-        self._ranks = ALONE
-
-    def _inspect(self, module: torch.nn.Module, _: Any) -> None:
-        if isinstance(module, DistributedDataParallel) and not self._params.isdisjoint(map(id, module.parameters())):
-            self._ranks = Ranks(module.process_group, device_of([module]))
-
-    def watching(self) -> contextlib.AbstractContextManager[Any]:
-        if world_size() < 2:
-            return contextlib.nullcontext()
-        return torch.nn.modules.module.register_module_forward_pre_hook(torch.compiler.disable(self._inspect))
-
-    def mean(self, loss: float) -> float:
-        if self._ranks.size == 1:
-            return loss
-        own = torch.tensor([loss], dtype=torch.float64, device=self._ranks.device)
-        return self._ranks.total(own).item() / self._ranks.size

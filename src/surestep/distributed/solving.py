@@ -1,7 +1,6 @@
 """Finds the ranks of a solver's closure, which may run its parameters through DDP."""
 
 import contextlib
-import types
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -11,25 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from surestep.distributed.dtensors import device_of
 from surestep.distributed.ranks import ALONE, Ranks, world_size
-from surestep.distributed.replicas import ddp_in
-from surestep.runtime.trees import map_tensors
-
-
-@contextlib.contextmanager
-def straight_through(root: nn.Module) -> Iterator[None]:
-    """Let calls of DDP go straight to the model, without any collective."""
-    with contextlib.ExitStack() as stack:
-        for ddp in ddp_in([root]):
-            if "forward" not in vars(ddp):
-                vars(ddp)["forward"] = types.MethodType(_forward, ddp)
-                stack.callback(vars(ddp).pop, "forward")
-        yield
-
-
-def _forward(ddp: DistributedDataParallel, *args: Any, **kwargs: Any) -> Any:
-    if ddp.device_ids:
-        args, kwargs = map_tensors(lambda tensor: tensor.to(ddp.device), (args, kwargs))
-    return ddp.module(*args, **kwargs)
+from surestep.distributed.replicas import straight_through
 
 
 class ReplicaFinder:

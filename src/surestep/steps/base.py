@@ -30,6 +30,7 @@ from surestep.loss.weighting import BatchLoss
 from surestep.runtime.eager import eager
 from surestep.runtime.trees import tensors_in
 from surestep.steps.closures import step_by_closure
+from surestep.steps.residuals import SumOfSquares
 
 _PRECISIONS = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
 _NOTHING = contextlib.nullcontext()
@@ -49,6 +50,8 @@ def _autocast_of_forward(device: torch.device, dtype: torch.dtype) -> Iterator[N
 
 class Step(Guarded):
     """Subclasses say how gradients are produced."""
+
+    _squares: SumOfSquares | None = None
 
     def _set_up(
         self,
@@ -181,7 +184,7 @@ class Step(Guarded):
         try:
             buffers = core.begin(modules)
             if core.by_closure:
-                verdict = step_by_closure(core, evaluate, parts, others, replay, buffers)
+                verdict = step_by_closure(core, evaluate, parts, others, replay, buffers, self._squares)
             else:
                 core.conclude(verdict := core.decide(evaluate(parts)), others, replay)
         except BaseException:

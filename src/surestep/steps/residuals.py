@@ -10,8 +10,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from surestep._torch.tracing import compiled_over_rows
-from surestep.distributed.replicas import Replicas
-from surestep.distributed.solving import straight_through
+from surestep.distributed.replicas import Replicas, straight_through
 from surestep.kernels.backends import wide_dtype
 from surestep.loss.batches import Parts
 from surestep.loss.stated import Loss

@@ -21,6 +21,7 @@ from surestep.runtime.arguments import whole_number
 from surestep.steps.base import Step
 from surestep.steps.evaluation import evaluate
 from surestep.steps.passes import Passes
+from surestep.steps.residuals import sum_of_squares
 
 
 class TrainStep(Step):
@@ -30,7 +31,8 @@ class TrainStep(Step):
         model: A module, plain, compiled, or wrapped by DDP, FSDP2 or Accelerate.
         optimizer: Any torch optimizer, or a list of them. With ours and fused ones, the host never waits.
         loss_fn: `loss_fn(model, *args, **kwargs)` returns a mean over the rows, a `Loss`, or a dict with terms or
-            metrics. Without it, the model's output is the loss, or has a `.loss`.
+            metrics. Without it, the model's output is the loss, or has a `.loss`. For `LevenbergMarquardt`, it
+            returns the residuals.
         precision: "fp32", or "bf16" or "fp16" for autocast.
         max_grad_norm: The global norm to clip to; None turns clipping off. Closure optimizers are never clipped.
         loss_scale: A scale object, a number or a tensor. "fp16" defaults to `DynamicScale()`.
@@ -95,6 +97,11 @@ class TrainStep(Step):
             max_grad_norm, loss_scale, scheduler, spike_threshold, max_skips, local_norm, log, checks, ema, rollback
         )
         self._set_up([model], optimizer, self._replicas.layout, self._replicas.shards, precision, options)
+        self._squares = sum_of_squares(
+            model, self._core.optimizers[0], loss_fn, self._replicas, precision, bool(compile)
+        )
+        if self._squares is not None:  # It cuts the rows into chunks, and compiles, by itself.
+            loss_fn, self._micro_batches, compile = self._squares, 1, False
         self._passes = Passes(model, loss_fn, self._core, self._replicas)
         if self._replicas.sharded and self._core.by_closure:
             raise ValueError(f"{type(optimizer).__name__} needs whole parameters, but these are sharded. Use DDP.")
