@@ -179,6 +179,26 @@ def accumulate_is_refused_on_one_rank(how):
     assert how == "fsdp" or "_sync_buffers" in vars(copy.deepcopy(model))
 
 
+def an_evaluation_fails_on_all_ranks(how):
+    model = wrapped(how)
+    step = TrainStep(model, AdamW(model.parameters()), loss_of("mean"))
+
+    def batches(fault=None, at=None):
+        for seed in range(3 + dist.get_rank()):
+            is_faulty = seed == at and dist.get_rank() == 1
+            if is_faulty and fault == "loader":
+                raise Refused(7, "in the loader")
+            yield batch(seed, fault if is_faulty else None)
+
+    for fault, at in ("forward", 0), ("loader", 2), ("before", 3), ("after", 1), ("loader", 0):
+        with pytest.raises(Refused, match="On rank 1: code 7"):
+            step.evaluate(batches(fault, at))
+        clean = wrapped(how)
+        assert step.evaluate(batches()) == TrainStep(clean, AdamW(clean.parameters()), loss_of("mean")).evaluate(
+            batches()
+        )
+
+
 def a_rollback_forgets_the_failed_batch():
     model = wrapped("ddp")
     step = TrainStep(model, AdamW(model.parameters()), loss_of("mean"), rollback=True)

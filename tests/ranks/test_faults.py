@@ -21,6 +21,7 @@ SCENARIOS = {
         ),
         *cases("failures", "all_ranks_fail_at_their_own_places", ["ddp", True], ["fsdp", False]),
         *cases("failures", "accumulate_is_refused_on_one_rank", *WRAPPERS),
+        *cases("failures", "an_evaluation_fails_on_all_ranks", *WRAPPERS),
         *cases("failures", "a_rollback_forgets_the_failed_batch"),
         *cases("failures", "a_compiled_step_goes_on", *WRAPPERS),
         *cases("failures", "all_fail_beside_a_collective_of_their_own"),

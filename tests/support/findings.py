@@ -3,6 +3,8 @@
 import contextlib
 import warnings
 
+import torch
+
 from surestep import TrainingWarning
 
 
@@ -12,5 +14,7 @@ def told():
     found = []
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
+        if torch.distributed.is_initialized():  # Ranks compare their results with a single process's.
+            warnings.filterwarnings("ignore", "no_ddp")
         yield found
     found += [each.message for each in caught if each.category is TrainingWarning]

@@ -77,17 +77,17 @@ class Itinerary:
 
     def _roll(self, has_failed: bool, waits_for_all: bool) -> tuple[float, float]:
         before = self._count()
-        flags = torch.tensor([has_failed, waits_for_all], dtype=torch.float32, device=self._ranks.device)
-        failed, waiting = self._ranks.total(flags).tolist()
+        flags = torch.tensor([has_failed, not waits_for_all], dtype=torch.float32, device=self._ranks.device)
+        failed, passing_by = self._ranks.total(flags).tolist()
         self._expected += self._count() - before
-        return failed, waiting
+        return failed, passing_by
 
     def _call_the_roll(self, waits_for_all: bool) -> None:
         while True:  # One group of ranks may gather its shards more often than another.
-            failed, waiting = self._roll(False, waits_for_all)
+            failed, passing_by = self._roll(False, waits_for_all)
             if failed:
                 raise CalledOff
-            if not waits_for_all or waiting >= self._ranks.size:
+            if not (waits_for_all and passing_by):
                 return
 
     def end(self) -> None:

@@ -6,8 +6,6 @@ import weakref
 from collections.abc import Iterator
 from typing import Any
 
-import torch.distributed as dist
-
 from surestep._torch.groups import store_of
 from surestep.distributed.ranks import Ranks
 from surestep.runtime.text import warn
@@ -20,7 +18,7 @@ class Meeting:
     """This rank's arrival at the next meeting for an `occasion`."""
 
     def __init__(self, ranks: Ranks, occasion: str) -> None:
-        self._outcome = "all" if ranks.size == 1 or dist.get_backend(ranks.group) == "fake" else None
+        self._outcome = "all" if ranks.size == 1 or ranks.is_fake else None
         if self._outcome is None:
             self._store = store_of(ranks.group)
             for number in _numbers.setdefault(ranks.group, {}).setdefault(occasion, itertools.count()):

@@ -57,6 +57,7 @@ class Ranks:
         self.group, self.size, self.rank, self._model_device = group, 1, 0, device
         backend = "" if group is None else dist.get_backend(group)
         self._has_gloo = "gloo" in backend
+        self.is_fake = backend == "fake"  # torch's stand-in for measuring one rank of many. No other answers.
         self._only_gpus = "nccl" in backend and not self._has_gloo
         if group is not None:
             self.size, self.rank = dist.get_world_size(group), dist.get_rank(group)
@@ -104,7 +105,7 @@ class Ranks:
 
     def apart(self) -> "Ranks":
         """Return the same ranks in a new group for CPU tensors, which another thread may use."""
-        if self.group is None:
+        if self.group is None or self.is_fake:
             return self
         group = dist.new_group(self.members, backend="gloo", use_local_synchronization=self.size < world_size())
         _apart.add(group)

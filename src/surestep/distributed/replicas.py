@@ -128,9 +128,17 @@ class Replicas:
         if self.ranks.size == 1:
             return
         stand_ins.watch(self._ddp, self.fsdp)
-        left = (*map(ddp_will_broadcast, self._ddp), *(s for m in self.fsdp for s in fsdp_sharded_states(m)))
         trained = bytes(param.requires_grad for param in trained_parameters(optimizers))
-        self.itinerary.begin((left, trained), may_ask=False, is_whole=before_forward)
+        self.itinerary.begin((self._as_left(), trained), may_ask=False, is_whole=before_forward)
+
+    def set_out_to_evaluate(self) -> None:
+        stand_ins.watch(self._ddp, self.fsdp)
+        self.itinerary.begin(("evaluate", self._as_left(), torch.is_grad_enabled()), may_ask=True)
+
+    def _as_left(self) -> Hashable:
+        return *map(ddp_will_broadcast, self._ddp), *(
+            state for each in self.fsdp for state in fsdp_sharded_states(each)
+        )
 
     def sort_buckets_if_due(self) -> None:
         """As the other ranks' forward does, for a rank that has failed ahead of its own."""

@@ -98,7 +98,9 @@ class Drift:
     def note(self, total: float, layout: RankLayout, dtype: torch.dtype) -> None:
         """Take in a booked step's sum. The ranks wait for each other only if it shows a difference."""
         self._steps += 1
-        if not is_balanced(total, dtype) and (found := self._differences(self._replicated(layout), layout)):
+        if layout.ranks.is_fake or is_balanced(total, dtype):
+            return
+        if found := self._differences(self._replicated(layout), layout):
             self._has_found = True
             self._findings.add(NAME, f"{found} {_REMEDY}")
 

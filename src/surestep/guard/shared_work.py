@@ -24,7 +24,8 @@ def tell_if_left_out(layout: RankLayout, findings: Findings) -> None:
             "no_ddp",
             f"This is one of {size} processes, but the model is under neither DDP nor FSDP2. Each process trains a "
             "model of its own, and all write to the log and the checkpoint that they are given. Call "
-            "torch.distributed.init_process_group(), and wrap the model in DistributedDataParallel.",
+            "torch.distributed.init_process_group(), and wrap the model in DistributedDataParallel. If that is "
+            'as you mean it, pass checks={"no_ddp": None}.',
         )
 
 

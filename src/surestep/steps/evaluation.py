@@ -9,31 +9,17 @@ import torch
 
 from surestep._torch.modules import all_modules, own_parameters
 from surestep.distributed.named_sums import NamedSums
-from surestep.distributed.ranks import Ranks
 from surestep.distributed.replicas import Replicas
 from surestep.guard.core import GuardCore
 from surestep.guard.sandbox import sandbox
 from surestep.loss import tally
-from surestep.loss.batches import FILLER, Batch, doubt_about_rows, is_empty, repacked
+from surestep.loss.batches import Batch, Parts, doubt_about_rows, is_empty, repacked
 from surestep.loss.counting import Counter
 from surestep.loss.form_without_graph import Reductions
 from surestep.loss.reading import LossResult
 from surestep.loss.tally import Tally
 from surestep.loss.weights import as_tensor
-
-
-def _in_lockstep(parts: Iterator[tuple[Batch, int]], ranks: Ranks) -> Iterator[tuple[Batch, int]]:
-    """Every FSDP2 forward gathers shards, so a rank that has run out repeats its last part, at no weight."""
-    last = None
-    while True:
-        part = next(parts, None)
-        last = part or last
-        has_more, has_any = zip(*ranks.gather((part is not None, last is not None)), strict=True)
-        if not any(has_more):
-            return
-        if last is None or not all(has_any):
-            raise ValueError("Under FSDP2, every rank needs at least one batch to evaluate. Give each its share.")
-        yield part or (last[0], FILLER)
+from surestep.steps.lockstep import Lockstep
 
 
 class Means:
@@ -85,13 +71,20 @@ def evaluate(
 ) -> dict[str, float]:
     core.fsdp.reshard()
     means = Means(core, grad, where, replicas.data_ranks, replicas.ranks.size // replicas.data_ranks)
-    with means.evaluating(replicas.recover), replicas.evaluating():
-        parts = _in_lockstep(parts, core.ranks) if replicas.fsdp else (part for part in parts if not is_empty(*part))
-        first_two = list(itertools.islice(parts, 2))
+    first_two: Parts = []
+
+    def own_parts() -> Iterator[tuple[Batch, int]]:
+        used = (part for part in parts if replicas.fsdp or not is_empty(*part))
+        first_two.extend(itertools.islice(used, 2))
         means.counter.begin_step([0] * len(first_two), None)  # A single batch is exact, whatever its loss.
-        for batch, rows in itertools.chain(first_two, parts):
-            means.counter.doubt = functools.partial(doubt_about_rows, [first_two[0], (batch, rows)])
-            means.add(functools.partial(forward, repacked([(batch, rows)])[0][0]), batch, rows)
+        yield from itertools.chain(first_two, used)
+
+    def add(batch: Batch, rows: int) -> None:
+        means.counter.doubt = functools.partial(doubt_about_rows, [first_two[0], (batch, rows)])
+        means.add(functools.partial(forward, repacked([(batch, rows)])[0][0]), batch, rows)
+
+    with means.evaluating(replicas.recover), replicas.evaluating():
+        Lockstep(core.failures, replicas).run(own_parts(), add)
     return means.over_all_ranks()
 
 

@@ -1,0 +1,71 @@
+"""Keeps the ranks of a `TrainStep` together through an evaluation, also when one fails or runs out of batches."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+
+import torch
+
+from surestep.distributed.failures import Failures, Held
+from surestep.distributed.itinerary import CalledOff
+from surestep.distributed.replicas import Replicas
+from surestep.loss.batches import FILLER, Batch
+
+
+class Lockstep:
+    def __init__(self, failures: Failures, replicas: Replicas) -> None:
+        self._ranks, self._failures, self._replicas = replicas.ranks, failures, replicas
+        self._held: Held | None = None
+
+    def _meet(self, has_more: bool = False, has_none: bool = False) -> bool:
+        """Return whether any rank has more. Raise any rank's error."""
+        own = torch.tensor([has_more, has_none, self._held is not None], dtype=torch.float32, device=self._ranks.device)
+        more, none, failed = self._ranks.total(own).tolist()
+        self._failures.release()
+        if failed:
+            raise self._failures.exchange(self._held, "The evaluation was given up on all ranks.")
+        if more and none:
+            raise ValueError("Under FSDP2, every rank needs at least one batch to evaluate. Give each its share.")
+        return more > 0
+
+    def run(self, parts: Iterator[tuple[Batch, int]], add: Callable[[Batch, int], None]) -> None:
+        if self._ranks.size == 1:
+            for each in parts:
+                add(*each)
+            return
+        if not self._replicas.fsdp:
+            with self._holding():
+                for each in parts:
+                    add(*each)
+            if self._held is not None and self._replicas.itinerary.has_strangers:
+                self._failures.hold(self._held.error)
+                self._failures.require_company("evaluate")
+            self._meet()
+            return
+        last = None
+        while True:  # Every forward gathers shards, so a rank that has run out repeats its last part, at no weight.
+            part: tuple[Batch, int] | None = None
+            with self._holding():
+                last = (part := next(parts, None)) or last
+            if not self._meet(part is not None, last is None) or last is None:
+                return
+            self._add_sharded(functools.partial(add, *part or (last[0], FILLER)))
+
+    @contextlib.contextmanager
+    def _holding(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self._held = self._held or Held(error, 0)
+
+    def _add_sharded(self, add: Callable[[], None]) -> None:
+        itinerary = self._replicas.itinerary
+        try:
+            self._replicas.set_out_to_evaluate()
+            add()
+            itinerary.end()
+        except CalledOff:
+            itinerary.close()
+        except Exception as error:
+            itinerary.keep_up(error, self._failures)
+            self._held = self._failures.held
