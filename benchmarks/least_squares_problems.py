@@ -211,3 +211,33 @@ PROBLEMS = {
         ("Chebyquad 10", chebyquad, [i / 11 for i in range(1, 11)]),
     ]
 }
+
+
+TIMES = torch.linspace(0, 1, 100, dtype=torch.float64)
+# Each curve, its true parameters, and those of them that are a position along the times.
+CURVES = {
+    "decay": (lambda p: p[0] * (-TIMES / p[1]).exp() + p[2], [1e4, 0.15, 50], []),
+    "two decays": (lambda p: p[0] * (-TIMES / p[1]).exp() + p[2] * (-TIMES / p[3]).exp(), [3, 0.05, 2, 0.6], []),
+    "Gaussian": (lambda p: p[0] * (-(((TIMES - p[1]) / p[2]) ** 2) / 2).exp() + p[3], [5, 0.5, 0.15, 1], [1]),
+    "far Lorentzian": (lambda p: p[0] / (1 + ((TIMES + 1e5 - p[1]) / p[2]) ** 2) + p[3], [5, 1e5 + 0.5, 0.1, 1], [1]),
+    "logistic": (lambda p: p[0] * ((TIMES - p[1]) / p[2]).sigmoid() + p[3], [4, 0.5, 0.08, -1], [1]),
+    "saturation": (lambda p: p[0] * TIMES / (p[1] + TIMES) + p[2] * TIMES, [3, 0.1, 0.5], []),
+    "power": (lambda p: p[0] * (TIMES + 0.1) ** p[1] + p[2], [2, -1.3, 4], []),
+}
+
+
+def in_other_units(problem: Problem, seed: int) -> Problem:
+    """Each parameter, and the residuals, get units between 1e-10 and 1e10."""
+    draws = torch.rand(len(problem.start) + 1, dtype=torch.float64, generator=torch.Generator().manual_seed(seed))
+    units = 10 ** (20 * draws - 10)
+    return Problem(lambda x: problem.residuals(x / units[1:]) * units[0], problem.start * units[1:])
+
+
+def generated_fit(name: str, seed: int, spread: float = 2) -> Problem:
+    """Exact data, and a start whose parameters are off by up to a factor of `spread`."""
+    curve, truth, positions = CURVES[name]
+    truth = vector(truth)
+    errors = 2 * torch.rand(len(truth), dtype=torch.float64, generator=torch.Generator().manual_seed(-seed - 1)) - 1
+    start, data = truth * spread**errors, curve(truth)
+    start[positions] = truth[positions] + 0.2 * errors[positions]
+    return Problem(lambda p: curve(p) - data, start)

@@ -1,10 +1,11 @@
-"""Solve the viscous Burgers equation with a physics-informed network: Adan first, then a quasi-Newton method.
+"""Solve the viscous Burgers equation with a physics-informed network: Adam first, then a solver.
 
     u_t + u·u_x = ν·u_xx  on [-1, 1] × [0, 1],  u(x, 0) = -sin πx,  u(±1, t) = 0,  ν = 0.01/π
 
-    python examples/burgers_pinn.py            # SSBroyden
-    python examples/burgers_pinn.py --compare  # then torch's LBFGS from the same weights, with as many evaluations
-    python examples/burgers_pinn.py --quick    # a rough solution in seconds
+    python examples/burgers_pinn.py                     # LevenbergMarquardt, in about ten minutes
+    python examples/burgers_pinn.py --solver SSBroyden
+    python examples/burgers_pinn.py --compare           # then torch's LBFGS from the same weights, for as long
+    python examples/burgers_pinn.py --quick             # a rough solution in seconds
 
 The plot needs matplotlib: pip install "surestep[plot]".
 """
@@ -13,6 +14,8 @@ import argparse
 import copy
 import itertools
 import math
+import time
+from collections.abc import Iterator
 from pathlib import Path
 
 import matplotlib.pyplot as plt
@@ -20,11 +23,15 @@ import torch
 from rich.progress import Progress
 from torch import Tensor, nn
 
-from surestep import Adan, SSBroyden
+from surestep import LBFGS, AdamW, LevenbergMarquardt, PerRow, SSBroyden, TrainStep
 
 NU = 0.01 / math.pi
-ITERATIONS_PER_STEP = 50
-SAMPLES = 10  # how often a quasi-Newton run draws new collocation points
+# Each solver, its iterations on one draw of the points, and its iterations in all.
+SOLVERS = {
+    "LevenbergMarquardt": (LevenbergMarquardt, 20, 1000),
+    "SSBroyden": (SSBroyden, 500, 20_000),
+    "LBFGS": (LBFGS, 500, 20_000),
+}
 
 
 def exact_solution(x: Tensor, t: Tensor) -> Tensor:
@@ -52,56 +59,51 @@ class Solution(nn.Module):
         return -torch.sin(math.pi * x) + t * (1 - x**2) * self.layers[-1](value)[..., 0]
 
     def residual(self, x: Tensor, t: Tensor) -> Tensor:
-        """u_t + u·u_x - ν·u_xx.
+        x, t = x.detach().requires_grad_(), t.detach().requires_grad_()
+        u = self(x, t)
+        u_x, u_t = torch.autograd.grad(u.sum(), (x, t), create_graph=True)
+        (u_xx,) = torch.autograd.grad(u_x.sum(), x, create_graph=True)
+        return u_t + u * u_x - NU * u_xx
 
-        Each layer passes on its value, its derivative in x and its `heat`, ∂t - ν·∂xx. That is several times cheaper
-        than nesting autograd.
-        """
-        first, *others = self.layers
-        value, dx, heat = first(torch.stack([x, t], -1)), first.weight[:, 0], first.weight[:, 1]
-        for layer in others:
-            value = value.tanh()
-            slope = 1 - value * value
-            heat = slope * torch.addcmul(heat, value, dx * dx, value=2 * NU)
-            value, dx, heat = layer(value), (slope * dx) @ layer.weight.T, heat @ layer.weight.T
-        net, net_x, net_heat = value[:, 0], dx[:, 0], heat[:, 0]
 
-        sine, mask, mask_x, mask_heat = torch.sin(math.pi * x), t * (1 - x**2), -2 * t * x, 1 - x**2 + 2 * NU * t
-        u = mask * net - sine
-        u_x = mask_x * net + mask * net_x - math.pi * torch.cos(math.pi * x)
-        u_heat = mask_heat * net + mask * net_heat - 2 * NU * mask_x * net_x - NU * math.pi**2 * sine
-        return u_heat + u * u_x
+def mean_square(model: Solution, x: Tensor, t: Tensor) -> Tensor:
+    return model.residual(x, t).square().mean()
+
+
+def residuals(model: Solution, x: Tensor, t: Tensor) -> PerRow:
+    return PerRow(model.residual, x, t)
 
 
 class Training:
-    """A model, its collocation points, and its error against the exact solution over time."""
+    """A model, and its error against the exact solution over time."""
 
-    def __init__(self, points: int) -> None:
-        self.model = Solution()
-        self.points = points
+    def __init__(self, points: int, log: Path | None = None) -> None:
+        self.model, self.points, self.log = Solution(), points, log
         self.generator = torch.Generator().manual_seed(torch.initial_seed())
         x, t = torch.linspace(-1, 1, 513, dtype=torch.float64), torch.linspace(0, 1, 51, dtype=torch.float64)
         self.grid = torch.meshgrid(x, t, indexing="ij")
         self.exact = exact_solution(*self.grid)
-        self.evaluations = 0
-        self.errors: dict[int, float] = {}
-        self.resample()
+        self.began = time.monotonic()
+        self.errors: dict[float, float] = {}  # by seconds
 
-    @torch.no_grad()
-    def resample(self) -> None:
-        """Draw half the points uniformly and half where the residual is large, which is at the shock."""
-        x, t = torch.rand(2, 10 * self.points, dtype=torch.float64, generator=self.generator)
-        x = 2 * x - 1
-        residual = self.model.residual(x, t).abs()
-        chosen = torch.multinomial(residual + residual.mean(), self.points, generator=self.generator)
-        self.x, self.t = x[chosen], t[chosen]
+    def lattice(self, count: int) -> tuple[Tensor, Tensor]:
+        """A shifted Fibonacci lattice, denser in the middle and at the edges.
 
-    def closure(self) -> Tensor:
-        self.evaluations += 1
-        self.model.zero_grad()
-        loss = self.model.residual(self.x, self.t).square().mean()
-        loss.backward()
-        return loss
+        With random points, the residual's mean is left to chance, and any mean moves the shock.
+        """
+        index = torch.arange(count, dtype=torch.float64)
+        across = 2 * (index + 0.5) / count - 1
+        along = (index * (5**0.5 - 1) / 2 + torch.rand((), dtype=torch.float64, generator=self.generator)) % 1
+        x = torch.sinh(3 * torch.lerp(across, torch.sin(math.pi / 2 * across), 0.4)) / math.sinh(3)
+        return x, torch.lerp(along, torch.sin(math.pi / 2 * along) ** 2, 0.4)
+
+    def draw(self) -> tuple[Tensor, Tensor]:
+        """The lattice, and 15% of the points where the residual is large."""
+        extra = self.points * 15 // 100
+        (x, t), (more_x, more_t) = self.lattice(self.points - extra), self.lattice(5 * self.points)
+        weights = self.model.residual(more_x, more_t).detach().square()
+        chosen = torch.multinomial(weights, extra, generator=self.generator)
+        return torch.cat([x, more_x[chosen]]), torch.cat([t, more_t[chosen]])
 
     @torch.no_grad()
     def deviation(self) -> Tensor:
@@ -109,52 +111,40 @@ class Training:
 
     def record_error(self) -> float:
         """The relative L2 error."""
-        self.errors[self.evaluations] = (self.deviation().norm() / self.exact.norm()).item()
-        return self.errors[self.evaluations]
+        self.errors[time.monotonic() - self.began] = error = (self.deviation().norm() / self.exact.norm()).item()
+        return error
+
+    def run_adam(self, steps: int) -> None:
+        optimizer = AdamW(self.model.parameters(), lr=5e-3, weight_decay=0)
+        step, points = TrainStep(self.model, optimizer, mean_square, log=self.log), self.lattice(1000)
+        for _ in range(steps):
+            step(*points)
+        self.record_error()
+
+    def run_solver(self, name: str, iterations: float, compile: bool) -> Iterator[int]:
+        """Take a step on each draw of the points, and yield the iterations that it was allowed."""
+        kind, per_step, _ = SOLVERS[name]
+        optimizer = kind(self.model.parameters(), max_iter=per_step, max_eval=10 * per_step)
+        loss_fn = residuals if kind is LevenbergMarquardt else mean_square
+        step = TrainStep(self.model, optimizer, loss_fn, log=self.log, compile=compile)
+        while iterations > 0:
+            optimizer.param_groups[0]["max_iter"] = allowed = int(min(per_step, iterations))
+            step(*self.draw())
+            iterations -= allowed
+            yield allowed
+
+    def run_torch_lbfgs(self, seconds: float, compile: bool) -> None:
+        options = {"tolerance_grad": 0, "tolerance_change": 0, "line_search_fn": "strong_wolfe"}
+        optimizer = torch.optim.LBFGS(self.model.parameters(), max_iter=self.points // 8, **options)
+        step = TrainStep(self.model, optimizer, mean_square, compile=compile)
+        self.began = time.monotonic() - max(self.errors)
+        while max(self.errors) < seconds:
+            step(*self.draw())
+            self.record_error()
 
 
-def run_adan(training: Training, steps: int, progress: Progress) -> None:
-    optimizer = Adan(training.model.parameters(), lr=5e-3)
-    for step in progress.track(range(1, steps + 1), description="Adan"):
-        training.closure()
-        optimizer.step()
-        if step % 50 == 0:
-            training.record_error()
-
-
-def run_ssbroyden(training: Training, iterations: int, progress: Progress) -> list[int]:
-    """Return the count of evaluations after each step."""
-    optimizer = SSBroyden(training.model.parameters(), max_eval=5 * ITERATIONS_PER_STEP)
-    task = progress.add_task("SSBroyden", total=iterations)
-    counts = []
-    steps = math.ceil(iterations / ITERATIONS_PER_STEP)
-    for step in range(steps):
-        if step % math.ceil(steps / SAMPLES) == 0:
-            training.resample()
-        optimizer.param_groups[0]["max_iter"] = min(ITERATIONS_PER_STEP, iterations - step * ITERATIONS_PER_STEP)
-        optimizer.step(training.closure)
-        counts.append(training.evaluations)
-        description = f"SSBroyden: loss {optimizer.result.loss:.1e}, error {training.record_error():.1e}"
-        progress.update(task, advance=optimizer.param_groups[0]["max_iter"], description=description)
-    return counts
-
-
-def run_torch_lbfgs(training: Training, counts: list[int], progress: Progress) -> None:
-    """Give torch's LBFGS as many evaluations as SSBroyden had, on each sample, and no reason to stop early."""
-    optimizer = torch.optim.LBFGS(
-        training.model.parameters(), max_iter=10**6, tolerance_grad=0, tolerance_change=0, line_search_fn="strong_wolfe"
-    )
-    for step, count in enumerate(progress.track(counts, description="torch LBFGS")):
-        if step % math.ceil(len(counts) / SAMPLES) == 0:
-            training.resample()
-        while training.evaluations < count:
-            optimizer.param_groups[0]["max_eval"] = count - training.evaluations
-            optimizer.step(training.closure)
-        training.record_error()
-
-
-def plot(runs: dict[str, Training], adan_steps: int, path: Path) -> None:
-    best = runs["SSBroyden"]
+def plot(runs: dict[str, Training], path: Path) -> None:
+    best = next(iter(runs.values()))
     x, t = (axis.numpy() for axis in best.grid)
     figure, (profiles, deviation, history) = plt.subplots(1, 3, figsize=(15, 4.2), layout="constrained")
 
@@ -173,8 +163,8 @@ def plot(runs: dict[str, Training], adan_steps: int, path: Path) -> None:
 
     for name, training in runs.items():
         history.semilogy(*zip(*training.errors.items(), strict=True), label=name)
-    history.axvspan(0, adan_steps, color="0.9", label="Adan")
-    history.set(title="Relative L2 error", xlabel="Evaluations of the loss")
+    history.axvspan(0, min(best.errors), color="0.9", label="Adam")
+    history.set(title="Relative L2 error", xlabel="Seconds")
     history.legend()
     figure.savefig(path, dpi=110)
     plt.close(figure)
@@ -182,9 +172,11 @@ def plot(runs: dict[str, Training], adan_steps: int, path: Path) -> None:
 
 def main(arguments: list[str] | None = None) -> dict[str, Training]:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--quick", action="store_true", help="1000 points, 200 Adan steps and 300 iterations")
+    parser.add_argument("--solver", choices=SOLVERS, default="LevenbergMarquardt", help="default: %(default)s")
+    parser.add_argument("--quick", action="store_true", help="a quarter of the points and few iterations, uncompiled")
     parser.add_argument("--compare", action="store_true", help="also run torch's LBFGS")
-    parser.add_argument("--iterations", type=int, help="of SSBroyden (default: 5000)")
+    parser.add_argument("--iterations", type=int, help="of the solver (default: 1,000, or 20,000 of the other two)")
+    parser.add_argument("--log", type=Path, help="a log of both phases, for `surestep report`")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--plot", type=Path, default=Path("burgers_pinn.png"), help="default: %(default)s")
     options = parser.parse_args(arguments)
@@ -193,22 +185,23 @@ def main(arguments: list[str] | None = None) -> dict[str, Training]:
     if options.plot.suffix.lower() not in (".png", ".svg", ".pdf", ".jpg", ".jpeg") or options.plot.is_dir():
         parser.error("--plot must name a .png, .svg, .pdf or .jpg file")
     options.plot.parent.mkdir(parents=True, exist_ok=True)
-    points, adan_steps, iterations = (1000, 200, 300) if options.quick else (8000, 1000, 5000)
+    iterations = options.iterations or SOLVERS[options.solver][2] // (40 if options.quick else 1)
 
     torch.manual_seed(options.seed)
-    training = Training(points)
-    runs = {"SSBroyden": training}
+    training = Training(1000 if options.quick else 4000, options.log)
+    training.run_adam(300)
+    runs, peer = {options.solver: training}, copy.deepcopy(training)
     with Progress() as progress:
-        run_adan(training, adan_steps, progress)
-        peer = copy.deepcopy(training)
-        counts = run_ssbroyden(training, options.iterations or iterations, progress)
-        if options.compare:
-            run_torch_lbfgs(peer, counts, progress)
-            runs["torch LBFGS"] = peer
+        task = progress.add_task(options.solver, total=iterations)
+        for done in training.run_solver(options.solver, iterations, compile=not options.quick):
+            progress.update(task, advance=done, description=f"{options.solver}: error {training.record_error():.1e}")
+    if options.compare:
+        peer.run_torch_lbfgs(max(training.errors), compile=not options.quick)
+        runs["torch LBFGS"] = peer
 
     for name, run in runs.items():
-        print(f"{name}: relative L2 error {run.record_error():.2e} after {run.evaluations - adan_steps:,} evaluations")
-    plot(runs, adan_steps, options.plot)
+        print(f"{name}: relative L2 error {run.errors[max(run.errors)]:.2e} after {max(run.errors):.0f} s")
+    plot(runs, options.plot)
     print(f"The plot is in {options.plot}")
     return runs
 

@@ -1,4 +1,4 @@
-"""Collects what only some lines of a log have: metrics, recorded figures, warnings, rollbacks and phases."""
+"""Collects what only some lines of a log have: metrics, recorded figures, warnings, rollbacks, phases and outcomes."""
 
 import math
 from array import array
@@ -81,6 +81,7 @@ class Extras:
         self._rollbacks: list[tuple[int, int, int]] = []
         self.metrics, self.recorded = Figures("metrics"), Figures("record")
         self._warnings: list[tuple[int, int, str, str]] = []
+        self._outcomes: list[tuple[int, int, str, int]] = []
 
     def add_row(self, row: dict[str, Any], number: int) -> None:
         self.metrics.add(row, number)
@@ -88,6 +89,8 @@ class Extras:
         if type(warnings) is not list or not all(map(_is_warning, warnings)):
             raise WrongType(warnings, "warnings", number, "a list of objects with the texts 'check' and 'message'")
         self._warnings += [(number, int(float(row["step"])), each["check"], each["message"]) for each in warnings]
+        if (status := row.get("status")) is not None and type(evaluations := row.get("evaluations")) is int:
+            self._outcomes.append((number, int(float(row["step"])), str(status), evaluations))
 
     def add_other(self, row: dict[str, Any], number: int) -> None:
         """Take a record or a rollback."""
@@ -100,6 +103,9 @@ class Extras:
 
     def rollbacks_on_lines(self, wanted: np.ndarray) -> list[tuple[int, int]]:
         return [(step, to_step) for number, step, to_step in self._rollbacks if wanted[number]]
+
+    def outcomes_on_lines(self, wanted: np.ndarray) -> list[tuple[int, str, int]]:
+        return [(step, status, evaluations) for number, step, status, evaluations in self._outcomes if wanted[number]]
 
     def warnings_on_lines(self, wanted: np.ndarray) -> dict[tuple[str, str], int]:
         first: dict[tuple[str, str], int] = {}

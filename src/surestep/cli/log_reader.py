@@ -20,7 +20,7 @@ _COLUMNS = ("step", *SCALARS, "max_grad_norm")
 _REQUIRED = frozenset(("step", "loss", "skipped"))
 _RECORD = frozenset(("step", "record"))
 _ROLLBACK = frozenset(("step", "rollback"))
-_EXTRA_KEYS = frozenset(("metrics", "warnings", "record", "rollback"))
+_EXTRA_KEYS = frozenset(("metrics", "warnings", "record", "rollback", "status"))
 _BLOCK_LINES = 1000
 _REMEDY = "Give the file that TrainStep(..., log=FILE) wrote."
 _TOO_EARLY = "If the run has just begun, try again after its first steps."
@@ -55,6 +55,8 @@ class Run:
     rollbacks: list[tuple[int, int]]
     # The first step of each optimizer's phase.
     phases: dict[int, str]
+    # Each step of a solver, with its status and evaluations.
+    outcomes: list[tuple[int, str, int]]
 
     @property
     def skipped(self) -> np.ndarray:
@@ -256,4 +258,5 @@ def _standing(blocks: Sequence[_Block], ignored: list[int], extras: Extras) -> R
         warnings,
         rollbacks,
         extras.phases.starts,
+        extras.outcomes_on_lines(line_stands),
     )

@@ -76,6 +76,15 @@ def _measures(run: Run) -> Iterator[tuple[str, str]]:
             yield title, _course(values, digits)
 
 
+def _solver(run: Run) -> Iterator[str]:
+    if run.outcomes:
+        step, status, _ = run.outcomes[-1]
+        evaluations = _count(sum(count for *_, count in run.outcomes), "evaluation")
+        yield f"{evaluations} in {_count(len(run.outcomes), 'step')}; {status} at step {step}"
+    if stalls := [step for step, status, _ in run.outcomes if status == "stalled"]:
+        yield f"stalled: {len(stalls):,}, at {_listed('step', stalls)}"
+
+
 def _figure(name: str, series: Series) -> str:
     known = ~np.isnan(series.values)
     steps, values = series.steps[known], series.values[known]
@@ -101,6 +110,7 @@ def _lines(run: Run) -> Iterator[tuple[str, str]]:
     yield from _skips(run)
     if run.rollbacks:
         yield "Rollbacks", f"{len(run.rollbacks):,}, at {_listed('step', [f'{a} (to {b})' for a, b in run.rollbacks])}"
+    yield from _section("Solver", _solver(run))
     yield from _measures(run)
     for title, figures in (("Metrics", run.metrics), ("Recorded", run.recorded)):
         yield from _section(title, map(_figure, figures, figures.values()))

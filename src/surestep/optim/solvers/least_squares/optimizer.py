@@ -24,6 +24,7 @@ from surestep.optim.solvers.options import ErrorTypes
 from surestep.optim.solvers.randomness import Draws, warn_if_random
 from surestep.optim.solvers.result import Result, Status
 from surestep.runtime.records import as_stored, from_stored
+from surestep.runtime.text import warn
 from surestep.runtime.trees import map_tensors
 
 
@@ -131,6 +132,8 @@ class LevenbergMarquardt(Solver):
         problem = Problem(closure, view, box, ranks, self._records, self.back_away_from, self._budget, first)
         start = problem.measure(position, values)
         require_finite({"loss": start.loss, "weights": largest(position).item()})
+        if isinstance(returned, Tensor) and not returned.dim() and len(position) > 1:
+            warn("LevenbergMarquardt got one number, and minimizes its square. Return the residuals, not a loss.")
         ranks.together(lambda: require_memory(sum(start.counts), first.whole_count, len(position), view.device))
         if not problem.differentiate(start, linear=True):
             require_finite({"Jacobian": math.nan})
