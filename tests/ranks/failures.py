@@ -2,9 +2,8 @@
 
 import contextlib
 import copy
+import datetime
 import itertools
-import time
-from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -15,7 +14,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 from surestep import LBFGS, AdamW, DynamicScale, Guard, Loss, Muon, TrainStep
-from surestep.distributed import failures
+from surestep.distributed import failures, itinerary
 from surestep.runtime.trees import tensors_in
 from tests.ranks import common
 from tests.ranks.common import mesh, timing, whole
@@ -122,6 +121,11 @@ def a_step_goes_on(how, form, parts, late, kind="adamw"):
         assert_identical(state_of(models[0], step), state_of(models[1], clean))
 
 
+@common.through_ddp
+def a_larger_models_step_goes_on(*arguments):
+    a_step_goes_on(*arguments)
+
+
 def a_guard_goes_on(how, form, late):
     models, loss_fn = (wrapped(how), wrapped(how)), loss_of(form)
     guard, clean = (Guard(m, AdamW(m.parameters(), 0.05), loss_scale=DynamicScale(4, window=3)) for m in models)
@@ -224,7 +228,7 @@ def a_compiled_step_goes_on(how):
 
 def with_a_collective_of_its_own(model, x, y, fault):
     loss = loss_of("mean")(model, x, y, fault)
-    dist.all_reduce(torch.ones(2))
+    dist.all_reduce(torch.ones(2), group=model.process_group)
     return loss
 
 
@@ -238,22 +242,20 @@ def all_fail_beside_a_collective_of_their_own():
 
 
 def none_waits_where_one_cannot_keep_up(first_steps):
-    """This leaves the group unusable. The rank that failed stays alive, so only closed connections free the other."""
-    model = wrapped("ddp")
+    """The rank that failed stays alive, so only closed connections free the other. The group would wait for ever."""
+    group = dist.new_group(timeout=datetime.timedelta(days=1))
+    model = DistributedDataParallel(Net(), process_group=group)
     step = TrainStep(model, AdamW(model.parameters()), with_a_collective_of_its_own)
     for seed in range(first_steps):
         step(*batch(seed))
     before = copy.deepcopy(model.state_dict())
     with (
+        mock.patch.object(failures, "training_groups", lambda: [group]),  # Later scenarios need the others.
         mock.patch.object(failures, "_FOR_COMPANY", 0.3),
-        mock.patch("surestep.distributed.itinerary.FOR_AN_ANSWER", 0.3),
+        mock.patch.object(itinerary, "FOR_AN_ANSWER", 0.3),
     ):
         for fault in ("after" if dist.get_rank() == 1 else None), None:
             with pytest.raises(RuntimeError, match="Rank 1 failed with Refused: code 7 after the model"):
                 step(*batch(0, fault))
     assert_identical(model.state_dict(), before)
-    print("TOLD", flush=True)
-    Path(f"told-{dist.get_rank()}").touch()
-    while not all(Path(f"told-{rank}").exists() for rank in range(dist.get_world_size())):
-        time.sleep(0.05)
-    raise SystemExit
+    dist.destroy_process_group(group)

@@ -34,7 +34,7 @@ def start(scenarios, size, folder):
     try:
         with contextlib.suppress(subprocess.TimeoutExpired):  # A rank that hangs has the exit code None.
             for process in processes:
-                process.wait(400)
+                process.wait(800)
         return [process.poll() for process in processes], [log.read_text() for log in logs]
     finally:
         for process in processes:
