@@ -1,14 +1,16 @@
 """A pipeline stage that runs our callbacks. Importing torch's pipelining is slow, so this is loaded late."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import get_gradient_edge
+from torch.autograd.graph import _engine_run_backward, get_gradient_edge
 from torch.distributed import pipelining
 
 from surestep._torch.autograd import graph_behind
+from surestep._torch.fsdp import is_fsdp
 
 _INDIVISIBLE = ("CheckpointFunctionBackward", "CompiledFunctionBackward")
 
@@ -32,6 +34,17 @@ def can_split_backward(outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> b
     for node in reached:
         reached += users.pop(node, ())
     return all(len(of_a_weight) < 2 for of_a_weight in users.values())
+
+
+def _whole_backward(outputs: Any, grads: Sequence[Tensor | None] | None, inputs: Sequence[Tensor]) -> Any:
+    """Like torch's, without the checks of its arguments, which cost a small stage a quarter. A loss has no `grads`."""
+    pairs = [(outputs, torch.ones_like(outputs))] if grads is None else zip(outputs, grads, strict=True)
+    if live := [(output, grad) for output, grad in pairs if output.requires_grad and grad is not None]:
+        _engine_run_backward(*zip(*live, strict=True), False, False, (), allow_unreachable=True, accumulate_grad=True)
+    found = tuple(tensor.grad for tensor in inputs)
+    for tensor in inputs:
+        tensor.grad = None
+    return found, None
 
 
 class Stage(pipelining.PipelineStage):
@@ -60,10 +73,11 @@ class Stage(pipelining.PipelineStage):
             backward_type = "full"
             if self.is_last:  # Given the loss in a tuple, a full backward would silently do nothing.
                 bwd_kwargs = {**bwd_kwargs, "stage_output": bwd_kwargs["stage_output"][0]}
-        run = super().backward_maybe_with_nosync
-        self.callbacks.backward(
-            self.stage_index, self._micro_batch, lambda: results.extend(run(backward_type, bwd_kwargs, last_backward))
-        )
+        if backward_type == "full" and not is_fsdp(self.submod):
+            run = functools.partial(_whole_backward, bwd_kwargs["stage_output"], bwd_kwargs["output_grads"], inputs)
+        else:
+            run = functools.partial(super().backward_maybe_with_nosync, backward_type, bwd_kwargs, last_backward)
+        self.callbacks.backward(self.stage_index, self._micro_batch, lambda: results.extend(run()))
         if not results:
             return tuple(torch.zeros_like(tensor) if tensor.requires_grad else None for tensor in inputs), []
         return results[0], results[1] or []
@@ -73,52 +87,57 @@ class Stage(pipelining.PipelineStage):
             super().perform_reduce_grad(*args, **kwargs)
 
 
-class EagerStage(Stage):
-    """Starts its own transfers, each as early as it can be, and leaves the schedule none to wait for.
+class Link(Protocol):
+    """A stage's connection to one of its neighbours."""
 
-    gloo moves a message only once the receiver has asked for it. A schedule asks when it needs it, and so waits for a
-    round trip. NCCL has no tags, and needs the schedule's order.
-    """
+    def send(self, tensors: Sequence[Tensor]) -> None: ...
 
-    def begin_transfers(self, start: Callable[[Sequence[Any], int], list[Any]]) -> None:
-        """`start` takes torch's transfers and their channel, and returns the work to wait for."""
-        self._start = start
-        self._arrivals: dict[int, list[Any]] = {}
-        self._departures: list[Any] = []
+    def take(self) -> list[Tensor]: ...
 
-    def finish_transfers(self) -> None:
-        while self._departures:
-            self._departures.pop().wait()
 
-    def _channel(self, receiver: int, part: int, is_gradient: bool) -> int:
-        return 2 * (part * self.num_stages + receiver) + is_gradient
+class LinkedStage(Stage):
+    """Moves its own tensors, and takes only the order of the work from the schedule."""
 
-    def _ask(self, transfers: Sequence[Any], part: int, is_gradient: bool) -> None:
-        channel = self._channel(self.stage_index, part, is_gradient)
-        self._arrivals[channel] = self._start(transfers, channel)
-
-    def _wait(self, part: int, is_gradient: bool) -> None:
-        for work in self._arrivals.pop(self._channel(self.stage_index, part, is_gradient), ()):
-            work.wait()
+    def link(self, before: Link | None, after: Link | None) -> None:
+        self._before, self._after = before, after
+        self._forwarded: dict[int, tuple[list[Tensor], Any]] = {}
+        self._postponed: dict[int, tuple[str, dict[str, Any]]] = {}
 
     def forward_one_chunk(self, fwd_chunk_id: int, *args: Any, **kwargs: Any) -> Any:
-        if fwd_chunk_id == 0 and not self.is_first:
-            for part in range(len(self.args_recv_info)):
-                self._ask(super().get_fwd_recv_ops(part), part, False)
-        self._wait(fwd_chunk_id, False)
-        output = super().forward_one_chunk(fwd_chunk_id, *args, **kwargs)
-        if not self.is_last:
-            channel = self._channel(self.stage_index + 1, fwd_chunk_id, False)
-            self._departures += self._start(super().get_fwd_send_ops(fwd_chunk_id), channel)
-            self._ask(super().get_bwd_recv_ops(fwd_chunk_id), fwd_chunk_id, True)
-        return output
+        inputs = [] if self._before is None else self._before.take()
+        for tensor in inputs:
+            tensor.requires_grad_(tensor.is_floating_point() or tensor.is_complex())
+        outputs = self.callbacks.forward(self.stage_index, fwd_chunk_id, inputs)
+        if self._after is not None:
+            self._after.send(outputs)
+        if self.has_backward:
+            self._forwarded[fwd_chunk_id] = inputs, outputs
+        return outputs
 
-    def backward_one_chunk(self, bwd_chunk_id: int, *args: Any, **kwargs: Any) -> None:
-        self._wait(bwd_chunk_id, True)
-        super().backward_one_chunk(bwd_chunk_id, *args, **kwargs)
-        if not self.is_first:
-            channel = self._channel(self.stage_index - 1, bwd_chunk_id, True)
-            self._departures += self._start(super().get_bwd_send_ops(bwd_chunk_id), channel)
+    def backward_one_chunk(
+        self, bwd_chunk_id: int, loss: Any = None, full_backward: bool = True, last_backward: bool = False
+    ) -> None:
+        if not self.has_backward:
+            return
+        self._micro_batch, (inputs, outputs) = bwd_chunk_id, self._forwarded.pop(bwd_chunk_id)
+        if self._after is None:
+            outputs, grads = outputs if full_backward else (outputs,), None
+        else:
+            outputs, grads = [tensor for tensor in outputs if tensor.requires_grad], self._after.take()
+        work = {"stage_output": outputs, "output_grads": grads, "input_values": inputs}
+        if self._before is None and not full_backward:
+            self._postponed[bwd_chunk_id] = "full", work
+            return
+        found, for_weights = self.backward_maybe_with_nosync("full" if full_backward else "input", work, last_backward)
+        if not full_backward:
+            self._postponed[bwd_chunk_id] = "weight", {"stage_output": outputs, "param_groups": for_weights}
+        if self._before is not None:
+            pairs = zip(inputs, found, strict=True)
+            self._before.send([torch.zeros_like(x) if grad is None else grad for x, grad in pairs if x.requires_grad])
+
+    def backward_weight_one_chunk(self, bwd_chunk_id: int, last_backward: bool = False) -> None:
+        self._micro_batch = bwd_chunk_id
+        self.backward_maybe_with_nosync(*self._postponed.pop(bwd_chunk_id), last_backward)
 
     def get_fwd_recv_ops(self, *args: Any, **kwargs: Any) -> list[Any]:
         return []

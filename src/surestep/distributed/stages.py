@@ -1,17 +1,15 @@
-"""Which ranks form a pipeline, which hold copies of a stage, and the messages between stages."""
+"""Which ranks form a pipeline, and which hold copies of a stage."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from surestep._torch.tensors import is_dtensor
 from surestep.distributed.ranks import Ranks, world_size
 
 _PIPELINE_DIMENSIONS = ("pp", "pipeline")
-_ANNOUNCEMENT = 1  # A tag. torch's own messages have 0, and those of `start_at_once` the higher ones.
 
 
 class Topology:
@@ -53,36 +51,3 @@ class Topology:
         if self.copies and (whole := [param for param in params if param.requires_grad and not is_dtensor(param)]):
             for ranks in self.copies:
                 ranks.sum_gradients_(whole, divisor=ranks.size)
-
-
-class Announcer:
-    """Takes a few integers from a pipeline's first rank to its others, between hosts. The first rank does not wait."""
-
-    def __init__(self, host: Ranks, pipeline: Ranks) -> None:
-        self._group, self._is_first = host.group, pipeline.rank == 0
-        self._first, *self._others = map(host.members.index, pipeline.members)
-        self._under_way: list[Any] = []
-
-    def announce(self, numbers: list[int]) -> list[int]:
-        """Return the first rank's numbers."""
-        message = torch.tensor(numbers, dtype=torch.int64, device="cpu")
-        if not self._is_first:
-            self._group.recv([message], self._first, _ANNOUNCEMENT).wait()
-            return message.tolist()
-        self.finish()
-        self._under_way = [self._group.send([message], other, _ANNOUNCEMENT) for other in self._others]
-        return numbers
-
-    def finish(self) -> None:
-        while self._under_way:
-            self._under_way.pop().wait()
-
-
-def start_at_once(transfers: Sequence[dist.P2POp], channel: int) -> list[Any]:
-    """Start sends or receives on gloo, which pairs those of one `channel`, whatever else is under way."""
-    started = []
-    for each in transfers:
-        start = each.group.send if each.op is dist.isend else each.group.recv
-        tensor = torch.view_as_real(each.tensor.detach()) if each.tensor.is_complex() else each.tensor
-        started.append(start([tensor], each.group_peer, _ANNOUNCEMENT + 1 + channel))
-    return started

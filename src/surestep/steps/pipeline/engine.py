@@ -7,11 +7,11 @@ import torch
 from torch import nn
 from torch.distributed import pipelining
 
-from surestep._torch.pipelining import Callbacks, EagerStage, Stage
+from surestep._torch.pipelining import Callbacks, LinkedStage, Stage
+from surestep.distributed.messages import Inbox, Outbox, new_tag
 from surestep.distributed.ranks import Ranks
-from surestep.distributed.stages import start_at_once
 from surestep.runtime.readout import reads_are_free
-from surestep.steps.pipeline.wire import Specs, blanks
+from surestep.steps.pipeline.wire import Specs, blanks, of_gradients
 
 # Each schedule, and the one that takes over for counts of micro-batches that it refuses. Results are the same.
 _SCHEDULES = {
@@ -20,7 +20,13 @@ _SCHEDULES = {
     "interleaved": (pipelining.ScheduleInterleaved1F1B, pipelining.ScheduleLoopedBFS),
     "zero-bubble": (pipelining.ScheduleInterleavedZeroBubble, pipelining.ScheduleLoopedBFS),
 }
+_SCALAR: Specs = (((), torch.float32),)
 _FORWARD_ONLY = [(pipelining.ScheduleGPipe,) * 2, (pipelining.ScheduleLoopedBFS,) * 2]
+
+
+class _Link:
+    def __init__(self, inbox: Inbox, outbox: Outbox) -> None:
+        self.take, self.send = inbox.take, outbox.send
 
 
 class Engine:
@@ -37,8 +43,12 @@ class Engine:
     ) -> None:
         # The callbacks fetch inputs and targets themselves, so torch gets none but a placeholder for a target.
         self._placeholder = torch.zeros(micro_batches, dtype=torch.int64, device=device)
-        edges = [(), *wires, (((), torch.float32),)]
-        kind = EagerStage if pipeline.size > 1 and reads_are_free(device) else Stage
+        # NCCL has no tags, and needs the schedule's own order of transfers.
+        is_linked = pipeline.size > 1 and reads_are_free(device)
+        edges, kind = (
+            [(), *([_SCALAR] * len(wires) if is_linked else wires), _SCALAR],
+            LinkedStage if is_linked else Stage,
+        )
         # Stated shapes keep torch from finding them by a forward on uninitialised memory.
         self._stages = [
             kind(
@@ -52,7 +62,11 @@ class Engine:
             )
             for i, module in modules.items()
         ]
-        self._eager = [stage for stage in self._stages if isinstance(stage, EagerStage)]
+        self._inboxes: list[Inbox] = []
+        self._outboxes: list[Outbox] = []
+        self._has_run = False
+        if is_linked:
+            self._link(wires, micro_batches, pipeline)
         wanted, fallback = _SCHEDULES[schedule] if schedule else _FORWARD_ONLY[len(modules) > 1]
         stages: Any = self._stages[0] if fallback is pipelining.ScheduleGPipe else self._stages
         options: dict[str, Any] = {"loss_fn": (lambda loss, _: loss) if schedule else None, "scale_grads": False}
@@ -61,15 +75,34 @@ class Engine:
         except ValueError:
             self._schedule = fallback(stages, micro_batches, **options)
 
+    def _link(self, wires: Sequence[Specs], micro_batches: int, pipeline: Ranks) -> None:
+        tags = [(new_tag(pipeline), new_tag(pipeline)) for _ in wires]
+
+        def link(boundary: int, is_later: bool) -> _Link | None:
+            if not 0 <= boundary < len(wires):
+                return None
+            peer, specs = (boundary + (not is_later)) % pipeline.size, wires[boundary]
+            inbox = Inbox(
+                pipeline, peer, tags[boundary][is_later], specs if is_later else of_gradients(specs), micro_batches
+            )
+            self._inboxes += [inbox] * is_later
+            self._outboxes.append(Outbox(pipeline, peer, tags[boundary][not is_later]))
+            return _Link(inbox, self._outboxes[-1])
+
+        for stage in self._stages:
+            assert isinstance(stage, LinkedStage)
+            stage.link(link(stage.stage_index - 1, True), link(stage.stage_index, False))
+
     def run(self, callbacks: Callbacks) -> None:
         for stage in self._stages:
             stage.callbacks = callbacks
-        for stage in self._eager:
-            stage.begin_transfers(start_at_once)
         try:
             self._schedule.step(target=self._placeholder if self._stages[-1].is_last else None, return_outputs=False)
-            for stage in self._eager:
-                stage.finish_transfers()
         finally:
             for stage in self._stages:
                 del stage.callbacks
+        for outbox in self._outboxes:
+            outbox.finish()
+        for inbox in self._inboxes if self._has_run else ():  # Shapes that came twice will come again.
+            inbox.ask()
+        self._has_run = True

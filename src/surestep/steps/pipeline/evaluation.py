@@ -24,7 +24,7 @@ def _in_lockstep(batches: Iterator[Parts], runner: Runner, mishap: Mishap) -> It
         except Exception as error:
             parts = None
             mishap.note(error)
-        (first_has_more,) = planner.announcer.announce([parts is not None])
+        first_has_more, *_ = planner.announcer.announce((parts is not None, 0, 0))
         if first_has_more != (parts is not None):
             mishap.note(ValueError(_UNEVEN.format("fewer" if first_has_more else "more")), 2**30)
         last = parts or last

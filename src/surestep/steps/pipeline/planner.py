@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from surestep.distributed.stages import Announcer, Topology
+from surestep.distributed.messages import Announcer
+from surestep.distributed.stages import Topology
 from surestep.loss.batches import FILLER, Parts
 from surestep.runtime.trees import tensors_in
 from surestep.steps.pipeline.keywords import checksum_of_keywords, inputs_in
@@ -63,7 +64,7 @@ class Planner:
             fail(ValueError("The first stage got no input tensor. Call step(*inputs, target=...) on its rank."))
         own_checksum = checksum_of_keywords(parts)
         key = _digest((pipeline.members[0], outline)) if pipeline.rank == 0 else 0
-        key, checksum, may_start = self.announcer.announce([key, own_checksum, is_sound])
+        key, checksum, may_start = self.announcer.announce((key, own_checksum, is_sound))
         if is_sound and may_start and checksum != own_checksum:
             is_sound = False
             fail(ValueError(_OTHER_BATCH.format(pipeline.members[0])))
