@@ -233,6 +233,16 @@ def fsdp_ranks_may_use_different_parameters():
     common.assert_same_weights([model], reference)
 
 
+def fsdp_micro_batches_may_use_different_parameters(dtype):
+    dtype = getattr(torch, dtype)
+    model, reference = fully_shard(Experts().to(dtype), mesh=mesh()), Experts().to(dtype)
+    step, single = (TrainStep(m, torch.optim.SGD(m.parameters(), lr=0)) for m in (model, reference))
+    for experts in [(0, 0), (1, 1)], [(0, 1), (0, 0)]:
+        parts = [[(column(2).to(dtype), expert) for expert in own] for own in experts]
+        found, expected = step.accumulate(parts[dist.get_rank()]), single.accumulate(parts[0] + parts[1])
+        assert found.grad_norm.item() == pytest.approx(expected.grad_norm.item(), rel=2 * torch.finfo(dtype).eps)
+
+
 @common.through_ddp
 def validation_between_steps(how, with_grad):
     """Under DDP one rank validates alone. Freezing then finds FSDP2's whole copies in place of the parameters."""

@@ -1,5 +1,6 @@
 """The parameters and gradients that FSDP2 keeps out of sight."""
 
+import functools
 import itertools
 import sys
 import weakref
@@ -50,20 +51,55 @@ def fsdp_unreduced_gradients(module: Any) -> list[Tensor]:
     return [grad for grad in held if grad is not None]
 
 
+def _held_gradient(param: Any) -> Tensor | None:
+    total = param.unsharded_accumulated_grad if _keeps_own_sum(param) else None
+    return _whole_gradient(param) if total is None else total
+
+
+def _gathered_and_trained(group: Any) -> list[Any]:
+    return [p for p in group.fsdp_params if hasattr(p, "_unsharded_param") and p._unsharded_param.requires_grad]
+
+
 def fsdp_widen_gradients(module: Any) -> None:
     """Turn 16-bit unreduced gradients into the float32 sums that FSDP2 keeps for a float32 `reduce_dtype`."""
-    for param in _fsdp_parameters(module):
-        grad = _whole_gradient(param)
-        if grad is None or grad.dtype.itemsize != 2:
-            continue
-        leaf = param._unsharded_param
-        leaf.grad = None
-        if _keeps_own_sum(param):
-            total = param.unsharded_accumulated_grad
-            param.unsharded_accumulated_grad = grad.float() if total is None else total.add_(grad)
-        else:
-            param.reduce_dtype = leaf.grad_dtype = torch.float32
-            leaf.grad = grad.float()
+    for group in _fsdp_groups(module):
+        narrow = [param for param in _gathered_and_trained(group) if param._unsharded_param.dtype.itemsize == 2]
+        if any(_held_gradient(param) is not None for param in narrow):
+            for param in narrow:  # The unused ones too, since a group is reduced in one dtype.
+                _widen(param)
+
+
+def _widen(param: Any) -> None:
+    leaf = param._unsharded_param
+    grad = torch.zeros_like(leaf) if _held_gradient(param) is None else leaf.grad
+    if grad is None or grad.dtype.itemsize != 2:
+        return
+    leaf.grad = None
+    if _keeps_own_sum(param):
+        total = param.unsharded_accumulated_grad
+        param.unsharded_accumulated_grad = grad.float() if total is None else total.add_(grad)
+    else:
+        param.reduce_dtype = leaf.grad_dtype = torch.float32
+        leaf.grad = grad.float()
+
+
+def fsdp_reduce_unused(module: Any) -> None:
+    """Let a parameter without a gradient send zeros. Otherwise the ranks add up each other's gradients by position."""
+    if hasattr(module, "set_reduce_scatter_unused_params"):
+        module.set_reduce_scatter_unused_params(True, recurse=False)
+        return
+    for group in _fsdp_groups(module):  # Before torch 2.13.
+        group.post_backward = functools.partial(_post_backward_with_zeros, weakref.ref(group))
+
+
+def _post_backward_with_zeros(owner: Callable[[], Any], *arguments: Any) -> None:
+    group = owner()
+    params = _gathered_and_trained(group)
+    unused = [param for param in params if _held_gradient(param) is None]
+    if group.reduce_grads and (len(unused) < len(params) or group._training_state.name == "PRE_BACKWARD"):
+        for param in unused:
+            param._unsharded_param.grad = torch.zeros_like(param._unsharded_param)
+    type(group).post_backward(group, *arguments)
 
 
 def fsdp_reset(module: Any) -> None:

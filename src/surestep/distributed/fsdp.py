@@ -6,7 +6,14 @@ from typing import Any
 
 from torch import nn
 
-from surestep._torch.fsdp import fsdp_ranks, fsdp_reset, fsdp_shards_and_copies, fsdp_widen_gradients, is_fsdp
+from surestep._torch.fsdp import (
+    fsdp_ranks,
+    fsdp_reduce_unused,
+    fsdp_reset,
+    fsdp_shards_and_copies,
+    fsdp_widen_gradients,
+    is_fsdp,
+)
 
 _AMBIGUOUS = (
     "A sharded parameter and FSDP2's whole copy of it disagree on requires_grad, and the shard's is used. After a "
@@ -24,9 +31,7 @@ class FsdpModules:
     def __init__(self, roots: Sequence[nn.Module]) -> None:
         self.modules: list[Any] = [module for root in roots for module in root.modules() if is_fsdp(module)]
         for module in self.modules:
-            if hasattr(module, "set_reduce_scatter_unused_params"):
-                # Otherwise ranks that used different parameters add up each other's gradients by position.
-                module.set_reduce_scatter_unused_params(True, recurse=False)
+            fsdp_reduce_unused(module)
         self._trainable: dict[int, bool] = {}
         self.reshard()
 
