@@ -1,6 +1,7 @@
 """One rank's step among many, on torch's fake process group, whose collectives return at once."""
 
 import contextlib
+import itertools
 import statistics
 import time
 import warnings
@@ -21,7 +22,7 @@ import surestep
 from benchmarks.timing import duration, print_table
 from surestep.guard.core import GuardCore
 
-LAYOUTS = ("DDP", "DDP, Guard", "FSDP2", "HSDP", "pipeline")
+LAYOUTS = ("DDP", "DDP, Guard", "FSDP2", "HSDP", "pipeline", "pipeline, new shapes")
 SIZES, STEPS = (16, 1024), 96
 
 
@@ -44,14 +45,15 @@ def built(layout: str, **options):
     if layout.startswith("DDP"):
         model = nn.parallel.DistributedDataParallel(model)
         model.register_comm_hook(None, noop_hook)  # The fake group returns no bucket.
-    elif layout != "pipeline":
+    elif not layout.startswith("pipeline"):
         shape = (size,) if layout == "FSDP2" else (size // 8, 8)
         fully_shard(model, mesh=init_device_mesh("cpu", shape, mesh_dim_names=("copies", "shards")[-len(shape) :]))
     optimizer = surestep.AdamW(model.parameters(), 1e-5)
-    if layout == "pipeline":
+    if layout.startswith("pipeline"):
         mesh = init_device_mesh("cpu", (1, size), mesh_dim_names=("pp", "dp"))
         pipeline = surestep.PipelineStep(model, optimizer, nn.functional.mse_loss, mesh=mesh, **options)
-        return lambda: pipeline(x, target=y)
+        rows = itertools.repeat(len(x)) if layout == "pipeline" else itertools.count(1)
+        return lambda: pipeline((batch := x[:1].expand(next(rows), -1)), target=batch)
     if layout == "DDP, Guard":
         guard = surestep.Guard(model, optimizer, **options)
         return lambda: (guard.backward(nn.functional.mse_loss(model(x), y)), guard.step())[1]

@@ -25,14 +25,14 @@ def sharded(stage, line):
     return torch.distributed.fsdp.fully_shard(stage, mesh=line)
 
 
-def pair(kind, schedule="1f1b", how=None, loss_fn=None, **options):
+def pair(kind, schedule="1f1b", how=None, loss_fn=None, checks="warn"):
     """Return a pipeline and a single-process step of the same model, each with its modules."""
     grid, reference = mesh("pp", "dp") if how else None, causal_model(kind)
     stages = own_stages(causal_model(kind), schedule, grid and grid["pp"])
     stages = [sharded(s, grid["dp"]) if how == "fsdp" else wrapped(s, how, grid and grid["dp"]) for s in stages]
-    step = PipelineStep(stages, adan(stages), loss_fn, schedule=schedule, mesh=grid, micro_batches=4, **options)
+    step = PipelineStep(stages, adan(stages), loss_fn, schedule=schedule, mesh=grid, micro_batches=4, checks=checks)
     on_model = loss_fn and (lambda model, **batch: loss_fn(model(**batch), batch["labels"]))
-    return step, stages, TrainStep(reference, adan([reference]), on_model, **options), reference
+    return step, stages, TrainStep(reference, adan([reference]), on_model, checks={"no_ddp": None}), reference
 
 
 def share(batch, how):

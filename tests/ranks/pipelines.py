@@ -61,6 +61,19 @@ def matches_one_process(schedule, loss, how, tied, late):
     common.assert_same_weights(stages, reference)
 
 
+def each_replica_pads_to_its_own_length(how):
+    """A length that a pipeline knows costs no extra forward, whatever the other's is."""
+    step, stages, single, reference = pair(how=how)
+    replica, forwards = mesh("pp", "dp")["dp"].get_local_rank(), []
+    getattr(stages[0], "module", stages[0]).register_forward_hook(lambda *_: forwards.append(None))
+    for lengths in [(2, 3), (3, 2), (3, 5), (2, 2), (3, 3)]:
+        shares = [text(4 + 2 * index, length, length) for index, length in enumerate(lengths)]
+        forwards.clear()
+        common.assert_same_report(step(shares[replica][0], target=shares[replica][1]), single.accumulate(shares))
+    assert len(forwards) == 4
+    common.assert_same_weights(stages, reference)
+
+
 def only_the_ends_need_the_batch():
     step, stages, single, reference = pair()
     first, last = dist.get_rank() == 0, dist.get_rank() == dist.get_world_size() - 1

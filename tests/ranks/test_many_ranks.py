@@ -13,5 +13,5 @@ def test_a_step_sends_the_same_on_1024_ranks_as_on_16(layout):
         with fake_ranks(size):  # With a scale below 1, the ranks also agree on the largest gradient.
             found.append(traffic_of(built(layout, loss_scale=DynamicScale(1, minimum=0.5), max_skips=None)))
     assert found[0] == found[1]
-    assert found[1].collectives == {"DDP, Guard": 1, "pipeline": 3}.get(layout, 2)
+    assert found[1].collectives == {"DDP, Guard": 1, "pipeline": 3, "pipeline, new shapes": 4}.get(layout, 2)
     assert found[1].bytes <= 256

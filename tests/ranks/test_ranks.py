@@ -96,6 +96,7 @@ SCENARIOS = {
         *cases("replicas", "ddp_that_is_bypassed_or_cannot_finish"),
         *cases("replicas", "sparse_and_outside_parameters_under_ddp"),
         *cases("replicas", "fsdp_ranks_may_use_different_parameters"),
+        *cases("replicas", "fsdp_micro_batches_may_use_different_parameters", ["float32"], ["bfloat16"]),
         *cases("pipelines", "ties_that_would_drift_are_refused"),
         *cases("pipelines", "a_stage_may_have_nothing_to_train"),
         *cases("checkpoints", "a_new_cut_keeps_each_groups_schedule"),
@@ -129,7 +130,7 @@ SCENARIOS = {
         *cases("checkpoints", "resuming_is_bit_for_bit", *WRAPPERS, ["pipeline"]),
         *(
             ("tests.support.manual", "run_examples", (f"docs/{page}.md", "ranks: 2"))
-            for page in ("ranks", "moving-over")
+            for page in ("ranks", "pipelines", "moving-over")
         ),
         *cases("checkpoints", "a_folder_replaces_a_file"),
         *cases("checkpoints", "faults_on_one_rank_are_raised_on_all"),
@@ -162,6 +163,26 @@ SCENARIOS = {
         *cases("disagreements", "a_forgotten_ddp_is_told"),
         *cases("disagreements", "a_call_on_the_first_rank_alone_is_told"),
         *cases("failures", "none_waits_where_one_cannot_keep_up", [0], [2]),
+        *cases(
+            "language_models",
+            "matches_one_process",
+            ["gpt2", "1f1b", None, False],
+            ["gemma2", "gpipe", None, True],
+            ["mixtral", "interleaved", None, False],
+            ["gpt2", "zero-bubble", None, False],
+            ["llama", "zero-bubble", None, True],
+        ),
+        *cases("language_models", "metrics_and_every_form_of_batch"),
+        *cases("language_models", "evaluate_has_no_dropout_and_leaves_no_trace"),
+        *cases("language_models", "from_files_to_another_cut_and_the_whole_model"),
+        *cases("language_models", "stages_by_hand_get_the_keywords_that_they_name"),
+        *cases(
+            "pipeline_faults",
+            "every_kind_of_error_reaches_all",
+            *(["1f1b", None, False], ["gpipe", None, True], ["interleaved", None, True], ["zero-bubble", None, False]),
+        ),
+        *cases("pipeline_faults", "a_language_models_bad_batches"),
+        *cases("pipeline_faults", "batch_norm_is_put_back"),
     ],
     4: [
         *ON_BOTH,
@@ -176,6 +197,7 @@ SCENARIOS = {
             ["stages of ddp", False, False],
         ),
         *cases("replicas", "ddp_around_tensor_parallel_is_refused"),
+        *cases("pipelines", "each_replica_pads_to_its_own_length", *WRAPPERS),
         *cases("pipelines", "validation_on_one_stage"),
         *cases("pipelines", "float16_with_a_count_of_all_elements", ["ddp", False]),
         *cases(
@@ -198,16 +220,20 @@ SCENARIOS = {
         *cases("disagreements", "save_takes_one_replica", ["hsdp"], ["pipeline"]),
         *cases("disagreements", "the_same_batch_is_told", ["pipeline", False]),
         *cases("disagreements", "sums_by_doubling_are_alike_everywhere"),
+        *cases("language_models", "matches_one_process", ["qwen3", "1f1b", "fsdp", False]),
+        *cases("language_models", "a_replica_may_run_out_of_batches", ["ddp"]),
+        *cases(
+            "pipeline_faults",
+            "every_kind_of_error_reaches_all",
+            *(["1f1b", None, False], ["1f1b", "ddp", False], ["interleaved", "fsdp", False]),
+        ),
+        *cases("pipeline_faults", "a_sharded_stage_that_fails_midway"),
     ],
 }
 
 
 if torch.__version__ < "2.13":  # The limits page lists what these need.
-    NEWER = (
-        "fsdp_ranks_may_use_different_parameters",
-        "tuples_frozen_stages_and_stated_ties",
-        "lengths_may_cross_a_boundary",
-    )
+    NEWER = ("tuples_frozen_stages_and_stated_ties", "lengths_may_cross_a_boundary")
     SCENARIOS[2] = [scenario for scenario in SCENARIOS[2] if scenario[1] not in NEWER]
 
 

@@ -7,6 +7,7 @@ import json
 import os
 import subprocess
 import sys
+import time
 import traceback
 from pathlib import Path
 
@@ -69,9 +70,10 @@ def _run_rank(rank, size, store, folder, scenarios):
     os.chdir(folder)
     for module, function, arguments in scenarios:
         torch.manual_seed(0)
+        began = time.monotonic()
         getattr(importlib.import_module(module), function)(*arguments)
         dist.barrier()
-        print("SCENARIO PASSED", flush=True)
+        print(f"{time.monotonic() - began:.1f} s for {function}{arguments}\nSCENARIO PASSED", flush=True)
     dist.barrier()
 
 

@@ -15,14 +15,14 @@ from torch import Tensor
 
 from surestep.distributed.ranks import Ranks
 
-_TAGS = 2**29
+_FIRST_TAG, _TAGS = 2**29, 2**28  # Far from those of a user's own messages.
 _ANNOUNCED = (((3,), torch.int64),)
 _counters: "weakref.WeakKeyDictionary[Any, Iterator[int]]" = weakref.WeakKeyDictionary()
 
 
 def new_tag(ranks: Ranks) -> int:
     """All ranks must call this. No tag is used twice, since an inbox that was dropped may still ask for messages."""
-    return 1 + next(_counters.setdefault(ranks.group, itertools.count())) % _TAGS
+    return _FIRST_TAG + next(_counters.setdefault(ranks.group, itertools.count())) % _TAGS
 
 
 def _plain(tensor: Tensor) -> Tensor:

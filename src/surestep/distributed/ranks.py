@@ -63,7 +63,7 @@ class Ranks:
             self.size, self.rank = dist.get_world_size(group), dist.get_rank(group)
             _let_gloo_finish_at_exit()
 
-    @property
+    @functools.cached_property
     def members(self) -> list[int]:
         return dist.get_process_group_ranks(self.group)
 

@@ -39,17 +39,43 @@ class Plan(NamedTuple):
     # A whole batch's rows and target elements, averaged over the replicas.
     mean_rows: float
     mean_last_inputs: float  # The elements of the last input if they are integers, as labels are.
-    mean_targets: float = 0.0
+    mean_targets: float
+
+
+class _Shapes(NamedTuple):
+    """One pipeline's part of a plan. It is kept apart, since many replicas seldom repeat all their shapes at once."""
+
+    rows: list[int]
+    boundaries: list[list[Specs]]
+    last_inputs: int
+
+
+class _Sums(NamedTuple):
+    """What the replicas add up before each step."""
+
+    failures: int
+    new_shapes: int
+    rows: int
+    last_inputs: int
+    targets: int
+    # The pipelines with more micro-batches than the most in the previous step, and with as many.
+    with_more: int
+    with_as_many: int
 
 
 class Planner:
-    """A step's errors go to `fail`, and all ranks have learned of one if there is no plan."""
+    """A step's errors go to `fail`, and all ranks have learned of one if there is no plan.
 
-    def __init__(self, topology: Topology, stages: int) -> None:
-        self._topology, self._stages = topology, stages
+    With `are_joined`, a stage's forward makes collectives with its replicas, so all of them probe together.
+    """
+
+    def __init__(self, topology: Topology, stages: int, are_joined: bool) -> None:
+        self._topology, self._stages, self._are_joined = topology, stages, are_joined
         self.host = topology.everyone.on_host()
+        self._own_hosts = topology.pipeline.on_host() if topology.copies else self.host
         self.announcer = Announcer(self.host, topology.pipeline)
-        self._plans: dict[Any, Plan] = {}
+        self._shapes: dict[Any, _Shapes] = {}
+        self._most_parts = 0
 
     def plan(self, parts: Parts, variant: Any, probe: Probe, fail: Callable[[Exception], object]) -> Plan | None:
         """Return the plan for a batch, which has no parts if this rank has failed. Shapes may depend on `variant` too.
@@ -63,63 +89,80 @@ class Planner:
             is_sound = False
             fail(ValueError("The first stage got no input tensor. Call step(*inputs, target=...) on its rank."))
         own_checksum = checksum_of_keywords(parts)
-        key = _digest((pipeline.members[0], outline)) if pipeline.rank == 0 else 0
+        key = _digest(outline) if pipeline.rank == 0 else 0
         key, checksum, may_start = self.announcer.announce((key, own_checksum, is_sound))
         if is_sound and may_start and checksum != own_checksum:
             is_sound = False
             fail(ValueError(_OTHER_BATCH.format(pipeline.members[0])))
         is_last = pipeline.rank == pipeline.size - 1
         targets = sum(_likely_count(t) for batch, _ in parts if is_last for t in list(tensors_in(batch.kwargs))[:1])
-        if topology.copies:
-            own = torch.tensor([key * (pipeline.rank == 0), targets, not is_sound], dtype=torch.int64, device="cpu")
-            key, targets, failures = self.host.total(own).tolist()
-            may_start = not failures
-        if not may_start:
+        shapes, own = self._shapes.get((key, variant)), outline if is_sound else None
+        sums = self._add_up(own, shapes is None, targets) if topology.copies else None
+        if sums.failures if sums else not may_start:
             return None
-        if (plan := self._plans.get((key, variant))) is None:
-            if (plan := self._new_plan(outline if is_sound else None, probe)) is None:
+        if sums.new_shapes if sums else shapes is None:
+            if shapes is None or self._are_joined:
+                shapes = self._probed(own, probe)
+            if topology.copies and self.host.largest(shapes is None):
                 return None
-            if len(self._plans) == _PLANS_KEPT:
-                del self._plans[next(iter(self._plans))]
-            self._plans[key, variant] = plan
-        if is_sound and is_last and targets and not _has_the_rows(outline, plan):
-            rows = [
-                [rows for rows in each if rows is not FILLER] for each in ([rows for rows, _ in outline], plan.rows)
-            ]
-            fail(ValueError(_OTHER_ROWS.format(*rows)))
-        return plan._replace(mean_targets=targets / topology.replicas)
-
-    def _new_plan(self, own: Outline | None, probe: Probe) -> Plan | None:
-        pipeline = self._topology.pipeline
-        found = self.host.gather((pipeline.members[0], pipeline.rank, own))
-        if any(outline is None for _, _, outline in found):
+            if shapes is not None:
+                self._remember((key, variant), shapes)
+        if shapes is None:
             return None
-        outlines = {first: outline for first, rank, outline in found if rank == 0 and outline}
-        count, mine = max(map(len, outlines.values())), pipeline.members[0]
-        padded = {first: [*outline, *[outline[0]] * (count - len(outline))] for first, outline in outlines.items()}
-        # Sharded stages gather weights in every forward, so all replicas probe the same micro-batches.
-        kinds = list(zip(*padded.values(), strict=True))
-        samples = {kinds.index(kind) for kind in kinds}
-        received: dict[int, Specs] = dict.fromkeys(sorted(samples), ())
+        if is_sound and is_last and targets and not _has_the_rows(outline, shapes.rows):
+            fail(ValueError(_OTHER_ROWS.format([rows for rows, _ in outline], shapes.rows)))
+        if sums is None:
+            return Plan(shapes.rows, shapes.boundaries, sum(shapes.rows), shapes.last_inputs, targets)
+        missing = self._most_parts - len(shapes.rows)
+        means = (total / topology.replicas for total in (sums.rows, sums.last_inputs, sums.targets))
+        boundaries = [boundary + boundary[:1] * missing for boundary in shapes.boundaries]
+        return Plan(shapes.rows + [FILLER] * missing, boundaries, *means)
+
+    def _remember(self, key: Any, shapes: _Shapes) -> None:
+        self._shapes[key] = shapes
+        if len(self._shapes) > _PLANS_KEPT:
+            del self._shapes[next(iter(self._shapes))]
+
+    def _add_up(self, own: Outline | None, is_new: bool, targets: int) -> _Sums:
+        leading = own if own and self._topology.pipeline.rank == 0 else ()
+        rows, count = sum(rows for rows, _ in leading), len(leading)
+        most = self._most_parts
+        numbers = _Sums(own is None, is_new, rows, _last_inputs(leading), targets, count > most, 0 < count == most)
+        sums = _Sums(*self.host.total(torch.tensor(numbers, dtype=torch.int64, device="cpu")).tolist())
+        if sums.with_more or not sums.with_as_many:
+            self._most_parts = self.host.largest(count)
+        return sums
+
+    def _probed(self, own: Outline | None, probe: Probe) -> _Shapes | None:
+        pipeline, hosts = self._topology.pipeline, self._own_hosts
+        places = [hosts.members.index(member) for member in pipeline.members]
+        if None in (outlines := hosts.gather(own)) or not (outline := outlines[places[0]]):
+            return None
+        samples = [outline.index(part) for part in outline]
+        received: dict[int, Specs] | None = dict.fromkeys(self._with_those_of_replicas(samples), ())
         boundaries = []
         for stage in range(self._stages - 1):
-            sent: dict[int, Specs] | None = {}
-            if stage % pipeline.size == pipeline.rank:
-                sent = probe(stage, received)
-            if None in (all_sent := self.host.gather(sent)):
+            holder = stage % pipeline.size
+            sent = probe(stage, received) if holder == pipeline.rank and received else None
+            if (received := hosts.item_of(places[holder], sent)) is None:
                 return None
-            received = all_sent[self.host.members.index(pipeline.members[stage % pipeline.size])] or {}
-            boundaries.append([received[kinds.index(kind)] for kind in kinds])
-        rows = [rows for rows, _ in outlines[mine]]
-        total = sum(rows for outline in outlines.values() for rows, _ in outline)
-        last_inputs = (specs[-1] for outline in outlines.values() for _, specs in outline)
-        labels = sum(math.prod(shape) for shape, dtype in last_inputs if not dtype.is_floating_point)
-        return Plan(rows + [FILLER] * (count - len(rows)), boundaries, total / len(outlines), labels / len(outlines))
+            boundaries.append([received[sample] for sample in samples])
+        return _Shapes([rows for rows, _ in outline], boundaries, _last_inputs(outline))
+
+    def _with_those_of_replicas(self, samples: list[int]) -> list[int]:
+        if not self._are_joined:
+            return samples
+        own = torch.tensor([part in samples for part in range(self._most_parts)], dtype=torch.int64, device="cpu")
+        return [part for part, is_wanted in enumerate(self.host.total(own).tolist()) if is_wanted]
 
 
-def _has_the_rows(own: Outline, plan: Plan) -> bool:
+def _last_inputs(outline: Outline) -> int:
+    return sum(math.prod(shape) for shape, dtype in (specs[-1] for _, specs in outline) if not dtype.is_floating_point)
+
+
+def _has_the_rows(own: Outline, planned: list[int]) -> bool:
     """Whether the last rank's targets go with the first one's inputs. Alone, they need not have a row per input."""
-    planned, found = [rows for rows in plan.rows if rows is not FILLER], [rows for rows, _ in own]
+    found = [rows for rows, _ in own]
     return found == planned if own[0][1] else len(found) == len(planned) or found == [1]
 
 
@@ -129,5 +172,4 @@ def _likely_count(target: torch.Tensor) -> int:
 
 
 def _digest(value: object) -> int:
-    """It is short enough to be added up over many ranks."""
     return int.from_bytes(hashlib.blake2b(repr(value).encode(), digest_size=6).digest(), "little")

@@ -54,7 +54,7 @@ class Runner:
         self.data_ranks = core.fsdp.data_ranks() if is_sharded else topology.replicas
         has_collectives = is_sharded or any(isinstance(m, nn.SyncBatchNorm) for m in all_modules(core.modules))
         self._joined = topology.copies if has_collectives else []
-        self.planner = Planner(topology, len(stages) * topology.pipeline.size)
+        self.planner = Planner(topology, len(stages) * topology.pipeline.size, bool(self._joined))
         self._engines: dict[Any, Engine] = {}
         self.has_disconnected = False
 
