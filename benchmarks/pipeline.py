@@ -1,11 +1,6 @@
 """The pipeline step against torch's bare schedule, on real ranks over gloo with one thread each."""
 
 import collections
-import os
-import statistics
-import sys
-import tempfile
-import time
 
 import torch
 import torch.distributed as dist
@@ -14,10 +9,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import surestep
-from benchmarks.step import MODELS
+from benchmarks.launch import launch, race
+from benchmarks.step import MODELS, transformer
 from benchmarks.timing import duration, print_table
 
-MICRO_BATCHES, ROUNDS = 4, 40
+MICRO_BATCHES = 4
 
 
 class Traffic(TorchDispatchMode):
@@ -59,53 +55,29 @@ def bare(module, x, y, loss_fn):
     return step
 
 
-def timed(step) -> float:
-    """Several steps at a time, since bare stages run ahead into the next one."""
-    dist.barrier()
-    start = time.perf_counter()
-    for _ in range(5):
-        step()
-    dist.barrier()
-    return (time.perf_counter() - start) / 5
-
-
 def traffic_of(step) -> list[str]:
-    with Traffic() as traffic:
+    with Traffic() as seen:
         step()
-    sent = torch.tensor([traffic.calls["send"], traffic.bytes["send"]])
+    sent = torch.tensor([seen.calls["send"], seen.bytes["send"]])
     dist.all_reduce(sent)
-    return [f"{traffic.calls['collective']} ({traffic.bytes['collective']} B)", f"{sent[0]} ({sent[1]:,} B)"]
+    return [f"{seen.calls['collective']} ({seen.bytes['collective']} B)", f"{sent[0]} ({sent[1]:,} B)"]
 
 
-def run_rank(rank: int, size: int, store: str, results) -> None:
-    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
-    torch.set_num_threads(1)
-    dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=size)
-    speeds, traffic = [], []
-    for name, build in MODELS.items():
-        steps = {"PipelineStep": guarded(*own_stage(build)), "bare schedule": bare(*own_stage(build))}
-        # More ranks than cores would time the operating system's scheduler.
-        _, *rounds = ([timed(step) for step in steps.values()] for _ in range(ROUNDS if size == 2 else 1))
-        if rounds:
-            ours, theirs = map(statistics.median, zip(*rounds, strict=True))
-            speeds.append([name, duration(ours), f"{theirs / ours:.2f}×"])
-        if "transformer" in name:
-            traffic += [[size, label, *traffic_of(step)] for label, step in steps.items()]
-    if rank == 0:
-        results.put((speeds, traffic))
-    dist.barrier()
-    dist.destroy_process_group()
+def speeds() -> list[list[str]]:
+    races = {name: race(guarded(*own_stage(build)), bare(*own_stage(build))) for name, build in MODELS.items()}
+    return [[name, duration(seconds), f"{ratio:.2f}×"] for name, (seconds, ratio) in races.items()]
 
 
-def launch(size: int):
-    results = torch.multiprocessing.get_context("spawn").SimpleQueue()
-    with tempfile.TemporaryDirectory() as folder:
-        torch.multiprocessing.spawn(run_rank, (size, os.path.join(folder, "store"), results), size)
-    return results.get()
+def traffic() -> list[list[object]]:
+    steps = {"PipelineStep": guarded(*own_stage(transformer)), "bare schedule": bare(*own_stage(transformer))}
+    for step in [*steps.values()] * 3:
+        step()
+    return [[dist.get_world_size(), label, *traffic_of(step)] for label, step in steps.items()]
 
 
 def main() -> None:
-    speeds, traffic = launch(2)
-    print_table("1F1B on 2 ranks, 4 micro-batches", ["Model", "PipelineStep", "Against the bare schedule"], speeds)
+    # More ranks than cores would time the operating system's scheduler.
+    header = ["Model", "PipelineStep", "Against the bare schedule"]
+    print_table("1F1B on 2 ranks, 4 micro-batches", header, launch(speeds))
     header = ["Ranks", "Step", "Collectives, per rank", "Sends, all ranks"]
-    print_table("Traffic per step, the demo's transformer", header, traffic + launch(4)[1])
+    print_table("Traffic per step, the demo's transformer", header, launch(traffic) + launch(traffic, 4))
