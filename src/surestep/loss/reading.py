@@ -1,6 +1,7 @@
 """Reads what a loss function returned."""
 
 import inspect
+import math
 import numbers
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -58,6 +59,8 @@ def read_result(result: Any, device: torch.device, findings: Findings, call: Cal
         return LossResult({"": PartLoss(_scalar(result), None, False)})
     if isinstance(result, Loss):
         return LossResult({"": _stated(result, device)})
+    if isinstance(result, float) and not math.isfinite(result):  # How a loss_fn says that it is not defined here.
+        return read_result(as_tensor(result, device), device, findings)
     if is_pair(result):
         return LossResult(
             {"": PartLoss(_scalar(result[0]), as_count(result[1], device), True, "pair", given_count=result[1])}

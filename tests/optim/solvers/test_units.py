@@ -1,6 +1,7 @@
 """What "converged" means, whatever the units, and trial points that cannot be evaluated."""
 
 import copy
+import itertools
 import math
 import os
 import pickle
@@ -11,7 +12,7 @@ import numpy as np
 import pytest
 import torch
 
-from benchmarks.least_squares import share_left, solve
+from benchmarks.least_squares import by_scipy, share_left, solve
 from benchmarks.least_squares_problems import CURVES, Problem, generated_fit, in_other_units, vector
 from surestep import LBFGS, AdamW, Adan, LevenbergMarquardt, SSBroyden
 from tests.support.closures import Closure, minimize, rosenbrock, variable
@@ -37,13 +38,16 @@ def test_a_decay_in_nanoseconds(kind):
 
 @EVERY
 def test_fits_over_twenty_orders_of_magnitude(kind):
-    problems = [in_other_units(generated_fit(name, seed), seed) for name in CURVES for seed in range(3)]
-    ends = [solve(kind, problem, steps=20) for problem in problems]
-    solved = [share_left(problem, x) < 1e-16 for problem, (_, x) in zip(problems, ends, strict=True)]
-    assert all(
-        done or optimizer.result.status != "converged" for done, (optimizer, _) in zip(solved, ends, strict=True)
-    )
-    assert sum(solved) >= 0.9 * len(problems)
+    missed = 0
+    for name, seed in itertools.product(CURVES, range(3)):
+        plain = generated_fit(name, seed)
+        problem = in_other_units(plain, seed)
+        optimizer, x = solve(kind, problem, steps=20)
+        if share_left(problem, x) >= 1e-16:
+            missed += 1
+            if optimizer.result.status == "converged":  # Then it must be a local minimum.
+                assert by_scipy(plain._replace(start=x / problem.start * plain.start), "lm") > 1 - 1e-9
+    assert missed <= 0.1 * 3 * len(CURVES)
 
 
 @EVERY
@@ -120,13 +124,13 @@ def test_errors_at_a_trial_are_backed_away_from(kind, error, listed):
     failures = []
 
     def residuals(x):
-        if x < 0.01:
+        if x < 0.01 or (x < 0.5 and len(failures) < 2):
             failures.append(x.item())
             raise error
-        return torch.cat([1 / (x + 1) - 1 / 1.02])
+        return 1 / (x + 1) - 1 / 1.02
 
     optimizer, x = solve(kind, Problem(residuals, vector([0.9])), back_away_from=listed)
-    assert (bool(failures), optimizer.result.status, x.item()) == (True, "converged", pytest.approx(0.02))
+    assert (len(failures) >= 2, optimizer.result.status, x.item()) == (True, "converged", pytest.approx(0.02))
     with pytest.raises(error):
         solve(kind, Problem(residuals, vector([0.0])), back_away_from=listed)
 

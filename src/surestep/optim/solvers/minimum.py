@@ -14,7 +14,7 @@ MARGIN = 100  # rounding errors
 RUN_OFF = 1e4  # How far the extent may outgrow what it was.
 FAINT = 1e-6  # A variable's whole effect, against the root of the loss, at which it may be on a plateau.
 # What variables on a plateau are multiplied by, in turn, to find its edge.
-PLATEAU_FACTORS = (0.5, 2.0, 0.125, 8.0, 2.0**-6, 2.0**6, 2.0**-12, 2.0**12, 2.0**-24, 2.0**24)
+PLATEAU_FACTORS = tuple(2.0 ** (sign * power) for power in (1, 3, 6, 12, 24, 48, 96) for sign in (-1, 1))
 
 Stop = tuple[Status, str]
 

@@ -20,6 +20,7 @@ _GROUPS = 8
 _ROUNDS = 8
 _WIDTH_SLACK = 8  # A probe serves if its effect is within this factor of the aim.
 _WIDTH_CHANGE = 1e4  # at most, in a round
+_NO_IMAGE = 2048  # More variables may be pixels, whose faint gradients are no matter of units.
 
 
 @dataclass
@@ -137,6 +138,9 @@ class Survey:
 def suggests_mixed_units(point: Point) -> bool:
     """Whether the gradient's components differ far more than their products with the position, which have no units."""
     slopes, sizes = point.gradient.abs().log_(), point.position.abs().log_()
+    if len(slopes) <= _NO_IMAGE and not point.position.any():  # The gradient is the only hint.
+        slopes = slopes[slopes.isfinite()]
+        return len(slopes) > 1 and slopes.std().item() > math.log(1000)
     logs = torch.stack([slopes, slopes + sizes]).nan_to_num_(math.nan, math.nan, math.nan)
     logs[0].masked_fill_(logs[1].isnan(), math.nan)
     plain, relative = (logs - logs.nanmean(1, keepdim=True)).square_().nanmean(1).sqrt_().tolist()

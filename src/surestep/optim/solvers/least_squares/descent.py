@@ -20,13 +20,22 @@ from surestep.optim.solvers.result import Status
 _FIRST_DAMPING = 1e-3
 _LEAST_DAMPING = 1e-60
 _PROBE = 0.1  # of the move
-_MOST_BEND = 0.75
 _BOUND_ROUNDS = 4
 _MOST_AXES = 64
 _IN_A_VALLEY = (
     Status.STALLED,
     "Stalled in a valley: huge parameters cancel each other. Start from other values, or set bounds.",
 )
+
+
+class _Pace(NamedTuple):
+    most_bend: float  # The acceleration that is still followed, over the move.
+    least_shrink: float  # of the damping, after one success
+    corrections: int
+
+
+# A bold move can throw a curve's parameter onto a plateau. A network has others to spare, and dear Jacobians.
+_FOR_FITS, _FOR_NETWORKS = _Pace(0.75, 0.01, 0), _Pace(3.0, 1 / 3, 8)
 
 
 class Options(NamedTuple):
@@ -66,6 +75,7 @@ class Descent:
         self._eps = problem.view.resolution(problem.latest.dtype)
         self._limits = None if problem.box is None else (widen(problem.box.low), widen(problem.box.high))
         self._is_network = sum(parameter.dim() > 1 for parameter in problem.view.parameters) > 1
+        self._pace = _FOR_NETWORKS if self._is_network else _FOR_FITS
 
     def run(self) -> Stop:
         while True:
@@ -115,8 +125,11 @@ class Descent:
             expected = linear.decrease(planned.move)
             target = self._target(planned, units, self._eps * extent) if expected > 0 else None
             is_still = target is not None and torch.equal(self._problem.rounded(target), point.position)
-            if target is not None and not is_still and self._improves(trial := self._problem.at(target)):
-                return self._accept(trial, (point.loss - trial.loss) / expected)
+            if target is not None and not is_still:
+                trial = self._problem.at(target)
+                trial = self._corrected(trial, planned, expected) if expected > minimum.MARGIN * noise else trial
+                if self._improves(trial):
+                    return self._accept(trial, (point.loss - trial.loss) / expected)
             is_spent |= is_still or abs(expected) <= noise
         if is_spent:  # More damping is of no use. Unsuitable units, or a damping that began too high, may be why.
             trust.resort, trust.damping, trust.growth = trust.resort + 1, self._eps**2, 16.0
@@ -176,7 +189,7 @@ class Descent:
         point, problem, move = self.point, self._problem, planned.move
         assert point.linear is not None
         is_clear = torch.linalg.vector_norm(point.linear.norms * move) > 1e4 * resolution
-        if is_clear and problem.remaining >= (3 if point.linear.own_rows is None else 2):
+        if is_clear and self._can_bend():
             near = problem.at(self._moved(_PROBE * move))
             if not math.isfinite(near.loss):
                 return None
@@ -184,10 +197,30 @@ class Descent:
                 pulled, missed = problem.bend(point, near)
                 if missed > 4 * resolution:
                     acceleration = planned.solve(pulled) * (-2 / _PROBE**2)
-                    if not _length(acceleration, units) <= _MOST_BEND * _length(move, units):
+                    if not _length(acceleration, units) <= self._pace.most_bend * _length(move, units):
                         return None
                     move = move + acceleration / 2
         return self._moved(move)
+
+    def _corrected(self, trial: Point, planned: Damped, expected: float) -> Point:
+        """Steer a trial towards the residuals that the model expected. That needs no new Jacobian or factor."""
+        point, problem = self.point, self._problem
+        for _ in range(self._pace.corrections):
+            gap = trial.loss - (point.loss - expected)
+            if not (0.2 * expected < gap < 1e6 * point.loss and trial.counts == point.counts and self._can_bend()):
+                break
+            other = problem.at(self._moved(planned.move - planned.solve(problem.bend(point, trial)[0])))
+            if not other.loss < trial.loss:  # Only the latest evaluation can be differentiated.
+                return problem.at(trial.position) if trial.loss < point.loss else trial
+            trial, gain = other, trial.loss - other.loss
+            if gain < 0.3 * gap:
+                break
+        return trial
+
+    def _can_bend(self) -> bool:
+        """Whether the budget allows that, and two evaluations besides."""
+        assert self.point.linear is not None
+        return self._problem.remaining >= (3 if self.point.linear.own_rows is None else 2)
 
     def _moved(self, move: Tensor) -> Tensor:
         position = self.point.position
@@ -210,7 +243,8 @@ class Descent:
         if trust.resort > 1:
             trust.damping = _FIRST_DAMPING
         elif agreement > 0.6:  # The more exact the model was, the sooner it is trusted.
-            trust.damping = max(trust.damping * min(max(10 * abs(1 - agreement), 0.01), 1 / 3), _LEAST_DAMPING)
+            shrink = min(max(10 * abs(1 - agreement), self._pace.least_shrink), 1 / 3)
+            trust.damping = max(trust.damping * shrink, _LEAST_DAMPING)
         elif agreement < 0.25:
             trust.damping *= 2
         trust.growth, trust.resort, trust.on_plateau = 2.0, 0, False

@@ -132,11 +132,11 @@ class LevenbergMarquardt(Solver):
         problem = Problem(closure, view, box, ranks, self._records, self.back_away_from, self._budget, first)
         start = problem.measure(position, values)
         require_finite({"loss": start.loss, "weights": largest(position).item()})
-        if isinstance(returned, Tensor) and not returned.dim() and len(position) > 1:
-            warn("LevenbergMarquardt got one number, and minimizes its square. Return the residuals, not a loss.")
         ranks.together(lambda: require_memory(sum(start.counts), first.whole_count, len(position), view.device))
         if not problem.differentiate(start, linear=True):
             require_finite({"Jacobian": math.nan})
+        if isinstance(returned, Tensor) and not returned.dim() and len(position) > 1:
+            warn("LevenbergMarquardt got one number, and minimizes its square. Return the residuals, not a loss.")
         if "draws" not in state and replicas.mean(float(bool(draws))):
             warn_if_random(start.loss, lambda: problem.at(position).loss, torch.finfo(first.dtype).eps)
             state = state | {"draws": True}

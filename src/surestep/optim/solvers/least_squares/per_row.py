@@ -1,6 +1,7 @@
 """Residuals that can be computed a few rows at a time."""
 
 import itertools
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -37,6 +38,8 @@ class PerRow:
 def leaves(returned: Any, kinds: Any, expected: str) -> list[Any]:
     if isinstance(returned, kinds):
         return [returned]
+    if isinstance(returned, float) and not math.isfinite(returned):  # How a closure says that it is not defined here.
+        return [torch.tensor([returned])]
     if not isinstance(returned, list | tuple | Mapping):
         raise TypeError(f"{expected}, or a list or dict of those, but there is a {type(returned).__name__}.")
     items = returned.values() if isinstance(returned, Mapping) else returned
@@ -45,7 +48,7 @@ def leaves(returned: Any, kinds: Any, expected: str) -> list[Any]:
 
 def real_vector(residuals: Tensor) -> Tensor:
     if residuals.is_complex():
-        return torch.view_as_real(residuals.resolve_conj()).flatten()
+        return torch.stack([residuals.real, residuals.imag], -1).flatten()
     if not residuals.is_floating_point():
         raise TypeError(f"Residuals must be real or complex numbers, not {residuals.dtype}.")
     return residuals.flatten()
