@@ -2,10 +2,10 @@
 
     u_t + u·u_x = ν·u_xx  on [-1, 1] × [0, 1],  u(x, 0) = -sin πx,  u(±1, t) = 0,  ν = 0.01/π
 
-    python examples/burgers_pinn.py                     # LevenbergMarquardt, in about ten minutes
+    python examples/burgers_pinn.py                     # LevenbergMarquardt, in a few minutes
     python examples/burgers_pinn.py --solver SSBroyden
     python examples/burgers_pinn.py --compare           # then torch's LBFGS from the same weights, for as long
-    python examples/burgers_pinn.py --quick             # a rough solution in seconds
+    python examples/burgers_pinn.py --quick             # a rough solution, without the compiler
 
 The plot needs matplotlib: pip install "surestep[plot]".
 """
@@ -28,7 +28,7 @@ from surestep import LBFGS, AdamW, LevenbergMarquardt, PerRow, SSBroyden, TrainS
 NU = 0.01 / math.pi
 # Each solver, its iterations on one draw of the points, and its iterations in all.
 SOLVERS = {
-    "LevenbergMarquardt": (LevenbergMarquardt, 20, 1000),
+    "LevenbergMarquardt": (LevenbergMarquardt, 20, 200),
     "SSBroyden": (SSBroyden, 500, 20_000),
     "LBFGS": (LBFGS, 500, 20_000),
 }
@@ -175,7 +175,7 @@ def main(arguments: list[str] | None = None) -> dict[str, Training]:
     parser.add_argument("--solver", choices=SOLVERS, default="LevenbergMarquardt", help="default: %(default)s")
     parser.add_argument("--quick", action="store_true", help="a quarter of the points and few iterations, uncompiled")
     parser.add_argument("--compare", action="store_true", help="also run torch's LBFGS")
-    parser.add_argument("--iterations", type=int, help="of the solver (default: 1,000, or 20,000 of the other two)")
+    parser.add_argument("--iterations", type=int, help="of the solver (default: 200, or 20,000 of the other two)")
     parser.add_argument("--log", type=Path, help="a log of both phases, for `surestep report`")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--plot", type=Path, default=Path("burgers_pinn.png"), help="default: %(default)s")
@@ -185,7 +185,7 @@ def main(arguments: list[str] | None = None) -> dict[str, Training]:
     if options.plot.suffix.lower() not in (".png", ".svg", ".pdf", ".jpg", ".jpeg") or options.plot.is_dir():
         parser.error("--plot must name a .png, .svg, .pdf or .jpg file")
     options.plot.parent.mkdir(parents=True, exist_ok=True)
-    iterations = options.iterations or SOLVERS[options.solver][2] // (40 if options.quick else 1)
+    iterations = options.iterations or SOLVERS[options.solver][2] // (10 if options.quick else 1)
 
     torch.manual_seed(options.seed)
     training = Training(1000 if options.quick else 4000, options.log)

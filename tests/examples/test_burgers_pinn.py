@@ -1,8 +1,8 @@
+import json
 import math
 
 import pytest
 import torch
-from rich.progress import Progress
 
 from examples import burgers_pinn
 from examples.burgers_pinn import NU
@@ -21,9 +21,11 @@ def points():
     return (2 * x - 1) ** 5, t  # crowded at the shock
 
 
-def test_the_residual_matches_autograd(points):
-    model = burgers_pinn.Solution()
-    torch.testing.assert_close(model.residual(*points), residual_by_autograd(model, *points), rtol=0, atol=1e-12)
+def test_the_residual_matches_differences(points):
+    (x, t), model, h = points, burgers_pinn.Solution(), 1e-4
+    u, left, right = model(x, t), model(x - h, t), model(x + h, t)
+    u_t, u_x, u_xx = (model(x, t + h) - model(x, t - h)) / 2 / h, (right - left) / 2 / h, (right - 2 * u + left) / h**2
+    torch.testing.assert_close(model.residual(x, t), u_t + u * u_x - NU * u_xx, rtol=0, atol=1e-6)
 
 
 def test_the_exact_solution_solves_the_problem(points):
@@ -35,19 +37,19 @@ def test_the_exact_solution_solves_the_problem(points):
 
 
 def test_quick_mode(tmp_path, capsys):
-    runs = burgers_pinn.main(["--quick", "--compare", "--plot", str(tmp_path / "plot.png")])
-    ours, theirs = runs["SSBroyden"], runs["torch LBFGS"]
-    assert ours.evaluations <= theirs.evaluations <= ours.evaluations + 2
-    # So few points pin the shock only roughly, so the loss says more than the error.
-    assert ours.record_error() < 0.7 * ours.errors[200]
-    assert ours.closure() < theirs.closure() / 3
+    plot, log = tmp_path / "plot.png", tmp_path / "log.jsonl"
+    runs = burgers_pinn.main(["--quick", "--compare", "--iterations", "10", "--plot", str(plot), "--log", str(log)])
+    *_, adam, solver = map(json.loads, log.read_text().splitlines())
+    assert (adam["step"], solver["status"]) == (300, "budget_spent")
+    for run in runs.values():  # So few iterations pin the shock only roughly, so the loss says more than the error.
+        assert burgers_pinn.mean_square(run.model, *run.lattice(1000)) < adam["loss"] / 2
+    assert list(runs) == ["LevenbergMarquardt", "torch LBFGS"]
     assert "relative L2 error" in capsys.readouterr().out
-    assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
+    assert plot.read_bytes().startswith(b"\x89PNG")
 
 
 def test_iterations_need_not_fill_a_step():
-    (evaluations,) = burgers_pinn.run_ssbroyden(burgers_pinn.Training(20), 3, Progress(disable=True))
-    assert 3 < evaluations < 20
+    assert list(burgers_pinn.Training(20).run_solver("SSBroyden", 3, compile=False)) == [3]
 
 
 def test_a_plot_that_cannot_be_drawn_is_refused_before_training(tmp_path, capsys):

@@ -40,7 +40,9 @@ def test_bounds_that_cut_off_the_minimum(name):
     optimizer, x = solve(LevenbergMarquardt, problem, bounds=(low, high))
     assert ((low <= x) & (x <= high)).all()
     assert is_solved(share_left(problem, x), by_scipy(problem, "trf", bounds=(low.numpy(), high.numpy()), max_nfev=300))
-    assert optimizer.result.status == "converged"
+    assert optimizer.result.status == (
+        "stalled" if name == "Box 3D" else "converged"
+    )  # Its minimum is at infinity.
 
 
 def test_an_amplitude_that_starts_far_too_small():

@@ -15,6 +15,7 @@ import torch
 from benchmarks.least_squares import by_scipy, share_left, solve
 from benchmarks.least_squares_problems import CURVES, Problem, generated_fit, in_other_units, vector
 from surestep import LBFGS, AdamW, Adan, LevenbergMarquardt, SSBroyden
+from tests.optim.solvers.test_state import SAMPLES
 from tests.support.closures import Closure, minimize, rosenbrock, variable
 
 EVERY = pytest.mark.parametrize("kind", [LBFGS, SSBroyden, LevenbergMarquardt])
@@ -106,6 +107,15 @@ def test_rescaling_survives_any_budget_and_a_reload_at_any_moment(kind):
             break
     assert (optimizer.result.status, x[1].item()) == ("converged", pytest.approx(3e-9))
     assert torch.equal(x.grad, torch.autograd.grad(decay(x).square().sum(), x)[0])
+
+
+def test_a_stored_state_in_other_units_goes_on():
+    """It holds the decay's weights and state after 3 iterations, and the weights after 3 more."""
+    sample = torch.load(SAMPLES / "lbfgs_rescaled_state_v1.pt", weights_only=True)
+    optimizer = LBFGS([x := variable(sample["weights"])])
+    optimizer.load_state_dict(sample["optimizer"])
+    minimize(optimizer, lambda: decay(x).square().sum())
+    torch.testing.assert_close(x.data, sample["next_weights"], rtol=1e-9, atol=0)
 
 
 @pytest.mark.parametrize("kind", [LBFGS, SSBroyden])
