@@ -13,7 +13,7 @@ from surestep._torch.tensors import versions
 from surestep.guard.buffers import BufferSnapshot
 from surestep.guard.core import GuardCore
 from surestep.guard.sandbox import sandbox
-from surestep.loss.batches import Parts, repacked
+from surestep.loss.batches import Batch, Parts, plain_tensors, repacked
 from surestep.loss.weighting import BatchLoss
 from surestep.runtime.random_state import RandomState
 from surestep.runtime.trees import map_tensors, tensors_in
@@ -53,6 +53,9 @@ class Replay(NamedTuple):
     def of(cls, parts: Parts, scale: Tensor | None, device: torch.device) -> "Replay":
         if len(parts) == 1 and not (batch := parts[0][0]).kwargs and set(map(type, batch.args)) == {Tensor}:
             return cls(parts, RandomState.capture(device), scale, versions(batch.args))  # Usual, and twice as fast.
+        if all(found := [plain_tensors(batch) for batch, _ in parts]):
+            parts = [(Batch(tuple(args), dict(kwargs)), rows) for (args, kwargs), rows in parts]
+            return cls(parts, RandomState.capture(device), scale, versions([t for own in found for t in own or ()]))
         return cls(repacked(parts), RandomState.capture(device), scale, versions(list(tensors_in(parts))))
 
     def copied_parts(self) -> Parts:

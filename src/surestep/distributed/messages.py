@@ -5,6 +5,7 @@ when the answer arrives can lose a whole time slice to its thread.
 """
 
 import collections
+import contextlib
 import itertools
 import weakref
 from collections.abc import Iterator, Sequence
@@ -66,10 +67,66 @@ class Inbox:
         return tensors
 
 
+class PipelineRanks(Ranks):
+    """The first of these is the last to finish a step, and the first that the next one needs.
+
+    So within a step it waits for no exchange: the others' vectors are with it by then, and it broadcasts all of them.
+    """
+
+    def __init__(self, group: Any, device: torch.device | None = None) -> None:
+        super().__init__(group, device)
+        self._boxes: dict[Any, tuple[list[Inbox], Outbox]] = {}
+        self._broadcasts: list[Any] | None = None
+        self._postponed: list[Inbox] = []
+
+    @contextlib.contextmanager
+    def in_a_step(self) -> Iterator[None]:
+        self._broadcasts = broadcasts = list[Any]()
+        try:
+            yield
+        finally:
+            self._broadcasts = None
+            with contextlib.suppress(RuntimeError):  # The next message will tell of a lost connection.
+                for broadcast in broadcasts:
+                    broadcast.wait()
+        if self.rank:
+            self.ask_ahead()
+
+    def ask_when_idle(self, inbox: Inbox) -> None:
+        if self.rank and self._broadcasts is not None:
+            self._postponed.append(inbox)
+        else:
+            inbox.ask()
+
+    def ask_ahead(self) -> None:
+        while self._postponed:
+            self._postponed.pop().ask()
+
+    def rows(self, vector: Tensor) -> Tensor:
+        if self._broadcasts is None:
+            return super().rows(vector)
+        if (kind := (vector.shape, vector.dtype)) not in self._boxes:
+            tag, others = new_tag(self), range(1, self.size if self.rank == 0 else 0)
+            self._boxes[kind] = [Inbox(self, other, tag, [kind], 1) for other in others], Outbox(self, 0, tag)
+        inboxes, outbox = self._boxes[kind]
+        if self.rank == 0:
+            rows = torch.stack([vector, *(inbox.take()[0] for inbox in inboxes)])
+            self._broadcasts.append(self.group.broadcast(rows, 0))
+            self._postponed += inboxes
+        else:
+            outbox.send([vector])
+            broadcast = self.group.broadcast(rows := vector.new_empty(self.size, *vector.shape), 0)
+            self.ask_ahead()
+            broadcast.wait()
+            outbox.finish()
+        return rows
+
+
 class Announcer:
     """Takes three integers from a pipeline's first rank to its others, between hosts. The first rank does not wait."""
 
-    def __init__(self, host: Ranks, pipeline: Ranks) -> None:
+    def __init__(self, host: Ranks, pipeline: PipelineRanks) -> None:
+        self._pipeline = pipeline
         (first, *others), tag = map(host.members.index, pipeline.members), new_tag(host)
         self._inbox = Inbox(host, first, tag, _ANNOUNCED, 1) if pipeline.rank else None
         self._outboxes = [] if pipeline.rank else [Outbox(host, other, tag) for other in others]
@@ -87,4 +144,4 @@ class Announcer:
         for outbox in self._outboxes:
             outbox.finish()
         if self._inbox is not None:
-            self._inbox.ask()
+            self._pipeline.ask_when_idle(self._inbox)

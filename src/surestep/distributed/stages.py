@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from surestep._torch.tensors import is_dtensor
+from surestep.distributed.messages import PipelineRanks
 from surestep.distributed.ranks import Ranks, world_size
 
 _PIPELINE_DIMENSIONS = ("pp", "pipeline")
@@ -21,7 +22,8 @@ class Topology:
             )
         self.copies: list[Ranks] = []
         if mesh is None:
-            self.everyone = self.pipeline = Ranks.among(range(world_size()), device)
+            self.pipeline = PipelineRanks(torch.distributed.group.WORLD, device)
+            self.everyone: Ranks = self.pipeline
             return
         if not hasattr(mesh, "mesh_dim_names"):
             raise TypeError(f'mesh must be a DeviceMesh with a dimension named "pp", not {mesh!r}.')
@@ -30,7 +32,7 @@ class Topology:
         if len(along) != 1 and (names or mesh.ndim != 1):
             raise ValueError(f'One dimension of the mesh must be named "pp", but its names are {names}.')
         groups = [Ranks(mesh.get_group(dim), device) for dim in range(mesh.ndim)]
-        self.pipeline = groups.pop(along[0] if along else 0)
+        self.pipeline = PipelineRanks(groups.pop(along[0] if along else 0).group, device)
         self.copies = [ranks for ranks in groups if ranks.size > 1]
         self.everyone = Ranks.among(mesh.mesh.flatten().tolist(), device) if self.copies else self.pipeline
 

@@ -92,7 +92,10 @@ class Measurement:
         if rank_layout.ranks.size > 1:
             self._agree(rank_layout, per_parameter, batch.relative)
         if batch.relative:
-            correction = (count := as_tensor(self.count, device)).masked_fill(count == 0, 1)
+            count = self.count
+            correction = as_tensor(
+                count.masked_fill(count == 0, 1) if isinstance(count, Tensor) else count or 1.0, device
+            )
             self.loss, self.divisor = self.loss / correction, correction if scale is None else correction * scale
             if self._excess is not None:
                 self._excess = self._excess ** (1 / _LIKE_A_MAXIMUM) > correction

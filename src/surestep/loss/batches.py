@@ -33,6 +33,12 @@ class _NoRows(int):
 FILLER = _NoRows(0)
 
 
+def plain_tensors(batch: Batch) -> list[Tensor] | None:
+    """Return the values of a batch that holds nothing else. That is usual, and spares a small step slow walks."""
+    values = [*batch.args, *batch.kwargs.values()]
+    return values if set(map(type, values)) == {Tensor} else None
+
+
 def repacked(parts: Parts) -> Parts:
     """Return the same tensors in new containers, since a loss_fn may pop or replace items of its arguments."""
     return [(Batch(*with_new_containers((args, dict(kwargs)))), rows) for (args, kwargs), rows in parts]
@@ -159,10 +165,25 @@ def split(batch: Batch, parts: int) -> Parts:
     """Return up to `parts` micro-batches, each with its number of rows."""
     if parts == 1:
         return with_rows([batch])
-    rows = common_rows(batch)
+    plain = plain_tensors(batch)
+    rows = common_rows(plain or batch)
     ranges = row_ranges(rows, max(1, min(parts, rows)))
+    if plain and all(
+        t.dim() and t.size(0) == rows and t.layout == torch.strided and not t.requires_grad for t in plain
+    ):
+        return _split_plain(batch, plain, [stop - start for start, stop in ranges])
     with torch.enable_grad():  # An argument may itself be trained.
         return [(take_rows(batch, rows, slice(start, stop)), stop - start) for start, stop in ranges]
+
+
+def _split_plain(batch: Batch, tensors: list[Tensor], sizes: list[int]) -> Parts:
+    edges = list(itertools.accumulate(sizes[:-1]))
+    pieces, count = {id(tensor): tensor.tensor_split(edges) for tensor in tensors}, len(batch.args)
+    parts = zip(*(pieces[id(tensor)] for tensor in tensors), strict=True)
+    return [
+        (Batch(part[:count], dict(zip(batch.kwargs, part[count:], strict=True))), size)
+        for part, size in zip(parts, sizes, strict=True)
+    ]
 
 
 def as_batch(item: Any, signature: inspect.Signature | None) -> Batch:

@@ -8,8 +8,7 @@ from torch import nn
 from torch.distributed import pipelining
 
 from surestep._torch.pipelining import Callbacks, LinkedStage, Stage
-from surestep.distributed.messages import Inbox, Outbox, new_tag
-from surestep.distributed.ranks import Ranks
+from surestep.distributed.messages import Inbox, Outbox, PipelineRanks, new_tag
 from surestep.runtime.readout import reads_are_free
 from surestep.steps.pipeline.wire import Specs, blanks, of_gradients
 
@@ -38,7 +37,7 @@ class Engine:
         wires: Sequence[Specs],
         micro_batches: int,
         schedule: str | None,
-        pipeline: Ranks,
+        pipeline: PipelineRanks,
         device: torch.device,
     ) -> None:
         # The callbacks fetch inputs and targets themselves, so torch gets none but a placeholder for a target.
@@ -64,7 +63,7 @@ class Engine:
         ]
         self._inboxes: list[Inbox] = []
         self._outboxes: list[Outbox] = []
-        self._has_run = False
+        self._pipeline, self._has_run = pipeline, False
         if is_linked:
             self._link(wires, micro_batches, pipeline)
         wanted, fallback = _SCHEDULES[schedule] if schedule else _FORWARD_ONLY[len(modules) > 1]
@@ -75,7 +74,7 @@ class Engine:
         except ValueError:
             self._schedule = fallback(stages, micro_batches, **options)
 
-    def _link(self, wires: Sequence[Specs], micro_batches: int, pipeline: Ranks) -> None:
+    def _link(self, wires: Sequence[Specs], micro_batches: int, pipeline: PipelineRanks) -> None:
         tags = [(new_tag(pipeline), new_tag(pipeline)) for _ in wires]
 
         def link(boundary: int, is_later: bool) -> _Link | None:
@@ -104,5 +103,5 @@ class Engine:
         for outbox in self._outboxes:
             outbox.finish()
         for inbox in self._inboxes if self._has_run else ():  # Shapes that came twice will come again.
-            inbox.ask()
+            self._pipeline.ask_when_idle(inbox)
         self._has_run = True
