@@ -59,6 +59,21 @@ def test_terms_are_metrics_and_the_norm_is_the_sums():
     assert report.grad_norm.item() == pytest.approx(norm.item())
 
 
+def test_only_metrics_stand_beside_a_loss_and_the_audit_passes():
+    model, x, y = problem()
+    expected, optimizer = misfit(model, x, y).square().sum().item(), LevenbergMarquardt(model.parameters(), max_iter=1)
+    step = TrainStep(model, optimizer, lambda model, x, y: {"loss": misfit(model, x, y), "level": y.mean()})
+    assert step.audit(x, y) == []
+    report = step(x, y)
+    assert (report.loss.item(), report.metrics["level"].item()) == pytest.approx((expected, y.mean().item()))
+
+
+def test_a_mean_square_in_place_of_residuals_is_told():
+    model, x, y = problem()
+    with pytest.warns(UserWarning, match="Return residuals"):
+        TrainStep(model, LevenbergMarquardt(model.parameters(), max_iter=1), mse)(x, y)
+
+
 def test_a_bad_batch_is_skipped_and_a_checkpoint_resumes(timing, tmp_path):
     def build():
         model = problem()[0]

@@ -157,10 +157,11 @@ def _samples(batch: Batch, micro_batches: int, ranks: Ranks) -> list[tuple[Batch
 
 
 def audit(
-    core: GuardCore, produce: Produce, recover: Callable[[], None], batch: Batch, micro_batches: int
+    core: GuardCore, produce: Produce, recover: Callable[[], None], batch: Batch, micro_batches: int | None
 ) -> list[str]:
+    """`micro_batches` is None for a step that can never split a batch."""
     core.fsdp.reshard()
-    samples = _samples(batch, micro_batches, core.ranks)
+    samples = _samples(batch, micro_batches or 1, core.ranks)
     whole = with_rows([samples[0][0]])
     with sandbox(core, recover), observed(core), full_precision():
         for module in all_modules(core.modules):
@@ -177,6 +178,8 @@ def audit(
         if core.judge.scale is not None:
             scale = 16.0 if any(param.dtype == torch.float16 for param in core.parameters()) else 1024.0
             faults += auditor.compare(auditor.neutral_gradient(whole), auditor.neutral_gradient(whole, scale), _SCALE)
+        if micro_batches is None:
+            return faults
         try:
             split = _split_faults(auditor, samples)
         except (RuntimeError, ValueError, IndexError) as error:

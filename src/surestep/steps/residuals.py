@@ -35,10 +35,12 @@ class SumOfSquares:
         self._compiler = _compiled if compiles else None
         functools.update_wrapper(self, loss_fn, updated=())  # Its signature says how to unpack a batch.
 
-    def __call__(self, model: nn.Module, /, *args: Any, **kwargs: Any) -> dict[str, Loss]:
-        """The terms of a dict are also metrics."""
+    def __call__(self, model: nn.Module, /, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        """The terms of a dict are also metrics. As for any loss, only metrics stand beside a key "loss"."""
         with self.past_ddp():
             returned = self._loss_fn(model, *args, **kwargs)
+            if (residuals := _residuals_in(returned)) is not returned:
+                return {**returned, "loss": Loss(sum=sum(map(self._sum_of, blocks_in(residuals))))}
             terms = returned.items() if isinstance(returned, Mapping) and returned else [("loss", returned)]
             sums = {name: sum(map(self._sum_of, blocks_in(term))) for name, term in terms}
         metrics = {name: Loss(sum=total.detach()) for name, total in sums.items()}  # type: ignore[union-attr]
@@ -62,9 +64,13 @@ class SumOfSquares:
 
     def closure(self, parts: Callable[[], Parts]) -> StepClosure:
         def residuals() -> list[Any]:
-            return [self._loss_fn(self._model, *args, **kwargs) for (args, kwargs), _ in parts()]
+            return [_residuals_in(self._loss_fn(self._model, *args, **kwargs)) for (args, kwargs), _ in parts()]
 
         return StepClosure(residuals, self._ranks, self._compiler)
+
+
+def _residuals_in(returned: Any) -> Any:
+    return returned.get("loss", returned) if isinstance(returned, Mapping) else returned
 
 
 def sum_of_squares(

@@ -164,7 +164,8 @@ class TrainStep(Step):
         Return a sentence for each fault, so an empty list if all is well. Nothing changes.
         """
         batch = self._batch(args, kwargs)
-        return self._core.turns.take(False, audit, self._core, self._produce, self._recover, batch, self._micro_batches)
+        parts = self._micro_batches if self._squares is None else None
+        return self._core.turns.take(False, audit, self._core, self._produce, self._recover, batch, parts)
 
     @torch.inference_mode(False)
     def evaluate(self, batches: Iterable[Any], *, grad: bool = False) -> dict[str, float]:

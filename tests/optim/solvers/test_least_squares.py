@@ -40,9 +40,7 @@ def test_bounds_that_cut_off_the_minimum(name):
     optimizer, x = solve(LevenbergMarquardt, problem, bounds=(low, high))
     assert ((low <= x) & (x <= high)).all()
     assert is_solved(share_left(problem, x), by_scipy(problem, "trf", bounds=(low.numpy(), high.numpy()), max_nfev=300))
-    assert optimizer.result.status == (
-        "stalled" if name == "Box 3D" else "converged"
-    )  # Its minimum is at infinity.
+    assert optimizer.result.status == ("stalled" if name == "Box 3D" else "converged")  # Its minimum is at infinity.
 
 
 def test_an_amplitude_that_starts_far_too_small():
@@ -190,8 +188,31 @@ def test_a_failed_start_changes_nothing(residuals, error, message):
 
 def test_a_loss_in_place_of_residuals_is_told():
     x = variable([1, 2])
-    with pytest.warns(UserWarning, match="one number"):
+    with pytest.warns(UserWarning, match="single numbers"):
         LevenbergMarquardt([x]).step(lambda: (x - 3).square().mean())
+
+
+def test_a_term_without_a_gradient_is_told():
+    x = variable([1, 2])
+    with pytest.warns(UserWarning, match="Block 2 of the residuals"):
+        LevenbergMarquardt([x]).step(lambda: [x - 3, x.detach() - 1])
+
+
+def test_a_redundant_float32_fit_has_no_covariance():
+    x, t = variable([1.3, 0.7], torch.float32), TIMES.float()
+    data = 2 * t + 0.01 * torch.randn(100)
+    (optimizer := LevenbergMarquardt([x])).step(lambda: x[0] * (x[1] * t) - data)
+    with pytest.warns(UserWarning, match="redundant"):
+        assert optimizer.covariance().isinf().all()
+
+
+@pytest.mark.parametrize("degree", [1, 3])
+def test_a_polynomial_in_years_converges_from_zero(degree):
+    years = torch.arange(1980, 2020).double()
+    data, powers = 0.02 * (years - 2000) + 0.1 * torch.randn(40), torch.linalg.vander(years, N=degree + 1)
+    optimizer, _ = solve(LevenbergMarquardt, Problem(lambda p: powers @ p - data, vector([0] * (degree + 1))))
+    lowest = np.polynomial.Polynomial.fit(years.numpy(), data.numpy(), degree, full=True)[1][0].item()
+    assert (optimizer.result.status, optimizer.result.loss) == ("converged", pytest.approx(lowest, rel=1e-6))
 
 
 def test_groups_may_be_held_but_have_no_other_lr():

@@ -155,3 +155,25 @@ def test_a_network_and_a_coefficient_outside_it():
 
     optimizer.step(lambda: [PerRow(equation, x), field.net(x[::6]) - (2 * x[::6]).sin()])
     assert k.item() == pytest.approx(4e9, rel=1e-5)
+
+
+def test_a_captured_value_that_changes_a_few_rows_is_noticed():
+    def fitted(as_residuals):
+        torch.manual_seed(0)
+        field, x = Field(20), torch.linspace(0, 1, 400).double()[:, None]
+        optimizer = LevenbergMarquardt(field.parameters(), max_iter=1)
+        for weight in (1.0, 50.0):
+
+            def function(x, weight=weight):
+                return (field.net(x) - x.sin()) * torch.where((x - 0.51).abs() < 0.002, weight, 1.0)
+
+            optimizer.step(lambda: as_residuals(function, x))
+        return nn.utils.parameters_to_vector(field.parameters())
+
+    torch.testing.assert_close(fitted(PerRow), fitted(lambda function, x: function(x)), rtol=1e-6, atol=1e-6)
+
+
+def test_a_captured_tensor_with_rows_is_told():
+    p, x = variable([1]), torch.rand(50).double()
+    with pytest.raises(ValueError, match="Pass it every tensor that has rows"):
+        LevenbergMarquardt([p]).step(lambda: PerRow(lambda rows: p * rows - x, x))

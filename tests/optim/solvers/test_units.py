@@ -74,6 +74,29 @@ def test_a_plateau_is_left_or_told(kind, time):
 
 
 @EVERY
+def test_a_line_through_timestamps_is_solved_or_told(kind):
+    times = 1.7e12 + 1e3 * torch.arange(100).double()
+    data = 2e-3 * (times - times[0]) + torch.randn(100)
+    optimizer, _ = solve(kind, Problem(lambda p: p[0] * times + p[1] - data, vector([0, 0])))
+    lowest = np.polynomial.Polynomial.fit(times.numpy(), data.numpy(), 1, full=True)[1][0].item()
+    assert optimizer.result.status == "stalled" or optimizer.result.loss == pytest.approx(lowest, rel=1e-6)
+    assert optimizer.result.status == "converged" or kind is not LevenbergMarquardt
+
+
+@EVERY
+def test_factors_that_start_at_zero_are_moved_or_told(kind):
+    times = torch.linspace(0, 1, 50).double()
+    optimizer, _ = solve(kind, Problem(lambda p: p[0] * (p[1] * times).sin() + p[2] - times.sin(), vector([0, 0, 0])))
+    assert optimizer.result.status != "converged" or optimizer.result.loss < 1e-20
+
+
+@EVERY
+def test_a_tiny_weights_first_move_does_not_meet_torchs_tolerance(kind):
+    _, x = solve(kind, Problem(lambda p: decay([1e4, p[0], 50]), vector([3.5e-9])), tolerance_change=1e-9)
+    assert x.item() == pytest.approx(3e-9, rel=1e-5)
+
+
+@EVERY
 def test_a_saddle_is_no_minimum_but_an_unused_variable_does_no_harm(kind):
     saddle = Problem(lambda x: (x[0] * x[1] - 1)[None], vector([0, 0]))
     assert solve(kind, saddle)[0].result.status == "stalled"

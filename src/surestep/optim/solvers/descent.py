@@ -63,7 +63,7 @@ class Limit:
     crawled: int = 0
     patience: int = _CRAWL_ITERATIONS
     rescaled_at: float | None = None  # the loss
-    verdict: str | None = None  # "minimum", "plateau" or "precision"
+    verdict: str | None = None  # the survey's
 
     KEYS: ClassVar = {
         key: key
@@ -111,7 +111,7 @@ class Descent:
         tolerance = self._options.tolerance_grad
         if self.point.steepness == self.point.loss == 0:
             return Status.CONVERGED, "The loss and the gradient are zero."
-        if tolerance is not None and self._plain_gradient_is_within(tolerance):
+        if tolerance is not None and self._gradient_is_within(tolerance):
             return Status.CONVERGED, "The gradient is within tolerance_grad."
         if self.limit.verdict is not None:
             return self._named(self.limit.verdict)
@@ -125,9 +125,17 @@ class Descent:
             return Status.BUDGET_SPENT, "max_eval was reached."
         return None
 
-    def _plain_gradient_is_within(self, tolerance: float) -> bool:
-        units = self._objective.view.units
-        return bool((self.point.steepness if units is None else largest(self.point.free_gradient / units)) <= tolerance)
+    def _plain(self) -> tuple[Tensor, Tensor]:
+        """The free gradient and the position, in the caller's units."""
+        point, units = self.point, self._objective.view.units
+        if units is None:
+            return point.free_gradient, point.position
+        return point.free_gradient / units, point.position * units
+
+    def _gradient_is_within(self, tolerance: float) -> bool:
+        if self._objective.view.units is None and self.point.steepness > tolerance:
+            return False
+        return bool(largest(minimum.for_tolerance_grad(*self._plain())) <= tolerance)
 
     def _iterate(self) -> Stop | None:
         """Search along the model's direction or, once that has failed, along the gradient."""
@@ -196,8 +204,8 @@ class Descent:
         """-gᵀd for the direction that torch would take: without a history, that is -g itself."""
         if not steepest:
             return line.expected_decrease
-        unit, units = self.point.unit, self._objective.view.units
-        return (self.point.free_gradient / unit / (1 if units is None else units)).square().sum().item() * unit * unit
+        unit = self.point.unit
+        return (minimum.for_tolerance_grad(*self._plain()) / unit).square().sum().item() * unit * unit
 
     def _pair(self, after: Point) -> Pair:
         before, box, stretch = self.point, self._objective.box, self._options.stretch
@@ -235,13 +243,18 @@ class Descent:
                 self._model.learn(pair)
 
         tolerance = self._options.tolerance_change
-        if tolerance is not None:
-            distance, units = pair.s_size, self._objective.view.units
-            if self._options.stretch is not None or units is not None:
-                distance = largest((after.position - before.position) * (1 if units is None else units)).item()
-            if distance <= tolerance or abs(after.loss - before.loss) < tolerance:
-                return Status.CONVERGED, "The change in the weights or in the loss is within tolerance_change."
+        if tolerance is not None and self._changed_within(tolerance, before, pair):
+            return Status.CONVERGED, "The change in the weights or in the loss is within tolerance_change."
         return None
+
+    def _changed_within(self, tolerance: float, before: Point, pair: Pair) -> bool:
+        if abs(self.point.loss - before.loss) < tolerance:
+            return True
+        units = self._objective.view.units
+        if units is None and self._options.stretch is None and pair.s_size > tolerance:
+            return False
+        move = self.point.position - before.position
+        return minimum.moved_within(tolerance, move if units is None else move * units, self._plain()[1])
 
     def _annotated(self, pair: Pair, trial: Trial, line: Line) -> Pair:
         """Add what the line search saw of the curvature."""
@@ -268,11 +281,8 @@ class Descent:
         limit = self.limit
         limit.crawled = limit.crawled + 1 if gain < _CRAWL * abs(self.point.loss) else 0
         if limit.crawled >= limit.patience:
-            limit.survey, limit.crawled, limit.patience = (
-                Survey.begin(self._objective, self.point),
-                0,
-                2 * limit.patience,
-            )
+            limit.survey = Survey.begin(self._objective, self.point)
+            limit.crawled, limit.patience = 0, 2 * limit.patience
 
     def _reach_the_limit(self) -> None:
         self.limit.survey, self.limit.is_reached = Survey.begin(self._objective, self.point), True
@@ -295,15 +305,7 @@ class Descent:
                 self.iterations += 1
                 self._start_over(lower)
             return None
-        on_plateau = survey.on_plateau or survey.bends_down(objective, point)
-        limit.survey, limit.verdict = (
-            None,
-            "plateau"
-            if on_plateau
-            else "minimum"
-            if survey.is_level(objective, point, limit.first_loss)
-            else "precision",
-        )
+        limit.survey, limit.verdict = None, survey.verdict(objective, point, limit.first_loss)
         return self._named(limit.verdict)
 
     def _rescale(self, survey: Survey) -> bool:
@@ -327,8 +329,9 @@ class Descent:
         self._model.forget()
 
     def _named(self, verdict: str) -> Stop:
-        if verdict == "plateau":
-            return minimum.ON_A_PLATEAU
-        if verdict == "minimum" and (self._options.tolerance_grad is None or self.point.steepness == 0):
+        if verdict in ("plateau", "valley"):
+            return minimum.ON_A_PLATEAU if verdict == "plateau" else minimum.IN_A_VALLEY
+        tolerance = self._options.tolerance_grad
+        if verdict == "minimum" and (tolerance is None or largest(self._plain()[0]) <= tolerance):
             return minimum.AT_A_MINIMUM
         return minimum.stalled(self._objective.eps == minimum.EPS, "clears the gradients and draws no random numbers")

@@ -7,6 +7,9 @@ position's norm in those units: for a sum of squares, the size of the terms that
 import math
 import sys
 
+import torch
+from torch import Tensor
+
 from surestep.optim.solvers.result import Status
 
 EPS = sys.float_info.epsilon
@@ -15,6 +18,7 @@ RUN_OFF = 1e4  # How far the extent may outgrow what it was.
 FAINT = 1e-6  # A variable's whole effect, against the root of the loss, at which it may be on a plateau.
 # What variables on a plateau are multiplied by, in turn, to find its edge.
 PLATEAU_FACTORS = tuple(2.0 ** (sign * power) for power in (1, 3, 6, 12, 24, 48, 96) for sign in (-1, 1))
+_PLAIN_SIZES = 1e3  # Weights between its inverse and it are held to the tolerances as they are given.
 
 Stop = tuple[Status, str]
 
@@ -23,6 +27,10 @@ ON_A_PLATEAU = (
     Status.STALLED,
     "Stalled on a plateau or a saddle: along some parameter the loss is flat here, or bends down. Start from other "
     "values, or set bounds.",
+)
+IN_A_VALLEY = (
+    Status.STALLED,
+    "Stalled in a narrow valley: parameters cancel each other. Centre the data, set bounds, or start elsewhere.",
 )
 
 
@@ -42,6 +50,23 @@ def near_enough(loss: float, extent: float, eps: float, first_size: float) -> fl
     slope = min(1e-5 if eps == EPS else 1e-8, 0.01 * root / extent if extent else 1)
     # Variables that have run off along such a valley, cancelling each other, must not excuse themselves by rounding.
     return root * slope + MARGIN * EPS * min(extent, RUN_OFF * first_size)
+
+
+def beyond_plateau(position: Tensor, flat: Tensor, trial: int) -> Tensor:
+    """Where to try next. Variables at 0 may be factors of a product, so they leave it together, with either sign."""
+    zeros = flat & (position == 0)
+    signs = torch.where(zeros.cumsum(0) == 1, (-1) ** (trial // 2), 1)
+    return torch.where(flat, torch.where(zeros, signs, position) * PLATEAU_FACTORS[trial], position)
+
+
+def for_tolerance_grad(gradient: Tensor, position: Tensor) -> Tensor:
+    """The gradient of a huge weight is small by its units alone."""
+    return gradient * (position.abs() / _PLAIN_SIZES).clamp_(min=1)
+
+
+def moved_within(tolerance: float, move: Tensor, position: Tensor) -> bool:
+    """The move of a tiny weight is small by its units alone."""
+    return bool((move.abs() <= tolerance * (position.abs() * _PLAIN_SIZES).clamp_(max=1)).all())
 
 
 def stalled(in_float64: bool, suspects: str) -> Stop:

@@ -20,6 +20,9 @@ _GROUPS = 8
 _ROUNDS = 8
 _WIDTH_SLACK = 8  # A probe serves if its effect is within this factor of the aim.
 _WIDTH_CHANGE = 1e4  # at most, in a round
+# Against the bend along an axis: what the probes can tell from 0, and what a smaller one is taken for.
+_LEAST_KNOWN_BEND, _SUSPECTED_BEND = 1e-5, 1e-10
+_MOST_CANCELLING = 1e6  # Beyond this extent, over the root of the loss, rounding hides a valley's slope.
 _NO_IMAGE = 2048  # More variables may be pixels, whose faint gradients are no matter of units.
 
 
@@ -34,14 +37,18 @@ class Survey:
     rounds: int = 0
     plateau_trials: int = 0
     on_plateau: bool = False
+    hessian: Tensor | None = None  # of variables that are probed one by one
 
-    KEYS: ClassVar = {key: key for key in ("widths", "roots", "pending", "rounds", "plateau_trials", "on_plateau")}
+    KEYS: ClassVar = {
+        key: key for key in ("widths", "roots", "pending", "rounds", "plateau_trials", "on_plateau", "hessian")
+    }
 
     @classmethod
     def begin(cls, objective: Objective, point: Point) -> "Survey":
         sizes = point.position.abs()
         widths = torch.where(sizes > 0, sizes, 1) * _relative_width(objective)
-        return cls(widths, torch.zeros_like(sizes), torch.ones_like(sizes))
+        hessian = sizes.new_zeros(len(sizes), len(sizes)) if len(sizes) <= _ONE_BY_ONE else None
+        return cls(widths, torch.zeros_like(sizes), torch.ones_like(sizes), hessian=hessian)
 
     @property
     def is_measured(self) -> bool:
@@ -70,8 +77,9 @@ class Survey:
         probed = objective.at(point.position + move)
         move, change = probed.position - point.position, probed.gradient - point.gradient
         roots = (change.abs() / 2).sqrt() / move.abs().sqrt()
-        if size <= _ONE_BY_ONE:  # In a group, the sign may be the neighbours' doing.
+        if self.hessian is not None:  # In a group, the sign may be the neighbours' doing.
             roots *= change.sign() * move.sign()
+            self.hessian = torch.where(chosen[:, None], change / move.sum(), self.hessian)
         roots = roots.masked_fill_(move == 0, 0) if probed.finite else torch.full_like(roots, math.nan)
         self.roots = torch.where(chosen, roots.nan_to_num_(math.nan, math.nan, math.nan), self.roots)
         self.pending = self.pending.masked_fill(chosen, 0)
@@ -108,12 +116,11 @@ class Survey:
     def flat(self, point: Point) -> Tensor:
         """The variables that could double without effect. They are on a plateau, unused, or just near 0."""
         faint = (self.roots * point.position).abs() <= minimum.FAINT * math.sqrt(abs(point.loss))
-        return faint & (point.position != 0) & (point.free_gradient == point.gradient)
+        return faint & ((point.position != 0) | (self.roots == 0)) & (point.free_gradient == point.gradient)
 
     def try_beyond_plateau(self, objective: Objective, point: Point) -> Point | None:
         """Make one evaluation. Return its point if that is clearly lower."""
-        factor = minimum.PLATEAU_FACTORS[self.plateau_trials]
-        trial = objective.at(torch.where(self.flat(point), point.position * factor, point.position))
+        trial = objective.at(minimum.beyond_plateau(point.position, self.flat(point), self.plateau_trials))
         self.plateau_trials += 1
         move = (trial.position - point.position).abs()
         expected = ((self.roots * move).sum().square() + (point.gradient.abs() * move).sum()).item()
@@ -123,12 +130,38 @@ class Survey:
         self.on_plateau |= not abs(trial.loss - point.loss) <= noise + minimum.MARGIN * expected
         return None
 
-    def is_level(self, objective: Objective, point: Point, first_loss: float) -> bool:
-        """Whether each variable is at the lowest point on its own axis."""
-        limit = minimum.near_enough(point.loss, self.extent(point), objective.eps, math.sqrt(abs(first_loss)))
-        return largest(self.distances(point)).item() <= limit
+    def verdict(self, objective: Objective, point: Point, first_loss: float) -> str:
+        """Return "minimum", or why this is not known to be one: "plateau", "valley" or "precision"."""
+        if self.on_plateau or self._bends_down(objective, point):
+            return "plateau"
+        extent, root, first_size = self.extent(point), math.sqrt(abs(point.loss)), math.sqrt(abs(first_loss))
+        limit = minimum.near_enough(point.loss, extent, objective.eps, first_size)
+        is_level = largest(self.distances(point)).item() <= limit
+        is_exact = root <= minimum.MARGIN * minimum.near_enough(0, extent, objective.eps, math.inf)
+        if objective.eps == minimum.EPS and not is_exact and (gains := self._gains(point)) is not None:
+            noise = minimum.MARGIN * minimum.rounding(point.loss, extent) ** 2
+            known, unknown = gains
+            if unknown is not None and (unknown > noise or extent > _MOST_CANCELLING * root):
+                return "valley"
+            is_level |= unknown is None and known <= min(noise, 1e-4 * root * root)
+        return "minimum" if is_level else "precision"
 
-    def bends_down(self, objective: Objective, point: Point) -> bool:
+    def _gains(self, point: Point) -> tuple[float, float | None] | None:
+        """What a Newton step would gain, and may gain in directions that bend too little for the probes to tell."""
+        free = (self.roots > 0) & (point.free_gradient == point.gradient)
+        if self.hessian is None or not free.any():
+            return None
+        roots = self.roots[free]
+        hessian = self.hessian[free][:, free] / roots / roots[:, None] / 2
+        if not hessian.isfinite().all():
+            return None
+        bends, directions = torch.linalg.eigh((hessian + hessian.T) / 2)
+        squares = ((point.gradient[free] / roots / 2) @ directions).square()
+        known = bends > _LEAST_KNOWN_BEND
+        unknown = None if known.all() else squares[~known].sum().item() / _SUSPECTED_BEND
+        return (squares / bends)[known].sum().item(), unknown
+
+    def _bends_down(self, objective: Objective, point: Point) -> bool:
         """Also true where nothing has any effect."""
         floor = 10 * objective.eps * (self.extent(point) + math.sqrt(abs(point.loss)))
         free = point.free_gradient == point.gradient

@@ -15,6 +15,7 @@ class Fit(NamedTuple):
     loss: float
     residuals: int
     position: Tensor
+    eps: float  # of the residuals and their derivatives
 
 
 def covariance(fit: Fit, absolute_sigma: bool) -> Tensor:
@@ -26,7 +27,7 @@ def covariance(fit: Fit, absolute_sigma: bool) -> Tensor:
         reason = "there are no more residuals than parameters. Add data"
     elif norms.all():
         values, vectors, resolution = fit.linear.spectrum()
-        if values.min() > 10 * resolution * math.sqrt(len(norms)) * values.max():
+        if values.min() > max(10 * resolution, fit.eps) * math.sqrt(len(norms)) * values.max():
             root = vectors / values[:, None] * (1 if absolute_sigma else math.sqrt(fit.loss / freedom)) / norms
             return root.T @ root
     warn(f"The covariance is infinite, since {reason}.")

@@ -22,10 +22,6 @@ _LEAST_DAMPING = 1e-60
 _PROBE = 0.1  # of the move
 _BOUND_ROUNDS = 4
 _MOST_AXES = 64
-_IN_A_VALLEY = (
-    Status.STALLED,
-    "Stalled in a valley: huge parameters cancel each other. Start from other values, or set bounds.",
-)
 
 
 class _Pace(NamedTuple):
@@ -72,7 +68,7 @@ class Descent:
     def __init__(self, problem: Problem, start: Point, options: Options, trust: Trust) -> None:
         self.point, self.iterations = start, 0
         self._problem, self._options, self._trust = problem, options, trust
-        self._eps = problem.view.resolution(problem.latest.dtype)
+        self.eps = problem.view.resolution(problem.latest.dtype)
         self._limits = None if problem.box is None else (widen(problem.box.low), widen(problem.box.high))
         self._is_network = sum(parameter.dim() > 1 for parameter in problem.view.parameters) > 1
         self._pace = _FOR_NETWORKS if self._is_network else _FOR_FITS
@@ -87,7 +83,9 @@ class Descent:
         tolerance = self._options.tolerance_grad
         if self.point.loss == 0 and not self._free_gradient().any():
             return Status.CONVERGED, "The residuals are zero."
-        if tolerance is not None and 2 * largest(self._free_gradient()) <= tolerance:
+        if tolerance is not None and (
+            2 * largest(minimum.for_tolerance_grad(self._free_gradient(), self.point.position)) <= tolerance
+        ):
             return Status.CONVERGED, "The gradient is within tolerance_grad."
         if self.iterations >= self._options.max_iter:
             return Status.BUDGET_SPENT, "max_iter was reached."
@@ -115,29 +113,31 @@ class Descent:
         extent = torch.linalg.vector_norm(linear.norms * point.position).item()
         trust.first_extent = trust.first_extent or extent + math.sqrt(point.loss)
         if trust.axes_tried < len(point.position) <= _MOST_AXES and not self._is_network:
-            return self._try_axis(linear)
+            self._try_axis(linear)
+            return None
         if trust.resort > 1:
             return self._at_the_limit(linear, extent)
         units = self._units(linear).masked_fill_(~self._free() | (linear.norms == 0), 0)
-        noise = minimum.rounding(point.loss, extent, self._eps) ** 2
+        noise = minimum.rounding(point.loss, extent, self.eps) ** 2
         planned, is_spent = self._plan(linear, units), trust.damping > 1 / _LEAST_DAMPING
         if planned is not None:
             expected = linear.decrease(planned.move)
-            target = self._target(planned, units, self._eps * extent) if expected > 0 else None
+            target = self._target(planned, units, self.eps * extent) if expected > 0 else None
             is_still = target is not None and torch.equal(self._problem.rounded(target), point.position)
             if target is not None and not is_still:
                 trial = self._problem.at(target)
                 trial = self._corrected(trial, planned, expected) if expected > minimum.MARGIN * noise else trial
                 if self._improves(trial):
-                    return self._accept(trial, (point.loss - trial.loss) / expected)
+                    self._accept(trial, (point.loss - trial.loss) / expected)
+                    return self._stop_for_change(point)
             is_spent |= is_still or abs(expected) <= noise
         if is_spent:  # More damping is of no use. Unsuitable units, or a damping that began too high, may be why.
-            trust.resort, trust.damping, trust.growth = trust.resort + 1, self._eps**2, 16.0
+            trust.resort, trust.damping, trust.growth = trust.resort + 1, self.eps**2, 16.0
         else:
             trust.damping, trust.growth = trust.damping * trust.growth, min(2 * trust.growth, 16)
         return None
 
-    def _try_axis(self, linear: Linear) -> Stop | None:
+    def _try_axis(self, linear: Linear) -> None:
         """At the very start, set an amplitude that is far too small, before the others distort to make up for it."""
         point, axis = self.point, self._trust.axes_tried
         self._trust.axes_tried += 1
@@ -147,8 +147,7 @@ class Descent:
             trial = self._problem.at(self._moved(move))
             expected = linear.decrease(trial.position - point.position)
             if abs(point.loss - trial.loss - expected) < 1e-3 * expected and self._improves(trial):
-                return self._accept(trial, 0.5)
-        return None
+                self._accept(trial, 0.5)
 
     def _units(self, linear: Linear) -> Tensor:
         """The moves that are damped alike, and change the residuals by about 1 at most."""
@@ -236,9 +235,9 @@ class Descent:
         goes_on = self.iterations + 1 < self._options.max_iter and self._problem.remaining >= 1
         return self._problem.differentiate(trial, linear=goes_on or len(trial.position) <= FEW_VARIABLES)
 
-    def _accept(self, trial: Point, agreement: float) -> Stop | None:
+    def _accept(self, trial: Point, agreement: float) -> None:
         """`agreement` is the fall in the loss, over what the model expected."""
-        before, self.point, trust = self.point, trial, self._trust
+        self.point, trust = trial, self._trust
         self.iterations += 1
         if trust.resort > 1:
             trust.damping = _FIRST_DAMPING
@@ -248,10 +247,12 @@ class Descent:
         elif agreement < 0.25:
             trust.damping *= 2
         trust.growth, trust.resort, trust.on_plateau = 2.0, 0, False
-        tolerance = self._options.tolerance_change
-        if (
-            tolerance is not None
-            and min(before.loss - trial.loss, largest(trial.position - before.position).item()) <= tolerance
+
+    def _stop_for_change(self, before: Point) -> Stop | None:
+        tolerance, after = self._options.tolerance_change, self.point
+        if tolerance is not None and (
+            before.loss - after.loss <= tolerance
+            or minimum.moved_within(tolerance, after.position - before.position, after.position)
         ):
             return Status.CONVERGED, "The change in the weights or in the loss is within tolerance_change."
         return None
@@ -259,36 +260,42 @@ class Descent:
     def _at_the_limit(self, linear: Linear, extent: float) -> Stop | None:
         """Make one trial beyond a plateau or, if none is left, say where the descent has ended."""
         point, trust, free, root = self.point, self._trust, self._free(), math.sqrt(self.point.loss)
-        is_exact = root <= minimum.near_enough(0, extent, self._eps, trust.first_extent)
+        is_exact = root <= minimum.near_enough(0, extent, self.eps, trust.first_extent)
         distances = torch.where(linear.norms > 0, self._free_gradient() / linear.norms, 0).abs_()
-        settled = distances <= minimum.near_enough(point.loss, extent, self._eps, trust.first_extent)
+        settled = distances <= minimum.near_enough(point.loss, extent, self.eps, trust.first_extent)
         flat = free & (linear.norms * trust.peaks <= minimum.FAINT * root) & (not self._is_network)
-        factors = minimum.PLATEAU_FACTORS[trust.resort - 2 :]
-        if factors and not is_exact and (flat & (point.position != 0)).any():
-            trust.resort += 1
-            trial = self._problem.at(self._moved(point.position * flat * (factors[0] - 1)))
-            if (
-                not abs(trial.loss - point.loss)
-                <= minimum.MARGIN * minimum.rounding(point.loss, extent, self._eps) ** 2
-            ):
-                trust.on_plateau = True
-                return self._accept(trial, 1.0) if self._improves(trial) else None
+        if not is_exact and flat.any() and trust.resort - 2 < len(minimum.PLATEAU_FACTORS):
+            self._try_beyond_plateau(flat, extent)
             return None
         if is_exact:
             return Status.CONVERGED, "The residuals are zero, to rounding."
-        if extent > minimum.RUN_OFF * trust.first_extent:
-            return _IN_A_VALLEY
+        is_pinned = self._is_pinned(linear, free, extent)
+        if extent > minimum.RUN_OFF * trust.first_extent and not is_pinned:
+            return minimum.IN_A_VALLEY
         if trust.on_plateau or linear.norms[flat].any() or not linear.norms.any():
             return minimum.ON_A_PLATEAU
-        if self._options.tolerance_grad is None and (settled.all() or self._has_no_gain(linear, free, extent)):
+        tolerance = self._options.tolerance_grad
+        if (settled.all() or is_pinned) and (tolerance is None or 2 * largest(self._free_gradient()) <= tolerance):
             return minimum.AT_A_MINIMUM
-        return minimum.stalled(self._eps == minimum.EPS, "draws no random numbers")
+        return minimum.stalled(self.eps == minimum.EPS, "draws no random numbers")
 
-    def _has_no_gain(self, linear: Linear, free: Tensor, extent: float) -> bool:
-        """Whether even the undamped move promises nothing but rounding."""
+    def _try_beyond_plateau(self, flat: Tensor, extent: float) -> None:
+        point, trust = self.point, self._trust
+        target = minimum.beyond_plateau(point.position, flat, trust.resort - 2)
+        trust.resort += 1
+        trial = self._problem.at(target if self._limits is None else target.clamp_(*self._limits))
+        if not abs(trial.loss - point.loss) <= minimum.MARGIN * minimum.rounding(point.loss, extent, self.eps) ** 2:
+            trust.on_plateau = True
+            if self._improves(trial):
+                self._accept(trial, 1.0)
+
+    def _is_pinned(self, linear: Linear, free: Tensor, extent: float) -> bool:
+        """Whether even the undamped move is short, and promises nothing but rounding."""
         damped = linear.damped((free / linear.norms).nan_to_num_(posinf=0), minimum.EPS**2)
+        if damped is None or not torch.linalg.vector_norm(damped.move * linear.norms) <= 0.01 * extent:
+            return False
         limit = min(minimum.MARGIN * minimum.rounding(self.point.loss, extent) ** 2, 1e-4 * self.point.loss)
-        return damped is not None and abs(linear.decrease(damped.move)) <= limit
+        return abs(linear.decrease(damped.move)) <= limit
 
 
 def _length(move: Tensor, units: Tensor) -> float:

@@ -116,7 +116,7 @@ class LevenbergMarquardt(Solver):
             finally:
                 problem.settle(end := descent.point)
                 if end.linear is not None:
-                    self._fit = Fit(end.linear.without_rows(), end.loss, sum(end.counts), end.position)
+                    self._fit = Fit(end.linear.without_rows(), end.loss, sum(end.counts), end.position, descent.eps)
                 result = Result(end.loss, descent.iterations, problem.evaluations, status, message)
                 self._conclude(state | {"trust": as_stored(trust), "last_loss": end.loss}, result)
         return torch.tensor(loss, dtype=wide_dtype(problem.view.device), device=problem.view.device)
@@ -135,12 +135,21 @@ class LevenbergMarquardt(Solver):
         ranks.together(lambda: require_memory(sum(start.counts), first.whole_count, len(position), view.device))
         if not problem.differentiate(start, linear=True):
             require_finite({"Jacobian": math.nan})
-        if isinstance(returned, Tensor) and not returned.dim() and len(position) > 1:
-            warn("LevenbergMarquardt got one number, and minimizes its square. Return the residuals, not a loss.")
+        if "trust" not in state:
+            self._warn_of_mistakes(first)
         if "draws" not in state and replicas.mean(float(bool(draws))):
             warn_if_random(start.loss, lambda: problem.at(position).loss, torch.finfo(first.dtype).eps)
             state = state | {"draws": True}
         return problem, start, state
+
+    def _warn_of_mistakes(self, residuals: Residuals) -> None:
+        if residuals.looks_like_losses:
+            warn("LevenbergMarquardt got single numbers, and minimizes their squares. Return residuals, not a loss.")
+        if len(self._moving()) == len(self._params) and (detached := residuals.detached_blocks()):
+            warn(
+                f"Block {detached[0]} of the residuals depends on none of the optimizer's parameters. "
+                "Look for detach(), no_grad(), or an autograd.grad without create_graph=True."
+            )
 
     @torch.no_grad()
     def covariance(self, *, absolute_sigma: bool = False) -> Tensor:

@@ -66,11 +66,11 @@ def chunks(rows: int, most: int) -> Iterator[slice]:
 
 @torch.enable_grad()
 def take(block: PerRow, rows: slice | Tensor, parameters: Sequence[Tensor]) -> list[Tensor]:
-    """Some rows of the tensors. An input that only awaits `autograd.grad` becomes a leaf of its own again."""
+    """A copy of some rows. An input that only awaits `autograd.grad` becomes a leaf of its own again."""
     return [
-        tensor[rows]
+        tensor[rows].clone()
         if tensor.grad_fn is not None or any(tensor is parameter for parameter in parameters)
-        else tensor.detach()[rows].requires_grad_(tensor.requires_grad)
+        else tensor.detach()[rows].clone().requires_grad_(tensor.requires_grad)
         for tensor in block.tensors
     ]
 

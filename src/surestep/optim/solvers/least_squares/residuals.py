@@ -7,17 +7,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from surestep._torch.autograd import leaves_behind
 from surestep.optim.solvers.flat import FlatView, widen
 from surestep.optim.solvers.least_squares.jacobian import jacobian_of, pulled_back
 from surestep.optim.solvers.least_squares.per_row import PerRow, chunks, evaluate, leaves, real_vector, row_count, take
-from surestep.optim.solvers.least_squares.row_jacobians import RowJacobian, RowJacobians
+from surestep.optim.solvers.least_squares.row_jacobians import RowJacobians
 
 _FORWARD_ROWS = 4096
 _CHUNK_ELEMENTS = 2**20  # of the Jacobian
 _SAMPLE_ROWS = 32
 # A record repeats its backward pass for each residual of a row, and has to beat one pass for each variable.
 _WIDEST_RECORDED_ROW = 32
-_VARIABLES_PER_RECORDED_PASS = 16
+_VARIABLES_PER_PASS = 16
 
 
 def blocks_in(returned: Any) -> list[Tensor | PerRow]:
@@ -80,26 +81,44 @@ class Residuals:
                 yield from map(widen, jacobian_of(block, view).split(max(512, _CHUNK_ELEMENTS // size)))
                 continue
             width = len(values) // row_count(block)
-            record = self._examine(index, block, values.view(-1, width), records)
+            self._require_separate_rows(block, values.view(-1, width))
+            is_recorded = row_count(block) >= 4 and width <= min(_WIDEST_RECORDED_ROW, size // _VARIABLES_PER_PASS)
             for rows in chunks(row_count(block), min(_FORWARD_ROWS * 4, max(512, _CHUNK_ELEMENTS // size) // width)):
-                if record is None:
-                    yield widen(jacobian_of(self._of_rows(block, rows), view))
-                else:
-                    yield widen(record(*take(block, rows, view.parameters)))
+                residuals, chunk = self._of_rows(block, rows), None
+                if is_recorded:
+                    chunk = records.replay(index, block.function, take(block, rows, view.parameters), residuals, view)
+                yield widen(jacobian_of(residuals, view) if chunk is None else chunk)
 
-    def _examine(self, index: int, block: PerRow, values: Tensor, records: RowJacobians) -> RowJacobian | None:
-        """Raise if rows give other residuals in other company. Return the fast way to their Jacobian, if any."""
-        count, width = values.shape
-        if count < 4:  # They are evaluated together in any case.
-            return None
+    def detached_blocks(self) -> list[int]:
+        """The numbers, from 1, of the blocks that no moving parameter reaches."""
+        moving = set(self._view.parameters)
+        firsts = (next(self._pieces(block), None) for block in self._blocks)
+        return [
+            number
+            for number, first in enumerate(firsts, 1)
+            if first is not None and len(first) and moving.isdisjoint([first, *leaves_behind([first])])
+        ]
+
+    @property
+    def looks_like_losses(self) -> bool:
+        is_scalar = all(isinstance(block, Tensor) and len(block) == 1 for block in self._blocks)
+        return is_scalar and len(self._blocks) < sum(self._view.sizes) and bool((self.values > 0).all())
+
+    def _require_separate_rows(self, block: PerRow, values: Tensor) -> None:
+        """Raise if rows give other residuals in other company."""
+        if (count := len(values)) < 4:  # They are evaluated together in any case.
+            return
         stride = max(2, count // _SAMPLE_ROWS)
         for first in (stride - 1, 0):  # Two samples, since one may hold the maximum that couples them.
             rows = torch.arange(first, count, stride, device="cpu").flip(0)
-            residuals = self._of_rows(block, rows)
+            try:
+                residuals = self._of_rows(block, rows)
+            except (RuntimeError, IndexError) as error:
+                raise ValueError(
+                    f"A PerRow's function fails on {len(rows)} of its {count} rows. Pass it every tensor that has "
+                    "rows, and let it differentiate by its own arguments."
+                ) from error
             self._require_same(residuals, values[rows].flatten())
-        if width > _WIDEST_RECORDED_ROW or sum(self._view.sizes) < width * _VARIABLES_PER_RECORDED_PASS:
-            return None
-        return records.find(index, block.function, take(block, rows, self._view.parameters), residuals, self._view)
 
     def _require_same(self, residuals: Tensor, expected: Tensor) -> None:
         found = widen(residuals.detach().to(self._view.device))

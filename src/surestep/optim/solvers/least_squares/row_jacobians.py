@@ -22,11 +22,11 @@ class RowJacobians:
     """Records the operations behind one row's gradients, and replays them on many rows under vmap.
 
     vmap cannot run `autograd.grad`, but a record holds plain operations. It also holds, as constants, whatever the
-    function captured, so each use is checked against autograd first.
+    function captured, so each chunk that it gives is checked against autograd.
     """
 
     def __init__(self) -> None:
-        self._records: dict[int, RowJacobian] = {}
+        self._records: dict[int, tuple[RowJacobian, float]] = {}  # each with its first mismatch
         self._failed: set[int] = set()
         self._has_told = False
         self._compiler: Compiler | None = None
@@ -35,22 +35,23 @@ class RowJacobians:
         self._compiler = compiler
         self._failed.clear()
 
-    def find(
-        self, index: int, function: Callable[..., Any], sample: Sequence[Tensor], residuals: Tensor, view: FlatView
-    ) -> RowJacobian | None:
-        """A function from rows to the Jacobian of block `index`, which has these residuals on the sample."""
+    def replay(
+        self, index: int, function: Callable[..., Any], rows: Sequence[Tensor], residuals: Tensor, view: FlatView
+    ) -> Tensor | None:
+        """The Jacobian of these rows of block `index`, which have these residuals. None if no record gives it."""
         if index in self._failed:
             return None
         eps = max(torch.finfo(residuals.dtype).eps, torch.finfo(view.dtype).eps)
         with contextlib.suppress(Exception):  # The record may be of another function altogether.
-            if mismatch(self._records[index](*sample), residuals, view) < eps**0.75:
-                return self._records[index]
+            record, rounding = self._records[index]
+            if mismatch(jacobian := record(*rows), residuals, view) < min(max(eps**0.75, 100 * rounding), eps**0.4):
+                return jacobian
         try:
             # A record that has once gone out of date would be compiled over and over.
-            record = _record(function, sample, view, None if index in self._records else self._compiler)
-            if mismatch(record(*sample), residuals, view) < eps**0.4:
-                self._records[index] = record
-                return record
+            record = _record(function, rows, view, None if index in self._records else self._compiler)
+            if (rounding := mismatch(jacobian := record(*rows), residuals, view)) < eps**0.4:
+                self._records[index] = record, rounding
+                return jacobian
             reason = "a record of one row gives other derivatives than autograd"
         except Exception as error:
             reason = printable(str(error).strip().partition("\n")[0][:200])
