@@ -181,3 +181,44 @@ def sums_by_doubling_are_alike_everywhere():
             torch.testing.assert_close(total, sum(terms))
             assert each.gather(total.tolist()) == [total.tolist()] * len(members)
             assert each.union(["a", f"r{each.rank // 2}", "b"]) == ["a", "r0", "b", "r1"]
+
+
+def optimizers_may_list_parameters_in_any_order(how):
+    def trained(direction, make=AdamW, **options):
+        model, grid = language_model(), mesh("pp", "dp") if how == "pipeline" else None
+        model = split_sequential(model, 2)[grid["pp"].get_local_rank()] if grid else model
+        outer = model if grid else wrapped(model, "ddp")
+        if how == "by hand":
+            model[1].bias.requires_grad_(False)
+        optimizer = make(list(model.parameters())[::direction])
+        if grid:
+            step = PipelineStep(model, optimizer, row_loss, mesh=grid, max_grad_norm=None)
+        else:
+            step = TrainStep(outer, optimizer, on_model(row_loss), max_grad_norm=None, **options)
+        x, y = text(2, seed=own(0, how))
+        step(x, target=y) if grid else step(x, y)
+        return model.state_dict()
+
+    direction = -1 if dist.get_rank() % 2 else 1
+    with told() as found:
+        assert_identical(trained(direction), trained(1))
+    assert found == []
+    if how == "ddp":
+        with pytest.warns(TrainingWarning, match="the order of the optimizer's parameters"):
+            trained(direction, local_norm=True)
+
+
+def a_checkpoint_of_other_options_heals_and_a_new_drift_is_told():
+    _, step, train = built("ddp", lr=0.01 * (1 + dist.get_rank()))
+    with told() as found:
+        train(own(0)), step.save("other-rates")
+    assert len(found) == 2
+    model, step, train = built("ddp")
+    for _ in range(2):
+        with told() as found:
+            step.load("other-rates"), train(own(1)), step.load("other-rates")
+        assert found == []
+        if dist.get_rank():
+            flip_a_bit(model[1].weight)
+        with pytest.warns(TrainingWarning, match=r"1\.weight has other bits"):
+            train(own(2))

@@ -1,15 +1,18 @@
 """Pipelines with keyword batches, against one process."""
 
 import warnings
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
 
-from surestep import Loss, PipelineStep, TrainStep, load_weights, split_model
+from surestep import Loss, PipelineStep, TrainingWarning, TrainStep, load_weights, split_model
+from surestep.guard import drift
 from tests.ranks import common
 from tests.ranks.common import adan, mesh, timing, wrapped
+from tests.ranks.disagreements import flip_a_bit
 from tests.support.causal_models import causal_model, on_meta, padded_batch
 
 
@@ -143,3 +146,47 @@ def stages_by_hand_get_the_keywords_that_they_name():
     with pytest.raises(TypeError, match="No stage takes mask"):
         step(**batch, mask=batch["attention_mask"])
     common.assert_same_weights([stage], reference[dist.get_rank()])
+
+
+def tied_copies_that_differ_are_told_and_a_load_heals_them():
+    (step, (stage,), _, _), batch = pair("gpt2", checks="raise"), padded_batch()
+    table = stage.lm_head.weight if dist.get_rank() else stage.transformer.wte.weight
+    with mock.patch.object(drift, "_PERIOD", 1):
+        for _ in range(9):
+            step(**batch)
+        if dist.get_rank():
+            flip_a_bit(table)
+        with pytest.raises(TrainingWarning, match=r"transformer\.wte\.weight has other bits on rank 1"):
+            for _ in range(8):
+                step(**batch)
+    step = PipelineStep(stage, adan([stage]))
+    table.detach().add_(dist.get_rank())
+    with pytest.warns(TrainingWarning, match="replica_drift"):
+        step.save("untied")
+    step.load("untied")
+    assert len(set(common.gathered(repr(table.tolist())))) == 1
+
+
+def mistakes_in_sharing_out_the_stages_are_told():
+    rank, batch = dist.get_rank(), padded_batch()
+
+    def build(stages, trained=None):
+        return PipelineStep(stages, adan(trained or stages), schedule="interleaved")
+
+    for model in causal_model("gpt2"), nn.Sequential(*(nn.Linear(2, 2) for _ in range(4))):
+        for count, own, order in (
+            (4, slice(2 * rank, 2 * rank + 2), "0, 2, 1, 3"),
+            (3, slice(2 * rank, None, 3), "0, 2"),
+        ):
+            with pytest.raises(ValueError, match=rf"would run \[{order}\].*\[r::2\]"):
+                build(split_model(model, count)[own])
+        with pytest.warns(UserWarning, match="other ranks' stages"):
+            build(own_stages(model), [model])
+    with pytest.warns(UserWarning, match="cut into 4 stages"):
+        build([split_model(model, 4)[rank]])
+    with pytest.raises(ValueError, match="cut into 4 stages"):
+        build([split_model(causal_model("gpt2"), 4)[rank]])
+    with pytest.raises(TypeError, match="return_tensors"):
+        build(own_stages(causal_model("gpt2")))(input_ids=batch["input_ids"].tolist())
+    with pytest.raises(ValueError, match="load_weights"):
+        build(own_stages(on_meta("gpt2")))

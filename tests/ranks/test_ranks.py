@@ -161,6 +161,10 @@ SCENARIOS = {
         *cases("disagreements", "parameters_that_ddp_ignores_may_differ"),
         *cases("disagreements", "the_same_batch_is_told", ["ddp", True], ["fsdp", False], ["guard ddp", False]),
         *cases("disagreements", "a_forgotten_ddp_is_told"),
+        *cases("disagreements", "optimizers_may_list_parameters_in_any_order", ["ddp"], ["by hand"]),
+        *cases("disagreements", "a_checkpoint_of_other_options_heals_and_a_new_drift_is_told"),
+        *cases("language_models", "tied_copies_that_differ_are_told_and_a_load_heals_them"),
+        *cases("language_models", "mistakes_in_sharing_out_the_stages_are_told"),
         *cases("disagreements", "a_call_on_the_first_rank_alone_is_told"),
         *cases("failures", "none_waits_where_one_cannot_keep_up", [0], [2]),
         *cases(
@@ -225,6 +229,7 @@ SCENARIOS = {
         *cases("disagreements", "replicas_are_compared", ["ddp", False], ["hsdp", True], ["pipeline", False]),
         *cases("disagreements", "save_takes_one_replica", ["hsdp"], ["pipeline"]),
         *cases("disagreements", "the_same_batch_is_told", ["pipeline", False]),
+        *cases("disagreements", "optimizers_may_list_parameters_in_any_order", ["pipeline"]),
         *cases("disagreements", "sums_by_doubling_are_alike_everywhere"),
         *cases("language_models", "matches_one_process", ["qwen3", "1f1b", "fsdp", False]),
         *cases("language_models", "a_replica_may_run_out_of_batches", ["ddp"]),

@@ -90,7 +90,7 @@ class Stage(pipelining.PipelineStage):
 class Link(Protocol):
     """A stage's connection to one of its neighbours."""
 
-    def send(self, tensors: Sequence[Tensor]) -> None: ...
+    def post(self, tensors: Sequence[Tensor]) -> None: ...
 
     def take(self) -> list[Tensor]: ...
 
@@ -109,7 +109,7 @@ class LinkedStage(Stage):
             tensor.requires_grad_(tensor.is_floating_point() or tensor.is_complex())
         outputs = self.callbacks.forward(self.stage_index, fwd_chunk_id, inputs)
         if self._after is not None:
-            self._after.send(outputs)
+            self._after.post(outputs)
         if self.has_backward:
             self._forwarded[fwd_chunk_id] = inputs, outputs
         return outputs
@@ -133,7 +133,7 @@ class LinkedStage(Stage):
             self._postponed[bwd_chunk_id] = "weight", {"stage_output": outputs, "param_groups": for_weights}
         if self._before is not None:
             pairs = zip(inputs, found, strict=True)
-            self._before.send([torch.zeros_like(x) if grad is None else grad for x, grad in pairs if x.requires_grad])
+            self._before.post([torch.zeros_like(x) if grad is None else grad for x, grad in pairs if x.requires_grad])
 
     def backward_weight_one_chunk(self, bwd_chunk_id: int, last_backward: bool = False) -> None:
         self._micro_batch = bwd_chunk_id

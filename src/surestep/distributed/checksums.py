@@ -32,6 +32,13 @@ class Holder(NamedTuple):
 
 
 def holder_of(tensor: Any, layout: RankLayout) -> Holder:
+    part, count, is_first = holder = _holder_in_its_stage(tensor, layout)
+    if (stages := layout.ties.get(id(tensor))) is None:
+        return holder
+    return Holder((-1, *part[1:]), count * stages, is_first and id(tensor) not in layout.later_ties)
+
+
+def _holder_in_its_stage(tensor: Any, layout: RankLayout) -> Holder:
     """For anything but a DTensor, all ranks of a stage hold the same."""
     if not is_dtensor(tensor):
         ranks = layout.ranks if layout.stages == 1 else layout.copies and layout.copies.ranks

@@ -35,7 +35,7 @@ class Outbox:
         self._group, self._receiver, self._tag = ranks.group, receiver, tag
         self._under_way: list[Any] = []
 
-    def send(self, tensors: Sequence[Tensor]) -> None:
+    def post(self, tensors: Sequence[Tensor]) -> None:
         for tensor in tensors:
             self._under_way.append(self._group.send([_plain(tensor.contiguous())], self._receiver, self._tag))
 
@@ -114,7 +114,7 @@ class PipelineRanks(Ranks):
             self._broadcasts.append(self.group.broadcast(rows, 0))
             self._postponed += inboxes
         else:
-            outbox.send([vector])
+            outbox.post([vector])
             broadcast = self.group.broadcast(rows := vector.new_empty(self.size, *vector.shape), 0)
             self.ask_ahead()
             broadcast.wait()
@@ -137,7 +137,7 @@ class Announcer:
             return self._inbox.take()[0].tolist()
         message = [torch.tensor(numbers, dtype=torch.int64, device="cpu")]
         for outbox in self._outboxes:
-            outbox.send(message)
+            outbox.post(message)
         return numbers
 
     def finish(self) -> None:

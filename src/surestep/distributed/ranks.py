@@ -316,6 +316,7 @@ class RankLayout(NamedTuple):
     width: int = 0
     ties: dict[int, int] = {}  # noqa: RUF012
     copies: Copies | None = None
+    later_ties: frozenset[int] = frozenset()  # Those that an earlier stage holds too.
 
 
 def _elements(shapes: Sequence[torch.Size]) -> int:

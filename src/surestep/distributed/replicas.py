@@ -2,8 +2,9 @@
 
 import contextlib
 import functools
+import math
 import types
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -86,6 +87,12 @@ def _forward(ddp: DistributedDataParallel, *args: Any, **kwargs: Any) -> Any:
     return ddp.module(*args, **kwargs)
 
 
+def model_order(roots: Sequence[nn.Module]) -> Callable[[Iterable[Tensor]], list[Tensor]]:
+    """Return a function that sorts parameters alike on all ranks. An optimizer may have got them from a set."""
+    places = {id(param): place for place, param in enumerate(p for root in roots for p in root.parameters())}
+    return functools.partial(sorted, key=lambda param: places.get(id(param), math.inf))
+
+
 class Replicas:
     """The ranks that train one model."""
 
@@ -107,6 +114,7 @@ class Replicas:
         self._ddp_owned = {id(param) for ddp in self._ddp for param in ddp_reduced_parameters(ddp)}
         self._ddp_ignored = {id(param) for ddp in self._ddp for param in ddp_ignored_parameters(ddp)}
         self._by_hand = self.weighs_afterwards = False
+        self._in_model_order = model_order(roots)
         if meshes:
             members = {rank for mesh in meshes for rank in mesh.mesh.flatten().tolist()}
             lines = [mesh for mesh in meshes if mesh.ndim == 1 and mesh.size() == len(members) and not self._ddp]
@@ -202,7 +210,8 @@ class Replicas:
         """Give all ranks the first one's values of the parameters that no wrapper looks after."""
         if self._ddp or self.fsdp:
             known = self._ddp_owned | self._ddp_ignored
-            self.ranks.copy_from_first_(p for p in params if id(p) not in known and not is_dtensor(p))
+            loose = (param for param in params if id(param) not in known and not is_dtensor(param))
+            self.ranks.copy_from_first_(self._in_model_order(loose))
 
     def begin(self, params: Sequence[Tensor], parts: int) -> None:
         """DDP reduces the parameters that were trainable when it wrapped the model. If that changed, we reduce."""
@@ -227,7 +236,7 @@ class Replicas:
 
     def weigh(self, params: Sequence[Tensor], numbers: Tensor) -> Tensor:
         """Where it `weighs_afterwards`, this takes the place of `finish`. See `direct.average_`."""
-        (ddp,), trained = self._ddp, [param for param in params if id(param) in self._ddp_owned]
+        (ddp,), trained = self._ddp, self._in_model_order(p for p in params if id(p) in self._ddp_owned)
         if not ddp.find_unused_parameters and ddp_ran_forward(ddp) and any(param.grad is None for param in trained):
             raise RuntimeError(_UNUSED)
         average = functools.partial(direct.average_, trained, ranks=self.ranks)
@@ -280,7 +289,7 @@ class Replicas:
             ranks, loose = self.ranks, [param for param in params if not is_dtensor(param)]
         else:
             return
-        if trainable := [param for param in loose if param.requires_grad]:
+        if trainable := self._in_model_order(param for param in loose if param.requires_grad):
             average = functools.partial(ranks.sum_gradients_, trainable, divisor=ranks.size)
             self.itinerary.visit(stand_ins.averaging(trainable, average), average)
 

@@ -50,6 +50,6 @@ class Topology:
 
     def average_(self, params: Sequence[Tensor]) -> None:
         """Average the gradients that FSDP2 has not. DDP's own reduction misses schedules that split backward."""
-        if self.copies and (whole := [param for param in params if param.requires_grad and not is_dtensor(param)]):
+        if whole := [param for param in params if param.requires_grad and not is_dtensor(param)]:
             for ranks in self.copies:
                 ranks.sum_gradients_(whole, divisor=ranks.size)

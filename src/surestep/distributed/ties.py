@@ -75,6 +75,7 @@ class Ties:
                 all_names = [name for name, _ in holders.values()]
                 self.aliases[id(own[key])] = key if key in all_names else all_names[0]
         self.holders = {id(param): len(holders) for param, holders in self._shared}
+        self.later = frozenset(id(param) for param, holders in self._shared if holders[0] != pipeline.rank)
 
     def equalise_(self, device: torch.device) -> None:
         # NCCL's first call on a group must come from all of its ranks, and the exchanges come from the holders alone.

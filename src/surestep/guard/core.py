@@ -426,9 +426,9 @@ class GuardCore:
             self.counter.note_lost_weights(self.counter.steps)
         self.end_step(explain)
 
-    def compare_replicas(self) -> None:
-        if self.ranks.size > 1:
-            self._drift.before_save(self.rank_layout, as_tensor(0.0, self.device()))
+    def replicas_differ(self) -> bool:
+        """Compare them for a save, and tell of a difference."""
+        return self.ranks.size > 1 and self._drift.before_save(self.rank_layout, as_tensor(0.0, self.device()))
 
     def stop_if_due(self, explain: Callable[[], Explanation]) -> None:
         """A rollback, at the step's end, may yet mend the cause."""

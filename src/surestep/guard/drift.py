@@ -18,8 +18,10 @@ from surestep.distributed.checksums import Holder, balanced, checksum, has_plain
 from surestep.distributed.fsdp import FsdpModules
 from surestep.distributed.ranks import RankLayout
 from surestep.guard.judge import Judge
+from surestep.guard.optimizers import needs_closure
 from surestep.guard.skips import SkipCounter
 from surestep.loss.weights import Weight, as_tensor
+from surestep.optim.muon import Muon
 from surestep.runtime.findings import Findings
 from surestep.runtime.text import listing
 from surestep.runtime.wrappers import trained_parameters
@@ -54,7 +56,8 @@ class Drift:
 
     def __init__(self, replica: Replica, fsdp: FsdpModules, findings: Findings) -> None:
         self._replica, self._fsdp, self._findings = replica, fsdp, findings
-        self._slices: list[_Chosen] = []
+        self._slices: list[list[tuple[Tensor, Holder]]] = []
+        self._order = ""
         self.start_afresh()
 
     def start_afresh(self) -> None:
@@ -67,8 +70,17 @@ class Drift:
         modules = all_modules(self._replica.modules)
         own = set() if with_own else ddp_left_alone(modules, layout.copies and layout.copies.ranks.group)
         params = {id(p): p for p in own_parameters(modules) + trained_parameters(self._replica.optimizers)}
+        if self._goes_by_order():
+            places = dict(zip(params, itertools.count()))
+            order = [places[id(param)] for param in trained_parameters(self._replica.optimizers)]
+            self._order = f"{zlib.crc32(repr(order).encode()):08x}"
         held = ((p, holder_of(p, layout)) for key, p in params.items() if key not in own and has_plain_bits(p))
         return [(param, holder) for param, holder in held if holder.count > 1]
+
+    def _goes_by_order(self) -> bool:
+        """Whether the ranks exchange anything in the order of the optimizers' parameters."""
+        _, optimizers, _, judge, _ = self._replica
+        return bool(judge.local_norm) or any(isinstance(each, Muon) or needs_closure(each) for each in optimizers)
 
     def _options(self) -> Iterator[tuple[str, Any]]:
         _, optimizers, _, judge, counter = self._replica
@@ -76,6 +88,7 @@ class Drift:
             for key, value in group.items():
                 if key != "params" and _is_option(value):
                     yield f"{key} of group {index}", value
+        yield "the order of the optimizer's parameters", self._order
         yield "the number of steps", counter.steps
         yield "max_grad_norm", judge.max_norm
         yield "the loss scale", judge.scale and judge.scale.value
@@ -85,7 +98,9 @@ class Drift:
             return 0.0
         if not (turn := self._steps // _PERIOD % _SLICES):
             by_size = sorted(self._replicated(layout), key=lambda each: each[0].numel())
-            self._slices = [by_size[start::_SLICES] for start in range(_SLICES)]
+            untied = [each for each in by_size if id(each[0]) not in layout.ties]
+            self._slices = [untied[start::_SLICES] for start in range(_SLICES)]
+            self._slices[0] += [each for each in by_size if id(each[0]) in layout.ties]  # All stages, in one step.
         return self._term(self._slices[turn] if self._steps else list(itertools.chain(*self._slices)), layout, like)
 
     def _term(self, chosen: _Chosen, layout: RankLayout, like: Tensor) -> Weight:
@@ -102,16 +117,17 @@ class Drift:
             return
         if found := self._differences(self._replicated(layout), layout):
             self._has_found = True
-            self._findings.add(NAME, f"{found} {_REMEDY}")
+            self._findings.add_again(NAME, f"{found} {_REMEDY}")
 
-    def before_save(self, layout: RankLayout, like: Tensor) -> None:
+    def before_save(self, layout: RankLayout, like: Tensor) -> bool:
+        """Return whether the replicas differ."""
         chosen = self._replicated(layout, with_own=True)
         total = layout.ranks.total(as_tensor(self._term(chosen, layout, like), like.device)[None])
-        if not (total.is_meta or is_balanced(float(total), like.dtype)) and (
-            found := self._differences(chosen, layout)
-        ):
-            self._findings.add_again(NAME, f"{found} {_SAVED} {_REMEDY}")
-            self._findings.tell()
+        if total.is_meta or is_balanced(float(total), like.dtype) or not (found := self._differences(chosen, layout)):
+            return False
+        self._findings.add_again(NAME, f"{found} {_SAVED} {_REMEDY}")
+        self._findings.tell()
+        return True
 
     def _differences(self, chosen: _Chosen, layout: RankLayout) -> str:
         names, part = self._replica.names.of([param for param, _ in chosen]), holder_of(None, layout).part

@@ -87,7 +87,8 @@ class Guarded:
             core.rollback.before_save()
         content = {**core.ranks.together(self._collect), "extras": extras}
         state.refuse_non_finite(core)
-        core.compare_replicas()
+        if core.replicas_differ():
+            content = state.with_first_replicas_options(core, content)
         return content if include_frozen else without_frozen(content, core.names, core.ever_trained)
 
     def _save(self, path: str | os.PathLike[str], extras: Any, include_frozen: bool) -> None:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from surestep.checkpoint.matching import (
     State,
+    optimizer_parts,
     with_optimizer_parts,
 )
 from surestep.guard.core import GuardCore
@@ -54,6 +55,21 @@ def collect(core: GuardCore) -> State:
     if core.rollback is not None:
         state["rollback"] = core.rollback.state_dict()
     return with_optimizer_parts(state, parts)
+
+
+def with_first_replicas_options(core: GuardCore, state: State) -> State:
+    """Each rank loads the options that it saved, so those that differ would make the replicas drift again."""
+    spread = core.rank_layout
+    if (ranks := spread.ranks if spread.stages == 1 else spread.copies and spread.copies.ranks) is None:
+        return state
+    parts = optimizer_parts(state)
+    own = [(part["optimizer"].get("param_groups", []), part["scheduler"]) for part in parts]
+    firsts, small = ranks.item_of(0, (own, {key: state[key] for key in ("scale", "counters", "first_rates")}))
+    for part, (groups, _), (first_groups, scheduler) in zip(parts, own, firsts, strict=True):
+        for group, first in zip(groups, first_groups, strict=False):
+            group |= {key: value for key, value in first.items() if key not in ("params", "param_names")}
+        part["scheduler"] = scheduler
+    return with_optimizer_parts(state | small, parts)
 
 
 def small_parts(core: GuardCore) -> State:

@@ -45,23 +45,20 @@ class Weighting:
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._loss: Weight | None = None
+        self._loss: Tensor | None = None
         self._kind: str | None = None
         self.estimate: Weight = 0.0
         self.count: Weight = 0.0
 
     @property
     def loss(self) -> Tensor:
-        return as_tensor(0.0 if self._loss is None else self._loss, self._device)
-
-    def scaled_loss(self, factor: float) -> Tensor:
-        return as_tensor(0.0 if self._loss is None else self._loss * factor, self._device)
+        return as_tensor(0.0, self._device) if self._loss is None else self._loss
 
     def revise(self, estimate: Weight) -> Weight:
         """Take a new estimate, and return the factor by which the gradients so far must follow it."""
         factor = 1.0 if self._loss is None else ratio(self.estimate, estimate)
-        if self._loss is not None and not is_one(factor):
-            self._loss = self._loss * factor
+        if not is_one(factor):
+            self._loss = self.loss * factor
         self.estimate = estimate
         return factor
 
@@ -71,16 +68,12 @@ class Weighting:
         if self._kind not in (None, kind):
             raise ValueError(f"The loss is {self._kind} for one micro-batch and {kind} for another. Choose one.")
         self._kind, self.count, weight = kind, self.count + count, ratio(count, self.estimate)
-        share: Weight
-        if reads_are_free(self._device) and wide_dtype(self._device) == torch.float64 and not isinstance(count, Tensor):
-            share = loss.value.item()
-        else:
-            share = reference.moved(loss.value.detach(), self._device, wide_dtype(self._device))
+        share = reference.moved(loss.value.detach(), self._device, wide_dtype(self._device))
         factor = ratio(1.0, self.estimate) if loss.is_sum else weight
         if isinstance(count, Tensor):
             share = torch.where(count == 0, 0.0, share * factor) + (count - count)  # A count of NaN must show.
         elif not is_one(factor) or count == 0:
-            share = share * factor if count else 0.0
+            share = share * factor if count else torch.zeros_like(share)
         self._loss = share if self._loss is None else self._loss + share
         return weight
 

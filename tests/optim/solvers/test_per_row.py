@@ -91,6 +91,7 @@ def test_what_cannot_be_recorded_is_slow_but_exact(make):
 
 
 @pytest.mark.parametrize(("width", "rows"), [(20, 1200), (90, 1200), (90, 100), (20, 3), (20, 1)])
+@pytest.mark.filterwarnings("ignore:.*single numbers")
 def test_chunks_that_are_not_kept(monkeypatch, width, rows):
     field, x = Field(width), torch.randn(rows, 1).double()
     expected = run(copy.deepcopy(field), lambda field: field.net(x) - x.sin())

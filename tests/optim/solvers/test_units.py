@@ -99,7 +99,8 @@ def test_a_tiny_weights_first_move_does_not_meet_torchs_tolerance(kind):
 @EVERY
 def test_a_saddle_is_no_minimum_but_an_unused_variable_does_no_harm(kind):
     saddle = Problem(lambda x: (x[0] * x[1] - 1)[None], vector([0, 0]))
-    assert solve(kind, saddle)[0].result.status == "stalled"
+    result = solve(kind, saddle)[0].result
+    assert (result.status, result.loss) == ("converged", pytest.approx(0, abs=1e-25))
     optimizer, x = solve(kind, Problem(lambda x: x[0] - vector([1, 2]), vector([0, 7])))
     assert (optimizer.result.status, x.tolist()) == ("converged", pytest.approx([1.5, 7]))
 

@@ -25,7 +25,7 @@ _FORWARD_ONLY = [(pipelining.ScheduleGPipe,) * 2, (pipelining.ScheduleLoopedBFS,
 
 class _Link:
     def __init__(self, inbox: Inbox, outbox: Outbox) -> None:
-        self.take, self.send = inbox.take, outbox.send
+        self.take, self.post = inbox.take, outbox.post
 
 
 class Engine:

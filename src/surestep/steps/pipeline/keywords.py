@@ -63,6 +63,8 @@ class Keywords:
     def batch(self, inputs: Sequence[Any], target: Any, keywords: Mapping[str, Any]) -> Batch:
         if self._is_cut_model:
             inputs, keywords = (), self._by_name(inputs, target, keywords)
+            if not isinstance(keywords.get("input_ids"), Tensor | None):
+                raise TypeError('input_ids must be a tensor. Call the tokenizer with return_tensors="pt".')
         if keywords and self._known is not None:
             for_loss_fn = {"labels"} if self._has_loss_fn and target is None else set()
             if unknown := sorted(keywords.keys() - self._known - for_loss_fn):

@@ -63,7 +63,7 @@ class StageLosses:
         # The verdict takes the mean over all ranks, of which only the last stage's have a loss.
         weighting, stages = self._weighting, self._topology.pipeline.size
         count = ratio(weighting.count * stages, weighting.estimate)
-        return BatchLoss(weighting.scaled_loss(stages), count, relative=True, metrics=self._tally.rows)
+        return BatchLoss(weighting.loss * stages, count, relative=True, metrics=self._tally.rows)
 
     def _as_one(self, result: LossResult, counts: list[Weight], rows: int) -> tuple[PartLoss, Weight]:
         plan, terms = self._plan, list(result.terms.values())

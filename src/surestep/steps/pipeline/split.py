@@ -3,7 +3,7 @@
 import collections
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import TypeGuard
 
 from torch import Tensor, nn
@@ -20,6 +20,8 @@ from surestep.steps.pipeline.model_stage import ModelStage, refuse_outputs_of_al
 
 # On a stage: for each name in the whole model's state, all the names of that tensor.
 WHOLE_NAMES = "_surestep_whole_names"
+# On a stage: its number, how many there are, and the ids and shapes of the whole model's parameters.
+PLACE = "_surestep_place"
 # A table is only looked up, but its gradient and its update cost as much as a matrix's.
 _COST_OF_A_TABLE = 0.25
 _BY_HAND = """Build the stages by hand. Each gets what the one before returned, and the batch's keywords that it names:
@@ -133,12 +135,19 @@ def names_of_each(model: nn.Module) -> dict[str, list[str]]:
     return {name: by_id[id(value)] for name, value in state.items()}
 
 
+def fingerprints(params: Iterable[Tensor]) -> set[tuple[int, ...]]:
+    """These keep no parameter alive. The shape tells a later tensor that got the same id."""
+    return {(id(param), *param.shape) for param in params}
+
+
 def _mark(stages: Sequence[nn.Module], model: nn.Module) -> None:
     """Tell the stages what only the whole model shows."""
     first_names, whole_names = {id(param): name for name, param in model.named_parameters()}, names_of_each(model)
     holders = collections.Counter(id(param) for stage in stages for param in stage.parameters())
-    for stage, is_end in zip(stages, ends_of([roles_in(stage).outline for stage in stages]), strict=True):
+    ends, everywhere = ends_of([roles_in(stage).outline for stage in stages]), fingerprints(model.parameters())
+    for number, (stage, is_end) in enumerate(zip(stages, ends, strict=True)):
         setattr(stage, ENDS_MODEL, is_end)
+        setattr(stage, PLACE, (number, len(stages), everywhere))
         ties = {name: first_names[id(param)] for name, param in stage.named_parameters() if holders[id(param)] > 1}
         setattr(stage, TIES, ties)
         setattr(stage, WHOLE_NAMES, whole_names)

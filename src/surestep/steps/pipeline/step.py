@@ -16,7 +16,7 @@ from surestep.distributed.dtensors import device_of
 from surestep.distributed.fsdp import FsdpModules
 from surestep.distributed.itinerary import CalledOff
 from surestep.distributed.ranks import Copies, RankLayout
-from surestep.distributed.replicas import ddp_modules
+from surestep.distributed.replicas import ddp_modules, model_order
 from surestep.distributed.stages import Topology
 from surestep.distributed.ties import Ties
 from surestep.guard.log import LogTarget
@@ -33,9 +33,11 @@ from surestep.runtime.trees import tensors_in
 from surestep.runtime.wrappers import unwrapped
 from surestep.steps.accumulation import WideGradients, needs_wide_sums
 from surestep.steps.base import Step
+from surestep.steps.pipeline import placement
 from surestep.steps.pipeline.evaluation import evaluate
 from surestep.steps.pipeline.keywords import Keywords
 from surestep.steps.pipeline.losses import StageLosses
+from surestep.steps.pipeline.model_stage import ModelStage
 from surestep.steps.pipeline.passes import Training
 from surestep.steps.pipeline.runner import Runner
 
@@ -89,7 +91,7 @@ class PipelineStep(Step):
             raise TypeError(f"loss_fn must be a function of the last stage's output and the target, not {loss_fn!r}.")
         self._schedule = schedule
         self._micro_batches = whole_number("micro_batches", micro_batches)
-        self._shards = FsdpModules(modules)
+        self._shards, self._in_model_order = FsdpModules(modules), model_order(modules)
         self._topology = topology = Topology(mesh, device_of(modules))
         everyone, pipeline = topology.everyone, topology.pipeline
         options = GuardOptions(
@@ -106,6 +108,8 @@ class PipelineStep(Step):
             raise ValueError(f"Every rank must hold equally many stages, but they hold {list(counts)}.")
         self._last = len(modules) * pipeline.size - 1
         self._stages = {pipeline.rank + i * pipeline.size: _without_ddp(module) for i, module in enumerate(modules)}
+        everyone.together(lambda: placement.check_order(self._stages, pipeline))
+        placement.tell_of_other_stages_weights(modules, names.outside().values())
         if schedule == "zero-bubble":
             # The split backward looks for weights among the module's parameters, and silently misses resharded ones.
             for sharded in self._shards.modules:
@@ -115,7 +119,9 @@ class PipelineStep(Step):
         self._ties = Ties(zip(names.prefixes, modules, strict=True), self._core.optimizers, tied, pipeline)
         names.aliases = self._ties.aliases
         copies = Copies(topology.copies[0], frozenset(map(id, tensors))) if topology.copies else None
-        self._core.rank_layout = rank_layout._replace(width=max(widths), ties=self._ties.holders, copies=copies)
+        self._core.rank_layout = rank_layout._replace(
+            width=max(widths), ties=self._ties.holders, copies=copies, later_ties=self._ties.later
+        )
         for ranks in topology.copies:
             ranks.copy_from_first_(tensor for tensor in tensors if not is_dtensor(tensor))
         self._ties.equalise_(self._core.device())
@@ -140,6 +146,8 @@ class PipelineStep(Step):
             raise ValueError(
                 f"{type(self._core.optimizers[0]).__name__} needs all parameters on each rank. Use TrainStep with DDP."
             )
+        if self._core.device().type == "meta" and isinstance(unwrapped(self._core.modules[0]), ModelStage):
+            raise ValueError("These stages are on the meta device. Fill them first, with surestep.load_weights.")
         if len(self._core.modules) > 1 and self._schedule in ("gpipe", "1f1b"):
             raise ValueError(
                 f'schedule={self._schedule!r} runs one stage per rank. Use "interleaved" or "zero-bubble".'
@@ -229,7 +237,8 @@ class PipelineStep(Step):
         )
         if wide is not None:
             wide.release()
-        self._topology.average_(params)
+        if self._topology.copies:
+            self._topology.average_(self._in_model_order(params))
         try:
             self._ties.sum_gradients_()
         except ValueError as error:
@@ -249,6 +258,10 @@ class PipelineStep(Step):
                 self._produce(run, error)
         except CalledOff:
             self._core.failures.is_known = True
+
+    def _restore(self, loaded: dict[str, Any], only_weights: bool = False) -> None:
+        super()._restore(loaded, only_weights)
+        self._ties.equalise_(self._core.device())  # They may have been saved while they differed.
 
     def _recover(self) -> None:
         self._shards.reset()
