@@ -2,6 +2,7 @@
 
 import copy
 import math
+import warnings
 
 import pytest
 import torch
@@ -91,8 +92,8 @@ def test_what_cannot_be_recorded_is_slow_but_exact(make):
 
 
 @pytest.mark.parametrize(("width", "rows"), [(20, 1200), (90, 1200), (90, 100), (20, 3), (20, 1)])
-@pytest.mark.filterwarnings("ignore:.*single numbers")
 def test_chunks_that_are_not_kept(monkeypatch, width, rows):
+    warnings.filterwarnings("ignore", ".*single numbers")  # As a mark, it would lose to the module's.
     field, x = Field(width), torch.randn(rows, 1).double()
     expected = run(copy.deepcopy(field), lambda field: field.net(x) - x.sin())
     monkeypatch.setattr(linear, "_KEPT_ELEMENTS", 0)
