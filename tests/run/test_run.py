@@ -18,17 +18,12 @@ from torch.utils.data import DataLoader
 
 from surestep import AdamW, Guard, Run
 from surestep.checkpoint import checked_file
-from tests.support.launch import ROOT, environment
-from tests.support.runs import LOADERS, Augmented, start, train
+from tests.support.runs import LOADERS, Augmented, kept, script, start, train
 from tests.support.steps import batches, mse, network
 from tests.support.tensors import assert_identical
 
 pytestmark = pytest.mark.filterwarnings("error:The run goes on")
 UNSTORABLE = types.SimpleNamespace(state_dict=lambda: {"last": object()}, load_state_dict=None)
-
-
-def kept(folder):
-    return sorted(path.name.removeprefix("step-").lstrip("0") for path in folder.glob("step-*"))
 
 
 @pytest.mark.parametrize("loader", LOADERS)
@@ -69,11 +64,6 @@ def test_it_tells_where_it_cannot_be_exact(tmp_path):
         train(tmp_path, persistent, 9, epochs=2)
     with pytest.warns(UserWarning, match="5 batches an epoch, and now has 1 and 10"):
         assert train(tmp_path, lambda: DataLoader(Augmented(), 2), epochs=2)[0] == 12
-
-
-def script(folder, name, at, **options):
-    command = [sys.executable, "-m", "tests.support.runs", str(folder), name, str(at)]
-    return subprocess.Popen(command, cwd=ROOT, env=environment(), start_new_session=True, text=True, **options)
 
 
 def test_signals_to_it_and_its_workers(tmp_path, request):

@@ -128,7 +128,7 @@ def test_another_precision_works_and_another_rate_is_told():
     wider.load_state_dict(step.state_dict())
     narrower.load_state_dict(wider.state_dict())
     assert (wider(*BATCH).loss_scale, narrower(*BATCH).loss_scale) == (1, 65536)
-    with pytest.warns(UserWarning, match=r"built with lr=0\.01.*began with 0\.1.*param_groups"):
+    with pytest.warns(UserWarning, match=r"after step 1: lr from 0\.1 to 0\.01"):
         at_rate(0.01)[1].load_state_dict(step.state_dict())
 
 

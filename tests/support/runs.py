@@ -3,6 +3,7 @@
 import os
 import random
 import signal
+import subprocess
 import sys
 
 import numpy as np
@@ -10,6 +11,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset, WeightedRandomSampler
 
 from surestep import AdamW, Run, TrainStep
+from tests.support.launch import ROOT, environment
 from tests.support.steps import mse, network
 
 
@@ -74,13 +76,28 @@ def start(loader="shuffled", **options):
 
 
 def train(folder, loader="shuffled", leave_at=None, **options):
-    """`leave_at` is the number of the step after which the loop is left, before it can be saved."""
+    """`leave_at` is the number of the step after which the loop is left by `break`."""
     step, data = start(loader)
     for batch in Run(step, data, folder, **{"save_every": 1, "progress": False, **options}):
         step(*batch)
         if step.steps == leave_at:
             break
     return step.steps, step.state_dict()["model"]
+
+
+def finish(run, step):
+    for batch in run:
+        step(*batch)
+    return run
+
+
+def kept(folder):
+    return sorted(path.name.removeprefix("step-").lstrip("0") for path in folder.glob("step-*"))
+
+
+def script(folder, name, at, **options):
+    command = [sys.executable, "-m", __name__, str(folder), name, str(at)]
+    return subprocess.Popen(command, cwd=ROOT, env=environment(), start_new_session=True, text=True, **options)
 
 
 if __name__ == "__main__":

@@ -4,13 +4,10 @@ Each is what `torch.save` writes, a zip archive, with a checksum of all its byte
 `torch.load` checks nothing, so without it a flipped bit would load as a weight.
 """
 
-import collections
 import contextlib
 import glob
-import io
 import os
 import pickle
-import re
 import shutil
 import uuid
 import zipfile
@@ -18,18 +15,18 @@ import zlib
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
+from surestep.checkpoint import storable
 from surestep.runtime.errors import DamagedFile
-from surestep.runtime.text import warn
-from surestep.runtime.trees import map_tensors
+from surestep.runtime.text import printable
 
 _MARK = b"surestep crc32 "
 _COMMENT_SIZE = len(_MARK) + 8
 _BLOCK = 2**22
 _PARTIAL = ".partial"
-_UNSTORABLE = (pickle.PickleError, AttributeError, TypeError)
+_BAD_ARCHIVE = (zipfile.BadZipFile, OSError, ValueError, EOFError, RuntimeError, zlib.error)
+_BYTES_BETWEEN_RECORDS = 2**16  # Headers and alignment, generously.
 
 
 def checksum(path: Path, ignore_last: int = 0) -> int:
@@ -49,48 +46,23 @@ def sync_folder(folder: Path) -> None:
             os.close(descriptor)
 
 
-def _plain(value: Any) -> Any:
-    """Turn NumPy's scalars, which schedules often produce as values and as keys, into Python's."""
-    if type(value) in (dict, collections.Counter):
-        return type(value)(dict(map_tensors(_plain, list(value.items()), (dict, np.generic, np.ndarray))))
-    return value.item() if getattr(value, "ndim", None) == 0 else value
-
-
-def _unsafe_object(error: Exception) -> str:
-    found = re.search(r"GLOBAL ([\w.]+)", str(error))
-    return found[1] if found else "an object"
-
-
-def unstorable_in(content: Any) -> str | None:
-    """Name an object that a checkpoint cannot hold, if there is one."""
-    try:
-        torch.save(_plain(map_tensors(lambda _: None, content)), file := io.BytesIO())
-        torch.load(io.BytesIO(file.getvalue()), weights_only=True)
-    except _UNSTORABLE as error:
-        return _unsafe_object(error)
-    return None
-
-
-def warn_if_unstorable(owner: str, content: Any) -> None:
-    if (found := unstorable_in(content)) is not None:
-        warn(
-            f"{owner} holds {found}, which cannot be loaded safely, so `save` will refuse it. Allow its type with "
-            "torch.serialization.add_safe_globals, or keep it out of the state dict."
-        )
+def _unstorable(found: str) -> TypeError:
+    return TypeError(
+        f"Nothing was saved: the checkpoint would hold {found}, which cannot be loaded safely. {storable.REMEDY}"
+    )
 
 
 def write(path: Path, content: Any) -> None:
+    if (found := storable.oversized_in(content)) is not None:
+        raise _unstorable(found)
     for leftover in path.parent.glob(f".{glob.escape(path.name)}.{'?' * 32}{_PARTIAL}"):  # From a killed run.
         leftover.unlink(missing_ok=True)
     partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}{_PARTIAL}")
     try:
-        _write_in_place(partial, _plain(content), path)
+        _write_in_place(partial, storable.without_numpy_scalars(content), path)
         os.replace(partial, path)
-    except _UNSTORABLE as error:
-        raise TypeError(
-            f"Nothing was saved: the checkpoint would hold {_unsafe_object(error)}, which cannot be loaded safely. "
-            "Keep to tensors, numbers, strings, lists and dicts in `extras`, `stateful` and the scheduler's state."
-        ) from error
+    except (pickle.PickleError, AttributeError, TypeError) as error:
+        raise _unstorable(storable.unstorable_in(content) or "an object") from error
     except (OSError, RuntimeError) as error:  # torch reports a failed write as a RuntimeError.
         reason = next((e for e in (error, error.__context__) if isinstance(e, OSError)), None)
         if reason is None:
@@ -113,13 +85,13 @@ def _write_in_place(path: Path, content: Any, replaces: Path) -> None:
         file.write(b"%s%08x" % (_MARK, checksum(path)))
         file.flush()
         os.fsync(file.fileno())
-    torch.load(
-        path, map_location="cpu", weights_only=True, mmap=True
-    )  # What can't be loaded must not replace what can.
+    # What can't be loaded must not replace what can.
+    torch.load(path, map_location="cpu", weights_only=True, mmap=True)
 
 
 def damaged(path: Path, how: str) -> DamagedFile:
-    return DamagedFile(f"The checkpoint file {path} is {how}. Load an earlier checkpoint, or copy this one again.")
+    message = f"The checkpoint file {path} is {how}. Load an earlier checkpoint, or copy this one again."
+    return DamagedFile(printable(message))
 
 
 def last_bytes(path: Path) -> bytes:
@@ -129,28 +101,66 @@ def last_bytes(path: Path) -> bytes:
         return file.read()
 
 
+def is_ours(path: Path) -> bool:
+    return last_bytes(path).startswith(_MARK)
+
+
 def read(path: Path) -> Any:
-    if (comment := last_bytes(path)).startswith(_MARK):
-        if comment != b"%s%08x" % (_MARK, checksum(path, _COMMENT_SIZE)):
-            raise damaged(path, "corrupted: its checksum is wrong")
-    elif not _is_sound_archive(path):
+    if not _has_sound_layout(path):
         raise damaged(path, "truncated, corrupted, or no checkpoint at all")
+    if is_ours(path):
+        if last_bytes(path) != b"%s%08x" % (_MARK, checksum(path, _COMMENT_SIZE)):
+            raise damaged(path, "corrupted: its checksum is wrong")
+    elif not _has_sound_records(path):
+        raise damaged(path, "truncated, corrupted, or no checkpoint at all")
+    return _load(path, mmap=False)
+
+
+def peek(path: Path) -> Any:
+    """Like `read`, but the tensors' values are neither read nor checked, so it is quick for any size."""
+    with contextlib.suppress(*_BAD_ARCHIVE):
+        if _has_sound_layout(path):
+            with zipfile.ZipFile(path) as archive:
+                archive.read(archive.infolist()[0])  # The pickle, whose own checksum this verifies.
+            return _load(path, mmap=True)
+    return read(path)
+
+
+def _load(path: Path, *, mmap: bool) -> Any:
     try:
-        return torch.load(path, map_location="cpu", weights_only=True)
+        content = torch.load(path, map_location="cpu", weights_only=True, mmap=mmap)
     except pickle.UnpicklingError as error:
         raise ValueError(
-            f"{path} holds {_unsafe_object(error)}, and surestep unpickles no arbitrary objects. If you trust the "
-            "file, allow that type with torch.serialization.add_safe_globals."
+            f"{path} holds {storable.unsafe_object(error)}, and surestep unpickles no arbitrary objects. If you trust "
+            "the file, allow that type with torch.serialization.add_safe_globals."
         ) from error
-    except RuntimeError as error:
+    except OSError:
+        raise
+    except MemoryError as error:
+        raise ValueError(f"{path} needs more memory than there is. Free some, or use another checkpoint.") from error
+    except Exception as error:  # A malformed pickle can raise anything.
         raise damaged(path, "no checkpoint, or a corrupted one") from error
+    if (found := storable.oversized_in(content)) is not None:
+        raise ValueError(f"{path} holds {found}, so surestep did not write it. Use another checkpoint.")
+    return content
 
 
-def _is_sound_archive(path: Path) -> bool:
+def _has_sound_layout(path: Path) -> bool:
+    """Whether the records fill the file. Compressed ones could unpack to any size, and torch writes none."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            sizes = [record.file_size for record in archive.infolist()]
+    except PermissionError:
+        raise
+    except _BAD_ARCHIVE:
+        return False
+    return bool(sizes) and 0 <= path.stat().st_size - sum(sizes) <= _BYTES_BETWEEN_RECORDS * len(sizes)
+
+
+def _has_sound_records(path: Path) -> bool:
     """Accept `torch.save(step.state_dict(), path)`, which has only the archive's own checksums."""
     try:
-        with zipfile.ZipFile(path) as archive, path.open("rb") as file:
-            file.seek(-2, os.SEEK_END)
-            return not archive.comment and file.read() == b"\0\0" and archive.testzip() is None
-    except (zipfile.BadZipFile, OSError, ValueError, EOFError, RuntimeError, zlib.error):
+        with zipfile.ZipFile(path) as archive:
+            return not archive.comment and last_bytes(path).endswith(b"\0\0") and archive.testzip() is None
+    except _BAD_ARCHIVE:
         return False

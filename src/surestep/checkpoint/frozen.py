@@ -1,14 +1,15 @@
 """Leaves frozen weights out of a checkpoint, and keeps a fingerprint to tell that those in place are the same."""
 
 import zlib
-from collections.abc import Container
 
 import torch
 from torch import Tensor, nn
 
 from surestep.checkpoint.matching import State, with_version
 from surestep.checkpoint.names import Names
+from surestep.distributed.checksums import Checksum, checksum, has_plain_bits
 from surestep.distributed.dtensors import whole
+from surestep.distributed.ranks import Ranks
 from surestep.runtime.text import listing
 
 
@@ -18,15 +19,33 @@ def fingerprint(tensor: Tensor) -> str:
     return f"{values.dtype} {list(values.shape)} {zlib.crc32(values.view(-1).view(torch.uint8).numpy().data):08x}"
 
 
-def without_frozen(state: State, names: Names, ever_trained: Container[int]) -> State:
-    """A weight that was trained before it was frozen stays."""
-    frozen = {
-        name: fingerprint(value)
-        for name, value in names.model_state(keep_vars=True).items()
-        if isinstance(value, nn.Parameter) and not (value.requires_grad or id(value) in ever_trained)
-    }
-    model = {name: value for name, value in state["model"].items() if name not in frozen}
-    return with_version({**state, "model": model, "frozen": frozen}, 3)
+def _local_checksum(tensor: Tensor) -> Checksum:
+    """Quantized weights of a class of their own have no plain bits, and nothing trains them in place."""
+    return checksum(tensor) if has_plain_bits(tensor) else 0
+
+
+class InitialWeights:
+    """Checksums of the weights that the script supplies. Those of a resumed script will be the same."""
+
+    def __init__(self, names: Names) -> None:
+        self._names = names
+        self._checksums = {id(param): _local_checksum(param) for param in names.trainable().values()}
+
+    def left_out(self, state: State, ranks: Ranks) -> State:
+        """Return the state without the frozen weights. One that has moved, by training or otherwise, stays."""
+        frozen = {
+            name: value
+            for name, value in self._names.model_state(keep_vars=True).items()
+            if isinstance(value, nn.Parameter) and not value.requires_grad
+        }
+        moved = [name for name, param in frozen.items() if self._has_moved(param)]
+        kept = set(ranks.union(moved))
+        prints = {name: fingerprint(param) for name, param in frozen.items() if name not in kept}
+        model = {name: value for name, value in state["model"].items() if name not in prints}
+        return with_version({**state, "model": model, "frozen": prints}, 3)
+
+    def _has_moved(self, param: Tensor) -> bool:
+        return id(param) not in self._checksums or int(_local_checksum(param)) != int(self._checksums[id(param)])
 
 
 def with_frozen(state: State, current: State) -> State:

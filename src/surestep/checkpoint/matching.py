@@ -1,7 +1,8 @@
 """Matches saved state to a step by parameter name, since other ranks or another order give other positions."""
 
+import contextlib
 import copy
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 from surestep._torch.optimizers import INNER_SCHEDULERS, PER_GROUP
 from surestep._torch.tensors import is_dtensor
 from surestep.checkpoint.names import Names
+from surestep.checkpoint.storable import with_code
 from surestep.distributed.dtensors import sharded_like
 from surestep.runtime.text import listing, printable
 
@@ -42,6 +44,14 @@ def check_version(state: Any) -> None:
         )
 
 
+@contextlib.contextmanager
+def unless_malformed() -> Iterator[None]:
+    try:
+        yield
+    except (KeyError, IndexError, TypeError, AttributeError, RuntimeError) as error:
+        raise ValueError(f"The checkpoint is malformed ({printable(repr(error))}). Use another one.") from error
+
+
 def mismatch(what: str) -> ValueError:
     return ValueError(
         f"The checkpoint does not match this step: {printable(what)}. Build the step as it was when it was saved."
@@ -61,18 +71,10 @@ def matched_model(saved: State, current: State, everywhere: Iterable[str], *, an
             # Some modules resize their buffers as they load, and the others refuse.
             if found[0] != wanted[0] or (found != wanted and isinstance(tensor, nn.Parameter)):
                 raise mismatch(f"{name} was saved as {found[0]} {found[1]}, but is {wanted[0]} {wanted[1]}")
-    return {name: sharded_like(saved[name], tensor) for name, tensor in current.items()}
+    return {name: sharded_like(with_code(saved[name], tensor), tensor) for name, tensor in current.items()}
 
 
-def rates_of(optimizers: Sequence[torch.optim.Optimizer], names: Names) -> dict[str, float]:
-    """Return each group's learning rate from before any schedule, by the name of its first parameter."""
-    groups = [group for each in optimizers for group in each.param_groups if group["params"]]
-    rates: list[Any] = [group.get("initial_lr", group.get("lr")) for group in groups]
-    named = zip(names.of([group["params"][0] for group in groups]), rates, strict=True)
-    return {name: float(rate) for name, rate in named if hasattr(rate, "__float__") and not getattr(rate, "is_meta", 0)}
-
-
-def _options(group: State) -> State:
+def options_of(group: State) -> State:
     return {key: value for key, value in group.items() if key not in ("params", "param_names")}
 
 
@@ -105,10 +107,10 @@ def matched_optimizer(
     for index, group in enumerate(groups):
         own = [name_of[param] for param in group["params"]]
         source, *others = [by_name[name][1] for name in own] or [min(index, len(saved_groups) - 1)]
-        if any(_options(saved_groups[other]) != _options(saved_groups[source]) for other in set(others) - {source}):
+        if any(options_of(saved_groups[other]) != options_of(saved_groups[source]) for other in set(others) - {source}):
             raise mismatch("its optimizer grouped the parameters differently")
         sources.append(source)
-        matched_groups.append({**_options(saved_groups[source]), "params": list(range(count, count + len(own)))})
+        matched_groups.append({**options_of(saved_groups[source]), "params": list(range(count, count + len(own)))})
         for name, param in zip(own, group["params"], strict=True):
             if (entry := saved["state"].get(by_name[name][0])) is not None:
                 state[count] = {key: sharded_like(value, param) for key, value in copy.deepcopy(entry).items()}

@@ -62,6 +62,11 @@ class Names:
         params = trained_parameters(self._optimizers if optimizer is None else [optimizer])
         return dict(zip(self.of(params), params, strict=True))
 
+    def trainable(self) -> dict[str, Tensor]:
+        """Return what the optimizers train, and the model's other parameters, which may yet be added to them."""
+        params = [tensor for tensor in self.tensors().values() if isinstance(tensor, nn.Parameter)]
+        return dict(zip(self.of(params), params, strict=True)) | self.trained()
+
     def began_infinite(self, tensor: Tensor) -> bool:
         """Whether a buffer held +inf from the start, as a running minimum does."""
         return bool(self._began_infinite.get(id(tensor), False))

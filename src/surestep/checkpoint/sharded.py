@@ -24,18 +24,25 @@ from surestep.checkpoint.matching import (
     State,
     optimizer_parts,
     regrouped_scheduler,
+    unless_malformed,
     with_optimizer_parts,
 )
 from surestep.checkpoint.names import Names
 from surestep.distributed.ranks import Ranks
 
 INDEX = "index.pt"
+METADATA = ".metadata"
 _SHARDS = re.compile(r"shards-[0-9a-f]{32}")
+_SHARD_FILE = re.compile(r"[\w.-]+")
 
 
 def set_aside_name(target: Path) -> Path:
     """Where a one-file checkpoint waits during the moment in which a folder takes its place."""
     return target.with_name(f".{target.name}.previous")
+
+
+def is_own_entry(entry: Path) -> bool:
+    return entry.name == INDEX or _SHARDS.fullmatch(entry.name) is not None
 
 
 def remove_stale(folder: Path, keep: str | None) -> None:
@@ -122,7 +129,9 @@ def save(target: Path, state: State, parameter_keys: set[str], ranks: Ranks) -> 
         ) as dcp:
             # torch would take each replicated tensor from whichever rank has least to write, and so mix replicas.
             planner = dcp.DefaultSavePlanner(dedup_save_to_lowest_rank=True)
-            dcp.save(shared, checkpoint_id=shards, planner=planner, process_group=ranks.group)
+            # Copying ahead would use the current GPU, which in a Run's writing thread is GPU 0 on every rank.
+            writer = dcp.FileSystemWriter(shards, per_thread_copy_ahead=0)
+            dcp.save(shared, storage_writer=writer, planner=planner, process_group=ranks.group)
         files = ranks.item_of(0, ranks.together(list_files if ranks.rank == 0 else list))
         checksums = dict(zip(files, ranks.sum_(ranks.together(add_up)).tolist(), strict=True))
         committing = True
@@ -131,6 +140,26 @@ def save(target: Path, state: State, parameter_keys: set[str], ranks: Ranks) -> 
         if not committing:
             shutil.rmtree(shards if is_folder else folder, ignore_errors=True)
         raise
+
+
+def check_index(file: Path, index: State) -> None:
+    """The index names other files, which must lie in its own folder."""
+    shards, ranks, checksums = (index.get(key) for key in ("shards", "ranks", "checksums"))
+    is_sound = (
+        isinstance(shards, str)
+        and _SHARDS.fullmatch(shards)
+        and isinstance(ranks, int)
+        and ranks > 0
+        and isinstance(checksums, dict)
+        and METADATA in checksums
+        and all(isinstance(name, str) and _SHARD_FILE.fullmatch(name) for name in checksums)
+    )
+    if not is_sound:
+        raise checked_file.damaged(file, "malformed")
+
+
+def own_file(target: Path, index: State, rank: int) -> Path:
+    return target / index["shards"] / f"rank-{rank}.pt"
 
 
 def _verify(shards: Path, index: State, rank: int, size: int) -> None:
@@ -158,11 +187,21 @@ def _merged(shards: Path, index: State, wanted: set[str], buffers: set[str] | No
     order = sorted(states, key=lambda saved: (wanted.isdisjoint(_trained(states[saved])), saved != rank))
     model = {key: value for saved in reversed(order) for key, value in states[saved]["model"].items()}
     merged = {**states[order[0]], "model": model, "random": states[rank]["random"] if rank in states else None}
-    for key in {"frozen", "tied"} & merged.keys():
+    for key in {"frozen", "tied", "flags"} & merged.keys():
         merged[key] = {name: found for state in states.values() for name, found in state[key].items()}
+    if "configurations" in merged:
+        records = [states[saved]["configurations"] for saved in order]
+        merged["configurations"] = {key: _joined_configuration([each[key] for each in records]) for key in records[0]}
     by_rank = [optimizer_parts(states[saved]) for saved in order]
     joined = [_joined([parts[at] for parts in by_rank if at < len(parts)]) for at in range(len(by_rank[0]))]
     return with_optimizer_parts(merged, joined)
+
+
+def _joined_configuration(parts: list[State]) -> State:
+    """Each stage of a pipeline knows its own parameters only."""
+    groups = [group for part in parts for group in part["groups"]]
+    flags = {name: flag for part in parts for name, flag in part["flags"].items()}
+    return {**parts[0], "groups": groups, "flags": flags}
 
 
 def _all_that_differ(paths: list[Path], rank: int) -> dict[int, State]:
@@ -210,19 +249,23 @@ def _receiver(saved: Any, pattern: Any) -> Tensor:
 
 def load(target: Path, index: State, names: Names | None, ranks: Ranks, only_weights: bool) -> State:
     """Return this rank's state dict in new tensors, so that nothing changes until all of it has been checked."""
+    from surestep.checkpoint.metadata import CheckedReader  # Importing torch's checkpoints takes a second.
+
     shards, rank, size = target / index["shards"], ranks.rank, ranks.size
-    model, params = ({}, {}) if names is None else (names.model_state(), names.trained())
+    model, params = ({}, {}) if names is None else (names.model_state(), names.trainable())
+    wanted = set() if names is None else set(names.trained())
     buffers = None if names is None else model.keys() - names.parameter_keys()
     ranks.together(lambda: _verify(shards, index, rank, size))
-    state = ranks.together(lambda: _merged(shards, index, set(params), buffers, ranks))
+    reader = ranks.together(lambda: CheckedReader(shards / METADATA, index["checksums"].keys()))
+    state = ranks.together(unless_malformed()(lambda: _merged(shards, index, wanted, buffers, ranks)))
     places = {
         name: (part["optimizer"], number)
         for part in optimizer_parts(state)
         for number, name in enumerate(() if only_weights else part["parameter_names"])
     }
-    with _torch_checkpoint(ranks, ValueError, "Could not read the checkpoint's shards") as dcp:
+    with _torch_checkpoint(ranks, ValueError, "Could not read the checkpoint's shards") as dcp, unless_malformed():
         receivers = {}
-        for key, saved in dcp.FileSystemReader(shards).read_metadata().state_dict_metadata.items():
+        for key, saved in reader.read_metadata().state_dict_metadata.items():
             kind, _, name = key.partition("/")
             if kind == "model":  # Other ranks' names stay, to be checked.
                 state["model"][name] = None
@@ -235,5 +278,5 @@ def load(target: Path, index: State, names: Names | None, ranks: Ranks, only_wei
                 optimizer, number = places[owner[0]]
                 entry = optimizer["state"].setdefault(number, {})
                 receivers[key] = entry[owner[2]] = _receiver(saved, params[owner[0]])
-        dcp.load(receivers, checkpoint_id=shards, process_group=ranks.group, no_dist=ranks.group is None)
+        dcp.load(receivers, storage_reader=reader, process_group=ranks.group, no_dist=ranks.group is None)
     return state

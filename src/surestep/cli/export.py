@@ -9,7 +9,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "checkpoint", type=Path, metavar="CHECKPOINT", help="a file, a sharded folder or a Run's folder"
     )
     parser.add_argument("output", type=Path, metavar="OUT.safetensors")
-    parser.add_argument("--average", action="store_true", help="take the ema average in place of the weights")
+    parser.add_argument(
+        "--average",
+        action=argparse.BooleanOptionalAction,
+        help="take the ema average in place of the weights (default: if a Run's best was validated with it)",
+    )
 
 
 def run(options: argparse.Namespace) -> int:

@@ -85,7 +85,7 @@ class Failures:
             if own or store.check([_CULPRIT]):
                 own = store.compare_set(_CULPRIT, "", own).decode()
         for group in training_groups():
-            _disconnect(group)
+            disconnect(group)
         if not own:
             return error
         stop = RuntimeError(
@@ -143,7 +143,7 @@ class Failures:
         return error
 
 
-def _disconnect(group: Any) -> None:
+def disconnect(group: Any) -> None:
     """Make this rank's collectives on the group fail, now and later. On gloo, the other ranks' fail too."""
     backend = torch.distributed.get_backend(group)
     if "gloo" in backend and group.size() > 1:

@@ -3,6 +3,7 @@
 import contextlib
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -11,7 +12,7 @@ from torch import Tensor, nn
 from surestep._torch.groups import is_lost_connection
 from surestep._torch.modules import all_modules, own_parameters
 from surestep._torch.tensors import is_dtensor, versions
-from surestep.checkpoint.matching import rates_of
+from surestep.checkpoint.frozen import InitialWeights
 from surestep.checkpoint.names import Names
 from surestep.distributed.dtensors import compute_device
 from surestep.distributed.failures import Failures, Held
@@ -25,6 +26,7 @@ from surestep.guard.buffers import BufferSnapshot
 from surestep.guard.bystanders import Bystanders
 from surestep.guard.checks.base import Subject
 from surestep.guard.checks.runner import Checks, actions_for
+from surestep.guard.configuration import Configuration
 from surestep.guard.drift import Drift, Replica
 from surestep.guard.explanation import Explanation
 from surestep.guard.journal import Journal
@@ -38,7 +40,7 @@ from surestep.guard.report import (
     read_now,
     start_reading,
 )
-from surestep.guard.scales import DynamicScale
+from surestep.guard.scales import DynamicScale, FixedScale
 from surestep.guard.schedules import Schedules
 from surestep.guard.shared_work import Evidence, SameBatch, tell_if_left_out
 from surestep.guard.skips import SkipCounter
@@ -131,7 +133,16 @@ class GuardCore:
         self.overflow: Overflow | None = None
         self.average = None if options.ema is None else Average(options.ema)
         self.rollback: Rollback | None = None  # The caller sets it, since only it can run the model.
-        self.first_rates = rates_of(self.optimizers, self.names)
+        fixed_scale = self.judge.scale.minimum if isinstance(self.judge.scale, FixedScale) else None
+        own = {"max_grad_norm": options.max_grad_norm, "ema": options.ema, "loss_scale": fixed_scale}
+        self.configurations = {"built": Configuration(self.optimizers, self.schedules.all, self.names, own)}
+        self.initial_weights = InitialWeights(self.names)
+        self.has_searched_schedulers = False
+        self.has_log = options.log is not None
+        self.averaged_calls = 0
+        # The folder and the stamp of the checkpoint that a Run has gone on from, and while it loops, its own state.
+        self.run_checkpoint: tuple[Path, int] | None = None
+        self.run_state: Callable[[Path], dict[str, Any]] | None = None
         self.latest_loss = math.nan
         self.ever_trained: set[int] = set()  # Parameters' ids.
         self._weights = WeightWatch(self.parameters())

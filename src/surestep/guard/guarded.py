@@ -1,20 +1,18 @@
 """The methods that a guard and the steps share."""
 
 import contextlib
-import functools
 import os
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from surestep.checkpoint import location
-from surestep.checkpoint.frozen import without_frozen
 from surestep.distributed.meetings import require_all_ranks
 from surestep.guard import loading, state
 from surestep.guard.core import GuardCore
 from surestep.guard.explanation import Explanation
+from surestep.guard.unsaved import tell_of_unsaved_schedulers
 
 
 class Guarded:
@@ -31,9 +29,13 @@ class Guarded:
     def _restore(self, loaded: dict[str, Any], only_weights: bool = False) -> None:
         (loading.restore_weights if only_weights else loading.restore)(self._core, loaded)
 
-    def __for_run__(self) -> tuple[GuardCore, Callable[..., dict[str, Any]]]:
-        """Return what `Run` needs to save in the background: the core, and `save` without its writing."""
-        return self._core, functools.partial(self._core.turns.take, False, self._content)
+    def __core__(self) -> GuardCore:
+        """For `Run`."""
+        return self._core
+
+    def __content__(self, include_frozen: bool, may_be_open: bool) -> dict[str, Any]:
+        """For `Run`: `save` without its writing. With `may_be_open`, an unfinished step does not stand in the way."""
+        return self._core.turns.take(False, self._content, None, include_frozen, may_be_open)
 
     @property
     def steps(self) -> int:
@@ -51,6 +53,7 @@ class Guarded:
 
     def averaged(self) -> contextlib.AbstractContextManager[None]:
         """Put the `ema` average in place of the weights, for a `with` block. Afterwards they are back, bit for bit."""
+        self._core.averaged_calls += 1
         return self._core.averaged()
 
     def explain(self) -> Explanation:
@@ -80,29 +83,36 @@ class Guarded:
         """
         self._core.turns.take(False, self._save, path, extras, include_frozen)
 
-    def _content(self, extras: Any, include_frozen: bool) -> dict[str, Any]:
+    def _content(self, extras: Any, include_frozen: bool, may_be_open: bool = False) -> dict[str, Any]:
         core = self._core
         core.check(self._explain)
         if core.rollback is not None and core.may_roll_back():
             core.rollback.before_save()
-        content = {**core.ranks.together(self._collect), "extras": extras}
+        content = core.ranks.together(lambda: state.collect(core) if may_be_open else self._collect())
+        content["extras"] = extras
         state.refuse_non_finite(core)
         if core.replicas_differ():
             content = state.with_first_replicas_options(core, content)
-        return content if include_frozen else without_frozen(content, core.names, core.ever_trained)
+        return content if include_frozen else core.initial_weights.left_out(content, core.ranks)
 
     def _save(self, path: str | os.PathLike[str], extras: Any, include_frozen: bool) -> None:
         core = self._core
         require_all_ranks(core.ranks, "save")
-        location.save(path, self._content(extras, include_frozen), core.names.parameter_keys(), core.ranks)
+        target = location.resolved(path)
+        content = self._content(extras, include_frozen)
+        if core.run_state is not None:
+            content |= core.run_state(target)
+        location.save(target, location.with_stamp(target, content, core.ranks), core.names.parameter_keys(), core.ranks)
         state.tell_of_nan(extras, "extras")
+        if core.run_state is None:  # A Run knows its `stateful`, and looks for itself.
+            tell_of_unsaved_schedulers(core, content)
 
     @torch.inference_mode(False)
     def load(self, path: str | os.PathLike[str], *, only: str | None = None) -> Any:
         """Resume from a checkpoint and return its extras. A damaged or unfit one raises before any change.
 
         Args:
-            path: What `save` wrote, or a `Run`'s folder for its newest checkpoint.
+            path: What `save` wrote, or a `Run`'s folder for its latest sound checkpoint.
             only: "weights" takes weights and buffers alone, to start another optimizer or phase.
         """
         if only not in (None, "weights"):
@@ -112,6 +122,6 @@ class Guarded:
     def _load(self, path: str | os.PathLike[str], only_weights: bool) -> Any:
         require_all_ranks(self._core.ranks, "load")
         self._core.fsdp.reshard()
-        loaded = location.load(path, self._core.names, self._core.ranks, only_weights=only_weights)
+        loaded = location.load(path, self._core.names, self._core.ranks, only_weights=only_weights).state
         self._restore(loaded, only_weights)
         return loaded.get("extras")

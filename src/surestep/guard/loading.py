@@ -2,15 +2,14 @@
 
 import contextlib
 import copy
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from surestep._torch.modules import all_modules
 from surestep._torch.tensors import is_dtensor
-from surestep.checkpoint.frozen import with_frozen
+from surestep.checkpoint.frozen import InitialWeights, with_frozen
 from surestep.checkpoint.matching import (
     OPTIMIZER_KEYS,
     State,
@@ -19,13 +18,14 @@ from surestep.checkpoint.matching import (
     matched_optimizer,
     mismatch,
     optimizer_parts,
-    rates_of,
     regrouped_scheduler,
+    unless_malformed,
 )
 from surestep.checkpoint.names import OUTSIDE
 from surestep.guard.average import NOT_SAVED
 from surestep.guard.buffers import BufferSnapshot
 from surestep.guard.core import GuardCore
+from surestep.guard.resuming import Resumption
 from surestep.guard.state import prepare, small_parts
 from surestep.optim.fused import FusedOptimizer
 from surestep.runtime.interrupts import uninterrupted
@@ -53,8 +53,8 @@ def _require_same(part: str, saved: str | None, current: str | None) -> None:
         raise mismatch(f"its {part} is {saved}, but the step's is {current}")
 
 
-def _load_all_but_the_model(core: GuardCore, state: State, everywhere: set[str]) -> State:
-    """Return the model's part, matched to the model."""
+def _load_all_but_the_model(core: GuardCore, state: State, everywhere: set[str]) -> tuple[State, Resumption]:
+    """Return the model's part, matched to the model, and the rest of the work."""
     check_version(state)
     if missing := _KEYS - state.keys():
         raise ValueError(f"The checkpoint is incomplete: it lacks {listing(sorted(missing))}. Use another one.")
@@ -70,9 +70,11 @@ def _load_all_but_the_model(core: GuardCore, state: State, everywhere: set[str])
     tensors = core.names.model_state(keep_vars=True)
     model = matched_model(with_frozen(state, tensors), tensors, everywhere)
     whole = core.rank_layout.stages == 1
+    resumption = Resumption(core, state)
     for optimizer, part in zip(core.optimizers, parts, strict=True):
         scheduler = part["scheduler"]
         _require_same("scheduler", scheduler and scheduler["type"], core.schedules.type_name(optimizer))
+        resumption.match_groups(optimizer, part)
         matched, sources = matched_optimizer(
             part["optimizer"], part["parameter_names"], optimizer, core.names, whole=whole, ordered=core.by_closure
         )
@@ -81,7 +83,10 @@ def _load_all_but_the_model(core: GuardCore, state: State, everywhere: set[str])
         _load_optimizer(optimizer, matched)
         core.schedules.load_state_dict(optimizer, scheduler)
     _load_small_parts(core, state)
-    return model
+    for optimizer in core.optimizers:
+        if resumption.apply_to(optimizer):  # A switch such as `fused` says where the state must live.
+            _load_optimizer(optimizer, optimizer.state_dict())
+    return model, resumption
 
 
 def _load_optimizer(optimizer: torch.optim.Optimizer, matched: State) -> None:
@@ -110,21 +115,6 @@ def _keep_tensor_rates(old_groups: Sequence[State], groups: Sequence[State]) -> 
             group["lr"] = held.copy_(torch.as_tensor(loaded, dtype=held.dtype).reshape(held.shape))
 
 
-def _tell_of_new_rates(core: GuardCore, asked: dict[str, float], state: State) -> None:
-    loaded = rates_of(core.optimizers, core.names)
-    first = core.first_rates = state.get("first_rates", loaded)
-    for name, rate in asked.items():
-        if name in first and not any(
-            math.isclose(rate, known.get(name, -1), rel_tol=1e-6) for known in (first, loaded)
-        ):
-            warn(
-                f"The optimizer was built with lr={rate:g}, but the checkpoint's run began with {first[name]:g}, and "
-                "its rate is now in place. To keep yours, set group['lr'] in optimizer.param_groups after loading, and "
-                'a scheduler\'s base_lrs too. Or start the optimizer afresh with load(path, only="weights").'
-            )
-            return
-
-
 def _load_model(core: GuardCore, model: State) -> None:
     before, buffers = map_tensors(_host_copy, core.names.model_state()), BufferSnapshot(all_modules(core.modules))
 
@@ -143,14 +133,6 @@ def _load_model(core: GuardCore, model: State) -> None:
         raise
 
 
-@contextlib.contextmanager
-def _unless_malformed() -> Iterator[None]:
-    try:
-        yield
-    except (KeyError, IndexError, TypeError, AttributeError, RuntimeError) as error:
-        raise ValueError(f"The checkpoint is malformed ({error!r}). Use another one.") from error
-
-
 @uninterrupted
 def restore(core: GuardCore, state: State) -> None:
     core.refuse_averaged()
@@ -158,37 +140,36 @@ def restore(core: GuardCore, state: State) -> None:
     everywhere = set(core.ranks.union(core.names.model_state()))
     old_optimizers: list[State] = [{"state": each.state, "param_groups": each.param_groups} for each in core.optimizers]
     old_schedules = copy.deepcopy(list(map(core.schedules.state_dict, core.optimizers)))
-    before, asked = small_parts(core), core.first_rates if core.steps else rates_of(core.optimizers, core.names)
+    before = small_parts(core)
 
-    @_unless_malformed()
-    def load_others() -> tuple[State, dict[Tensor, State]]:
-        model = _load_all_but_the_model(core, state, everywhere)
-        return model, {} if core.average is None else core.average.matched(state.get("average", {}), core.names)
+    @unless_malformed()
+    def load_others() -> tuple[State, Resumption, dict[Tensor, State]]:
+        model, resumption = _load_all_but_the_model(core, state, everywhere)
+        average = {} if core.average is None else core.average.matched(state.get("average", {}), core.names)
+        return model, resumption, average
 
     try:
-        model, average = core.ranks.together(load_others)
+        model, resumption, average = core.ranks.together(load_others)
         _load_model(core, model)
     except BaseException:
         for optimizer, old, schedule in zip(core.optimizers, old_optimizers, old_schedules, strict=True):
             if optimizer.state is not old["state"]:
                 optimizer.__setstate__(old)
+            optimizer.param_groups = old["param_groups"]
             core.schedules.load_state_dict(optimizer, schedule)
         _load_small_parts(core, before)
         raise
     for optimizer, old in zip(core.optimizers, old_optimizers, strict=True):
         _keep_tensor_rates(old["param_groups"], optimizer.param_groups)
     core.start_afresh(state.get("rollback"))
-    for name, tensor in core.names.model_state(keep_vars=True).items():
-        was_kept = "frozen" in state and name not in state["frozen"]
-        if isinstance(tensor, Tensor) and (was_kept or any(each.state.get(tensor) for each in core.optimizers)):
-            core.ever_trained.add(id(tensor))
+    core.ever_trained.update(id(param) for each in core.optimizers for param, own in each.state.items() if own)
     if core.average is not None:
         core.average.take(average)
+    resumption.finish()
     if core.average is None and "average" in state:
         warn("The checkpoint has an average of the weights, which later ones will lack. To keep it, pass ema=.")
     elif core.average is not None and "average" not in state:
         warn(NOT_SAVED)
-    _tell_of_new_rates(core, asked, state)
 
 
 @uninterrupted
@@ -200,7 +181,7 @@ def restore_weights(core: GuardCore, state: State) -> None:
     current = core.names.model_state(keep_vars=True)
     everywhere = set(core.ranks.union(current))
 
-    @_unless_malformed()
+    @unless_malformed()
     def match() -> tuple[State, list[str]]:
         saved = with_frozen(state, current)
         gone = [name for name in saved if OUTSIDE in name and name not in everywhere]
@@ -209,6 +190,8 @@ def restore_weights(core: GuardCore, state: State) -> None:
 
     model, unmatched = core.ranks.together(match)
     _load_model(core, model)
+    if not core.steps:  # The script will load these again before it resumes.
+        core.initial_weights = InitialWeights(core.names)
     torn_by = core.updater.torn_by  # The optimizer's state is as it was.
     core.start_afresh()
     core.updater.torn_by = torn_by

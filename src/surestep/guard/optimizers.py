@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from surestep.checkpoint.checked_file import warn_if_unstorable
 from surestep.checkpoint.names import Names
+from surestep.checkpoint.storable import warn_if_unstorable
 from surestep.optim.fused import FusedOptimizer
 from surestep.optim.solvers.base import Solver
 from surestep.runtime.arguments import one_or_many

@@ -8,10 +8,11 @@ from collections.abc import Sequence
 from typing import Any, Protocol, runtime_checkable
 
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import ReduceLROnPlateau
+from torch.optim.lr_scheduler import LambdaLR, ReduceLROnPlateau
 
 from surestep._torch.optimizers import INNER_SCHEDULERS
-from surestep.checkpoint.checked_file import warn_if_unstorable
+from surestep.checkpoint.matching import mismatch
+from surestep.checkpoint.storable import warn_if_unstorable
 from surestep.runtime.arguments import one_or_many
 from surestep.runtime.trees import map_tensors, tensors_in
 from surestep.runtime.wrappers import without_accelerate
@@ -53,7 +54,9 @@ class Schedule:
             raise TypeError(f"scheduler must be a learning-rate scheduler, or a list of them, not {scheduler!r}.")
         self.scheduler: Any = scheduler
         inner = without_accelerate(scheduler, "scheduler")
-        self._inner, self.foreign_steps = inner, 0
+        self.inner: Any = inner
+        self.foreign_steps = 0
+        self._functions: dict[int, list[Any]] = {}  # By a scheduler's id, one for each group that it has ever had.
         weakref.finalize(inner, _LEFT_AT.pop, id(inner), None)
         self.name, self.optimizer = (
             type(inner).__name__,
@@ -79,12 +82,65 @@ class Schedule:
     def step(self, updates: int, loss: float) -> None:
         if self.wants_loss and math.isnan(loss):
             raise RuntimeError(f"{self.name} needs the loss. Call guard.backward(loss) in place of loss.backward().")
-        left_at = _LEFT_AT.get(id(self._inner))
-        self.foreign_steps += left_at is not None and left_at < getattr(self._inner, "last_epoch", left_at)
+        left_at = _LEFT_AT.get(id(self.inner))
+        self.foreign_steps += left_at is not None and left_at < getattr(self.inner, "last_epoch", left_at)
         self.scheduler.step(*self._arguments(updates, loss))
-        _LEFT_AT[id(self._inner)] = getattr(self._inner, "last_epoch", None)
+        _LEFT_AT[id(self.inner)] = getattr(self.inner, "last_epoch", None)
         if self._wants_count:  # Only one of the two calls acts, according to its `t_in_epochs`.
             self.scheduler.step_update(updates)
+
+    def repeat_step(self, updates: int) -> None:
+        """Take a step that the saved run has taken."""
+        self.inner.step(*self._arguments(updates, math.nan))
+        if self._wants_count:
+            self.inner.step_update(updates)
+
+    @property
+    def position(self) -> Any:
+        """The scheduler's own count of its steps, or None if it keeps none."""
+        return getattr(self.inner, "last_epoch", None)
+
+    def drives(self, optimizer: Optimizer, among: Sequence[Optimizer]) -> bool:
+        return (self.optimizer or among[0]) is optimizer
+
+    def state_dict(self) -> Any:
+        return _flattened(self.scheduler)
+
+    def load_state_dict(self, state: Any) -> None:
+        _revived(self.scheduler, copy.deepcopy(state))
+        _LEFT_AT.pop(id(self.inner), None)
+        for each in self._with_functions():
+            known = each.lr_lambdas + self._functions.get(id(each), [])[len(each.lr_lambdas) :]
+            self._functions[id(each)] = known
+            each.lr_lambdas = known[: len(each.base_lrs)]
+
+    def _with_functions(self) -> list[Any]:
+        """Return the schedulers whose rates come from functions, which no state dict holds."""
+        found = [self.inner]
+        for each in found:
+            found += getattr(each, INNER_SCHEDULERS, ())
+        return [each for each in found if isinstance(each, LambdaLR) and each.last_epoch >= 0]
+
+    def has_another_function(self) -> bool:
+        """Whether a function gives another rate now than it gave the saved run."""
+        return any(
+            not _gives(function, each, group)
+            for each in self._with_functions()
+            for group, function in enumerate(each.lr_lambdas[: len(each.get_last_lr())])
+        )
+
+    def cover_added_groups(self) -> None:
+        """A group that the run has added needs a function too. It takes the one that gives its saved rate."""
+        for each in self._with_functions():
+            for group in range(len(each.lr_lambdas), min(len(each.base_lrs), len(each.get_last_lr()))):
+                if not (fitting := [function for function in each.lr_lambdas if _gives(function, each, group)]):
+                    raise mismatch("its scheduler has a function for a parameter group that this one lacks")
+                each.lr_lambdas.append(fitting[0])
+
+
+def _gives(function: Any, scheduler: Any, group: int) -> bool:
+    rate = scheduler.base_lrs[group] * function(scheduler.last_epoch)
+    return math.isclose(rate, scheduler.get_last_lr()[group], rel_tol=1e-6)
 
 
 class Schedules:
@@ -111,7 +167,7 @@ class Schedules:
 
     def state_dict(self, optimizer: Optimizer) -> dict[str, Any] | None:
         """Several schedulers of one optimizer are stored as torch stores a chain of them."""
-        states = [_flattened(schedule.scheduler) for schedule in self._by_optimizer[optimizer]]
+        states = [schedule.state_dict() for schedule in self._by_optimizer[optimizer]]
         if not states:
             return None
         return {
@@ -121,6 +177,7 @@ class Schedules:
 
     def load_state_dict(self, optimizer: Optimizer, saved: dict[str, Any] | None) -> None:
         if saved is not None:
-            own, state = self._by_optimizer[optimizer], copy.deepcopy(_flattened(saved["state"]))
+            own = self._by_optimizer[optimizer]
+            state = _flattened(saved["state"])
             for schedule, each in zip(own, [state] if len(own) == 1 else state[INNER_SCHEDULERS], strict=True):
-                _revived(schedule.scheduler, each)
+                schedule.load_state_dict(each)

@@ -12,6 +12,8 @@ from surestep.checkpoint.matching import (
     optimizer_parts,
     with_optimizer_parts,
 )
+from surestep.checkpoint.storable import without_code
+from surestep.guard.configuration import flags_by_name
 from surestep.guard.core import GuardCore
 from surestep.guard.divergence import DivergenceError
 from surestep.kernels import layout
@@ -48,8 +50,9 @@ def collect(core: GuardCore) -> State:
     average = {} if core.average is None else {"average": core.average.tensors(core.names)}
     # The oldest that can hold it.
     version = 2 if len(parts) > 1 or len(core.schedules) > 1 or average else 1
-    state = {"version": version, "model": core.names.model_state(), **average, **small_parts(core)}
-    state["first_rates"] = core.first_rates
+    state = {"version": version, "model": without_code(core.names.model_state()), **average, **small_parts(core)}
+    state["configurations"] = {moment: each.record() for moment, each in core.configurations.items()}
+    state["flags"] = {name: flag for name, (_, flag) in flags_by_name(core.names).items()}
     if average:
         state["tied"] = core.names.second_names()
     if core.rollback is not None:
@@ -64,7 +67,7 @@ def with_first_replicas_options(core: GuardCore, state: State) -> State:
         return state
     parts = optimizer_parts(state)
     own = [(part["optimizer"].get("param_groups", []), part["scheduler"]) for part in parts]
-    firsts, small = ranks.item_of(0, (own, {key: state[key] for key in ("scale", "counters", "first_rates")}))
+    firsts, small = ranks.item_of(0, (own, {key: state[key] for key in ("scale", "counters", "configurations")}))
     for part, (groups, _), (first_groups, scheduler) in zip(parts, own, firsts, strict=True):
         for group, first in zip(groups, first_groups, strict=False):
             group |= {key: value for key, value in first.items() if key not in ("params", "param_names")}

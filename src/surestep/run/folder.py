@@ -1,18 +1,20 @@
-"""A run's folder: one process at a time, the newest sound checkpoint, and the last few kept."""
+"""A run's folder: one process at a time, and the last few of the run's own checkpoints kept."""
 
 import contextlib
 import errno
+import itertools
+import os
+import re
 import shutil
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO
 
-from surestep.checkpoint import location
-from surestep.checkpoint.matching import State
-from surestep.guard.core import GuardCore
-from surestep.runtime.errors import DamagedFile
+from surestep.checkpoint import run_folder, sharded
 from surestep.runtime.text import printable, warn
+
+_LEFTOVER = re.compile(rf"\.({run_folder.STEP_NAME.pattern}|{run_folder.BEST})(\.old|\.[0-9a-f]{{32}})?\.partial")
 
 
 def _lock(file: IO[bytes]) -> None:
@@ -30,48 +32,66 @@ def _lock(file: IO[bytes]) -> None:
 @contextlib.contextmanager
 def claimed(folder: Path) -> Iterator[None]:
     folder.mkdir(parents=True, exist_ok=True)
+    shown = printable(str(folder))
     with (folder / ".lock").open("ab") as file:
         try:
             _lock(file)
         except OSError as error:
             if error.errno in (errno.EACCES, errno.EAGAIN):
-                raise RuntimeError(
-                    f"Another process is training in {folder}. Stop it, or use another folder."
-                ) from None
-            warn(f"{folder} cannot be locked ({error.strerror}), so a second process there would go unnoticed.")
-        for leftover in folder.glob(".step-*.partial"):  # From a killed run.
-            _remove(leftover)
+                raise RuntimeError(f"Another process is training in {shown}. Stop it, or use another folder.") from None
+            warn(f"{shown} cannot be locked ({error.strerror}), so a second process there would go unnoticed.")
+        for leftover in [path for path in folder.iterdir() if _LEFTOVER.fullmatch(path.name)]:  # From a killed run.
+            shutil.rmtree(leftover) if leftover.is_dir() else leftover.unlink()
         yield
 
 
-def _remove(path: Path) -> None:
-    shutil.rmtree(path) if path.is_dir() else path.unlink()
+def _may_replace(path: Path) -> bool:
+    if not os.path.lexists(path):
+        return True
+    return not path.is_symlink() and (entry := run_folder.entry_at(path)) is not None and entry.is_from_run
 
 
-def drop_old(folder: Path, keep: int) -> None:
-    for old in location.checkpoints_in(folder)[keep:]:
-        _remove(old.rename(old.with_name(f".{old.name}.old.partial")))  # Half a checkpoint must not pass for one.
+def _names(stem: str) -> Iterator[str]:
+    return itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2)))
 
 
-def newest_sound(folder: Path, core: GuardCore) -> State | None:
-    """Damaged checkpoints are renamed, so that they don't count among those kept."""
-    damaged: dict[Path, str] = {}
-    for path in core.ranks.item_of(0, location.checkpoints_in(folder) if core.ranks.rank == 0 else []):
-        try:
-            state = location.load(path, core.names, core.ranks)
-        except (DamagedFile, FileNotFoundError) as error:
-            damaged[path] = printable(str(error).split(". ")[0])
-            continue
-        for bad, problem in damaged.items():
-            warn(f"{bad.name} is damaged, so the run resumes from {path.name}. {problem}.")
-            if core.ranks.rank == 0:
-                if (aside := bad.with_suffix(".damaged")).exists():
-                    _remove(aside)
-                bad.rename(aside)
-        return state
-    if damaged:
-        raise DamagedFile(
-            f"All checkpoints in {folder} are damaged. {next(iter(damaged.values()))}. Copy one back, or remove them "
-            "to start afresh."
+def name_for_step(folder: Path, step: int) -> str:
+    """The usual name gets a suffix if the user has taken it."""
+    return next(name for name in _names(f"step-{step:08}") if _may_replace(folder / name))
+
+
+def has_best(folder: Path) -> bool:
+    """Return whether the run's best checkpoint is there, and raise if something of the user's is in its place."""
+    path = folder / run_folder.BEST
+    if (entry := run_folder.entry_at(path)) is not None and not entry.is_readable:
+        warn(f"{printable(str(path))} is damaged, so the next validation gives a new best checkpoint.")
+        set_aside([path])
+    if not _may_replace(path):
+        raise FileExistsError(
+            f"{printable(str(path))} was not written by a Run, and the best checkpoint would replace it. Move it away."
         )
-    return None
+    return path.exists()
+
+
+def set_aside(damaged: Iterable[Path]) -> None:
+    """Rename damaged checkpoints, so that they are told of once."""
+    for path in damaged:
+        names = (path.with_name(name) for name in _names(f"{path.name}.damaged"))
+        path.rename(next(name for name in names if not os.path.lexists(name)))
+
+
+def drop_old(folder: Path, keep: int, just_written: str) -> None:
+    others = [entry for entry in run_folder.numbered(folder) if entry.is_from_run and entry.path.name != just_written]
+    for entry in sorted(others, reverse=True)[keep - 1 :]:
+        _remove(entry.path)
+
+
+def _remove(checkpoint: Path) -> None:
+    if not checkpoint.is_dir():
+        checkpoint.unlink()
+    elif all(map(sharded.is_own_entry, checkpoint.iterdir())):
+        # Half a checkpoint must not pass for one.
+        shutil.rmtree(checkpoint.rename(checkpoint.with_name(f".{checkpoint.name}.old.partial")))
+    else:  # What the user has put beside it stays.
+        (checkpoint / sharded.INDEX).unlink()
+        sharded.remove_stale(checkpoint, keep=None)

@@ -1,93 +1,107 @@
 """Goes through the data epoch by epoch, and finds the same place again in another process."""
 
+import contextlib
 import itertools
-import numbers
-import zlib
-from collections.abc import Iterable, Iterator, Sized
-from typing import Any
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
 
-import numpy as np
 import torch
-from torch import Tensor
 
-from surestep.checkpoint.frozen import fingerprint
+from surestep.checkpoint.matching import State
+from surestep.run.loaders import DrawingOnTheGeneratorsDevice, batch_mark, has_state, length_of, parts_of, sample_of
 from surestep.runtime.random_state import RandomState
 from surestep.runtime.text import warn
-from surestep.runtime.trees import tensors_in
+from surestep.runtime.trees import map_tensors
 
 END: Any = object()
 _INEXACT = "The run goes on, but not exactly as it would have:"
-
-
-def batch_mark(batch: Any) -> int:
-    found = tensors_in(batch, (Tensor, np.ndarray, str, bytes, numbers.Number))
-    return zlib.crc32(ascii(list(map(_mark, found))).encode())
-
-
-def _mark(item: Any) -> Any:
-    if isinstance(item, Tensor):
-        return fingerprint(item) if item.layout == torch.strided and not (item.is_nested or item.is_meta) else None
-    return (None if item.dtype.hasobject else zlib.crc32(item.tobytes())) if isinstance(item, np.ndarray) else item
-
-
-def _parts(data: Any) -> list[Any]:
-    """Return the data, and whichever of a DataLoader's parts it has."""
-    found = [data, *(getattr(data, name, None) for name in ("sampler", "batch_sampler", "dataset"))]
-    return list({id(part): part for part in (*found, getattr(found[2], "sampler", None))}.values())
-
-
-def _has_state(data: Any) -> bool:
-    """Accelerate's loaders have the methods, but their state loses the order and the end of an epoch."""
-    has_methods = hasattr(data, "state_dict") and hasattr(data, "load_state_dict")
-    return has_methods and not hasattr(data, "use_stateful_dataloader")
-
-
-def length_of(data: Any) -> int | None:
-    try:
-        return len(data) if isinstance(data, Sized) else None
-    except TypeError:  # A DataLoader of an iterable data set.
-        return None
+_OPENING = 4  # So many of an epoch's first batches show whether it has the same order again.
 
 
 class Position:
     """`batches` of this `epoch` have been taken. Its order follows from the random state at its beginning."""
 
     def __init__(self, data: Iterable[Any], device: torch.device, ranks: int) -> None:
+        self.epoch = 0
+        self.batches = 0
+        self.has_ended = False
+        self.length = length_of(data)
         self._data: Any = data
-        self._device, self._ranks = device, ranks
-        self.epoch = self.batches = 0
+        self._device = device
+        self._ranks = ranks
+        self._parts = parts_of(data)
         self._iterator: Iterator[Any] | None = None
-        self._beginning: dict[str, Any] = {}
-        self._has_ended = False
+        self._beginning: State = {}
+        self._opening: list[Any] = []
+        self._saved: State | None = None  # A place that the data has yet to be taken to.
+        self._expected: int | None = None
+        self._given_back: tuple[Any, State] | None = None  # A batch, and the place before it.
+
+    def finished_epochs(self, *, has_taken: bool) -> int:
+        """With `has_taken`, the latest batch has yet to be trained on."""
+        is_trained = not has_taken and self._given_back is None
+        return self.epoch + (self.has_ended or (is_trained and 0 < self.batches == self.length))
 
     def _generators(self) -> list[torch.Generator]:
-        found = (getattr(part, "generator", None) for part in _parts(self._data))
+        found = (getattr(part, "generator", None) for part in self._parts)
         return [generator for generator in found if isinstance(generator, torch.Generator)]
 
-    def _open(self) -> Iterator[Any]:
-        for part in _parts(self._data):
+    def _set_epoch(self) -> None:
+        self._parts = parts_of(self._data)
+        for part in self._parts:
             if hasattr(part, "set_epoch"):
                 part.set_epoch(self.epoch)
-        return iter(self._data)
+        self.length = length_of(self._data)
 
-    def _random(self) -> dict[str, Any]:
+    def _random(self) -> State:
         streams = RandomState.capture(self._device, exact=True).state_dict(self._device)
-        return {"streams": streams, "generators": [generator.get_state() for generator in self._generators()]}
+        return {"streams": _packed(streams), "generators": [generator.get_state() for generator in self._generators()]}
 
-    def _set_random(self, saved: dict[str, Any]) -> None:
-        RandomState.from_state_dict(saved["streams"], self._device).restore(self._device)
+    def _set_random(self, saved: State) -> None:
+        RandomState.from_state_dict(_unpacked(saved["streams"]), self._device).restore(self._device)
         for generator, state in zip(self._generators(), saved["generators"], strict=False):
             generator.set_state(state)
 
     def take(self, epochs: int | None) -> Any:
         """Return the next batch, or `END` after the last epoch."""
-        while epochs is None or self.epoch + self._has_ended < epochs:
-            if self._has_ended:
-                self.epoch, self.batches, self._iterator, self._has_ended = self.epoch + 1, 0, None, False
+        if epochs is not None and self.epoch + self.has_ended >= epochs:
+            return END
+        if self._given_back is not None:
+            batch, _ = self._given_back
+            self._given_back = None
+            return batch
+        is_on_cpu = torch.get_default_device().type == "cpu"
+        with contextlib.nullcontext() if is_on_cpu else DrawingOnTheGeneratorsDevice():
+            if self._saved is not None:
+                self._go_to(self._saved)
+                self._saved = None
+            batch = self._next(epochs)
+        if self._expected is not None and batch is not END and batch_mark(batch) != self._expected:
+            _tell_of_other_data()
+        self._expected = None
+        return batch
+
+    def give_back(self, batch: Any, place: State) -> None:
+        """The latest batch was not trained on, so it comes again."""
+        if batch is not END:
+            self._given_back = batch, place
+
+    def _next(self, epochs: int | None) -> Any:
+        while epochs is None or self.epoch + self.has_ended < epochs:
+            if self.has_ended:
+                self.epoch += 1
+                self.batches = 0
+                self.has_ended = False
+                self._iterator = None
             if self._iterator is None:
                 self._beginning = self._random()
-                self._iterator = self._open()
+                self._opening = []
+                self._set_epoch()
+                self._iterator = iter(self._data)
+            random = RandomState.capture(self._device) if self.batches == len(self._opening) < _OPENING else None
             if (batch := next(self._iterator, END)) is not END:
+                if random is not None:
+                    self._opening = [*self._opening, _Sampled(random, sample_of(batch))]
                 self.batches += 1
                 return batch
             if not self.batches:
@@ -95,25 +109,43 @@ class Position:
                     f"The data gave no batch in epoch {self.epoch}. A generator or an iterator serves one epoch only: "
                     "pass a DataLoader, a list, or another object that can be iterated again."
                 )
-            self._has_ended = True
+            self.has_ended = True
         return END
 
-    def state_dict(self) -> dict[str, Any]:
+    def note(self) -> State:
+        """Return the present place, cheaply enough for every step. `stored` makes it fit for a checkpoint."""
+        if self._saved is not None:
+            return self._saved
+        if self._given_back is not None:
+            return self._given_back[1]
         return {
             "epoch": self.epoch,
             "batches": self.batches,
-            "has_ended": self._has_ended,
-            "length": length_of(self._data),
+            "has_ended": self.has_ended,
+            "length": self.length,
             "ranks": self._ranks,
             "beginning": self._beginning,
-            "now": self._random(),
-            "loader": self._data.state_dict() if _has_state(self._data) else None,
+            "opening": self._opening,
+            "now": {"generators": [generator.get_state() for generator in self._generators()]},
+            "loader": self._data.state_dict() if self._iterator is not None and has_state(self._data) else None,
         }
 
-    def resume(self, saved: dict[str, Any]) -> bool:
-        """Go to the saved place, leave the global random streams as they are, and return whether all was as saved."""
-        self.epoch, self.batches, self._has_ended = saved["epoch"], saved["batches"], saved["has_ended"]
-        self._beginning, length, streams = saved["beginning"], length_of(self._data), self._random()["streams"]
+    def resume(self, saved: State, next_batch: int | None) -> None:
+        """Go on from a stored place. The data is taken there when the next batch is needed, which may be never."""
+        self.epoch = saved["epoch"]
+        self.batches = saved["batches"]
+        self.has_ended = saved["has_ended"]
+        self._beginning = saved["beginning"]
+        self._saved = saved if self._beginning else None
+        self._expected = next_batch
+
+    def _go_to(self, saved: State) -> None:
+        """The global random streams stay as they are."""
+        streams = self._random()["streams"]
+        self._opening = saved.get("opening", [])
+        self._set_random(self._beginning)  # A sampler without a state of its own is replayed.
+        self._set_epoch()
+        length = self.length
         is_same = (saved["ranks"], saved["length"]) == (self._ranks, length)
         if not is_same:
             warn(
@@ -121,29 +153,67 @@ class Position:
                 f"{self._ranks} and {length}. Some batches of this epoch may repeat or be left out."
             )
             self.batches = self.batches * length // saved["length"] if length and saved["length"] else self.batches
-        if saved["loader"] is not None and _has_state(self._data) and is_same:
-            self._set_random(self._beginning)  # A sampler without a state of its own is replayed.
+            self._opening = []
+            self._expected = None
+        if saved["loader"] is not None and has_state(self._data) and is_same:
             self._data.load_state_dict(saved["loader"])
-            self._iterator = self._open()  # Loading takes effect here, and may draw random numbers.
+            self._iterator = iter(self._data)  # Loading takes effect here, and may draw random numbers.
         else:
             self._replay()
         self._set_random({**saved["now"], "streams": streams})
-        return is_same
 
     def _replay(self) -> None:
+        """An epoch that has ended is replayed too, since the data may keep something of it, such as its order."""
         loader = getattr(self._data, "base_dataloader", self._data)  # Inside Accelerate's.
-        if (self.epoch or self._has_ended) and (getattr(loader, "persistent_workers", False) or _has_state(loader)):
+        if self.epoch and (getattr(loader, "persistent_workers", False) or has_state(loader)):
             iter(loader)  # Such a loader's first start draws other seeds than its later ones.
-        if not self._has_ended:
             self._set_random(self._beginning)
-            self._iterator = self._open()
-            next(itertools.islice(self._iterator, self.batches, self.batches), None)
+            self._set_epoch()
+        self._iterator = iter(self._data)
+        is_same = True
+        for saved in self._opening:
+            RandomState.from_state_dict(_unpacked(saved["random"]), self._device).restore(self._device)
+            is_same &= batch_mark(sample_of(next(self._iterator, None))) == saved["mark"]
+        rest = self.batches + self.has_ended - len(self._opening)
+        next(itertools.islice(self._iterator, rest, rest), None)
+        if not is_same:
+            _tell_of_other_data()
+            self._expected = None
 
 
-def tell_if_other(batch: Any, mark: int | None) -> None:
-    if mark is not None and batch is not END and batch_mark(batch) != mark:
-        warn(
-            f"{_INEXACT} its next batch is another one. Either the data changed, or it draws from a random state that "
-            "no checkpoint holds: a generator of its own, or that of workers that were not started afresh. Seed it "
-            "from the epoch, in set_epoch, and the item's index."
-        )
+class _Sampled(NamedTuple):
+    """One of an epoch's first batches. Augmentation shares the random streams with the steps in between."""
+
+    random: RandomState
+    values: list[Any]
+
+    def stored(self, device: torch.device) -> State:
+        return {"random": _packed(self.random.state_dict(device)), "mark": batch_mark(self.values)}
+
+
+def stored(noted: State, device: torch.device) -> State:
+    """Make what `Position.note` returned fit for a checkpoint."""
+    opening = [each.stored(device) if isinstance(each, _Sampled) else each for each in noted.get("opening", [])]
+    return {**noted, "opening": opening}
+
+
+def _packed(value: Any) -> Any:
+    """Loading safely takes a long time for each of a random stream's 624 numbers, but not for a tensor of them."""
+    if isinstance(value, dict):
+        return {key: _packed(item) for key, item in value.items()}
+    if not isinstance(value, list | tuple):
+        return value
+    return torch.tensor(value, dtype=torch.int64, device="cpu") if len(value) >= 624 else tuple(map(_packed, value))
+
+
+def _unpacked(value: Any) -> Any:
+    return map_tensors(lambda tensor: tuple(tensor.tolist()) if tensor.dtype == torch.int64 else tensor, value)
+
+
+def _tell_of_other_data() -> None:
+    warn(
+        f"{_INEXACT} its next batch is another one, or an earlier one of this epoch was. Either the data changed, or "
+        "it has a state that no checkpoint holds: a list that it shuffles in place, a generator of its own, or that of "
+        "workers that were not started afresh. Derive its order and its noise from the epoch, in set_epoch, and the "
+        "item's index."
+    )

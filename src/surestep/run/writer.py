@@ -11,8 +11,9 @@ from torch import Tensor
 
 from surestep.checkpoint import location
 from surestep.checkpoint.matching import State
+from surestep.checkpoint.run_folder import BEST
 from surestep.distributed.ranks import Ranks
-from surestep.run.folder import drop_old
+from surestep.run.folder import drop_old, name_for_step
 from surestep.runtime.trees import tensors_in
 
 
@@ -48,12 +49,19 @@ class Writer:
             memo[id(tensor)] = copies[key]
         return copy.deepcopy(state, memo)
 
-    def start(self, step: int, state: State, parameter_keys: set[str]) -> None:
-        self._pending = self._thread.submit(self._write, step, state, parameter_keys)
+    def start(self, state: State, parameter_keys: set[str], as_best: bool) -> None:
+        self._pending = self._thread.submit(self.write, state, parameter_keys, as_best)
 
-    def _write(self, step: int, state: State, parameter_keys: set[str]) -> None:
-        location.save(self._folder / location.name_in_a_run(step), state, parameter_keys, self._ranks)
-        self._ranks.together(lambda: None if self._ranks.rank else drop_old(self._folder, self._keep))
+    def write(self, state: State, parameter_keys: set[str], as_best: bool) -> None:
+        """Write on the calling thread, which also works while Python shuts down."""
+        ranks = self._ranks
+        if as_best:
+            location.save(self._folder / BEST, state, parameter_keys, ranks)
+            return
+        step = state["counters"]["steps"]
+        name = ranks.item_of(0, ranks.together(lambda: "" if ranks.rank else name_for_step(self._folder, step)))
+        location.save(self._folder / name, state, parameter_keys, ranks)
+        ranks.together(lambda: None if ranks.rank else drop_old(self._folder, self._keep, name))
 
     @property
     def has_failed(self) -> bool:

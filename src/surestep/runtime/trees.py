@@ -6,6 +6,7 @@ from collections import OrderedDict, UserDict
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
 # Built-in types first: testing for an abstract one is slow.
@@ -51,6 +52,20 @@ def map_tensors(function: Callable[[Any], Any], value: Any, kinds: Any = Tensor)
     for field in dataclasses.fields(value):
         object.__setattr__(result, field.name, map_tensors(function, getattr(value, field.name), kinds))
     return result
+
+
+def copied(value: Any) -> Any:
+    """Copy tensors, arrays and built-in containers. Other objects are shared, since they may hold a whole model."""
+    if isinstance(value, Tensor):
+        return value.detach().clone()
+    if isinstance(value, dict):
+        result = copy.copy(value)
+        for key, item in value.items():
+            result[key] = copied(item)
+        return result
+    if type(value) in _SEQUENCES:
+        return type(value)(map(copied, value))
+    return value.copy() if isinstance(value, np.ndarray | set) else value
 
 
 def with_new_containers(value: Any) -> Any:

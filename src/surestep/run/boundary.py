@@ -1,0 +1,96 @@
+"""The state at the last boundary between two steps, for a loop that is left in the middle of the next one.
+
+A step that fails leaves the weights and the optimizer as they were. This keeps the rest, as far as that is cheap.
+"""
+
+import contextlib
+import itertools
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from surestep._torch.modules import all_modules
+from surestep.checkpoint.matching import State
+from surestep.guard.buffers import BufferSnapshot
+from surestep.guard.core import GuardCore
+from surestep.guard.guarded import Guarded
+from surestep.run.position import Position
+from surestep.runtime.random_state import RandomState
+from surestep.runtime.trees import copied, tensors_in
+
+_LEAVES = (Tensor, np.ndarray, str, int, float)
+# A state with more values or elements than this is not copied at every step.
+_MOST_VALUES = 2000
+_MOST_TENSORS = 64
+_MOST_ELEMENTS = 2**18
+
+
+def _is_small(state: Any) -> bool:
+    leaves = list(itertools.islice(tensors_in(state, _LEAVES), _MOST_VALUES + 1))
+    sizes = [leaf.numel() if isinstance(leaf, Tensor) else leaf.size for leaf in tensors_in(leaves, _LEAVES[:2])]
+    return len(leaves) <= _MOST_VALUES and len(sizes) <= _MOST_TENSORS and sum(sizes) <= _MOST_ELEMENTS
+
+
+class Boundary:
+    def __init__(self, core: GuardCore, position: Position, stateful: Mapping[str, Any]) -> None:
+        self._core = core
+        self._position = position
+        self._stateful = stateful
+        self._small = [name for name, held in stateful.items() if not isinstance(held, Guarded)]
+        self.note_place(is_saved_now=False)
+        self.note_others()
+
+    def note_place(self, *, is_saved_now: bool) -> None:
+        """Note where the data and the random streams are, before a batch is taken."""
+        self.steps = self._core.steps
+        self.random = RandomState.capture(self._core.device(), exact=is_saved_now)
+        self.place = place = self._position.note()
+        if place["loader"] is not None and not is_saved_now:  # Without its state, the loader is replayed.
+            self.place = {**place, "loader": copied(place["loader"]) if _is_small(place["loader"]) else None}
+
+    def note_others(self) -> None:
+        """Note what the loop's body may change before it steps."""
+        states = {name: self._stateful[name].state_dict() for name in self._small}
+        self._states = {name: copied(state) for name, state in states.items() if _is_small(state)}
+        self._small = list(self._states)
+        self._other_steps = self._steps_of_other_guards()
+        self._groups = [list(map(dict, optimizer.param_groups)) for optimizer in self._core.optimizers]
+
+    def _steps_of_other_guards(self) -> list[int]:
+        return [held.steps for held in self._stateful.values() if isinstance(held, Guarded)]
+
+    def can_rewind(self, batches: int) -> bool:
+        """`batches` have been handed out since the boundary. Large objects are taken to move with each batch's end."""
+        has_large = len(self._states) + len(self._other_steps) < len(self._stateful)
+        return self._steps_of_other_guards() == self._other_steps and not (has_large and batches > 1)
+
+    def stateful(self, *, rewound: bool) -> State:
+        kept = self._states if rewound else {}
+        return {name: kept[name] if name in kept else held.state_dict() for name, held in self._stateful.items()}
+
+    @contextlib.contextmanager
+    def rewound_groups(self) -> Iterator[None]:
+        """Show the parameter groups without the body's changes, which a resumed run will make again."""
+        with contextlib.ExitStack() as stack:
+            for optimizer, noted in zip(self._core.optimizers, self._groups, strict=True):
+                live = optimizer.param_groups
+                stack.callback(setattr, optimizer, "param_groups", live)
+                # On an accelerator, a scheduler takes its step after the boundary.
+                optimizer.param_groups = live[: len(noted)] if self._core.schedules else noted
+            yield
+
+
+@contextlib.contextmanager
+def without_open_step(core: GuardCore) -> Iterator[None]:
+    """Show the buffers as they were before a Guard's unfinished step, which the user may still finish."""
+    if not core.step.is_open or core.step.buffers is None:
+        yield
+        return
+    advanced = BufferSnapshot(all_modules(core.modules))
+    try:
+        core.step.buffers.restore()
+        yield
+    finally:
+        advanced.restore()

@@ -1,0 +1,105 @@
+"""What a run needs to know of the user's data: its parts, its length, and whether two batches are the same."""
+
+import numbers
+import zlib
+from collections.abc import Callable, Sized
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils.data import DataLoader, Dataset, Sampler
+
+from surestep.checkpoint.frozen import fingerprint
+from surestep.runtime.trees import tensors_in
+
+_KINDS = (DataLoader, Dataset, Sampler)
+_VALUES = (Tensor, np.ndarray, str, bytes, numbers.Number)
+_SAMPLED = 256
+
+
+def parts_of(data: Any) -> list[Any]:
+    """Return the data and the loaders, samplers and data sets inside it, at any depth."""
+    # Checkpoints list the generators in this order.
+    usual = [data, *(getattr(data, name, None) for name in ("sampler", "batch_sampler", "dataset"))]
+    usual.append(getattr(usual[2], "sampler", None))
+    found = {id(part): part for part in usual if part is not None}
+    waiting = list(found.values())
+    for part in waiting:
+        for value in _attributes(part):
+            is_list_of_parts = isinstance(value, list | tuple) and value and _is_part(value[0])
+            for inner in filter(_is_part, value if is_list_of_parts else [value]):
+                if id(inner) not in found:
+                    found[id(inner)] = inner
+                    waiting.append(inner)
+    return list(found.values())
+
+
+def _attributes(part: Any) -> list[Any]:
+    try:
+        return list(vars(part).values())
+    except TypeError:  # A list, a tensor or a generator has none.
+        return []
+
+
+def _is_part(value: Any) -> bool:
+    return isinstance(value, _KINDS) or hasattr(type(value), "set_epoch")
+
+
+def has_state(data: Any) -> bool:
+    """Accelerate's loaders have the methods, but their state loses the order and the end of an epoch."""
+    has_methods = hasattr(data, "state_dict") and hasattr(data, "load_state_dict")
+    return has_methods and not hasattr(data, "use_stateful_dataloader")
+
+
+def length_of(data: Any) -> int | None:
+    try:
+        return len(data) if isinstance(data, Sized) else None
+    except TypeError:  # A DataLoader of an iterable data set.
+        return None
+
+
+def batch_mark(batch: Any) -> int:
+    return zlib.crc32(ascii(list(map(_mark, tensors_in(batch, _VALUES)))).encode())
+
+
+def _is_dense(tensor: Tensor) -> bool:
+    return tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_meta)
+
+
+def _mark(item: Any) -> Any:
+    if isinstance(item, Tensor):
+        return fingerprint(item) if _is_dense(item) else None
+    return (None if item.dtype.hasobject else zlib.crc32(item.tobytes())) if isinstance(item, np.ndarray) else item
+
+
+def sample_of(batch: Any) -> list[Any]:
+    """Copy a few of a batch's values, to be marked later, without waiting for a device."""
+    return list(map(_sample, tensors_in(batch, _VALUES)))
+
+
+def _sample(item: Any) -> Any:
+    if isinstance(item, np.ndarray):
+        return item.flat[:: item.size // _SAMPLED | 1].copy()
+    if not isinstance(item, Tensor):
+        return item
+    is_plain = type(item) is Tensor and _is_dense(item)
+    # An odd stride seldom meets only the padding of a batch.
+    return item.detach().reshape(-1)[:: item.numel() // _SAMPLED | 1].clone() if is_plain else None
+
+
+class DrawingOnTheGeneratorsDevice(TorchFunctionMode):
+    """torch's samplers pass a CPU generator and no device, which fails when the default device is a GPU."""
+
+    def __torch_function__(
+        self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        generator = kwargs.get("generator")
+        if isinstance(generator, torch.Generator) and "device" not in kwargs:
+            if function in (torch.randperm, torch.randint):
+                kwargs = {**kwargs, "device": generator.device}
+            elif function in (Tensor.random_, torch.multinomial) and args[0].device.type != generator.device.type:
+                args = (args[0].to(generator.device), *args[1:])
+        return function(*args, **kwargs)

@@ -1,0 +1,317 @@
+"""One `for` loop over a Run: what happens between two steps, and when the loop is left."""
+
+import contextlib
+import time
+from collections.abc import Generator, Iterator
+from typing import Any, NamedTuple
+
+from surestep.checkpoint.matching import State
+from surestep.distributed.votes import Votes
+from surestep.guard.core import GuardCore
+from surestep.guard.guard import Guard
+from surestep.run import resuming
+from surestep.run.boundary import Boundary
+from surestep.run.folder import claimed
+from surestep.run.loaders import batch_mark
+from surestep.run.position import END, Position
+from surestep.run.progress import Progress
+from surestep.run.saving import Saver
+from surestep.run.settings import Settings
+from surestep.run.stopping import Interrupted, StopRequest, exit_for, raise_after_the_loop
+from surestep.run.validation import agreed
+from surestep.runtime.text import printable, warn
+
+_MOST_BATCHES_IN_A_STEP = 100_000
+_SECONDS_FOR_OTHERS = 15.0  # How long a rank that has left the loop waits for the others, beyond two steps' time.
+
+
+class _Vote(NamedTuple):
+    """Each rank gives these, and gets the largest of each. All votes have one form, so that any two can pair."""
+
+    stays: int = 0
+    leaves: int = 0
+    signal: int = 0
+    save: int = 0
+    failed: int = 0
+    epochs: int = 0
+    ended: int = 0
+    goes_on: int = 0
+    steps: int = 0
+    minus_steps: int = 0
+
+
+class Loop:
+    def __init__(self, settings: Settings, core: GuardCore, position: Position | None) -> None:
+        self._settings = settings
+        self._core = core
+        self.position = position
+        self.can_go_on = False  # Whether a later loop can take the data from where this one left it.
+        self._stop = StopRequest()
+        self._progress = Progress(core, is_shown=settings.shows_progress)
+        self._handed_out = 0  # Batches since the last boundary between two steps.
+        self._batch: Any = END  # Taken from the data, and not yet trained on.
+        self._is_in_body = False
+        self._may_save = True
+        self._step_seconds = 0.0
+
+    def batches(self) -> Generator[Any, None, None]:
+        stop = self._stop
+        try:
+            with contextlib.ExitStack() as stack:
+                self._start(stack)
+                try:
+                    yield from self._train()
+                except BaseException:
+                    self._leave()
+                    raise
+        except GeneratorExit:
+            if stop.signal is not None and not stop.has_reached_user:
+                raise_after_the_loop(exit_for(stop.signal))
+            raise
+        except Interrupted:
+            pass
+        except Exception as error:
+            if stop.signal is None or not self._may_save:
+                raise
+            raise exit_for(stop.signal) from error  # The signal has killed the loader's workers too.
+        if stop.signal is not None:
+            raise exit_for(stop.signal)
+
+    def _start(self, stack: contextlib.ExitStack) -> None:
+        settings = self._settings
+        core = self._core
+        core.ranks.together(lambda: None if core.ranks.rank else stack.enter_context(claimed(settings.folder)))
+        start = resuming.start(settings, core, self.position)
+        self.position = self._position = start.position
+        if start.has_loaded:
+            self._progress.say(f"Resuming after step {core.steps}.")
+        # What a script does after a Run that is long over, it did in the saved run too.
+        core.run_checkpoint = None if self._is_past_the_end() else (settings.folder, start.stamp)
+        self._votes = Votes(core.ranks)
+        self._boundary = Boundary(core, start.position, settings.stateful)
+        self._saver = Saver(settings, core, start, self._boundary)
+        stack.callback(self._saver.writer.close)
+        core.run_state = self._saver.parts_for_users_save
+        stack.callback(setattr, core, "run_state", None)
+        stack.enter_context(self._stop.listening())
+        stack.enter_context(self._progress.showing())
+
+    def _is_past_the_end(self) -> bool:
+        steps = self._settings.steps
+        epochs = self._settings.epochs
+        return (steps is not None and self._core.steps > steps) or (
+            epochs is not None and self._position.epoch >= epochs
+        )
+
+    def _is_finished(self) -> bool:
+        has_all_steps = self._settings.steps is not None and self._core.steps >= self._settings.steps
+        return has_all_steps or self._settings.validation.is_out_of_patience
+
+    def _train(self) -> Iterator[Any]:
+        core = self._core
+        first_steps = core.steps
+        unchecked = 2  # Before the first step, and after it, when the optimizer has its state.
+        while self._take_batch():
+            if unchecked and not self._handed_out:
+                unchecked -= 1
+                with self._saving():
+                    self._saver.refuse_unstorable()
+            if not self._handed_out:
+                self._boundary.note_others()
+            self._handed_out += 1
+            began = time.monotonic()
+            self._is_in_body = True
+            yield self._batch
+            self._is_in_body = False
+            self._step_seconds = time.monotonic() - began
+            self._batch = END
+            if core.steps != self._boundary.steps:
+                self._pass_boundary()
+                self._progress.update(self._settings.steps, self._share())
+            elif self._handed_out > _MOST_BATCHES_IN_A_STEP:
+                raise RuntimeError("The loop takes batches but no steps. Step the object that was given to the Run.")
+        self._finish(has_trained=core.steps != first_steps)
+
+    def _pass_boundary(self, *, is_saved_now: bool = False) -> None:
+        self._handed_out = 0
+        self._saver.has_news = True
+        self._boundary.note_place(is_saved_now=is_saved_now)
+
+    def _vote(self, *, finishes: bool = False, **own: int) -> _Vote:
+        epochs = self._position.finished_epochs(has_taken=self._batch is not END)
+        mine = _Vote(stays=1, signal=self._stop.signal or 0, epochs=epochs, **own)
+        if (found := self._votes.largest(mine)) is None:
+            raise RuntimeError("Another rank has left the Run's loop, or has died. Start the job again to resume.")
+        vote = _Vote(*found)
+        self._stop.signal = self._stop.signal or vote.signal or None
+        # A signal waits for a validation's result, and for the end of a step that takes several batches.
+        if vote.signal and (vote.leaves or not (finishes or self._handed_out)):
+            raise Interrupted
+        if vote.leaves:
+            raise RuntimeError("Another rank has left the Run's loop, by an error or a `break` that this one lacks.")
+        return vote
+
+    def _interruptible(self) -> contextlib.AbstractContextManager[None]:
+        """On several ranks, the others may be waiting in a collective."""
+        return self._stop.interrupting() if self._core.ranks.size == 1 else contextlib.nullcontext()
+
+    @contextlib.contextmanager
+    def _saving(self) -> Iterator[None]:
+        """After a save has failed, leaving the loop does not try another."""
+        try:
+            yield
+        except Exception:
+            self._may_save = False
+            raise
+
+    def _take_batch(self) -> bool:
+        """Validate and save if it is time, and take the next batch. Return whether there is one."""
+        saver = self._saver
+        is_between_steps = not self._handed_out
+        vote = self._vote(save=is_between_steps and saver.is_due(), failed=saver.writer.has_failed)
+        if vote.failed:
+            with self._saving():
+                saver.writer.wait()
+        if is_between_steps:
+            self._validate_if_due(vote.epochs, has_taken=False)
+            if self._is_finished():
+                return False
+        staged = self._stage(has_taken=False) if vote.save else None
+        self.can_go_on = False
+        with self._interruptible() if is_between_steps else contextlib.nullcontext():
+            self._batch = self._position.take(self._settings.epochs)
+        self.can_go_on = True
+        vote = self._vote(ended=self._batch is END, goes_on=self._batch is not END)
+        if vote.ended and vote.goes_on:
+            warn("The ranks have different numbers of batches, so the run ends with the rank that has the fewest.")
+        if staged is not None and not vote.ended:
+            staged["run"]["next_batch"] = batch_mark(self._batch)
+            saver.write(staged)
+        if vote.ended:
+            self._drop_unfinished_step()
+            self._pass_last_boundary()
+        if not self._handed_out:  # Data without a length shows only now that its epoch is over.
+            self._validate_if_due(vote.epochs, has_taken=not vote.ended)
+        return not (vote.ended or self._is_finished())
+
+    def _drop_unfinished_step(self) -> None:
+        if self._handed_out and isinstance(self._settings.step, Guard) and self._core.step.is_open:
+            warn("The run's last batches made no whole step, so their gradients are dropped.")
+            self._settings.step.discard()
+
+    def _pass_last_boundary(self) -> None:
+        self._batch = END
+        if self._handed_out or self._position.has_ended != self._boundary.place["has_ended"]:
+            self._pass_boundary()
+
+    def _stage(self, *, has_taken: bool) -> State:
+        with self._saving():
+            if not has_taken:
+                self._boundary.note_place(is_saved_now=True)
+            state = self._saver.stage()
+            if not has_taken:  # A loader's live state moves with the next batch.
+                self._boundary.place = {**self._boundary.place, "loader": state["run"]["position"]["loader"]}
+            return state
+
+    def _validate_if_due(self, epochs: int, *, has_taken: bool) -> None:
+        if self._settings.validation.is_due(self._core.steps, epochs):
+            self._validate(epochs, has_taken=has_taken)
+
+    def _validate(self, epochs: int, *, has_taken: bool) -> None:
+        core = self._core
+        step = self._settings.step
+        validation = self._settings.validation
+        step.check()
+        swaps = core.averaged_calls
+        was_open = core.step.is_open
+        try:
+            with self._interruptible():
+                own = validation.measure(core)
+        finally:
+            if isinstance(step, Guard) and core.step.is_open and not was_open:  # It ran the model with gradients.
+                step.discard()
+        self._vote(finishes=True)
+        figures = agreed(self._votes.gather(own))
+        if core.has_log:
+            step.record(**{f"val_{name}": value for name, value in figures.items()})
+        self._saver.has_news = True
+        is_best = validation.note(core.steps, epochs, figures["loss"])
+        self._progress.say(f"step {core.steps}, validation loss {figures['loss']:.4g}{', the best so far' * is_best}")
+        if is_best:
+            state = self._stage(has_taken=has_taken)
+            state["is_validated_as_average"] = core.averaged_calls > swaps
+            self._saver.write(state, as_best=True)
+
+    def _share(self) -> float | None:
+        settings = self._settings
+        position = self._position
+        shares = [self._core.steps / settings.steps] if settings.steps else []
+        if settings.epochs and position.length:
+            shares.append((position.epoch + position.batches / position.length) / settings.epochs)
+        return min(max(shares), 1.0) if shares else None
+
+    def _finish(self, *, has_trained: bool) -> None:
+        validation = self._settings.validation
+        has_taken = self._batch is not END
+        if has_trained and validation.function is not None and validation.step is None:  # Else there would be no best.
+            self._validate(self._position.finished_epochs(has_taken=has_taken), has_taken=has_taken)
+        with self._saving():
+            if self._saver.has_news:
+                self._saver.write(self._stage(has_taken=has_taken), wait=True)
+            self._saver.writer.wait()
+        self._position.give_back(self._batch, self._boundary.place)
+        if has_trained:
+            self._progress.update(self._settings.steps, 1.0, is_last=True)
+        if validation.is_out_of_patience:
+            best = "" if validation.best is None else f" The best was at step {validation.best[0]}."
+            self._progress.say(f"Stopped early after step {self._core.steps}: validation no longer improves.{best}")
+
+    def _leave(self) -> None:
+        """Save the last whole state. It raises nothing, so as not to hide the reason for leaving."""
+        if self._stop.is_forked:
+            return
+        try:
+            obstacle = self._save_on_leaving() if self._may_save else ""
+        except Exception as error:
+            obstacle = printable(str(error))
+        if obstacle is not None:
+            self._core.run_checkpoint = None  # Another loop starts from what is on disk.
+        if obstacle:
+            warn(f"The loop was left after step {self._core.steps}, which could not be saved. {obstacle}")
+        elif obstacle is None and self._stop.signal is not None:
+            folder = printable(str(self._settings.folder))
+            self._progress.say(f"Stopped after step {self._core.steps}, and saved in {folder}.")
+
+    def _save_on_leaving(self) -> str | None:
+        """Return what stands in the way, if anything."""
+        core = self._core
+        saver = self._saver
+        if self._is_in_body and core.steps != self._boundary.steps:
+            self._pass_boundary(is_saved_now=True)
+        elif not (self._is_in_body and core.step.is_open):  # An open step has this batch's gradient.
+            self._position.give_back(self._batch, self._boundary.place)
+        is_torn = self._handed_out > 0 and not self._boundary.can_rewind(self._handed_out)
+        vote = self._wait_for_other_ranks(is_torn)
+        if vote is None:
+            return "The other ranks did not leave it too. Make all ranks leave in the same place."
+        saver.writer.wait()
+        if not vote.save:
+            return None
+        if vote.failed or vote.steps != -vote.minus_steps:
+            return "An object in `stateful`, or another rank, had gone on into the next step."
+        saver.write(saver.stage(is_leaving=True, rewound=self._handed_out > 0), wait=True)
+        return None
+
+    def _wait_for_other_ranks(self, is_torn: bool) -> _Vote | None:
+        """Those that are still in the loop hear of this in their next vote, and leave too."""
+        steps = self._core.steps
+        mine = _Vote(leaves=1, save=self._saver.has_news, failed=is_torn, steps=steps, minus_steps=-steps)
+        while True:
+            mine = mine._replace(signal=self._stop.signal or 0)
+            found = self._votes.largest(mine, _SECONDS_FOR_OTHERS + 2 * self._step_seconds)
+            if found is None:
+                return None
+            vote = _Vote(*found)
+            self._stop.signal = self._stop.signal or vote.signal or None
+            if not vote.stays:
+                return vote
