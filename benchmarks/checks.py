@@ -15,9 +15,9 @@ def stepper(checks, own_loop):
     model, (x, y), loss_fn = next(iter(MODELS.values()))()
     optimizer = surestep.AdamW(model.parameters(), LR)
     if own_loop:
-        guard = surestep.Guard(model, optimizer, checks=checks)
+        guard = surestep.Guard(model, optimizer, max_grad_norm=1.0, checks=checks)
         return lambda: (guard.backward(loss_fn(model(x), y)), guard.step())
-    step = surestep.TrainStep(model, optimizer, lambda m, x, y: loss_fn(m(x), y), checks=checks)
+    step = surestep.TrainStep(model, optimizer, lambda m, x, y: loss_fn(m(x), y), max_grad_norm=1.0, checks=checks)
     return lambda: step(x, y)
 
 

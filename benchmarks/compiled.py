@@ -61,7 +61,8 @@ PROBLEMS = {
 def guarded(name, compile):
     torch.manual_seed(0)
     model, loss_fn, batches = PROBLEMS[name]()
-    train = surestep.TrainStep(model, surestep.AdamW(model.parameters(), step.LR), loss_fn, compile=compile)
+    optimizer = surestep.AdamW(model.parameters(), step.LR)
+    train = surestep.TrainStep(model, optimizer, loss_fn, max_grad_norm=1.0, compile=compile)
     endless = itertools.cycle(batches)
     return lambda: train(*next(endless))
 

@@ -46,7 +46,7 @@ def trainer(name, lr, seed, steps):
     model, order = byte_transformer(), torch.Generator().manual_seed(seed)
     optimizer = OPTIMIZERS[name](model, lr)
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda done: min((done + 1) / 100, 1 - done / steps))
-    step = surestep.TrainStep(model, optimizer, loss_of, scheduler=schedule)
+    step = surestep.TrainStep(model, optimizer, loss_of, max_grad_norm=1.0, scheduler=schedule)
     return step, lambda: step(*sample(texts()[0], ROWS, order))
 
 

@@ -49,6 +49,7 @@ def built(layout: str, **options):
         shape = (size,) if layout == "FSDP2" else (size // 8, 8)
         fully_shard(model, mesh=init_device_mesh("cpu", shape, mesh_dim_names=("copies", "shards")[-len(shape) :]))
     optimizer = surestep.AdamW(model.parameters(), 1e-5)
+    options = {"max_grad_norm": 1.0, **options}
     if layout.startswith("pipeline"):
         mesh = init_device_mesh("cpu", (1, size), mesh_dim_names=("pp", "dp"))
         pipeline = surestep.PipelineStep(model, optimizer, nn.functional.mse_loss, mesh=mesh, **options)

@@ -35,7 +35,8 @@ def build(layout: str):
     else:
         model = nn.parallel.DistributedDataParallel(model) if layout == "DDP" else fully_shard(model)
     optimizer = surestep.AdamW(model.parameters(), 0.01)
-    options = {"scheduler": torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.97), "micro_batches": 2}
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.97)
+    options = {"scheduler": scheduler, "micro_batches": 2, "max_grad_norm": 1.0}
     if layout == "pipeline":
         step = surestep.PipelineStep(model, optimizer, nn.functional.mse_loss, **options)
         return step, DataLoader(data, 16, sampler=DistributedSampler(data, 1, 0)), lambda x, y: step(x, target=y)

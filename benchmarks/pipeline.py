@@ -37,7 +37,7 @@ def own_stage(build):
 
 def guarded(stage, x, y, loss_fn):
     optimizer = surestep.AdamW(stage.parameters(), 1e-5)
-    step = surestep.PipelineStep(stage, optimizer, loss_fn, micro_batches=MICRO_BATCHES)
+    step = surestep.PipelineStep(stage, optimizer, loss_fn, max_grad_norm=1.0, micro_batches=MICRO_BATCHES)
     return lambda: step(x, target=y)
 
 

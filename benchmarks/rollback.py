@@ -111,6 +111,7 @@ def train(task, options, fault=None, at=0, kind="plain", seed=0, steps=STEPS):
     optimizer = make(model.parameters(), **{} if kind == "SGD" else {"lr": 1e-2})
     period = steps // 3 if kind == "warm restarts" else steps
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda done: 1 - done % period / period)
+    options = {"max_grad_norm": 1.0, **options}
     step = surestep.TrainStep(model, optimizer, lambda m, x, y: criterion(m(x), y), scheduler=schedule, **options)
     with warnings.catch_warnings(record=True) as told:
         warnings.simplefilter("always")
@@ -157,8 +158,9 @@ def healthy_rows(seed=6):
 def cost_rows():
     def stepper(build, rollback):
         model, batch, loss_fn = build()
+        optimizer = surestep.AdamW(model.parameters(), LR)
         step = surestep.TrainStep(
-            model, surestep.AdamW(model.parameters(), LR), lambda m, x, y: loss_fn(m(x), y), rollback=rollback
+            model, optimizer, lambda m, x, y: loss_fn(m(x), y), max_grad_norm=1.0, rollback=rollback
         )
         return lambda: step(*batch)
 

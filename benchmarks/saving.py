@@ -17,7 +17,8 @@ ROUNDS = 5
 
 def step_of(layers: int, width: int):
     model = nn.Sequential(*(nn.Linear(width, width) for _ in range(layers)))
-    step = surestep.TrainStep(model, surestep.AdamW(model.parameters(), 1e-6), lambda m, x: m(x).square().mean())
+    optimizer = surestep.AdamW(model.parameters(), 1e-6)
+    step = surestep.TrainStep(model, optimizer, lambda m, x: m(x).square().mean(), max_grad_norm=1.0)
     step(x := torch.randn(8, width))
     return step, x
 

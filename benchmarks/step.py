@@ -48,12 +48,13 @@ def torch_adamw(params, lr):
 
 
 def guarded(model, batch, loss_fn, make=surestep.AdamW):
-    step = surestep.TrainStep(model, make(model.parameters(), LR), lambda m, x, y: loss_fn(m(x), y))
+    step = surestep.TrainStep(model, make(model.parameters(), LR), lambda m, x, y: loss_fn(m(x), y), max_grad_norm=1.0)
     return lambda: step(*batch)
 
 
 def own_loop(model, batch, loss_fn):
-    guard, (x, y) = surestep.Guard(model, surestep.AdamW(model.parameters(), LR)), batch
+    guard = surestep.Guard(model, surestep.AdamW(model.parameters(), LR), max_grad_norm=1.0)
+    x, y = batch
 
     def step():
         guard.backward(loss_fn(model(x), y))
@@ -114,7 +115,9 @@ def memory_rows():
     with tempfile.TemporaryDirectory() as folder:
         options = {"loss_scale": surestep.DynamicScale(), "spike_threshold": "auto", "local_norm": True}
         optimizer, log = surestep.AdamW(model.parameters()), os.path.join(folder, "log.jsonl")
-        step = surestep.TrainStep(model, optimizer, lambda m, x, y: loss_fn(m(x), y), log=log, **options)
+        step = surestep.TrainStep(
+            model, optimizer, lambda m, x, y: loss_fn(m(x), y), max_grad_norm=1.0, log=log, **options
+        )
         resident = []
         for number in range(1, 10_001):
             step(x * (math.nan if number % 100 == 0 else 1), y)

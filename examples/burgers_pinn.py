@@ -116,7 +116,8 @@ class Training:
 
     def run_adam(self, steps: int) -> None:
         optimizer = AdamW(self.model.parameters(), lr=5e-3, weight_decay=0)
-        step, points = TrainStep(self.model, optimizer, mean_square, log=self.log), self.lattice(1000)
+        step = TrainStep(self.model, optimizer, mean_square, max_grad_norm=1.0, log=self.log)
+        points = self.lattice(1000)
         for _ in range(steps):
             step(*points)
         self.record_error()

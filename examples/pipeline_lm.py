@@ -101,6 +101,7 @@ def main() -> None:
         stage,
         surestep.AdamW(stage.parameters(), options.lr),
         precision=options.precision,
+        max_grad_norm=1.0,
         micro_batches=options.micro_batches,
         log=options.out / "log.jsonl",
     )

@@ -109,7 +109,9 @@ def main(arguments: list[str] | None = None) -> list[dict[str, float]]:
     held_out, batches = ([random_batch(8, generator) for _ in range(count)] for count in (10, 100))
     optimizer = surestep.AdamW(model.parameters(), lr=1e-2, weight_decay=0)
     scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, options.steps)
-    step = surestep.TrainStep(model, optimizer, loss_fn, scheduler=scheduler, ema=0.98, compile=not options.eager)
+    step = surestep.TrainStep(
+        model, optimizer, loss_fn, max_grad_norm=1.0, scheduler=scheduler, ema=0.98, compile=not options.eager
+    )
 
     errors, seconds = [held_out_errors(step, held_out)], []
     for number in range(options.steps):

@@ -60,7 +60,7 @@ def uneven_micro_batches(library):
     """Rows `[0, 0, 3]` in 2 micro-batches; their mean is 1"""
     (model, optimizer), x = one_weight(), torch.tensor([[0.0], [0.0], [3.0]])
     if library:
-        library.TrainStep(model, optimizer, mean_output, micro_batches=2, max_grad_norm=None)(x)
+        library.TrainStep(model, optimizer, mean_output, micro_batches=2)(x)
     else:
         for part in x.chunk(2):
             (mean_output(model, part) / 2).backward()
@@ -86,7 +86,7 @@ def uneven_class_weights(library):
 def first_finding(library, model, optimizer, loss_fn, *batch):
     """Train for 200 steps. Return the name of the check that objects, if one does."""
     if library:
-        step = library.TrainStep(model, optimizer, loss_fn, checks="raise")
+        step = library.TrainStep(model, optimizer, loss_fn, max_grad_norm=1.0, checks="raise")
         try:
             for _ in range(200):
                 step(*batch)

@@ -112,6 +112,7 @@ SCENARIOS = {
             ["interleaved", "token_loss", None, True, True],
             ["zero-bubble", "token_loss", None, True, False],
         ),
+        *cases("defaults", "a_loop_that_never_clipped_keeps_its_weights"),
         *cases("pipelines", "all_stages_skip_together", [False], [True]),
         *cases("pipelines", "batch_norm_sees_true_rows_and_no_poison"),
         *cases("pipelines", "tuples_frozen_stages_and_stated_ties", ["1f1b"], ["zero-bubble"]),

@@ -28,7 +28,7 @@ def one_weight(loss_fn=mean_output, *, dtype=torch.float32, make=None, schedule=
     model = nn.Linear(1, 1, bias=False, dtype=dtype)
     nn.init.ones_(model.weight)
     optimizer = (make or (lambda p: torch.optim.SGD(p, lr=0.1, fused=dtype.itemsize > 2)))(model.parameters())
-    options = {"max_grad_norm": None, "scheduler": schedule and schedule(optimizer), **options}
+    options = {"scheduler": schedule and schedule(optimizer), **options}
     return model.weight, TrainStep(model, optimizer, loss_fn, **options)
 
 

@@ -72,7 +72,7 @@ def _opened(log: Path) -> Iterator[IO[str]]:
 def _build_step(model: nn.Module, steps: int, log: IO[str] | None) -> TrainStep:
     optimizer = AdamW(model.parameters(), lr=5e-3, betas=(0.9, 0.99))
     warm_up_then_decay = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda n: min((n + 1) / 10, 1, 3 - 3 * n / steps))
-    return TrainStep(model, optimizer, _loss, scheduler=warm_up_then_decay, log=log, rollback=True)
+    return TrainStep(model, optimizer, _loss, max_grad_norm=1.0, scheduler=warm_up_then_decay, log=log, rollback=True)
 
 
 def run(options: argparse.Namespace) -> int:

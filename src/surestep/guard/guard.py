@@ -67,7 +67,7 @@ class Guard(Guarded):
         model: nn.Module | Sequence[nn.Module],
         optimizer: Optimizer | Sequence[Optimizer],
         *,
-        max_grad_norm: float | None = 1.0,
+        max_grad_norm: float | None = None,
         loss_scale: LossScale | float | Tensor | None = None,
         scheduler: Any = None,
         spike_threshold: float | str | None = None,

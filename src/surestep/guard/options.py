@@ -13,7 +13,7 @@ from surestep.runtime.arguments import check_range, number, whole_number
 
 
 class GuardOptions(NamedTuple):
-    max_grad_norm: float | None = 1.0
+    max_grad_norm: float | None = None
     loss_scale: LossScale | float | Tensor | None = None
     scheduler: Any = None
     spike_threshold: float | str | None = None

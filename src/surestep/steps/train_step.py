@@ -34,7 +34,7 @@ class TrainStep(Step):
             metrics. Without it, the model's output is the loss, or has a `.loss`. For `LevenbergMarquardt`, it
             returns the residuals.
         precision: "fp32", or "bf16" or "fp16" for autocast.
-        max_grad_norm: The global norm to clip to; None turns clipping off. Closure optimizers are never clipped.
+        max_grad_norm: The global norm to clip to, if any. Closure optimizers are never clipped.
         loss_scale: A scale object, a number or a tensor. "fp16" defaults to `DynamicScale()`.
         micro_batches: How many parts each batch is split into, by rows.
         scheduler: A scheduler or a list of them, stepped after every applied update.
@@ -63,7 +63,7 @@ class TrainStep(Step):
         loss_fn: Callable[..., Any] | None = None,
         *,
         precision: str = "fp32",
-        max_grad_norm: float | None = 1.0,
+        max_grad_norm: float | None = None,
         loss_scale: LossScale | float | Tensor | None = None,
         micro_batches: int = 1,
         scheduler: Any = None,

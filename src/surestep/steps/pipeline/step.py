@@ -70,7 +70,7 @@ class PipelineStep(Step):
         mesh: Any = None,
         tied: Iterable[Sequence[str]] = (),
         precision: str = "fp32",
-        max_grad_norm: float | None = 1.0,
+        max_grad_norm: float | None = None,
         loss_scale: LossScale | float | Tensor | None = None,
         micro_batches: int = 1,
         scheduler: Any = None,
