@@ -73,13 +73,11 @@ def test_bad_input_gets_one_line(tmp_path, monkeypatch, capsys, arguments, messa
 
 
 @pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")
-def test_a_full_disk_gets_one_line():
-    command = [sys.executable, "-m", "surestep", "demo", "--steps", "2", "--log", "/dev/full"]
-    run = subprocess.run(
-        command, env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}, capture_output=True, timeout=300
-    )
-    assert run.returncode == 2
-    assert run.stderr == b"surestep demo: cannot write /dev/full: No space left on device. Give --log another file.\n"
+def test_a_full_disk_is_told_once_and_the_demo_ends(tmp_path, capsys):
+    assert main(["demo", "--steps", "2", "--log", "/dev/full", "--out", str(tmp_path / "out")]) == 0
+    printed = capsys.readouterr().out
+    assert printed.count("Could not write the log /dev/full: No space left on device.") == 1
+    assert "Held-out loss" in printed
 
 
 def test_an_unknown_backend_gets_one_line(monkeypatch, capsys):

@@ -11,7 +11,6 @@ import warnings
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO
 
 import torch
 from torch import Tensor, nn
@@ -50,26 +49,15 @@ def _loss(model: nn.Module, inputs: Tensor, targets: Tensor, corrupt: bool = Fal
     return next_byte_loss(logits * math.nan if corrupt else logits, targets)
 
 
-@contextlib.contextmanager
-def _opened(log: Path) -> Iterator[IO[str]]:
-    @contextlib.contextmanager
-    def explained() -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise CommandError(f"cannot write {log}: {error.strerror}. Give --log another file.") from error
-
-    with explained():
-        log.parent.mkdir(parents=True, exist_ok=True)
-        file = log.open("a", encoding="utf-8", newline="\n")
+def _require_writable(log: Path) -> None:
     try:
-        yield file
-    finally:
-        with explained():  # A row that could not be written is still in the buffer, so closing fails as well.
-            file.close()
+        log.parent.mkdir(parents=True, exist_ok=True)
+        log.open("ab").close()
+    except OSError as error:
+        raise CommandError(f"cannot write {log}: {error.strerror}. Give --log another file.") from error
 
 
-def _build_step(model: nn.Module, steps: int, log: IO[str] | None) -> TrainStep:
+def _build_step(model: nn.Module, steps: int, log: Path | None) -> TrainStep:
     optimizer = AdamW(model.parameters(), lr=5e-3, betas=(0.9, 0.99))
     warm_up_then_decay = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda n: min((n + 1) / 10, 1, 3 - 3 * n / steps))
     return TrainStep(model, optimizer, _loss, max_grad_norm=1.0, scheduler=warm_up_then_decay, log=log, rollback=True)
@@ -85,9 +73,11 @@ def run(options: argparse.Namespace) -> int:
     tokens = as_tokens(_read(options.text))
     if options.text and options.log and options.log.exists() and options.log.samefile(options.text):
         raise CommandError(f"--log would write into the text {options.text}. Give --log another file.")
-    with _opened(options.log) if options.log else contextlib.nullcontext() as log, _folder(tokens, options) as folder:
+    if options.log:
+        _require_writable(options.log)
+    with _folder(tokens, options) as folder:
         try:
-            _train(tokens, options, log, folder)
+            _train(tokens, options, folder)
         except (RuntimeError, ValueError) as error:  # The folder is in use, or holds another run.
             raise CommandError(error) from error
     return 0
@@ -106,11 +96,11 @@ def _folder(tokens: Tensor, options: argparse.Namespace) -> Iterator[Path]:
         home.rmdir()
 
 
-def _train(tokens: Tensor, options: argparse.Namespace, log: IO[str] | None, folder: Path) -> None:
+def _train(tokens: Tensor, options: argparse.Namespace, folder: Path) -> None:
     held_out_size = len(tokens) // _HELD_OUT_SHARE
     generator = torch.manual_seed(0)
     model, held_out = byte_transformer(), sample(tokens[-held_out_size:], 8 * _ROWS, generator)
-    step = _build_step(model, options.steps, log)
+    step = _build_step(model, options.steps, options.log)
 
     def held_out_loss() -> float:
         with torch.no_grad():
