@@ -4,13 +4,23 @@ import argparse
 import io
 import os
 import sys
+import traceback
 from collections.abc import Sequence
 
 from surestep.cli import demo, doctor, export, report
 from surestep.cli.errors import CommandError
+from surestep.cli.terminal import escaped_output
+from surestep.runtime.text import printable
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A file's name may hold what the terminal's encoding cannot.
+        sys.stdout.reconfigure(errors="backslashreplace")
+    with escaped_output():
+        return _run(_parser().parse_args(arguments))
+
+
+def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="surestep", description="A training step that cannot silently go wrong.")
     commands = parser.add_subparsers(dest="command", required=True)
     for command in (demo, report, export, doctor):
@@ -18,9 +28,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
         subparser = commands.add_parser(name, help=command.__doc__, description=command.__doc__)
         command.add_arguments(subparser)
         subparser.set_defaults(run=command.run)
-    options = parser.parse_args(arguments)
-    if isinstance(sys.stdout, io.TextIOWrapper):  # A file's name may hold what the terminal's encoding cannot.
-        sys.stdout.reconfigure(errors="backslashreplace")
+    return parser
+
+
+def _run(options: argparse.Namespace) -> int:
     try:
         code = int(options.run(options))
         print(end="", flush=True)  # Otherwise a closed pipe would show only as Python exits.
@@ -29,7 +40,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except (CommandError, OSError) as error:
-        print(f"surestep {options.command}: {error}", file=sys.stderr)
+        print(f"surestep {options.command}: {printable(str(error))}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         return 130
+    except Exception:  # Python would print it unescaped.
+        traceback.print_exc()
+        return 1

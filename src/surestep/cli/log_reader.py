@@ -1,13 +1,13 @@
 """Reads the log of a live, killed or resumed run into columns."""
 
 import dataclasses
+import functools
 import io
-import itertools
 import json
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TextIO
 
 import numpy as np
 
@@ -22,6 +22,11 @@ _RECORD = frozenset(("step", "record"))
 _ROLLBACK = frozenset(("step", "rollback"))
 _EXTRA_KEYS = frozenset(("metrics", "warnings", "record", "rollback", "status"))
 _BLOCK_LINES = 1000
+# No run writes more than these, and they bound the time and memory that another kind of file can take.
+_LONGEST_LINE = 2**22
+_LONGEST_GAP_LINES = 100_000
+_LONGEST_GAP = 2**25
+_MOST_CAUSES = 20
 _REMEDY = "Give the file that TrainStep(..., log=FILE) wrote."
 _TOO_EARLY = "If the run has just begun, try again after its first steps."
 _OTHER_KINDS = {
@@ -94,14 +99,45 @@ def read_log(path: Path) -> Run:
         raise CommandError(f"cannot read {path}: {error.strerror}. {_REMEDY}") from error
     except (_NotALog, WrongType) as error:
         raise CommandError(f"{path} {error}") from error
+    except MemoryError as error:
+        raise CommandError(f"{path} does not fit in memory. Give a part of it, as `tail` makes.") from error
 
 
-def _read(file: Iterable[str]) -> Run:
-    numbered = ((number, line) for number, line in enumerate(file, start=1) if not line.isspace())
+def _chunks(file: TextIO) -> Iterator[list[tuple[int, str]]]:
+    """Yield the lines that are not blank, with their numbers, a bounded amount at a time."""
+    chunk: list[tuple[int, str]] = []
+    size = blank_lines = blank_size = 0
+    for number, line in enumerate(iter(functools.partial(file.readline, _LONGEST_LINE), ""), start=1):
+        if len(line) == _LONGEST_LINE:
+            kind = _other_kind(line[:100]) if number == 1 else None
+            problem = f"is {kind}" if kind else "is not a step log"
+            raise _NotALog(f"{problem}: line {number} has over {_LONGEST_LINE - 1:,} characters. {_REMEDY}")
+        if line.isspace():
+            blank_lines += 1
+            blank_size += len(line)
+            _check_gap(blank_lines, blank_size, number)
+            continue
+        chunk.append((number, line))
+        size += len(line)
+        if len(chunk) == _BLOCK_LINES or size > _LONGEST_LINE:
+            yield chunk
+            chunk = []
+            size = blank_lines = blank_size = 0
+    if chunk:
+        yield chunk
+
+
+def _check_gap(lines: int, size: int, number: int) -> None:
+    if lines > _LONGEST_GAP_LINES or size > _LONGEST_GAP:
+        raise _NotALog(f"is not a step log: {lines:,} lines before line {number + 1:,} hold no row. {_REMEDY}")
+
+
+def _read(file: TextIO) -> Run:
     blocks: list[_Block] = []
     ignored: list[int] = []
     extras = Extras()
-    while chunk := list(itertools.islice(numbered, _BLOCK_LINES)):
+    last_row = gap_size = 0
+    for chunk in _chunks(file):
         rows = _parse_together([line for _, line in chunk])
         numbers = [number for number, _ in chunk]
         if rows is None:
@@ -110,8 +146,13 @@ def _read(file: Iterable[str]) -> Run:
             raise _NotALog(f"is a JSON array, not a log with one JSON object a line. {_REMEDY}")
         if rows:
             blocks.append(_as_block(rows, numbers, extras))
+            last_row = numbers[-1]
+            gap_size = 0
         elif not blocks:
             raise _NotALog(_diagnosis(chunk))
+        else:
+            gap_size += sum(len(line) for _, line in chunk)
+            _check_gap(chunk[-1][0] - last_row, gap_size, chunk[-1][0])
     if not blocks:
         raise _NotALog(f"is empty. {_TOO_EARLY}")
     if not any(len(block.numbers) for block in blocks):
@@ -140,6 +181,9 @@ def _parse_together(lines: Sequence[str]) -> list[Row] | None:
 def _parse_apart(chunk: Sequence[tuple[int, str]], ignored: list[int]) -> tuple[list[Row], list[int]]:
     rows, numbers = [], []
     for number, line in chunk:
+        if "{" not in line:  # The decoder's errors are slow.
+            ignored.append(number)
+            continue
         row = _decoded(line.strip().lstrip("\ufeff"))
         if not _is_row(row):
             if isinstance(row, dict) and "step" in row:
@@ -168,9 +212,13 @@ def _check_version(version: Any, number: int) -> None:
         )
 
 
+def _other_kind(line: str) -> str | None:
+    return next((name for pattern, name in _OTHER_KINDS.items() if re.match(pattern, line)), None)
+
+
 def _diagnosis(chunk: Sequence[tuple[int, str]]) -> str:
     number, line = chunk[0]
-    if kind := next((name for pattern, name in _OTHER_KINDS.items() if re.match(pattern, line)), None):
+    if kind := _other_kind(line):
         return f"is {kind}, not a log with one JSON object a line. {_REMEDY}"
     if isinstance(row := _decoded(line), dict):
         _check_version(row.get("version"), number)
@@ -244,6 +292,8 @@ def _standing(blocks: Sequence[_Block], ignored: list[int], extras: Extras) -> R
     codes: dict[str, int] = {}
     coded = np.full(len(steps), -1)
     coded[skipped] = [codes.setdefault(cause, len(codes)) for cause in _causes(blocks, columns)]
+    if len(codes) > _MOST_CAUSES:
+        raise _NotALog(f"is not a step log: its skips have {len(codes):,} different causes. {_REMEDY}")
     # A foreign cause may hold what no terminal or font can show.
     causes = {ascii(cause)[1:-1]: mask for cause, code in codes.items() if (mask := coded[stands] == code).any()}
     kept = {name: column[stands] for name, column in columns.items()}

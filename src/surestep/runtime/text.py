@@ -11,6 +11,8 @@ _NAMES_SHOWN = 8
 
 def printable(text: str) -> str:
     """Escape what a terminal would obey, since a module or a parameter may have any name."""
+    if text.isprintable():
+        return text
     return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
 
 
