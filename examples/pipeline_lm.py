@@ -93,8 +93,7 @@ def main() -> None:
         batch = tokenizer(paragraphs, padding=True, truncation=True, max_length=longest, return_tensors="pt")
         return {**batch, "labels": batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)}
 
-    torch.manual_seed(rank)  # Each stage draws its own dropout, but all ranks shuffle alike.
-    same_order = torch.Generator().manual_seed(0)
+    same_order = torch.Generator().manual_seed(0)  # All ranks must shuffle alike.
     loader = DataLoader(training, options.rows, shuffle=True, generator=same_order, collate_fn=tokenized)
     validation = DataLoader(held_out, options.rows, collate_fn=tokenized)
     step = surestep.PipelineStep(

@@ -113,6 +113,8 @@ SCENARIOS = {
             ["zero-bubble", "token_loss", None, True, False],
         ),
         *cases("defaults", "a_loop_that_never_clipped_keeps_its_weights"),
+        *cases("defaults", "stages_draw_their_own_masks", ["1f1b", None], ["interleaved", None]),
+        *cases("defaults", "masks_repeat_in_a_replay_and_after_resuming"),
         *cases("pipelines", "all_stages_skip_together", [False], [True]),
         *cases("pipelines", "batch_norm_sees_true_rows_and_no_poison"),
         *cases("pipelines", "tuples_frozen_stages_and_stated_ties", ["1f1b"], ["zero-bubble"]),
@@ -210,6 +212,8 @@ SCENARIOS = {
         *cases("replicas", "ddp_around_tensor_parallel_is_refused"),
         *cases("pipelines", "each_replica_pads_to_its_own_length", *WRAPPERS),
         *cases("pipelines", "validation_on_one_stage"),
+        *cases("defaults", "stages_draw_their_own_masks", ["1f1b", "ddp"], ["1f1b", "fsdp"]),
+        *cases("defaults", "tensor_parallel_ranks_share_their_masks"),
         *cases("pipelines", "float16_with_a_count_of_all_elements", ["ddp", False]),
         *cases(
             "pipelines",

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from surestep._torch.modules import all_modules
 from surestep._torch.tensors import versions
-from surestep.diagnose.replay import Pass, Produce, Replayer
+from surestep.diagnose.replay import Produce, Replayer
 from surestep.diagnose.tracer import Origin, Tracer, most_suspect
 from surestep.guard.core import GuardCore
 from surestep.guard.explanation import Explanation
@@ -30,11 +30,8 @@ def _trace(step: Replayer) -> tuple[bool, Origin | None]:
         buffers = step.snapshot()
         params, others = step.core.all_parameters(all_modules(step.core.modules))
         with tracer.watching(names):
-            produced = step.produce(
-                Pass(
-                    parts, params + others, scale, step.precision, buffers, step.replay.random, tracer.begin_micro_batch
-                )
-            )
+            run = step.replay.as_pass(parts, params + others, scale, step.precision, buffers)
+            produced = step.produce(run._replace(before_part=tracer.begin_micro_batch))
         origin = tracer.origin_of(produced.loss) if not produced.loss.isfinite() else None
         measured = step.core.measure(produced, params, scale, buffers)
         if origin is None and (spoiled := measured.suspects.spoiled_buffers(step.core.names)):
@@ -87,7 +84,7 @@ def _is_finite(step: Replayer, scale: Tensor | None, dtype: torch.dtype | None) 
 
     def run() -> bool:
         buffers, precision = step.snapshot(), step.precision if dtype is None else None
-        produced = step.produce(Pass(parts, params + others, scale, precision, buffers, step.replay.random))
+        produced = step.produce(step.replay.as_pass(parts, params + others, scale, precision, buffers))
         return not step.core.measure(produced, params, scale, buffers).overflowed()
 
     plain = dtype is not None and torch.amp.is_autocast_available(kind := step.core.device().type)
@@ -131,7 +128,7 @@ def explain(
         return Explanation()
     core.fsdp.reshard()
     step = Replayer(core, precision, produce, recover, overflow.replay, overflow.modes)
-    parts, _, scale, batch_versions = step.replay
+    parts, _, scale, batch_versions, _ = step.replay
     result = Explanation(
         step=overflow.step,
         weights_moved=core.counter.updates != overflow.updates

@@ -32,6 +32,7 @@ class Pass(NamedTuple):
     before_part: Callable[[int], None] | None = None
     may_compile: bool = False  # A replay is observed, so it runs eagerly.
     is_shared: bool = False  # On several ranks, an error goes to the verdict. A replay has none.
+    step: int = 0  # How many came before. A pipeline's stages are seeded by it.
 
     def rewind(self, device: torch.device) -> None:
         self.buffers.restore()
@@ -48,15 +49,28 @@ class Replay(NamedTuple):
     random: RandomState
     scale: Tensor | None
     batch_versions: list[int]
+    step: int
 
     @classmethod
-    def of(cls, parts: Parts, scale: Tensor | None, device: torch.device) -> "Replay":
+    def of(cls, parts: Parts, scale: Tensor | None, device: torch.device, step: int) -> "Replay":
+        random = RandomState.capture(device)
         if len(parts) == 1 and not (batch := parts[0][0]).kwargs and set(map(type, batch.args)) == {Tensor}:
-            return cls(parts, RandomState.capture(device), scale, versions(batch.args))  # Usual, and twice as fast.
+            return cls(parts, random, scale, versions(batch.args), step)  # Usual, and twice as fast.
         if all(found := [plain_tensors(batch) for batch, _ in parts]):
             parts = [(Batch(tuple(args), dict(kwargs)), rows) for (args, kwargs), rows in parts]
-            return cls(parts, RandomState.capture(device), scale, versions([t for own in found for t in own or ()]))
-        return cls(repacked(parts), RandomState.capture(device), scale, versions(list(tensors_in(parts))))
+            return cls(parts, random, scale, versions([t for own in found for t in own or ()]), step)
+        return cls(repacked(parts), random, scale, versions(list(tensors_in(parts))), step)
+
+    def as_pass(
+        self,
+        parts: Parts,
+        params: Sequence[Tensor],
+        scale: Tensor | None,
+        precision: torch.dtype | None,
+        buffers: BufferSnapshot,
+    ) -> Pass:
+        """Return a pass that draws the step's random numbers."""
+        return Pass(parts, params, scale, precision, buffers, self.random, step=self.step)
 
     def copied_parts(self) -> Parts:
         return map_tensors(copied, self.parts)
@@ -104,6 +118,6 @@ class Replayer(NamedTuple):
         """Return the batch's loss under the present weights, or inf if that or its unscaled gradient is not finite."""
         with self.sandbox():
             buffers, (params, others) = self.snapshot(), self.core.all_parameters(all_modules(self.core.modules))
-            run = Pass(self.replay.copied_parts(), params + others, None, self.precision, buffers, self.replay.random)
+            run = self.replay.as_pass(self.replay.copied_parts(), params + others, None, self.precision, buffers)
             measured = self.core.measure(self.produce(run), params, None, buffers)
             return float(measured.loss) if (measured.loss + measured.sums.sum()).isfinite() else math.inf

@@ -17,6 +17,7 @@ from surestep.guard.backwards import Backwards
 from surestep.guard.beginning import Beginning
 from surestep.guard.core import GuardCore, clear_gradients
 from surestep.guard.explanation import Explanation
+from surestep.guard.fixed_options import FixedOptions
 from surestep.guard.guarded import Guarded
 from surestep.guard.log import LogTarget
 from surestep.guard.measurement import Measurement, Verdict
@@ -40,7 +41,7 @@ def _with_its_context(error: BaseException | None) -> Iterator[BaseException]:
         error = error.__context__
 
 
-class Guard(Guarded):
+class Guard(Guarded, FixedOptions):
     """Verdict, clipping and update for your own loop. A step that is not finite is skipped and leaves no trace.
 
     Args:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from surestep._torch.optimizers import unscales_itself
+from surestep.guard.fixed_options import FixedOptions
 from surestep.integrations.callback import FrameworkGuard, StandIn, cannot_guard, checked_options
 from surestep.runtime.wrappers import trained_parameters
 
@@ -43,7 +44,7 @@ def _refuse_what_cannot_be_guarded(trainer: Any, module: Any) -> None:
         raise cannot_guard("a scheduler that steps every few batches, skipped or not", "Give it a frequency of 1.")
 
 
-class GuardCallback(*_BASES):  # type: ignore[misc]
+class GuardCallback(FixedOptions, *_BASES):  # type: ignore[misc]
     """Skips a Lightning run's bad steps without a trace, clips safely to its `gradient_clip_val`, and stops it loudly.
 
     It takes `Guard`'s options but `loss_scale` and `scheduler`, which are Lightning's.
@@ -58,6 +59,10 @@ class GuardCallback(*_BASES):  # type: ignore[misc]
         self._validation = contextlib.ExitStack()
         self._is_running = False
         self._is_due = False  # Lightning has asked for an update in this batch.
+
+    def _check_assignment(self, name: str, value: Any) -> None:
+        if not (name in ("log", "log_dict") and callable(value)):  # Lightning hands these to every callback.
+            super()._check_assignment(name, value)
 
     def record(self, /, **values: float | Tensor) -> None:
         """Put your own figures into the guard's log at the latest step."""

@@ -18,6 +18,7 @@ from transformers.utils import logging
 
 from surestep._torch.optimizers import note_as_stepped
 from surestep.checkpoint import checked_file
+from surestep.guard.fixed_options import FixedOptions
 from surestep.integrations.callback import FrameworkGuard, StandIn, cannot_guard, checked_options
 from surestep.runtime.wrappers import without_accelerate
 
@@ -50,7 +51,7 @@ def _resumed_averages() -> dict[str, Tensor] | None:
     return checked_file.read(Path(str(folder), _AVERAGE_FILE))["average"] if is_there else None
 
 
-class GuardCallback(TrainerCallback):
+class GuardCallback(FixedOptions, TrainerCallback):
     """Skips a Trainer's bad steps without a trace, clips safely to its `max_grad_norm`, and stops it loudly.
 
     It takes `Guard`'s options but `loss_scale` and `scheduler`, which are the Trainer's.

@@ -19,6 +19,7 @@ from surestep.distributed.itinerary import CalledOff
 from surestep.distributed.ranks import RankLayout
 from surestep.guard.core import GuardCore, clear_gradients
 from surestep.guard.explanation import Explanation
+from surestep.guard.fixed_options import FixedOptions
 from surestep.guard.guarded import Guarded
 from surestep.guard.measurement import Measurement
 from surestep.guard.options import GuardOptions
@@ -27,6 +28,7 @@ from surestep.guard.rollback.keeper import Rollback
 from surestep.guard.scales import DynamicScale
 from surestep.loss.batches import Batch, Parts, list_with_rows, split
 from surestep.loss.weighting import BatchLoss
+from surestep.runtime.arguments import whole_number
 from surestep.runtime.eager import eager
 from surestep.runtime.trees import tensors_in
 from surestep.steps.closures import step_by_closure
@@ -48,10 +50,25 @@ def _autocast_of_forward(device: torch.device, dtype: torch.dtype) -> Iterator[N
         yield
 
 
-class Step(Guarded):
+class Step(Guarded, FixedOptions):
     """Subclasses say how gradients are produced."""
 
     _squares: SumOfSquares | None = None
+    _micro_batches: int
+
+    @property
+    def micro_batches(self) -> int:
+        """How many parts each batch is split into. It may be set between steps, alike on all ranks."""
+        return self._micro_batches
+
+    @micro_batches.setter
+    def micro_batches(self, count: int) -> None:
+        count = whole_number("micro_batches", count)
+        if count > 1 and self._squares is not None:
+            raise ValueError("LevenbergMarquardt cuts the rows into chunks by itself. Leave micro_batches at 1.")
+        if count != self._micro_batches:
+            self._core.checks.look_now()  # The loss may not bear the new split.
+        self._micro_batches = count
 
     def _set_up(
         self,
@@ -166,11 +183,15 @@ class Step(Guarded):
                 optimizer.train()
         modules, device = all_modules(core.modules), core.device()
         (trained, others), scale = core.all_parameters(modules), core.judge.loss_scale(device)
-        params, replay = trained + others, Replay.of(parts, scale, device)
+        params = trained + others
+        replay = Replay.of(parts, scale, device, core.steps)
+        is_shared = core.ranks.size > 1
 
         def evaluate(batch: Parts) -> Measurement:
             clear_gradients(params)
-            run = Pass(batch, params, scale, self._precision, buffers, replay.random, None, True, core.ranks.size > 1)
+            run = Pass(
+                batch, params, scale, self._precision, buffers, replay.random, None, True, is_shared, replay.step
+            )
             loss = self._produce_or_fail(run, refusal)
             if core.checks.is_looking and not core.by_closure:
                 core.checks.look_at_batch(replay.parts, replay.batch_versions)

@@ -93,6 +93,11 @@ class Checks:
         for forget in self._open("forget_history"):
             forget()
 
+    def look_now(self) -> None:
+        """Look at the next step, out of turn."""
+        self.is_looking = True
+        self._next_turn = self._steps + 1
+
     def look_at_loss(self, result: LossResult, where: str | None) -> None:
         for on_loss, term in itertools.product(self._open("on_loss"), result.terms.values()):
             on_loss(term.value, where or place_of())

@@ -40,6 +40,7 @@ from surestep.steps.pipeline.losses import StageLosses
 from surestep.steps.pipeline.model_stage import ModelStage
 from surestep.steps.pipeline.passes import Training
 from surestep.steps.pipeline.runner import Runner
+from surestep.steps.pipeline.streams import StageStreams
 
 _SCHEDULES = ("gpipe", "1f1b", "interleaved", "zero-bubble")
 
@@ -129,6 +130,7 @@ class PipelineStep(Step):
         arguments = weakref.WeakMethod(self._arguments)  # A cycle would keep the step's memory past its last use.
         self._runner = Runner(self._core, topology, self._stages, schedule, loss_fn, self._keywords, arguments)
         self._counter = Counter(self._core.findings, self._runner.where, on_ranks=self._runner.data_ranks > 1)
+        self._streams = StageStreams(topology, self._runner.data_ranks)
 
     def _find_the_head(self) -> None:
         """Muon has taken each stage's last layer for the head."""
@@ -198,7 +200,8 @@ class PipelineStep(Step):
         """
         if isinstance(batches, Tensor | Mapping):
             raise TypeError("evaluate takes an iterable of batches. For one batch, pass a list that holds it.")
-        parts = (self._parts_of(self._keywords.from_item(item)) for item in batches)
+        split = (self._parts_of(self._keywords.from_item(item)) for item in batches)
+        parts = self._streams.for_each(split, self._core.device())
         return self._core.turns.take(False, evaluate, self._core, self._runner, self._precision, parts, grad)
 
     def _arguments(self, index: int, received: tuple[Tensor, ...], batch: Batch) -> tuple[Any, ...]:
@@ -210,6 +213,10 @@ class PipelineStep(Step):
         )
 
     def _produce(self, run: Pass, refusal: Exception | None = None) -> BatchLoss:
+        with self._streams.in_place(run.step, self._core.device()):
+            return self._run_stages(run, refusal)
+
+    def _run_stages(self, run: Pass, refusal: Exception | None) -> BatchLoss:
         core, runner, (parts, params, scale, precision, *_) = self._core, self._runner, run
         mishap = runner.mishap(run.is_shared)
         if refusal is not None:
