@@ -29,6 +29,7 @@ class Trainer:
     def __init__(self, how="step", name="our AdamW", rollback=True, dtype=torch.float32, **options):
         self.model, self.how, self.dtype = network(0.05, dtype), how, dtype
         self.optimizer = OPTIMIZERS[name](self.model.parameters(), lr=0.02)
+        options = {"max_grad_norm": 1.0, **options}
         if how == "step":
             self.step = TrainStep(self.model, self.optimizer, mse, rollback=rollback, **options)
         else:
