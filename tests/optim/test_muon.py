@@ -132,13 +132,14 @@ def test_groups_override_the_sorting():
     assert names(Muon(model.named_parameters())) == {"0.weight", "1.weight", "2.weight"}
 
 
-@pytest.mark.parametrize("make", [lambda model: model, lambda model: model.parameters()])
-def test_the_rest_takes_adamw_under_one_norm(make):
+@pytest.mark.parametrize(("make", "decay"), [(lambda model: model, 0), (lambda model: model.parameters(), 0.1)])
+def test_the_rest_takes_adamw_under_one_norm(make, decay):
     model = nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 2)).double()
     nn.init.ones_(model[0].weight)
     twin, options = copy.deepcopy(model), {"lr": 0.02, "weight_decay": 0.1}
     ours = Muon(make(model), adamw_eps=0.1, max_grad_norm=1, **options)
-    theirs, clipped = torch.optim.AdamW(twin.parameters(), betas=(0.9, 0.95), eps=0.1, **options), []
+    theirs = torch.optim.AdamW(twin.parameters(), lr=0.02, betas=(0.9, 0.95), eps=0.1, weight_decay=decay)
+    clipped = []
     for size in (1, 10, 0.1):
         for param, other in zip(model.parameters(), twin.parameters(), strict=True):
             param.grad = torch.randn_like(param) * size

@@ -1,5 +1,6 @@
 """The guard for a loop that the user writes."""
 
+import contextlib
 import functools
 import math
 import sys
@@ -24,6 +25,7 @@ from surestep.guard.measurement import Measurement, Verdict
 from surestep.guard.options import GuardOptions
 from surestep.guard.report import StepReport, read_now
 from surestep.guard.rollback.fixed_batch import ask_function
+from surestep.guard.saved_sorting import sorted_as_saved
 from surestep.guard.scales import LossScale
 from surestep.loss.reading import PartLoss, read_result
 from surestep.loss.stated import Loss
@@ -332,6 +334,7 @@ class Guard(Guarded, FixedOptions):
 
     @uninterrupted
     def _restore(self, loaded: dict[str, Any], only_weights: bool = False) -> None:
-        super()._restore(loaded, only_weights)
+        with contextlib.nullcontext(loaded) if only_weights else sorted_as_saved(self._core, loaded) as state:
+            super()._restore(state, only_weights)
         clear_gradients(own_parameters(self._beginning.modules) + self._core.parameters())
         self._wait_for_forward(note_buffers=True)

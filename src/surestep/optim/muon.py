@@ -1,6 +1,7 @@
 """Muon for a model's hidden matrices, and AdamW for the rest."""
 
 import functools
+import itertools
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -20,15 +21,19 @@ from surestep.kernels.interface import FIRST_FACTOR, SECOND_FACTOR, SKIP
 from surestep.kernels.orthogonal import COEFFICIENTS, orthogonalise_
 from surestep.kernels.rules import ADAMW, DESCENT, MOMENTUM, Options, Rule
 from surestep.kernels.update import densified
+from surestep.optim import roles_v1
 from surestep.optim.fused import FusedOptimizer, Group, Measured, Planned, check_numbers, named_betas, rate_of
-from surestep.optim.roles import ENDS_MODEL, merged, roles_in
+from surestep.optim.muon_groups import groups_for, listed, named_layout, role_of
+from surestep.optim.roles import roles_in, vectors_in
 from surestep.runtime.arguments import check_range, whole_number
 from surestep.runtime.text import printable
-from surestep.runtime.wrappers import unwrapped
+from surestep.runtime.wrappers import plain_name
 
 _ADJUSTMENTS = ("match_rms_adamw", "original", None)
 # A matrix without a gradient would coast at full speed on its momentum. Below this norm it slows down, as torch's does.
 _IDLE_FLOOR = 1e-7
+# A state that lacks this option was trained so.
+_OPTIONS_V1 = {"decay_vectors": True}
 
 
 class Muon(FusedOptimizer):
@@ -40,7 +45,7 @@ class Muon(FusedOptimizer):
         model_or_params: A model, whose embeddings, head, norms and biases take AdamW. Or parameters or groups, of
             which all with two or more dimensions take Muon. A list may hold both models and groups.
         lr: The learning rate of both, a number or a one-element tensor.
-        weight_decay: Decoupled weight decay, of both.
+        weight_decay: Decoupled weight decay, of both. Given a model, gains and biases get none.
         momentum: The decay rate of the gradient's mean.
         nesterov: Mix the present gradient into the mean once more.
         ns_steps: How many Newton–Schulz rounds orthogonalise the mean.
@@ -74,7 +79,7 @@ class Muon(FusedOptimizer):
         adamw_eps: float = 1e-8,
         max_grad_norm: float = 0.0,
     ) -> None:
-        defaults = {
+        defaults: Group = {
             "lr": lr,
             "weight_decay": weight_decay,
             "momentum": momentum,
@@ -90,43 +95,27 @@ class Muon(FusedOptimizer):
         is_model = isinstance(given, nn.Module) and not isinstance(given, nn.ParameterList)
         items: Any = given if isinstance(given, Tensor | set) else [given] if is_model else list(given)
         models = [item for item in items if isinstance(item, nn.Module)] if isinstance(items, list) else []
+        defaults["decay_vectors"] = not models
         self._names: dict[Tensor, str] = {}
+        self._vectors = {param for model in models for param in vectors_in(model) if param.dim() > 1}
+        self._stated: set[Tensor] = set()
+        self._layout_v1: list[list[Tensor]] = []
         super().__init__(self._groups(models, items) if models else items, defaults)
         self._copies, self._wrappers = ddp_copies(models), ddp_in(models)
 
     def _groups(self, models: list[nn.Module], items: list[Any]) -> list[Group]:
         if not all(isinstance(item, nn.Module | dict) for item in items):
             raise TypeError('Beside a model, put further parameters into a group: Muon([model, {"params": others}]).')
-        stated = [{**item, "params": _listed(item["params"])} for item in items if isinstance(item, dict)]
-        taken, roles = {param for group in stated for param in group["params"]}, list(map(roles_in, models))
-        for position, found in reversed(list(enumerate(roles))):
+        stated = [{**item, "params": listed(item["params"])} for item in items if isinstance(item, dict)]
+        self._stated = {param for group in stated for param in group["params"]}
+        for position, model in reversed(list(enumerate(models))):
             prefix = f"{position}." if len(models) > 1 else ""
-            self._names = {param: prefix + name for param, name in found.names.items()} | self._names
-        if not (self._names or taken):
+            named = {param: prefix + plain_name(model, name) for name, param in model.named_parameters()}
+            self._names = named | self._names
+        if not (self._names or self._stated):
             raise ValueError("Muon got a model without parameters.")
-        ends = (getattr(unwrapped(model), ENDS_MODEL, True) for model in models)
-        takes_muon = merged(found.sorted(ends_model=end) for found, end in zip(roles, ends, strict=True))
-        stacks = {param for found in roles for param in found.stacks}
-
-        def by_role(group: Group) -> list[Group]:
-            divided: dict[tuple[bool, bool], list[Tensor]] = {}
-            for param in group["params"]:
-                is_stack = param in stacks
-                divided.setdefault((is_stack or takes_muon.get(param, param.dim() > 1), is_stack), []).append(param)
-            if "use_muon" in group or all(key == (p.dim() > 1, False) for key, ps in divided.items() for p in ps):
-                return [group]
-            return [
-                {**group, "params": params, "use_muon": use, **({"stacked": True} if is_stack else {})}
-                for (use, is_stack), params in divided.items()
-            ]
-
-        left = [param for param in takes_muon if param not in taken]
-        own = [
-            {"params": [p for p in left if takes_muon[p] == use and p not in stacks], "use_muon": use}
-            for use in (True, False)
-        ]
-        experts = [{"params": stacked}] if (stacked := [param for param in left if param in stacks]) else []
-        return own + [part for group in stated + experts for part in by_role(group)]
+        self._layout_v1 = [list(group["params"]) for group in groups_for(models, stated, roles_v1.roles_in)]
+        return groups_for(models, stated, roles_in)
 
     def sort_again(self, takes_muon: Mapping[Tensor, bool]) -> None:
         """Move a model's parameters between the first two groups. Only the whole pipeline knows its head."""
@@ -137,8 +126,68 @@ class Muon(FusedOptimizer):
                     p for p in self._names if p in now and takes_muon.get(p, now[p]) == group["use_muon"]
                 ]
 
+    def sort_as_in(self, saved: dict[str, Any], params: Sequence[Tensor | None]) -> dict[str, Any]:
+        """Give a model's parameters the roles that they have in a state, whose parameters are `params`.
+
+        Return that state for a caller that matches it to the groups by itself.
+        """
+        saved_roles = [role_of(group) for group in saved["param_groups"] for _ in group["params"]]
+        roles = dict(zip(params, saved_roles, strict=True))
+        own = [group for group in self.param_groups if self._stated.isdisjoint(group["params"])]
+        homes = {role_of(group): group for group in reversed(own)} if self._names else {}
+        for group in homes.values():
+            moved = {param for param in group["params"] if homes.get(roles.get(param), group) is not group}
+            for param in (param for param in group["params"] if param in moved):
+                homes[roles[param]]["params"] = [*homes[roles[param]]["params"], param]
+            group["params"] = [param for param in group["params"] if param not in moved]
+        groups = [{**_OPTIONS_V1, **group} for group in saved["param_groups"]]
+        return {key: value for key, value in saved.items() if key != "layout"} | {"param_groups": groups}
+
+    def state_dict(self) -> dict[str, Any]:
+        """For a model, it also has the names in each group, so that it loads however the model is sorted by then."""
+        layout = {"layout": named_layout(self.param_groups, self._names)} if self._names else {}
+        return {**super().state_dict(), **layout}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Load this class's state dict, with its sorting, or torch's. If it does not fit, change nothing."""
+        before = self.param_groups
+        try:
+            layout = self._layout_of(state_dict)
+            if layout is not None and _ids(layout) != _ids(group["params"] for group in before):
+                self.param_groups = [{**self.defaults, "params": params} for params in layout]
+            super().load_state_dict(state_dict)
+        except BaseException:
+            self.param_groups = before
+            raise
+
+    def _layout_of(self, saved: dict[str, Any]) -> list[list[Tensor]] | None:
+        """Return the parameters in each group of a state that was saved for the same model."""
+        if "layout" in saved:
+            own = zip(named_layout(self.param_groups, self._names), self.param_groups, strict=True)
+            by_name = {name: param for names, group in own for name, param in zip(names, group["params"], strict=True)}
+            if sorted(name for names in saved["layout"] for name in names) != sorted(by_name):
+                return None
+            return [[by_name[name] for name in names] for names in saved["layout"]]
+        groups = saved.get("param_groups", ())
+        if not self._names or any("decay_vectors" in group for group in groups):
+            return None
+        first = {param for params in self._layout_v1 for param in params}
+        added = [
+            group["params"] for group in self.param_groups if group["params"] and first.isdisjoint(group["params"])
+        ]
+        layout = [*map(list, self._layout_v1), *added]
+        return layout if [len(group["params"]) for group in groups] == list(map(len, layout)) else None
+
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_names": self._names, "_copies": None, "_wrappers": []}
+        kept = {name: vars(self)[name] for name in ("_names", "_vectors", "_stated", "_layout_v1")}
+        return {**super().__getstate__(), **kept, "_copies": None, "_wrappers": []}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_names" in state and "_vectors" not in state:  # An older pickle.
+            state = {**state, "_vectors": set(), "_stated": set(), "_layout_v1": []}
+            for options in (state["defaults"], *state["param_groups"]):
+                options.update(_OPTIONS_V1)
+        super().__setstate__(state)
 
     def __repr__(self) -> str:
         lines = []
@@ -167,6 +216,8 @@ class Muon(FusedOptimizer):
             raise ValueError(f'adjust_lr_fn must be "match_rms_adamw" or "original", not {group["adjust_lr_fn"]!r}.')
         if tuple(group.get("ns_coefficients", COEFFICIENTS)) != COEFFICIENTS:
             raise ValueError(f"This Muon's ns_coefficients are {COEFFICIENTS}. Leave them out, or use torch's Muon.")
+        if not isinstance(group["decay_vectors"], bool):
+            raise ValueError(f"decay_vectors must be True or False, not {group['decay_vectors']!r}.")
         if group["use_muon"] not in (True, False, None):
             raise ValueError(f"use_muon must be True, False or None, not {group['use_muon']!r}.")
         for param in group.get("params", ()) if group["use_muon"] else ():
@@ -179,11 +230,16 @@ class Muon(FusedOptimizer):
     def add_param_group(self, param_group: Group) -> None:
         """Add a group. Its `"params"` may be a module."""
         if isinstance(param_group, dict) and isinstance(param_group.get("params"), nn.Module):
-            param_group = {**param_group, "params": _listed(param_group["params"])}
+            param_group = {**param_group, "params": listed(param_group["params"])}
+        if isinstance(param_group, dict) and "weight_decay" in param_group:  # It is meant for all that the group holds.
+            param_group = {"decay_vectors": True, **param_group}
         super().add_param_group(param_group)
         if misplaced := {"betas", "eps"} & self.param_groups[-1].keys():
             self.param_groups.pop()
             raise ValueError(f"Muon's groups have no option {(name := min(misplaced))!r}. Write 'adamw_{name}'.")
+
+    def _matched_group(self, saved: Group, current: Group) -> Group:
+        return super()._matched_group({**_OPTIONS_V1, **saved}, current)
 
     def _read_group(self, group: Group, current: Group) -> Group:
         return {key: value for key, value in group.items() if key != "eps"}  # torch's floor of the norm.
@@ -191,9 +247,13 @@ class Muon(FusedOptimizer):
     def _plan_group(self, index: int, group: Group, known: TensorList | None) -> list[Planned]:
         (matrices, others), options = _divided(group), self._options(group)
         mean = Options(options.lr, float(group["momentum"]), weight_decay=options.weight_decay)
-        return self._plan((index, MOMENTUM), MOMENTUM, mean, matrices, group, known) + self._plan(
-            (index, ADAMW), ADAMW, options, others, group, known
-        )
+        plan = self._plan((index, MOMENTUM), MOMENTUM, mean, matrices, group, known)
+        if options.weight_decay and not group["decay_vectors"]:
+            is_vector = [param.dim() < 2 or param in self._vectors for param in others]
+            vectors = list(itertools.compress(others, is_vector))
+            others = [param for param, flag in zip(others, is_vector, strict=True) if not flag]
+            plan += self._plan((index, "vectors"), ADAMW, options._replace(weight_decay=0.0), vectors, group, known)
+        return plan + self._plan((index, ADAMW), ADAMW, options, others, group, known)
 
     def _shared(self) -> Copies | None:
         """Under `no_sync` or `join`, the ranks have other gradients, or do not all step."""
@@ -233,9 +293,8 @@ class Muon(FusedOptimizer):
         return list(map(_laid_out_like, shared_out(orthogonal, mixed, params, copies), params))
 
 
-def _listed(params: Any) -> list[Tensor]:
-    found = params.parameters() if isinstance(params, nn.Module) else [params] if isinstance(params, Tensor) else params
-    return [item[1] if isinstance(item, tuple) else item for item in found]
+def _ids(layout: Iterable[list[Tensor]]) -> list[list[int]]:
+    return [list(map(id, params)) for params in layout]
 
 
 def _takes_muon(group: Mapping[str, Any], param: Tensor) -> bool:

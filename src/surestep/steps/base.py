@@ -25,6 +25,7 @@ from surestep.guard.measurement import Measurement
 from surestep.guard.options import GuardOptions
 from surestep.guard.report import StepReport
 from surestep.guard.rollback.keeper import Rollback
+from surestep.guard.saved_sorting import sorted_as_saved
 from surestep.guard.scales import DynamicScale
 from surestep.loss.batches import Batch, Parts, list_with_rows, split
 from surestep.loss.weighting import BatchLoss
@@ -89,6 +90,10 @@ class Step(Guarded, FixedOptions):
         if options.rollback:
             loss_on: Any = weakref.WeakMethod(self._loss_on)  # The snapshots go as soon as the step does.
             self._core.rollback = Rollback(self._core, lambda replay: loss_on()(replay))
+
+    def _restore(self, loaded: dict[str, Any], only_weights: bool = False) -> None:
+        with contextlib.nullcontext(loaded) if only_weights else sorted_as_saved(self._core, loaded) as state:
+            super()._restore(state, only_weights)
 
     def _loss_on(self, replay: Replay) -> float:
         return Replayer(self._core, self._precision, self._produce, self._recover, replay, ()).loss()
