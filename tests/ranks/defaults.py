@@ -11,10 +11,13 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
-from surestep import PipelineStep
+from surestep import AdamW, PipelineStep, TrainStep
+from surestep.cli import main
+from tests.guard.test_average import by_formula
 from tests.ranks import common
-from tests.ranks.common import gathered, language_model, mesh, row_loss, text, wrapped
+from tests.ranks.common import gathered, language_model, mesh, row_loss, text, whole, wrapped
 from tests.ranks.pipelines import own_stages
+from tests.support.steps import batches, mse
 from tests.support.tensors import assert_identical
 
 
@@ -125,3 +128,40 @@ def masks_repeat_in_a_replay_and_after_resuming():
     resumed = pipeline_of([twin])
     resumed.load_state_dict(saved)
     assert_identical(go_on(resumed, twin, explains=True), expected)
+
+
+def averaged_buffers_resume(how):
+    from safetensors.torch import load_file
+
+    def build(seed):
+        torch.manual_seed(seed)
+        model = nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4), nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Linear(4, 1))
+        if how == "pipeline":
+            (model,) = own_stages(model)
+            step = PipelineStep(model, AdamW(model.parameters(), 0.1), nn.functional.mse_loss, ema=0.9)
+            return model, step, lambda x, y: step(x, target=y)
+        outer = wrapped(model, how)
+        step = TrainStep(outer, AdamW(model.parameters(), 0.1), mse, ema=0.9)
+        return model, step, lambda x, y: step(x + dist.get_rank(), y)
+
+    def state_of(model):
+        return {name: whole(value).clone() for name, value in model.state_dict().items()}
+
+    model, step, train = build(0)
+    history = []
+    for batch in (data := batches(4)):
+        train(*batch)
+        history.append(state_of(model))
+        if len(history) == 2:
+            step.save(f"averaged-{how}")
+    twin, resumed, train = build(1)
+    resumed.load(f"averaged-{how}")
+    for batch in data[2:]:
+        train(*batch)
+    with step.averaged(), resumed.averaged():
+        torch.testing.assert_close(state_of(model), by_formula(history, 0.9))
+        assert_identical(state_of(twin), state_of(model))
+    first, second = gathered(by_formula(history[:2], 0.9))
+    if dist.get_rank() == 0:
+        assert main(["export", "--average", f"averaged-{how}", f"{how}.safetensors"]) == 0
+        torch.testing.assert_close(load_file(f"{how}.safetensors"), second | first)

@@ -114,6 +114,7 @@ SCENARIOS = {
         ),
         *cases("defaults", "a_loop_that_never_clipped_keeps_its_weights"),
         *cases("defaults", "stages_draw_their_own_masks", ["1f1b", None], ["interleaved", None]),
+        *cases("defaults", "averaged_buffers_resume", *WRAPPERS, ["pipeline"]),
         *cases("defaults", "masks_repeat_in_a_replay_and_after_resuming"),
         *cases("pipelines", "all_stages_skip_together", [False], [True]),
         *cases("pipelines", "batch_norm_sees_true_rows_and_no_poison"),

@@ -101,6 +101,11 @@ class BufferSnapshot:
         """Return the ids of the buffers that held a NaN when they were noted. The host waits."""
         return [key for key, (_, _, copy) in self._saved.items() if layout.comparable_values(copy).isnan().any()]
 
+    def value_of(self, module: nn.Module, name: str) -> Tensor | None:
+        """Return the copy of one buffer's stored values."""
+        saved = self._saved.get(id(self._before.get(id(module), {}).get(name)))
+        return None if saved is None else saved.copy
+
     def is_empty(self) -> bool:
         return not self._before
 

@@ -13,7 +13,7 @@ from surestep.kernels import TensorList, layout
 from surestep.runtime.readout import reads_are_free
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-_LARGE_BYTES = 2**20
+LARGE_BYTES = 2**20
 
 
 class Saved(NamedTuple):
@@ -45,7 +45,7 @@ def by_kind(pairs: Sequence[tuple[Tensor, Tensor]]) -> Iterator[tuple[torch.devi
 
 def _is_large(values: Tensor) -> bool:
     """On an accelerator, comparing would take as long as copying, and make the host wait."""
-    return values.is_cpu and values.numel() * values.itemsize >= _LARGE_BYTES
+    return values.is_cpu and values.numel() * values.itemsize >= LARGE_BYTES
 
 
 def _room_for(values: Tensor, earlier: Saved | None) -> Tensor:

@@ -131,7 +131,9 @@ class GuardCore:
         )
         tell_if_left_out(rank_layout, self.findings)
         self.overflow: Overflow | None = None
-        self.average = None if options.ema is None else Average(options.ema)
+        self.average = None if options.ema is None else Average(options.ema, modules, self.device())
+        if self.average is not None:
+            self.step.before_new_copies = self.average.include_buffers
         self.rollback: Rollback | None = None  # The caller sets it, since only it can run the model.
         fixed_scale = self.judge.scale.minimum if isinstance(self.judge.scale, FixedScale) else None
         own = {"max_grad_norm": options.max_grad_norm, "ema": options.ema, "loss_scale": fixed_scale}
@@ -194,7 +196,6 @@ class GuardCore:
         with contextlib.ExitStack() as stack:
             self.turns.take(False, self.fsdp.reshard)
             stack.enter_context(self.average.swapped_in())
-            stack.callback(BufferSnapshot(all_modules(self.modules)).restore)  # As after `update_bn` on the average.
             stack.callback(self.fsdp.reshard)  # FSDP2's whole copies would keep the average.
             yield
 
@@ -248,8 +249,8 @@ class GuardCore:
     ) -> Measurement:
         """`evidence` is for ranks that should each have rows of their own."""
         judge, spread = self.judge, self.rank_layout
-        if self.average is not None:
-            self.average.include(params)
+        if self.average is not None and buffers is self.step.buffers:  # Not in a replay.
+            self.average.include(params, buffers)
         lr, local = judge.lr(batch.loss) if spread.stages > 1 else None, bool(judge.local_norm)
         lost, names = self._weights.lost(), self._metric_names
         notes: dict[str, Weight] = {}

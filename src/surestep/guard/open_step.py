@@ -1,7 +1,7 @@
 """A step between its beginning and its end, and what it owes to other guards' steps on the same modules."""
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -20,6 +20,7 @@ class OpenStep:
         self._roots, self.optimizers, self._with_weights = roots, optimizers, with_weights
         self.buffers: BufferSnapshot | None = None  # As the step found them, or as the next one will.
         self._spare: BufferCopies | None = None
+        self.before_new_copies: Callable[[], None] | None = None  # They overwrite those of the last step.
         self.is_open = False
         self.has_own_gradients = False  # From `guard.backward`.
         self.saw_another_step = False  # One that had its own gradients, and ended while this one was open.
@@ -34,6 +35,8 @@ class OpenStep:
 
     def note_buffers(self, modules: Sequence[nn.Module]) -> BufferSnapshot:
         """`modules` are all those under the roots."""
+        if self.before_new_copies is not None:
+            self.before_new_copies()
         self.buffers = BufferSnapshot(modules, with_weights=self._with_weights, spare=self._spare)
         self._spare = self.buffers.copies
         return self.buffers

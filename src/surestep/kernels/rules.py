@@ -84,6 +84,7 @@ AMSGRAD_8 = Rule("amsgrad_8", (*ADAMW_8.moments, "max_root"), torch.int8, uncode
 MOMENTUM = Rule("momentum", ("momentum_buffer",), None, counts_steps=False)
 DESCENT = Rule("descent", (), torch.int16)
 
+# It is divided by the sum of its weights, so the value that it starts from has no share.
 AVERAGE = Rule("average", ("average",), None)
 
 ALL = (ADAN, ADAMW, AMSGRAD, ADAMW_8, AMSGRAD_8, MOMENTUM, DESCENT, AVERAGE)

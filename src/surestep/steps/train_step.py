@@ -43,7 +43,7 @@ class TrainStep(Step):
         local_norm: Report the norm of each trainable tensor, or with "group" of each parameter group.
         log: A JSON Lines file to append a row per step to.
         checks: "warn" of mistakes that stay finite, "raise" the warning, or None; or a dict of those by check.
-        ema: The decay of a moving average of the weights, such as 0.999. `averaged()` swaps it in.
+        ema: The decay of a moving average of the weights and buffers, such as 0.999. `averaged()` swaps it in.
         rollback: Keep snapshots in host memory, and go back to a good one when the weights are damaged.
         compile: Run forward, loss and backward as one Inductor graph, `autograd.grad` inside the loss included.
             "cuda-graph" also replays that as a CUDA graph.

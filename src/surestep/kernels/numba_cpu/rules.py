@@ -125,4 +125,5 @@ def descent(weight: float, grad: float, moments: Moments, step: Step) -> Result:
 @inlined
 def average(weight: float, grad: float, moments: Moments, step: Step) -> Result:
     old = moments[0]
-    return weight, (weight if abs(old) == np.inf else old + like(old, 1 - step.beta1) * (weight - old),)
+    moved = old + like(old, (1 - step.beta1) / step.correction1) * (weight - old)
+    return weight, (weight if (abs(old) == np.inf) | (step.t == 1) else moved,)

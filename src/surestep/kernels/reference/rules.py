@@ -109,4 +109,5 @@ def descent(weight: Tensor, grad: Tensor, moments: Sequence[Tensor], step: Step)
 
 def average(weight: Tensor, grad: Tensor, moments: Sequence[Tensor], step: Step) -> Result:
     (old,) = moments  # A trainable mask holds −inf, and must keep it.
-    return weight, (torch.where(old.isinf(), weight, old + (1 - step.beta1) * (weight - old)),)
+    moved = old + step.each((1 - step.beta1) / step.correction1) * (weight - old)
+    return weight, (torch.where(old.isinf() | (step.each(step.t) == 1), weight, moved),)

@@ -1,0 +1,74 @@
+"""Finds the buffers that an average of the weights must follow."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from surestep._torch.modules import all_modules, buffer_tables
+from surestep.guard.buffers import BufferSnapshot
+from surestep.guard.copies import LARGE_BYTES, is_watched, same_bits
+from surestep.kernels import layout
+from surestep.optim.state import State
+
+# A buffer goes by its place, since forward may put another tensor there.
+Slot = tuple[nn.Module, str]
+
+_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+# On an accelerator the host waits for a comparison, so it makes one in the first step of each such period.
+_PERIOD = 256
+
+
+class MovingBuffers:
+    """Only a large buffer must be seen to move. Following a small one costs less than looking, and a constant stays."""
+
+    def __init__(self, roots: Sequence[nn.Module]) -> None:
+        self._roots = roots
+        self._is_saved: dict[Slot, bool] = {}
+        self._noted: BufferSnapshot | None = None
+        self._steps = 0
+
+    def present(self) -> dict[Slot, Tensor]:
+        """Return the floating-point buffers that a state dict holds. Others are caches."""
+        modules = all_modules(self._roots)
+        tables = buffer_tables(modules)
+        found = {
+            (module, name): tensor
+            for module in modules
+            for name, tensor in tables[id(module)].items()
+            if tensor is not None and tensor.dtype in _FLOATS and is_watched(tensor) and layout.is_plain(tensor)
+        }
+        for module, name in found.keys() - self._is_saved.keys():
+            self._is_saved[module, name] = name in module.state_dict(keep_vars=True)
+        return {slot: tensor for slot, tensor in found.items() if self._is_saved[slot]}
+
+    def start_afresh(self) -> None:
+        self._noted = None
+        self._steps = 0
+
+    def note_step(self, noted: BufferSnapshot) -> None:
+        self._noted = noted
+        self._steps += 1
+
+    def newcomers(self, known: Mapping[Any, State]) -> Iterator[tuple[Slot, Tensor, Tensor]]:
+        """Yield each further buffer to follow, and its value when the latest step began."""
+        if self._noted is None or self._noted.is_empty():
+            return
+        for slot, tensor in self.present().items():
+            if slot in known and known[slot]["average"].shape == tensor.shape:
+                continue
+            before = self._noted.value_of(*slot)
+            if before is None or (before.shape, before.dtype) != (tensor.shape, tensor.dtype):
+                continue
+            if slot in known or is_small(tensor) or self._has_moved(tensor, before):
+                yield slot, tensor, before
+
+    def _has_moved(self, tensor: Tensor, before: Tensor) -> bool:
+        if tensor.device != before.device or not (tensor.is_cpu or self._steps % _PERIOD == 1):
+            return False
+        return not same_bits(tensor.detach(), before)
+
+
+def is_small(tensor: Tensor) -> bool:
+    return tensor.numel() * tensor.itemsize < LARGE_BYTES
