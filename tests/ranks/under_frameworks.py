@@ -3,6 +3,8 @@
 import os
 import sys
 
+import torch
+
 from surestep.integrations import lightning, transformers
 from tests.support import callbacks
 from tests.support.callbacks import GOOD, with_bad
@@ -24,4 +26,14 @@ for data in (GOOD, with_bad(4, 2, 1e25 if rank else 1)):
         outcome = finish()
     outcomes.append(outcome)
 assert_identical(*outcomes)
+if sys.argv[1] == "transformers":  # A step is skipped only if no rank has a label.
+    tokens = torch.arange(2, 12).view(2, 5)
+    nothing = torch.full_like(tokens, -100)
+    mixed = nothing if rank else tokens
+    (without, _), (found, counters) = (
+        callbacks.language_model_run("out", tokens, labels, [transformers.GuardCallback()], ddp_backend="gloo")
+        for labels in ([tokens, mixed], [tokens, nothing, mixed])
+    )
+    assert_identical(found, without)
+    assert (counters["skips"], found["schedule"]) == (1, 2)
 print("matches")

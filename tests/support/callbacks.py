@@ -87,3 +87,24 @@ def lightning(data, name="AdamW", callbacks=(), precision="32-true", interval="s
     trainer = pl.Trainer(accelerator="cpu", callbacks=[*callbacks], **{"max_epochs": 1, **silent, **options})
     trainer.fit(module := Module(), torch.utils.data.DataLoader(data, batch_size=None), ckpt_path=resume)
     return trainer, outcome(module, trainer.optimizers[0], trainer.lr_scheduler_configs[0].scheduler)
+
+
+def language_model_run(folder, tokens, all_labels, callbacks, kind=None, **options):
+    """Train under Trainer, with a batch for each tensor of labels. Return the outcome and the guard's counters."""
+    import transformers as hf
+
+    from tests.support.causal_models import causal_model
+
+    class Ordered(kind or hf.Trainer):
+        def get_train_dataloader(self):
+            return torch.utils.data.DataLoader([{"input_ids": tokens, "labels": y} for y in all_labels], None)
+
+    model = causal_model("gpt2", num_hidden_layers=1)
+    optimizer, scheduler = optimizer_and_schedule(model, "SGD")
+    defaults = {"num_train_epochs": 1, "save_strategy": "no", "report_to": [], "disable_tqdm": True}
+    arguments = hf.TrainingArguments(folder, use_cpu=True, **defaults | options)
+    trainer = Ordered(
+        model, arguments, train_dataset=all_labels, optimizers=(optimizer, scheduler), callbacks=callbacks
+    )
+    trainer.train()
+    return outcome(model, optimizer, scheduler), trainer.state.stateful_callbacks.get("surestep", {}).get("counters")

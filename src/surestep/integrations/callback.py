@@ -23,7 +23,7 @@ from surestep.guard.explanation import CAUSES
 from surestep.guard.options import GuardOptions
 from surestep.guard.report import StepReport, with_changes
 from surestep.guard.rollback.fixed_batch import ask_function, check_function
-from surestep.kernels import reference
+from surestep.kernels import layout, reference
 from surestep.loss.reading import LossResult, PartLoss
 from surestep.loss.weighting import BatchLoss
 from surestep.loss.weights import as_tensor
@@ -119,8 +119,13 @@ class FrameworkGuard:
     def before_scaler_moves(self) -> None:
         self._scale = 1.0 if self._scaler is None else self._scaler.get_scale()
 
-    def step(self) -> StepReport:
-        """Judge the unscaled gradients, then update or skip."""
+    def has_a_gradient(self) -> bool:
+        """Whether any is other than zero. The NaN of a mean over nothing is none."""
+        grads = (param.grad for param in self._core.parameters() if param.grad is not None)
+        return any((layout.comparable_values(grad).abs() > 0).any() for grad in grads)
+
+    def step(self, *, counts_nothing: bool = False) -> StepReport:
+        """Judge the unscaled gradients, then update or skip. A step that counts nothing on any rank is skipped."""
         core, device = self._core, self._core.device()
         assert core.step.buffers is not None
         trained, others = core.all_parameters(all_modules(core.modules))
@@ -130,6 +135,7 @@ class FrameworkGuard:
         ):  # Such a pass may be there for the buffers, as SWA's last one is.
             core.step.note_buffers(all_modules(core.modules))
         loss = as_tensor(math.nan if self._loss is None else self._loss / self._scale, device)
+        count *= not counts_nothing
         verdict = core.decide(
             core.measure(BatchLoss(loss, count, is_known=self._loss is not None), trained, None, core.step.buffers)
         )
@@ -176,13 +182,14 @@ class FrameworkGuard:
     def averaged(self) -> contextlib.AbstractContextManager[None]:
         return self._core.averaged()
 
-    def averages(self) -> dict[str, Tensor] | None:
-        return None if self._core.average is None else self._core.average.tensors(self._core.names)
+    def averages(self) -> dict[str, Any]:
+        """Return the average's entries for a checkpoint, if there is one."""
+        return {} if self._core.average is None else self._core.average.state_dict(self._core.names)
 
-    def load_averages(self, saved: dict[str, Tensor] | None) -> None:
+    def load_averages(self, saved: dict[str, Any]) -> None:
         if (average := self._core.average) is not None:
-            average.take(average.matched(saved or {}, self._core.names))
-            if saved is None:
+            average.take(average.matched(saved, self._core.names))
+            if "average" not in saved:
                 warn(NOT_SAVED)
 
     def figures(self) -> dict[str, float]:

@@ -182,13 +182,13 @@ class GuardCallback(FixedOptions, *_BASES):  # type: ignore[misc]
     def state_dict(self) -> dict[str, Any]:
         if self._guard is None:
             return self._saved
-        return self._guard.state_dict() | ({} if (found := self._guard.averages()) is None else {"average": found})
+        return self._guard.state_dict() | self._guard.averages()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._saved = state_dict
         if self._guard is not None:
             self._guard.load_state_dict(state_dict)
-            self._guard.load_averages(state_dict.get("average"))
+            self._guard.load_averages(state_dict)
 
 
 def _set_frequency(trainer: Any, frequency: int) -> None:

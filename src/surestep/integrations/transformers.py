@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from torch import Tensor
-from transformers import TrainerCallback
+from transformers import Trainer, TrainerCallback
 from transformers.trainer_callback import CallbackHandler
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 from transformers.utils import logging
@@ -20,6 +20,7 @@ from surestep._torch.optimizers import note_as_stepped
 from surestep.checkpoint import checked_file
 from surestep.guard.fixed_options import FixedOptions
 from surestep.integrations.callback import FrameworkGuard, StandIn, cannot_guard, checked_options
+from surestep.integrations.trainer_batches import count_nothing
 from surestep.runtime.wrappers import without_accelerate
 
 __all__ = ["GuardCallback"]
@@ -41,14 +42,16 @@ def _limit(args: Any) -> float:
     return getattr(args.max_grad_norm, "limit", args.max_grad_norm)
 
 
-def _resumed_averages() -> dict[str, Tensor] | None:
-    """Trainer tells no callback which checkpoint it resumes from."""
-    folders = (
-        frame.f_locals.get("resume_from_checkpoint") for frame, _ in traceback.walk_stack(inspect.currentframe())
-    )
-    folder = next((found for found in folders if isinstance(found, str | os.PathLike)), None)
+def _callers_variable(name: str, kind: Any) -> Any:
+    """Trainer shows no callback itself, its batches, or the checkpoint that it resumes from."""
+    values = (frame.f_locals.get(name) for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    return next((value for value in values if isinstance(value, kind)), None)
+
+
+def _resumed_averages() -> dict[str, Any]:
+    folder = _callers_variable("resume_from_checkpoint", str | os.PathLike)
     is_there = folder is not None and Path(folder, _AVERAGE_FILE).is_file()
-    return checked_file.read(Path(str(folder), _AVERAGE_FILE))["average"] if is_there else None
+    return checked_file.read(Path(str(folder), _AVERAGE_FILE)) if is_there else {}
 
 
 class GuardCallback(FixedOptions, TrainerCallback):
@@ -133,13 +136,21 @@ class GuardCallback(FixedOptions, TrainerCallback):
         self._undo.close()
         note_as_stepped(wrapper)
         self._guard.before_scaler_moves()
-        skipped = self._guard.step().skipped
+        skipped = self._guard.step(counts_nothing=self._counts_nothing()).skipped
         if (scaler := getattr(wrapper, "scaler", None)) is not None:
             scaler.update()
         if line := self._guard.after_scaler_moved():
             _logger.warning(line)
         if skipped:
             self._undo.callback(StandIn(scheduler, lambda *_: None).remove)
+
+    def _counts_nothing(self) -> bool:
+        if not count_nothing(_callers_variable("batch_samples", list) or (), self._model()):
+            return False
+        # A loss of the user's own, as in distillation, may learn without labels.
+        trainer = _callers_variable("self", Trainer)
+        has_own_loss = type(trainer).compute_loss is not Trainer.compute_loss or trainer.compute_loss_func is not None
+        return not (has_own_loss and self._guard.has_a_gradient())
 
     def on_step_end(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
         self._undo.close()
@@ -149,8 +160,8 @@ class GuardCallback(FixedOptions, TrainerCallback):
 
     def on_save(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
         folder = Path(args.output_dir, f"{PREFIX_CHECKPOINT_DIR}-{state.global_step}")
-        if args.should_save and folder.is_dir() and (averages := self._guard.averages()) is not None:
-            checked_file.write(folder / _AVERAGE_FILE, {"version": 1, "average": averages})
+        if args.should_save and folder.is_dir() and (averages := self._guard.averages()):
+            checked_file.write(folder / _AVERAGE_FILE, {"version": 2, **averages})
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
         args.max_grad_norm = _limit(args)
