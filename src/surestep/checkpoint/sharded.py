@@ -77,8 +77,9 @@ def _divide(state: State, parameter_keys: set[str]) -> tuple[dict[str, Tensor], 
             shared |= {f"optimizer/{names[number]}/{k}": v for k, v in entry.items() if isinstance(v, Tensor)}
             own[number] = {key: value for key, value in entry.items() if not isinstance(value, Tensor)}
         part["optimizer"] = {**part["optimizer"], "state": own}
-    shared |= {f"average/{name}": value for name, value in state.get("average", {}).items()}
-    rest = {**state, "model": own_model, **({"average": {}} if "average" in state else {})}
+    own_averages = {name: state["average"][name] for name in state.get("average_state", {}).get("buffers", ())}
+    shared |= {f"average/{k}": v for k, v in state.get("average", {}).items() if k not in own_averages}
+    rest = {**state, "model": own_model, **({"average": own_averages} if "average" in state else {})}
     return shared, with_optimizer_parts(rest, parts)
 
 
@@ -187,6 +188,8 @@ def _merged(shards: Path, index: State, wanted: set[str], buffers: set[str] | No
     order = sorted(states, key=lambda saved: (wanted.isdisjoint(_trained(states[saved])), saved != rank))
     model = {key: value for saved in reversed(order) for key, value in states[saved]["model"].items()}
     merged = {**states[order[0]], "model": model, "random": states[rank]["random"] if rank in states else None}
+    if "average" in merged:  # Those of the buffers.
+        merged["average"] = {key: value for saved in reversed(order) for key, value in states[saved]["average"].items()}
     for key in {"frozen", "tied", "flags"} & merged.keys():
         merged[key] = {name: found for state in states.values() for name, found in state[key].items()}
     if "configurations" in merged:

@@ -145,7 +145,7 @@ def restore(core: GuardCore, state: State) -> None:
     @unless_malformed()
     def load_others() -> tuple[State, Resumption, dict[Tensor, State]]:
         model, resumption = _load_all_but_the_model(core, state, everywhere)
-        average = {} if core.average is None else core.average.matched(state.get("average", {}), core.names)
+        average = {} if core.average is None else core.average.matched(state, core.names)
         return model, resumption, average
 
     try:

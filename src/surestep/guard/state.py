@@ -47,7 +47,7 @@ def collect(core: GuardCore) -> State:
         }
         for optimizer in core.optimizers
     ]
-    average = {} if core.average is None else {"average": core.average.tensors(core.names)}
+    average = {} if core.average is None else core.average.state_dict(core.names)
     # The oldest that can hold it.
     version = 2 if len(parts) > 1 or len(core.schedules) > 1 or average else 1
     state = {"version": version, "model": without_code(core.names.model_state()), **average, **small_parts(core)}
