@@ -28,7 +28,7 @@ _OWNER = "The average"
 _CLOCK = "clock"
 _WARMED_UP = 2**40  # Updates.
 
-States = dict[Tensor | Slot | str, states.State]
+States = dict[Any, states.State]  # By parameter, by a buffer's slot, and the clock's.
 
 
 class Average:

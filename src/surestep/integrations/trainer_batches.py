@@ -21,7 +21,7 @@ def _counts_nothing(batch: Mapping[str, Any], model: nn.Module) -> bool:
     if not labels or any(value.is_floating_point() or not value.is_signed() for value in labels.values()):
         return False
     # A language model has no prediction for a row's first label.
-    main = {name: labels[name] for name in ("labels", "shift_labels") if name in labels}
+    main: dict[str, Tensor] = {name: labels[name] for name in ("labels", "shift_labels") if name in labels}
     count = counted_labels(None, main, pretrained_model(model), Findings({}))
     if count is not None and count > 0:
         return False

@@ -15,7 +15,8 @@ _METADATA = {"device", "dtype", "shape", "size", "ndim", "dim", "numel", "traini
 
 def members_in_use(module: nn.Module) -> list[str]:
     """Return the names of the attributes that forward uses, in order and with repeats. Without a source, none."""
-    return list(_members(type(module), "forward"))
+    kind: Any = type(module)
+    return list(_members(kind, "forward"))
 
 
 @functools.lru_cache(maxsize=256)

@@ -136,7 +136,9 @@ class Muon(FusedOptimizer):
         own = [group for group in self.param_groups if self._stated.isdisjoint(group["params"])]
         homes = {role_of(group): group for group in reversed(own)} if self._names else {}
         for group in homes.values():
-            moved = {param for param in group["params"] if homes.get(roles.get(param), group) is not group}
+            moved = {
+                param for param in group["params"] if param in roles and homes.get(roles[param], group) is not group
+            }
             for param in (param for param in group["params"] if param in moved):
                 homes[roles[param]]["params"] = [*homes[roles[param]]["params"], param]
             group["params"] = [param for param in group["params"] if param not in moved]

@@ -182,7 +182,7 @@ def _adapters_of_tables(model: nn.Module) -> set[Tensor]:
 
 def _with_adapter(module: nn.Module) -> set[Tensor]:
     """Return the module's matrices if they are one layer's weight and its low-rank factors."""
-    matrices = {param for param in module.parameters() if param.dim() > 1}
+    matrices: set[Tensor] = {param for param in module.parameters() if param.dim() > 1}
     if len(matrices) < 3 or isinstance(module, nn.Sequential | nn.ModuleList):
         return set()
     base = max(matrices, key=Tensor.numel)
