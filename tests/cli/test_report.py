@@ -275,6 +275,22 @@ def test_a_real_runs_metrics_records_and_warnings_are_shown(log):
     assert "Ignored" not in printed and "Resumed" not in printed
 
 
+def test_validation_figures_are_summed_up_and_drawn(log):
+    losses = {2: 0.9, 4: 0.5, 6: 0.7}
+    text = "".join(
+        row(step) + (record(step, val_loss=losses[step], val_accuracy=step / 10) if step in losses else "")
+        for step in range(1, 7)
+    )
+    run = read_log(log(text))
+    assert summary(run).splitlines()[-2:] == [
+        "Recorded       val_loss: first 0.9, last 0.7, range 0.5 to 0.9; lowest at step 4",
+        "               val_accuracy: first 0.2, last 0.6, range 0.2 to 0.6",
+    ]
+    figure = picture.draw(run)
+    assert titles(figure)[-2:] == ["Recorded: val_loss", "Recorded: val_accuracy"]
+    assert figure.axes[-2].lines[0].get_xydata().tolist() == [[2, 0.9], [4, 0.5], [6, 0.7]]
+
+
 def test_a_first_line_in_brackets_is_no_json_array(log):
     assert read_log(log("[{0}] started\n" + row(1))).ignored_lines == [1]
 

@@ -85,12 +85,14 @@ def _solver(run: Run) -> Iterator[str]:
         yield f"stalled: {len(stalls):,}, at {_listed('step', stalls)}"
 
 
-def _figure(name: str, series: Series) -> str:
+def _figure(name: str, series: Series, is_recorded: bool) -> str:
     known = ~np.isnan(series.values)
     steps, values = series.steps[known], series.values[known]
     if not len(values):
         return f"{name}: no finite value"
     course = _course(values, 5) if len(values) > 1 else f"{values[0]:.5g} at step {steps[0]}"
+    if is_recorded and name.endswith("loss") and values.min() < values[-1]:  # That is the checkpoint to keep.
+        course += f"; lowest at step {steps[values.argmin()]}"
     return f"{name}: {course}" + ("" if known.all() else f"; {len(known) - len(values):,} not finite")
 
 
@@ -113,7 +115,7 @@ def _lines(run: Run) -> Iterator[tuple[str, str]]:
     yield from _section("Solver", _solver(run))
     yield from _measures(run)
     for title, figures in (("Metrics", run.metrics), ("Recorded", run.recorded)):
-        yield from _section(title, map(_figure, figures, figures.values()))
+        yield from _section(title, (_figure(*item, figures is run.recorded) for item in figures.items()))
     warnings = (f"{check} at step {step}: {message}" for (check, message), step in run.warnings.items())
     yield from _section("Warnings", warnings)
     if len(run.resumed_at):
