@@ -105,6 +105,13 @@ def test_what_cannot_be_guarded_is_refused(run):
             run(GOOD, guard=options)
 
 
+@pytest.mark.parametrize("framework", [transformers, lightning])
+@pytest.mark.parametrize("name", ["max_grad_norm", "ema", "log", "max_skip"])
+def test_an_option_that_is_set_later_raises(framework, name):
+    with pytest.raises(AttributeError, match=name):
+        setattr(framework.GuardCallback(), name, 0.5)
+
+
 def test_trainer_and_its_subclass_report_and_resume(tmp_path):
     class Logger(hf.TrainerCallback):
         def on_log(self, args, state, control, logs, **_):

@@ -141,6 +141,7 @@ def test_a_model_is_sorted_in_all_these_ways_at_once():
     assert names(Muon(HeadFirst())) == {"middle.weight", "moe.w1", "moe.w2"}
 
 
+@pytest.mark.filterwarnings("error:The script has changed")
 def test_the_stored_checkpoint_goes_on_as_it_was_sorted(tmp_path):
     _, optimizer, step = build(seed=1)
     expected = step.load(SAMPLES / "muon_model_checkpoint_v1.pt")["two steps later"]

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from surestep.checkpoint.matching import State, optimizer_parts, with_optimizer_parts
+from surestep.guard.configuration import Configuration
 from surestep.guard.core import GuardCore
 from surestep.optim.muon import Muon
 
@@ -20,11 +21,26 @@ def sorted_as_saved(core: GuardCore, state: State) -> Iterator[State]:
             with contextlib.suppress(KeyError, TypeError, AttributeError, ValueError):
                 pairs = zip(core.optimizers, optimizer_parts(state), strict=True)
                 state = with_optimizer_parts(state, [_taken_over(core, *pair) for pair in pairs])
+        for configuration in core.configurations.values():
+            note_sorting(configuration)
         yield state
     except BaseException:
         for group, params in zip(groups, before, strict=True):
             group["params"] = params
+        for configuration in core.configurations.values():
+            note_sorting(configuration)
         raise
+
+
+def note_sorting(configuration: Configuration) -> None:
+    """A parameter that a checkpoint has moved to another group is no change of the script's."""
+    for optimizer, built in configuration.groups.items():
+        if isinstance(optimizer, Muon):
+            known = {each for group in built for each in group.parameter_ids}
+            built[:] = [
+                group._replace(parameter_ids=[id(param) for param in now["params"] if id(param) in known])
+                for group, now in zip(built, optimizer.param_groups, strict=False)
+            ]
 
 
 def _taken_over(core: GuardCore, optimizer: Any, part: State) -> State:

@@ -23,6 +23,7 @@ from surestep.guard.explanation import CAUSES
 from surestep.guard.options import GuardOptions
 from surestep.guard.report import StepReport, with_changes
 from surestep.guard.rollback.fixed_batch import ask_function, check_function
+from surestep.integrations.script import Script
 from surestep.kernels import layout, reference
 from surestep.loss.reading import LossResult, PartLoss
 from surestep.loss.weighting import BatchLoss
@@ -175,6 +176,9 @@ class FrameworkGuard:
             self._scaler.update(max(self._scale * self._scaler.get_backoff_factor(), min(self._scale, 1.0)))
         core.check(core.what_was_non_finite)
         return None if (cause := report.cause) is None else f"surestep skipped step {core.steps}: {CAUSES[cause]}."
+
+    def start(self, script: Script) -> None:
+        script.start(self._core)
 
     def record(self, values: dict[str, Any]) -> None:
         self._core.record(values)

@@ -14,6 +14,7 @@ from torch import Tensor
 from surestep._torch.optimizers import unscales_itself
 from surestep.guard.fixed_options import FixedOptions
 from surestep.integrations.callback import FrameworkGuard, StandIn, cannot_guard, checked_options
+from surestep.integrations.script import Script
 from surestep.runtime.wrappers import trained_parameters
 
 # Lightning has two names, and each one's Trainer wants a callback of its own.
@@ -53,6 +54,7 @@ class GuardCallback(FixedOptions, *_BASES):  # type: ignore[misc]
     def __init__(self, **guard_options: Any) -> None:
         self._options = checked_options(guard_options)
         self._guard: FrameworkGuard | None = None
+        self._script: Script | None = None
         self._saved: dict[str, Any] = {}
         self._stand_in: StandIn | None = None
         self._clip_limit: float | None = None
@@ -77,6 +79,14 @@ class GuardCallback(FixedOptions, *_BASES):  # type: ignore[misc]
             raise RuntimeError(f"{method} needs a run. Call it once training has begun.")
         return self._guard
 
+    def on_fit_start(self, trainer: Any, module: Any) -> None:
+        """Lightning has loaded this callback's state, but not yet the optimizer's."""
+        self._script = None
+        if module.automatic_optimization and trainer.optimizers and trained_parameters(trainer.optimizers[:1]):
+            saved = self._saved.get("script") if trainer.ckpt_path else None
+            self._script = _script_of(trainer, module, saved)
+            self._script.add_saved_groups()
+
     def on_train_start(self, trainer: Any, module: Any) -> None:
         if sum(isinstance(callback, GuardCallback) for callback in trainer.callbacks) > 1:
             raise ValueError("This Trainer has two GuardCallbacks. Keep one.")
@@ -97,6 +107,9 @@ class GuardCallback(FixedOptions, *_BASES):  # type: ignore[misc]
         self._guard = FrameworkGuard(module, optimizer, trainer.scaler, trainer.world_size, limit, self._options)
         if self._saved and trainer.global_step:
             self.load_state_dict(self._saved)
+        if self._script is None or self._script.optimizer is not optimizer:
+            self._script = _script_of(trainer, module, None)
+        self._guard.start(self._script)
         return self._guard
 
     def on_train_batch_start(self, trainer: Any, module: Any, batch: Any, batch_idx: int) -> None:
@@ -177,18 +190,23 @@ class GuardCallback(FixedOptions, *_BASES):  # type: ignore[misc]
 
     def __getstate__(self) -> dict[str, Any]:
         """Spawned processes get a copy, and build their own guard."""
-        return vars(self) | {"_guard": None, "_stand_in": None, "_saved": self.state_dict()}
+        return vars(self) | {"_guard": None, "_script": None, "_stand_in": None, "_saved": self.state_dict()}
 
     def state_dict(self) -> dict[str, Any]:
         if self._guard is None:
             return self._saved
-        return self._guard.state_dict() | self._guard.averages()
+        script = {} if self._script is None else {"script": self._script.state_dict()}
+        return self._guard.state_dict() | self._guard.averages() | script
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._saved = state_dict
         if self._guard is not None:
             self._guard.load_state_dict(state_dict)
             self._guard.load_averages(state_dict)
+
+
+def _script_of(trainer: Any, module: Any, saved: dict[str, Any] | None) -> Script:
+    return Script(module, trainer.optimizers[0], [config.scheduler for config in trainer.lr_scheduler_configs], saved)
 
 
 def _set_frequency(trainer: Any, frequency: int) -> None:

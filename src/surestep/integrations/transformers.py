@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from torch import Tensor
+from torch.optim import Optimizer
 from transformers import Trainer, TrainerCallback
 from transformers.trainer_callback import CallbackHandler
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
@@ -20,12 +21,15 @@ from surestep._torch.optimizers import note_as_stepped
 from surestep.checkpoint import checked_file
 from surestep.guard.fixed_options import FixedOptions
 from surestep.integrations.callback import FrameworkGuard, StandIn, cannot_guard, checked_options
+from surestep.integrations.script import Script
 from surestep.integrations.trainer_batches import count_nothing
 from surestep.runtime.wrappers import without_accelerate
 
 __all__ = ["GuardCallback"]
 
-_STATE_KEY, _AVERAGE_FILE = "surestep", "surestep_average.pt"
+_STATE_KEY = "surestep"
+_AVERAGE_FILE = "surestep_average.pt"
+_SCRIPT_FILE = "surestep_script.pt"
 _logger = logging.get_logger("transformers.surestep")
 
 
@@ -48,10 +52,10 @@ def _callers_variable(name: str, kind: Any) -> Any:
     return next((value for value in values if isinstance(value, kind)), None)
 
 
-def _resumed_averages() -> dict[str, Any]:
+def _resumed(file: str) -> dict[str, Any] | None:
     folder = _callers_variable("resume_from_checkpoint", str | os.PathLike)
-    is_there = folder is not None and Path(folder, _AVERAGE_FILE).is_file()
-    return checked_file.read(Path(str(folder), _AVERAGE_FILE)) if is_there else {}
+    is_there = folder is not None and Path(folder, file).is_file()
+    return checked_file.read(Path(str(folder), file)) if is_there else None
 
 
 class GuardCallback(FixedOptions, TrainerCallback):
@@ -61,11 +65,14 @@ class GuardCallback(FixedOptions, TrainerCallback):
     """
 
     _guard: FrameworkGuard
+    _script: Script
     _model: Callable[[], Any]
 
     def __init__(self, **guard_options: Any) -> None:
         self._options = checked_options(guard_options)
         self._undo = contextlib.ExitStack()
+        self._noted: Script | None = None
+        self._has_started = False
 
     def record(self, /, **values: float | Tensor) -> None:
         """Put your own figures into the guard's log at the latest step."""
@@ -79,6 +86,20 @@ class GuardCallback(FixedOptions, TrainerCallback):
         if not hasattr(self, "_guard"):
             raise RuntimeError(f"{method} needs a run. Call it once training has begun.")
         return self._guard
+
+    def on_init_end(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
+        """No callback is called between the making of optimizer and scheduler, and their loading."""
+        if (trainer := _callers_variable("self", Trainer)) is not None:
+            trainer.create_scheduler = functools.partial(self._note_script, trainer, trainer.create_scheduler)
+
+    def _note_script(self, trainer: Any, create_scheduler: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        result = create_scheduler(*args, **kwargs)
+        optimizer = without_accelerate(trainer.optimizer, "optimizer")
+        if self in trainer.callback_handler.callbacks and isinstance(optimizer, Optimizer):
+            scheduler = without_accelerate(trainer.lr_scheduler, "scheduler")
+            self._noted = Script(trainer.model, optimizer, [scheduler], _resumed(_SCRIPT_FILE))
+            self._noted.add_saved_groups()
+        return result
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
         self._undo.close()
@@ -104,8 +125,17 @@ class GuardCallback(FixedOptions, TrainerCallback):
         if _STATE_KEY in state.stateful_callbacks:
             self._guard.load_state_dict(state.stateful_callbacks[_STATE_KEY])
         if state.global_step and self._options.get("ema") is not None:
-            self._guard.load_averages(_resumed_averages())
+            self._guard.load_averages(_resumed(_AVERAGE_FILE) or {})
+        is_noted = self._noted is not None and self._noted.optimizer is optimizer
+        self._script = (is_noted and self._noted) or Script(parts["model"], optimizer, [], _resumed(_SCRIPT_FILE))
+        self._noted = None
+        self._has_started = False
         self._move_to_the_front()
+
+    def on_epoch_begin(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
+        if not self._has_started:  # The other callbacks have now set the run up too.
+            self._has_started = True
+            self._guard.start(self._script)
 
     def _move_to_the_front(self) -> None:
         """Trainer puts its loggers before the user's callbacks, where they would not see what `on_log` adds."""
@@ -160,7 +190,10 @@ class GuardCallback(FixedOptions, TrainerCallback):
 
     def on_save(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
         folder = Path(args.output_dir, f"{PREFIX_CHECKPOINT_DIR}-{state.global_step}")
-        if args.should_save and folder.is_dir() and (averages := self._guard.averages()):
+        if not (args.should_save and folder.is_dir()):
+            return
+        checked_file.write(folder / _SCRIPT_FILE, self._script.state_dict())
+        if averages := self._guard.averages():
             checked_file.write(folder / _AVERAGE_FILE, {"version": 2, **averages})
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
