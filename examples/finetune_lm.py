@@ -4,6 +4,10 @@
     python examples/finetune_lm.py book.txt --model openai-community/gpt2 --precision bf16 --micro-batches 2
     python examples/finetune_lm.py book.txt --search        # Adan against AdamW, each at its best learning rate
 
+The held-out loss is taken as the run goes, and the best checkpoint is kept:
+
+    surestep export finetuned/best finetuned/model/model.safetensors
+
 It needs transformers: pip install transformers.
 """
 
@@ -26,7 +30,7 @@ OPTIMIZERS = {"adan": Adan, "adamw": AdamW}
 DEFAULT_RATES = {"adan": 4e-4, "adamw": 2e-4}
 MOST_RATES = 8
 DEVICE = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
-SETTINGS = ("model", "optimizer", "lr", "steps", "rows", "context", "precision")
+SETTINGS = ("model", "optimizer", "rows", "context", "held_out_rows")
 
 
 def read_windows(options: argparse.Namespace, tokenizer: Callable) -> tuple[Tensor, Tensor]:
@@ -44,7 +48,7 @@ def read_windows(options: argparse.Namespace, tokenizer: Callable) -> tuple[Tens
 
 
 class Settings(dict):
-    """A run resumes only with the settings that it started with."""
+    """A run may resume with another rate or length, but not with another model or text."""
 
     state_dict = dict.copy
 
@@ -54,7 +58,10 @@ class Settings(dict):
 
 
 def held_out_loss(model: nn.Module, windows: Tensor, rows: int) -> float:
-    step = TrainStep(model, torch.optim.SGD(model.parameters()))
+    return evaluated(TrainStep(model, torch.optim.SGD(model.parameters())), windows, rows)
+
+
+def evaluated(step: TrainStep, windows: Tensor, rows: int) -> float:
     return step.evaluate({"input_ids": part, "labels": part} for part in windows.to(DEVICE).split(rows))["loss"]
 
 
@@ -66,19 +73,30 @@ def load_model(options: argparse.Namespace) -> nn.Module:
         sys.exit(f"Cannot load --model {options.model} as a causal language model: {str(error).splitlines()[0]}")
 
 
-def train(model: nn.Module, windows: Tensor, options: argparse.Namespace, folder: Path) -> None:
+def train(model: nn.Module, windows: Tensor, held_out: Tensor, options: argparse.Namespace, folder: Path) -> Run:
     optimizer = OPTIMIZERS[options.optimizer](model.parameters(), lr=options.lr, weight_decay=0.01)
     warm_up = math.ceil(options.steps / 10)
     scheduler = torch.optim.lr_scheduler.LambdaLR(
         optimizer, lambda n: min((n + 1) / warm_up, (options.steps - n) / (options.steps - warm_up + 1))
     )
     split = {"precision": options.precision, "micro_batches": options.micro_batches}
-    step = TrainStep(model, optimizer, scheduler=scheduler, log=folder / "log.jsonl", **split)
+    step = TrainStep(model, optimizer, max_grad_norm=1.0, scheduler=scheduler, log=folder / "log.jsonl", **split)
     settings = Settings({name: getattr(options, name) for name in SETTINGS}, text=zlib.crc32(windows.numpy()))
     loader = torch.utils.data.DataLoader(windows.to(DEVICE), options.rows, shuffle=True)
-    run = Run(step, loader, folder, steps=options.steps, save_every=options.save_every, stateful={"settings": settings})
+    run = Run(
+        step,
+        loader,
+        folder,
+        steps=options.steps,
+        save_every=options.save_every,
+        stateful={"settings": settings},
+        validate=None if options.search else lambda: evaluated(step, held_out, options.rows),
+        validate_every=None if options.search else options.validate_every,
+        patience=None if options.search else options.patience,
+    )
     for rows in run:
         step(input_ids=rows, labels=rows)
+    return run
 
 
 def search(loss_at: Callable[[float], float], start: float) -> dict[float, float]:
@@ -96,7 +114,7 @@ def compare(training: Tensor, held_out: Tensor, options: argparse.Namespace) -> 
         try:
             with tempfile.TemporaryDirectory() as folder:
                 trial = argparse.Namespace(**vars(options) | {"optimizer": name, "lr": rate})
-                train(model, training, trial, Path(folder))
+                train(model, training, held_out, trial, Path(folder))
             loss = held_out_loss(model, held_out, options.rows)
         except DivergenceError:
             loss = math.inf
@@ -125,6 +143,8 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
         "context": (64, "tokens in a row"),
         "micro-batches": (1, "parts that a batch is split into"),
         "save-every": (20, "steps between checkpoints"),
+        "validate-every": (10, "steps between validations"),
+        "patience": (5, "validations without a new best that end the run"),
         "held-out-rows": (48, "most rows to evaluate on"),
     }
     for name, (default, meaning) in counts.items():
@@ -156,7 +176,7 @@ def main(arguments: list[str] | None = None) -> None:
     options.lr = options.lr or DEFAULT_RATES[options.optimizer]
     try:
         (options.out / "model").mkdir(parents=True, exist_ok=True)  # save_pretrained would only log its refusal.
-        train(model, training, options, options.out)
+        run = train(model, training, held_out, options, options.out)
         for part in (model, tokenizer):
             part.save_pretrained(options.out / "model")
     except DivergenceError as error:
@@ -166,9 +186,11 @@ def main(arguments: list[str] | None = None) -> None:
     except OSError as error:
         sys.exit(f"Cannot write to {options.out}: {error}. Give another --out.")
     except KeyboardInterrupt:
-        sys.exit("Interrupted. The same command resumes from the latest checkpoint.")
+        sys.exit("Interrupted. The same command goes on from here.")
     print(f"Held-out loss after: {held_out_loss(model, held_out, options.rows):.4f} nats per token")
-    print(f"The model is in {options.out / 'model'}. To see the run: surestep report {options.out / 'log.jsonl'}")
+    if run.best is not None:
+        print(f"The best was {run.best[1]:.4f}, at step {run.best[0]}. Its checkpoint is {options.out / 'best'}.")
+    print(f"The last model is in {options.out / 'model'}. To see the run: surestep report {options.out / 'log.jsonl'}")
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@ import importlib.metadata
 import itertools
 import json
 import os
+from pathlib import Path
 
 import pytest
 import torch
@@ -35,10 +36,19 @@ def float32_only(monkeypatch):
     monkeypatch.setattr(examination, "_DTYPES", (torch.float32,))
 
 
+def fields_of(value):
+    if isinstance(value, list):
+        return set().union(*map(fields_of, value))
+    items = value.items() if isinstance(value, dict) else ()
+    return {(key, *path) for key, item in items for path in [(), *fields_of(item)]}
+
+
 def test_a_healthy_machine_passes_and_its_kernels_are_compiled(doctor):
     random_state, threads = torch.get_rng_state(), torch.get_num_threads()
     found = doctor()
     assert found["ok"]
+    sample = json.loads((Path(__file__).parents[1] / "samples" / "doctor_v1.json").read_text())
+    assert (found["version"], fields_of(sample) - fields_of(found)) == (sample["version"], set())
     assert (found["versions"]["torch"], found["threads"]["torch"]) == (torch.__version__, threads)
     dtypes = ["float64", "float32", "bfloat16", "float16"]
     assert [(row["dtype"], row["backend"]) for row in found["backends"]] == [(dtype, "numba") for dtype in dtypes]

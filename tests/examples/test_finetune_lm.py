@@ -7,6 +7,7 @@ import torch
 import transformers as hf
 
 from examples import finetune_lm
+from surestep.cli import main
 from tests.clients.tiny_models import gpt2, tokenizer
 
 
@@ -24,7 +25,6 @@ def run(tmp_path, monkeypatch, capsys):
     return run
 
 
-@pytest.mark.filterwarnings("ignore:The optimizer was built")
 @pytest.mark.parametrize("optimizer", ["adan", "adamw"])
 def test_it_learns_and_an_interrupted_run_ends_the_same(run, monkeypatch, tmp_path, optimizer):
     options = f"--optimizer {optimizer} --micro-batches 2"
@@ -40,13 +40,17 @@ def test_it_learns_and_an_interrupted_run_ends_the_same(run, monkeypatch, tmp_pa
         patch.setattr(finetune_lm.TrainStep, "__call__", interrupt)
         with pytest.raises(SystemExit, match="Interrupted"):
             run(options)
-    assert "Resuming after step 5." in run(options)
+    assert "Resuming after step 8." in run(options)
     models = (hf.GPT2LMHeadModel.from_pretrained(f"{folder}/model").state_dict() for folder in ("whole", "finetuned"))
     torch.testing.assert_close(*models, rtol=0, atol=0)
-    steps = [json.loads(line)["step"] for line in (tmp_path / "finetuned/log.jsonl").read_text().splitlines()]
-    assert steps == [*range(1, 9), *range(6, 17)]
-    with pytest.raises(SystemExit, match="had another lr"):
-        run(f"{options} --lr 0.01")
+    rows = [json.loads(line) for line in (tmp_path / "finetuned/log.jsonl").read_text().splitlines()]
+    assert [row["step"] for row in rows if "record" not in row] == [*range(1, 17)]
+    assert [row["step"] for row in rows if "record" in row] == [10]
+    assert main(["export", "finetuned/best", "finetuned/model/model.safetensors"]) == 0
+    best = re.search(r"before: (\S+)", run("--model finetuned/model --steps 1 --out again"))[1]
+    assert float(best) == pytest.approx(rows[10]["record"]["val_loss"], abs=1e-4)
+    with pytest.raises(SystemExit, match="had another rows"):
+        run(f"{options} --rows 3")
 
 
 @pytest.mark.parametrize("start", [1 / 16, 1, 16])

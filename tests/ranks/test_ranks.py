@@ -75,6 +75,10 @@ SCENARIOS = {
         ),
         *cases("runs", "a_run_stops_on_any_ranks_signal_and_resumes", ["ddp"], ["fsdp"], ["pipeline"]),
         *cases("runs", "a_failed_write_on_one_rank_is_raised_on_all"),
+        *cases("runs", "leaving_on_all_ranks_or_on_one_saves", ["fsdp"]),
+        *cases("runs", "a_rank_that_leaves_alone_does_not_wait_for_ever"),
+        *cases("runs", "ranks_with_fewer_batches_end_the_run"),
+        *cases("runs", "validation_and_a_changed_script_resume", ["ddp"], ["fsdp"], ["pipeline"]),
         *cases("optimizers", "eight_bits_resume_bit_for_bit", *WRAPPERS),
         *cases(
             "optimizers", "eight_bits_reshard", ["fsdp", None], [None, "fsdp"], ["pipeline", "fsdp"], ["fsdp", "ddp"]

@@ -55,7 +55,7 @@ class Position:
 
     def _random(self) -> State:
         streams = RandomState.capture(self._device, exact=True).state_dict(self._device)
-        return {"streams": _packed(streams), "generators": [generator.get_state() for generator in self._generators()]}
+        return {"streams": streams, "generators": [generator.get_state() for generator in self._generators()]}
 
     def _set_random(self, saved: State) -> None:
         RandomState.from_state_dict(_unpacked(saved["streams"]), self._device).restore(self._device)
@@ -194,7 +194,7 @@ class _Sampled(NamedTuple):
 def stored(noted: State, device: torch.device) -> State:
     """Make what `Position.note` returned fit for a checkpoint."""
     opening = [each.stored(device) if isinstance(each, _Sampled) else each for each in noted.get("opening", [])]
-    return {**noted, "opening": opening}
+    return {**noted, "beginning": _packed(noted["beginning"]), "opening": opening}
 
 
 def _packed(value: Any) -> Any:
