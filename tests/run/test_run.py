@@ -183,6 +183,11 @@ def test_bad_options_are_named(tmp_path, options):
         Run(*start(), tmp_path, **options)
 
 
+def test_an_option_cannot_be_set_later(tmp_path):
+    with pytest.raises(AttributeError, match="patience cannot be changed"):
+        Run(*start(), tmp_path).patience = 3
+
+
 def test_the_stored_version_1_continues(tmp_path):
     shutil.copy(Path(__file__).parents[1] / "samples" / "run_v1.pt", tmp_path / "step-00000007")
     torch.testing.assert_close(train(tmp_path, "stream", steps=9), train(tmp_path / "whole", "stream", steps=9))

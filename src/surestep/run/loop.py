@@ -133,8 +133,8 @@ class Loop:
         self._finish(has_trained=core.steps != first_steps)
 
     def _pass_boundary(self, *, is_saved_now: bool = False) -> None:
-        self._handed_out = 0
         self._saver.has_news = True
+        self._handed_out = 0
         self._boundary.note_place(is_saved_now=is_saved_now)
 
     def _vote(self, *, finishes: bool = False, **own: int) -> _Vote:
@@ -286,7 +286,7 @@ class Loop:
         """Return what stands in the way, if anything."""
         core = self._core
         saver = self._saver
-        if self._is_in_body and core.steps != self._boundary.steps:
+        if core.steps != self._boundary.steps:
             self._pass_boundary(is_saved_now=True)
         elif not (self._is_in_body and core.step.is_open):  # An open step has this batch's gradient.
             self._position.give_back(self._batch, self._boundary.place)

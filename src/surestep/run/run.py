@@ -10,6 +10,7 @@ from typing import Any
 
 from surestep.checkpoint import location
 from surestep.checkpoint.storable import REMEDY, unstorable_in
+from surestep.guard.fixed_options import FixedOptions
 from surestep.guard.guarded import Guarded
 from surestep.run.loop import Loop
 from surestep.run.settings import Settings
@@ -25,7 +26,7 @@ def _close_loops() -> None:
         loop.close()
 
 
-class Run:
+class Run(FixedOptions):
     """Yields the batches of a run. It resumes from `folder`, saves there in the background, and shows progress.
 
     It also saves after a `break` or an exception. On SIGTERM or Ctrl-C it finishes the step, saves, and exits.
@@ -47,7 +48,7 @@ class Run:
         patience: Stop after so many validations without a new best.
 
     Example:
-        >>> import tempfile
+        >>> import tempfile, torch
         >>> from surestep import AdamW, TrainStep
         >>> model = torch.nn.Linear(2, 1)
         >>> step = TrainStep(model, AdamW(model.parameters()), lambda model, x: model(x).square().mean())
