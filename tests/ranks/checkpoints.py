@@ -27,6 +27,7 @@ def build(how, seed=0, make=adan):
     modules = own_stages(model) if how == "pipeline" else [wrapped(model, how) if how else model]
     optimizer = make(modules)
     options = {"scheduler": torch.optim.lr_scheduler.StepLR(optimizer, 3), "loss_scale": DynamicScale(window=3)}
+    options["max_grad_norm"] = 1.0
     if how == "pipeline":
         step = PipelineStep(modules, optimizer, token_loss, **options)
         return step, modules, lambda n: step(text(9, seed=n)[0], target=text(9, seed=n)[1])

@@ -190,4 +190,8 @@ def test_an_option_cannot_be_set_later(tmp_path):
 
 def test_the_stored_version_1_continues(tmp_path):
     shutil.copy(Path(__file__).parents[1] / "samples" / "run_v1.pt", tmp_path / "step-00000007")
-    torch.testing.assert_close(train(tmp_path, "stream", steps=9), train(tmp_path / "whole", "stream", steps=9))
+    assert_identical(dict(train(tmp_path, "stream", steps=7)[1]), dict(torch.load(tmp_path / "step-00000007")["model"]))
+    results = train(tmp_path, "stream", steps=9), train(tmp_path / "whole", "stream", steps=9)
+    for _, model in results:  # A bias before BatchNorm follows the rounding of the machine that wrote the sample.
+        del model["0.bias"], model["1.running_mean"]
+    torch.testing.assert_close(*results)

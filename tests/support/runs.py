@@ -72,7 +72,9 @@ def start(loader="shuffled", **options):
     model = network(0.3)
     optimizer = AdamW(model.parameters(), 0.05)
     schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.95)
-    return TrainStep(model, optimizer, mse, scheduler=schedule, **options), LOADERS.get(loader, loader)()
+    return TrainStep(model, optimizer, mse, max_grad_norm=1.0, scheduler=schedule, **options), LOADERS.get(
+        loader, loader
+    )()
 
 
 def train(folder, loader="shuffled", leave_at=None, **options):

@@ -139,6 +139,7 @@ def restore(core: GuardCore, state: State) -> None:
     prepare(core)
     everywhere = set(core.ranks.union(core.names.model_state()))
     old_optimizers: list[State] = [{"state": each.state, "param_groups": each.param_groups} for each in core.optimizers]
+    old_groups = [list(each.param_groups) for each in core.optimizers]
     old_schedules = copy.deepcopy(list(map(core.schedules.state_dict, core.optimizers)))
     before = small_parts(core)
 
@@ -152,10 +153,12 @@ def restore(core: GuardCore, state: State) -> None:
         model, resumption, average = core.ranks.together(load_others)
         _load_model(core, model)
     except BaseException:
-        for optimizer, old, schedule in zip(core.optimizers, old_optimizers, old_schedules, strict=True):
+        for optimizer, old, groups, schedule in zip(
+            core.optimizers, old_optimizers, old_groups, old_schedules, strict=True
+        ):
             if optimizer.state is not old["state"]:
                 optimizer.__setstate__(old)
-            optimizer.param_groups = old["param_groups"]
+            optimizer.param_groups[:] = groups
             core.schedules.load_state_dict(optimizer, schedule)
         _load_small_parts(core, before)
         raise

@@ -78,7 +78,7 @@ class Resumption:
         later = [
             group for group in optimizer.param_groups[own:] if not saved_names.isdisjoint(names.of(group["params"]))
         ]
-        optimizer.param_groups = [*optimizer.param_groups[:own], *later]
+        optimizer.param_groups[own:] = later  # In place, since a wrapper shares this list with its optimizer.
         available = names.trainable()
         taken = names.trained().keys() | self._groups_before.keys() | self._state.get("first_rates", {}).keys()
         has_record = "configurations" in self._state or "first_rates" in self._state
@@ -135,10 +135,10 @@ class Resumption:
     def _replay(self, optimizer: Optimizer) -> None:
         """Run the script's schedulers from their start up to the checkpoint. Most compute each rate from the last."""
         built = self._now.groups[optimizer]
-        groups = optimizer.param_groups
+        groups = list(optimizer.param_groups)
         loaded = [(schedule, copied(schedule.state_dict())) for schedule, _ in self._now.schedules[optimizer]]
         positions = [schedule.position for schedule, _ in loaded]
-        optimizer.param_groups = [group | copied(first.options) for group, first in zip(groups, built, strict=False)]
+        optimizer.param_groups[:] = [group | copied(first.options) for group, first in zip(groups, built, strict=False)]
         try:
             counts = {}
             for (schedule, first_state), position in zip(self._now.schedules[optimizer], positions, strict=True):
@@ -150,7 +150,7 @@ class Resumption:
                     if key in _SCHEDULED or comparable(value) != comparable(first.options.get(key, value)):
                         group[key] = value
         finally:
-            optimizer.param_groups = groups
+            optimizer.param_groups[:] = groups
         for schedule, state in loaded:
             schedule.load_state_dict(_with_added_groups(schedule.state_dict(), state))
 

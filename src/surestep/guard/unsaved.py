@@ -21,8 +21,8 @@ def _rate_is_unexplained(core: GuardCore, optimizer: Optimizer) -> bool:
     built = core.configurations["built"]
     rates = comparable([group.get("lr") for group in optimizer.param_groups])
     if schedules := built.schedules[optimizer]:
-        last = schedules[-1][0].inner
-        return hasattr(last, "get_last_lr") and comparable(last.get_last_lr()) != rates
+        state = schedules[-1][0].state_dict()
+        return isinstance(state, dict) and comparable(state.get("_last_lr", rates)) != rates
     first_rates = comparable([group.options.get("lr") for group in built.groups[optimizer]])
     return "initial_lr" in optimizer.param_groups[0] or rates[: len(first_rates)] != first_rates
 

@@ -75,10 +75,10 @@ class Boundary:
         """Show the parameter groups without the body's changes, which a resumed run will make again."""
         with contextlib.ExitStack() as stack:
             for optimizer, noted in zip(self._core.optimizers, self._groups, strict=True):
-                live = optimizer.param_groups
-                stack.callback(setattr, optimizer, "param_groups", live)
+                groups = optimizer.param_groups
+                stack.callback(groups.__setitem__, slice(None), list(groups))
                 # On an accelerator, a scheduler takes its step after the boundary.
-                optimizer.param_groups = live[: len(noted)] if self._core.schedules else noted
+                groups[:] = groups[: len(noted)] if self._core.schedules else noted
             yield
 
 
