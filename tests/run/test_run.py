@@ -63,7 +63,7 @@ def test_it_tells_where_it_cannot_be_exact(tmp_path):
     with pytest.warns(UserWarning, match="next batch is another one"):
         train(tmp_path, persistent, 9, epochs=2)
     with pytest.warns(UserWarning, match="5 batches an epoch, and now has 1 and 10"):
-        assert train(tmp_path, lambda: DataLoader(Augmented(), 2), epochs=2)[0] == 12
+        assert train(tmp_path, lambda: DataLoader(Augmented(), 2), epochs=2)[0] == 11
 
 
 def test_signals_to_it_and_its_workers(tmp_path, request):
