@@ -180,6 +180,58 @@ def test_phases_in_one_folder_keep_what_the_script_does_between_them(tmp_path):
     assert_identical(run("parts"), run("whole"))
 
 
+def test_a_phase_that_patience_has_ended_is_not_ended_again(tmp_path):
+    def run(leave_at=None):
+        optimizer, step = build()
+        finish(Run(step, DATA, tmp_path, steps=9, validate=lambda: 1, validate_every=1, patience=1), step)
+        optimizer.param_groups[0]["lr"] /= 2
+        for batch in Run(step, DATA, tmp_path, steps=6):
+            rate = step(*batch).lr
+            if step.steps == leave_at:
+                break
+        return rate
+
+    assert (run(4), run()) == (0.005, 0.005)
+
+
+def test_what_the_script_does_between_loops_survives_its_own_saves(tmp_path):
+    optimizer, step = build()
+    halving = schedulers.ExponentialLR(optimizer, 0.5)
+    for epochs in (1, 2, 3):
+        finish(Run(step, DATA, tmp_path, epochs=epochs, stateful={"s": halving}, progress=False), step)
+        step.save(tmp_path, extras=halving.state_dict())
+        halving.step()
+    assert (step.steps, halving.last_epoch, optimizer.param_groups[0]["lr"]) == (12, 3, 0.01 / 8)
+
+
+def test_a_scheduler_in_the_extras_keeps_its_progress_at_another_rate(tmp_path):
+    optimizer, step = build()
+    cosine = schedulers.CosineAnnealingLR(optimizer, 10)
+    for _ in range(8):
+        trained(step, 1)
+        cosine.step()
+    step.save(tmp_path / "ck", extras=cosine.state_dict())
+    optimizer, step = build(lr=0.005)
+    with pytest.warns(UserWarning, match="lr from 0.01 to 0.005"):
+        step.load(tmp_path / "ck")
+    assert optimizer.param_groups[0]["lr"] == pytest.approx(plain_options("cosine", 10, 0.005)[8][0])
+
+
+def test_an_added_group_follows_the_defaults_that_it_took():
+    def with_decay(decay):
+        model = network()
+        optimizer = AdamW(model[4].parameters(), weight_decay=decay)
+        return model, optimizer, TrainStep(model, optimizer, mse, checks=None)
+
+    model, optimizer, step = with_decay(0.01)
+    optimizer.add_param_group({"params": model[0].parameters()})
+    optimizer.add_param_group({"params": model[1].parameters(), "weight_decay": 0.0})
+    _, optimizer, resumed = with_decay(0.3)
+    with pytest.warns(UserWarning, match="weight_decay from"):
+        resumed.load_state_dict(trained(step, 1).state_dict())
+    assert [group["weight_decay"] for group in optimizer.param_groups] == [0.3, 0.3, 0.0]
+
+
 class Unfreezing:
     """The first layer starts frozen, and joins at step 2."""
 
@@ -235,12 +287,13 @@ def test_a_layer_that_the_script_now_freezes_stays_frozen(tmp_path):
         assert torch.equal(run(4, True), before)
 
 
-def test_a_checkpoint_from_a_validation_leaves_the_modes_alone():
+def test_a_checkpoint_from_a_validation_has_the_modes_of_training():
     _, step = build()
+    step._core.modules[0][1].eval()
     trained(step, 1)._core.modules[0].eval()
     _, resumed = build()
     resumed.load_state_dict(step.state_dict())
-    assert all(module.training for module in resumed._core.modules[0].modules())
+    assert [module.training for module in resumed._core.modules[0]] == [True, False, True, True, True]
 
 
 @pytest.mark.parametrize("with_run", [False, True])

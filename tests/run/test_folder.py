@@ -49,6 +49,25 @@ def test_the_users_own_files_are_neither_counted_nor_deleted(tmp_path, capsys):
     assert latest(tmp_path, capsys) == 8
 
 
+def test_a_backup_and_a_file_of_another_kind_stay(tmp_path, capsys):
+    (tmp_path / "step-00000001").write_text("my notes")
+    train(tmp_path, "list", steps=2, keep=1)
+    shutil.copy(tmp_path / "step-00000002", tmp_path / "step-00000002-20240101")
+    train(tmp_path, "list", steps=4, keep=1)
+    assert (kept(tmp_path), latest(tmp_path, capsys)) == (["1", "2-20240101", "4"], 4)
+
+
+def test_a_script_that_goes_back_before_its_loop_does_so_once(tmp_path, capsys):
+    whole = train(tmp_path / "whole", steps=5)
+    train(tmp_path, steps=8, save_every=2, keep=9)
+    for first, limit in ((2, 3), (3, 5)):
+        step, data = start()
+        step.load(tmp_path / "step-00000002")
+        run = Run(step, data, tmp_path, steps=limit, keep=9, progress=False)
+        assert [(step.steps, step(*batch))[0] for batch in run] == [*range(first, limit)]
+    assert_identical((latest(tmp_path, capsys), step.state_dict()["model"]), whole)
+
+
 def test_a_name_that_is_taken_gets_a_suffix(tmp_path, capsys):
     (tmp_path / "step-00000003").mkdir()
     train(tmp_path, "list", steps=3, keep=1)

@@ -216,7 +216,7 @@ def test_a_state_that_is_not_whole_is_not_saved_and_a_second_loop_goes_back(tmp_
 
 def test_half_an_iteration_of_two_guards_is_not_saved(tmp_path):
     (first, data), (second, _) = start("list"), start("list")
-    with pytest.warns(UserWarning, match="gone on into the next step"):
+    with pytest.warns(UserWarning, match="left half-way"):
         for batch in Run(second, data, tmp_path, stateful={"first": first}, progress=False):
             first(*batch)
             if first.steps == 3:
@@ -225,12 +225,45 @@ def test_half_an_iteration_of_two_guards_is_not_saved(tmp_path):
     assert kept(tmp_path) == []
 
 
-def test_a_stop_for_too_many_skips_saves_the_good_weights(tmp_path):
+@pytest.mark.parametrize("at", [1, 4])
+def test_a_scheduler_that_has_not_followed_the_step_is_not_saved_behind_it(tmp_path, at):
+    def run(folder, fails_at=None):
+        step = TrainStep(model := network(), optimizer := AdamW(model.parameters(), 0.1), mse)
+        halving = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+        for batch in Run(step, batches(6), tmp_path / folder, save_every=3, stateful={"s": halving}, progress=False):
+            step(*batch)
+            if step.steps == fails_at:
+                fail()
+            halving.step()
+        return model.state_dict()
+
+    with pytest.warns(UserWarning, match="left half-way"), pytest.raises(Failure):
+        run("parts", at)
+    assert_identical(run("parts"), run("whole"))
+
+
+@pytest.mark.parametrize("is_before", [False, True])
+def test_a_mode_that_was_meant_for_a_moment_is_not_saved(tmp_path, is_before):
+    step, data = start("list")
+    (model,) = step._core.modules
+    with pytest.raises(Failure):
+        for batch in Run(step, data, tmp_path, progress=False):
+            if not (is_before and step.steps == 2):
+                step(*batch)
+            if step.steps == 2 and model[3].training and (not is_before or batch is data[2]):
+                model[3].eval()
+                model[0].requires_grad_(not is_before)
+                step._core.optimizers[0].param_groups[0]["weight_decay"] *= 1 + is_before
+                fail()
+    assert_identical(train(tmp_path, "list"), train(tmp_path / "whole", "list"))
+
+
+def test_a_stop_for_too_many_skips_saves_and_deletes_nothing(tmp_path):
     step, data = start("list", max_skips=1)
     data[2:4] = [(x * torch.nan, y) for x, y in data[2:4]]
     with pytest.raises(DivergenceError):
-        finish(Run(step, data, tmp_path, progress=False), step)
-    assert kept(tmp_path) == ["4"]
+        finish(Run(step, data, tmp_path, save_every=2, keep=1, progress=False), step)
+    assert kept(tmp_path) == ["2", "4"]
 
 
 class WithExtraState(nn.Linear):

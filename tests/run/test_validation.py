@@ -4,6 +4,7 @@ import math
 import os
 import shutil
 import signal
+import time
 
 import pytest
 import safetensors.torch
@@ -11,6 +12,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from surestep import AdamW, Guard, Run
+from surestep.checkpoint import checked_file
 from surestep.cli import main
 from tests.support.runs import Augmented, finish, kept, start, train
 from tests.support.steps import batches, mse, network
@@ -152,6 +154,50 @@ def test_a_best_of_the_users_own_is_not_replaced(tmp_path):
     with pytest.raises(FileExistsError, match="not written by a Run"):
         finish(Run(step, data, tmp_path, validate=lambda: 1.0), step)
     assert (step.steps, step.load(tmp_path / "best")) == (0, "mine")
+
+
+def test_nor_is_one_that_the_loop_writes(tmp_path):
+    step, data = start("list")
+    with pytest.raises(FileExistsError, match="not written by a Run"):
+        for batch in Run(step, data, tmp_path, validate=lambda: 1.0):
+            step(*batch)
+            step.save(tmp_path / "best", extras="mine")
+    assert (kept(tmp_path), step.load(tmp_path / "best")) == (["5"], "mine")
+
+
+def test_going_back_to_the_best_waits_for_its_write_and_costs_no_patience(tmp_path, monkeypatch):
+    monkeypatch.setattr(checked_file, "sync_folder", lambda _: time.sleep(0.05))
+    step, data = start("list")
+    seen = []
+    run = Run(step, data, tmp_path, steps=6, validate=lambda: seen.append(step.steps) or -len(seen), validate_every=2)
+    for number, batch in enumerate(run):
+        step(*batch)
+        if number == 4:
+            step.load(tmp_path / "best")
+            assert step.steps == 4
+    assert seen == [2, 4, 6]
+
+
+def test_a_zip_that_ends_with_the_run_validates(tmp_path):
+    step, data = start("list")
+    run = Run(step, data, tmp_path, steps=4, validate=lambda: -step.steps, validate_every=2, progress=False)
+    for _, batch in zip(range(4), run, strict=False):
+        step(*batch)
+    assert (run.best, torch.load(tmp_path / "best")["counters"]["steps"]) == ((4, -4.0), 4)
+
+
+def test_a_generator_that_both_loaders_share_is_put_back(tmp_path):
+    step, data = start("own generator")
+    held_out = DataLoader(Augmented(), 10, shuffle=True, generator=data.generator)
+    finish(Run(step, data, tmp_path, epochs=2, validate=lambda: step.evaluate(held_out), progress=False), step)
+    assert_identical(step.state_dict()["model"], train(tmp_path / "without", "own generator", epochs=2)[1])
+
+
+def test_a_truncated_best_is_passed_over(tmp_path):
+    on_the_curve(tmp_path, steps=10)
+    (tmp_path / "best").write_bytes((tmp_path / "best").read_bytes()[:999])
+    with pytest.warns(UserWarning, match="best is damaged"):
+        assert on_the_curve(tmp_path, steps=14)[0].best == (12, 3.0)
 
 
 def test_a_best_that_is_gone_is_forgotten(tmp_path):

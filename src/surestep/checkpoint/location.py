@@ -53,7 +53,7 @@ def with_stamp(target: Path, state: State, ranks: Ranks) -> State:
                 f"checkpoint back, load {target / INDEX}, or save it somewhere else."
             )
         )
-    return {**state, "stamp": run_folder.next_stamp(max((entry.stamp for entry in others), default=0))}
+    return {**state, "stamp": ranks.item_of(0, run_folder.next_stamp(run_folder.latest_stamp(others)))}
 
 
 def candidates(target: Path, ranks: Ranks) -> list[run_folder.Entry]:

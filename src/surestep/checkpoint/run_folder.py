@@ -6,6 +6,7 @@ A name is not enough for either: the user may write `step-10` too, or go back fr
 import functools
 import re
 import time
+from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -23,6 +24,14 @@ class Entry(NamedTuple):
     path: Path
     is_from_run: bool
     is_readable: bool = True
+
+
+def step_name(steps: int) -> str:
+    return f"step-{steps:08}"
+
+
+def latest_stamp(entries: Iterable[Entry]) -> int:
+    return max((entry.stamp for entry in entries), default=0)
 
 
 def next_stamp(latest: int) -> int:
@@ -44,24 +53,34 @@ def _peek(path: Path) -> State:
 def _sound_entry(path: Path, *identity: int) -> Entry:
     """A run lists its folder after each save, and `identity` changes if the checkpoint does."""
     state = _peek(path)
-    return Entry(int(state.get("stamp", 0)), int(state["counters"]["steps"]), path, "run" in state)
+    steps = int(state["counters"]["steps"])
+    # A copy under another name is the user's.
+    is_from_run = "run" in state and state.get("name", step_name(steps)) == path.name
+    return Entry(int(state.get("stamp", 0)), steps, path, is_from_run)
+
+
+def looks_like_checkpoint(path: Path) -> bool:
+    if path.is_dir():
+        return any(map(sharded.is_own_entry, path.iterdir()))
+    with path.open("rb") as file:
+        return file.read(2) in (b"PK", b"", b"\0\0") or checked_file.is_ours(path)
 
 
 def entry_at(path: Path) -> Entry | None:
     """Return None if no checkpoint is there."""
-    if not (any(map(sharded.is_own_entry, path.iterdir())) if path.is_dir() else path.is_file()):
+    if not (looks_like_checkpoint(path) if path.is_dir() else path.is_file()):
         return None
     named = STEP_NAME.fullmatch(path.name)
+    unreadable = Entry(0, int(named[1]) if named else 0, path, is_from_run=False, is_readable=False)
     try:
         file = path / sharded.INDEX if path.is_dir() else path
         return _sound_entry(path, file.stat().st_ctime_ns, *checked_file.last_bytes(file))
     except (KeyError, TypeError, AttributeError):
         return None
-    except (ValueError, FileNotFoundError) as error:
-        is_torn = isinstance(error, DamagedFile) and named is not None
-        if path.is_dir() or is_torn or (path.exists() and checked_file.is_ours(path)):
-            return Entry(0, int(named[1]) if named else 0, path, is_from_run=False, is_readable=False)
-        return None
+    except (DamagedFile, FileNotFoundError):
+        return unreadable if path.exists() and (named or looks_like_checkpoint(path)) else None
+    except ValueError:  # It holds an object that is not allowed here. Loading will say so.
+        return unreadable if path.name != BEST and (path.is_dir() or checked_file.is_ours(path)) else None
 
 
 def numbered(folder: Path) -> list[Entry]:
@@ -76,12 +95,16 @@ def candidates(folder: Path) -> list[Entry]:
     The folder may be a checkpoint itself, from `step.save(folder)`. That counts unless the run is further along: a
     script that saves before its loop must not start afresh each time.
     """
-    found = [entry for entry in numbered(folder) if entry.is_from_run or not entry.is_readable]
-    if (best := entry_at(folder / BEST)) is not None and best.is_from_run:
-        found.append(best)
-    found.sort(key=lambda entry: (not entry.is_readable, entry.stamp, entry.steps), reverse=True)
+    entries = list(filter(None, [*numbered(folder), entry_at(folder / BEST)]))
+    found = sorted((entry for entry in entries if entry.is_from_run), reverse=True)
+    latest = found[0] if found else None
     if (own := entry_at(folder)) is not None:
-        latest = next((entry for entry in found if entry.is_readable), own)
-        leads = own.stamp >= latest.stamp and own.steps >= latest.steps and own.is_readable
-        found.insert(found.index(latest) if leads and latest is not own else len(found), own)
-    return found
+        leads = latest is None or (own.is_readable and own.stamp >= latest.stamp and own.steps >= latest.steps)
+        found.insert(0 if leads else len(found), own)
+    # A file of another kind is the user's, unless it is where the run's next checkpoint would be.
+    damaged = [
+        entry
+        for entry in entries
+        if not entry.is_readable and (looks_like_checkpoint(entry.path) or (latest and entry.steps > latest.steps))
+    ]
+    return sorted(damaged, reverse=True) + found

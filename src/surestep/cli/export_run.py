@@ -29,6 +29,8 @@ def _checked_tensors(state: State, key: str) -> State:
     if not (isinstance(found, dict) and all(isinstance(name, str) for name in found)):
         raise CommandError(f"the checkpoint's {key} is missing or malformed. Give what step.save or a Run wrote.")
     tensors = [value for value in found.values() if isinstance(value, Tensor)]
+    if not tensors:
+        raise CommandError(f"the checkpoint's {key} is missing or malformed: it holds no tensor.")
     if any(tensor.is_meta or tensor.is_nested for tensor in tensors):
         raise CommandError(f"the checkpoint's {key} has meta or nested tensors, which safetensors cannot hold.")
     storages = [

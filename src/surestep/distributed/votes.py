@@ -20,7 +20,8 @@ _PAUSE = 0.002
 
 class Votes:
     def __init__(self, ranks: Ranks) -> None:
-        self._ranks = ranks if ranks.size == 1 else ranks.apart()
+        """`ranks` are those of `Ranks.apart`."""
+        self._ranks = ranks
 
     def largest(self, numbers: Sequence[int], seconds: float | None = None) -> list[int] | None:
         """Return the largest of each number over the ranks, or None if a rank is gone or takes more than `seconds`."""

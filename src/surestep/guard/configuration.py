@@ -56,6 +56,13 @@ def flags_by_name(names: Names) -> dict[str, tuple[nn.Module | Tensor, bool]]:
     return {**params, **{f"{name}.training": (module, module.training) for module, name in names.modules().items()}}
 
 
+def flags_to_save(names: Names, roots: Sequence[nn.Module], trained_modes: Mapping[nn.Module, bool]) -> dict[str, bool]:
+    """A whole model in evaluation mode is being validated, so the modes in which it was trained stand in."""
+    modes = {} if all(root.training for root in roots) else trained_modes
+    found = flags_by_name(names).items()
+    return {name: modes.get(owner, flag) if isinstance(owner, nn.Module) else flag for name, (owner, flag) in found}
+
+
 class Group(NamedTuple):
     parameter_ids: list[int]
     options: State

@@ -3,7 +3,6 @@
 import contextlib
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -40,6 +39,7 @@ from surestep.guard.report import (
     read_now,
     start_reading,
 )
+from surestep.guard.run_link import RunLink
 from surestep.guard.scales import DynamicScale, FixedScale
 from surestep.guard.schedules import Schedules
 from surestep.guard.shared_work import Evidence, SameBatch, tell_if_left_out
@@ -141,10 +141,9 @@ class GuardCore:
         self.initial_weights = InitialWeights(self.names)
         self.has_searched_schedulers = False
         self.has_log = options.log is not None
-        self.averaged_calls = 0
-        # The folder and the stamp of the checkpoint that a Run has gone on from, and while it loops, its own state.
-        self.run_checkpoint: tuple[Path, int] | None = None
-        self.run_state: Callable[[Path], dict[str, Any]] | None = None
+        self.run = RunLink()
+        self.stopped_at: int | None = None  # The step of the latest `DivergenceError`.
+        self.latest_modes: dict[nn.Module, bool] = {}  # Those in which the latest step was trained.
         self.latest_loss = math.nan
         self.ever_trained: set[int] = set()  # Parameters' ids.
         self._weights = WeightWatch(self.parameters())
@@ -218,6 +217,7 @@ class GuardCore:
         if self.rollback is not None:
             self.rollback.start_afresh(rollback_state)
         self.overflow = self.updater.torn_by = None
+        self.latest_modes = {}
         self._drift.start_afresh()
         self._weights.forget()
         self.checks.forget_history()
@@ -309,6 +309,7 @@ class GuardCore:
         """
         assert self.step.buffers is not None
         measured, buffers = verdict.measured, self.step.buffers
+        self.latest_modes = {module: module.training for module in all_modules(self.modules)}
         may_be_late = not (wait or reads_are_free(verdict.factors.device)) and self._may_be_late(measured)
         on_device = may_be_late and not buffers.reshaped()
         if may_be_late and not on_device and float(measured.notes.get("failed", 0)):
@@ -369,7 +370,7 @@ class GuardCore:
 
     def _as_left(self, verdict: Verdict, replay: Any) -> Overflow:
         counter, suspects = self.counter, verdict.measured.suspects
-        modes = [module.training for module in all_modules(self.modules)]
+        modes = list(self.latest_modes.values())
         return Overflow(counter.steps + 1, counter.updates, versions(self.parameters()), modes, suspects, replay)
 
     def settle(self) -> None:
@@ -449,6 +450,7 @@ class GuardCore:
 
     def _stop(self, explain: Callable[[], Explanation]) -> None:
         self.discard()
+        self.stopped_at = self.steps
         streak = self.counter.end_streak()  # Whoever catches the error may go on, or save.
         names = self.ranks.union(
             self.names.of(self._weights.take_culprits()) if streak.cause == "weights" else streak.names

@@ -12,6 +12,7 @@ from surestep.distributed.meetings import require_all_ranks
 from surestep.guard import loading, state
 from surestep.guard.core import GuardCore
 from surestep.guard.explanation import Explanation
+from surestep.guard.run_link import LoadedCheckpoint
 from surestep.guard.unsaved import tell_of_unsaved_schedulers
 
 
@@ -53,7 +54,7 @@ class Guarded:
 
     def averaged(self) -> contextlib.AbstractContextManager[None]:
         """Put the `ema` average in place of the weights, for a `with` block. Afterwards they are back, bit for bit."""
-        self._core.averaged_calls += 1
+        self._core.run.averaged_calls += 1
         return self._core.averaged()
 
     def explain(self) -> Explanation:
@@ -100,11 +101,15 @@ class Guarded:
         require_all_ranks(core.ranks, "save")
         target = location.resolved(path)
         content = self._content(extras, include_frozen)
-        if core.run_state is not None:
-            content |= core.run_state(target)
-        location.save(target, location.with_stamp(target, content, core.ranks), core.names.parameter_keys(), core.ranks)
+        if core.run.active is not None:
+            core.run.active.wait_for_writes()
+            content |= core.run.active.parts_for_users_save(target)
+        content = location.with_stamp(target, content, core.ranks)
+        location.save(target, content, core.names.parameter_keys(), core.ranks)
+        if target == core.run.folder and core.run.stamp is not None:
+            core.run.stamp = content.get("stamp")
         state.tell_of_nan(extras, "extras")
-        if core.run_state is None:  # A Run knows its `stateful`, and looks for itself.
+        if core.run.active is None:  # A Run knows its `stateful`, and looks for itself.
             tell_of_unsaved_schedulers(core, content)
 
     @torch.inference_mode(False)
@@ -120,8 +125,13 @@ class Guarded:
         return self._core.turns.take(False, self._load, path, only is not None)
 
     def _load(self, path: str | os.PathLike[str], only_weights: bool) -> Any:
-        require_all_ranks(self._core.ranks, "load")
-        self._core.fsdp.reshard()
-        loaded = location.load(path, self._core.names, self._core.ranks, only_weights=only_weights).state
+        core = self._core
+        require_all_ranks(core.ranks, "load")
+        if core.run.active is not None:
+            core.run.active.wait_for_writes()
+        core.fsdp.reshard()
+        loaded, source, _ = location.load(path, core.names, core.ranks, only_weights=only_weights)
         self._restore(loaded, only_weights)
+        is_named = "run" in loaded and not only_weights and source == location.resolved(path)
+        core.run.loaded = LoadedCheckpoint(source, core.steps) if is_named else None
         return loaded.get("extras")

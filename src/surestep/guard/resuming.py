@@ -2,6 +2,8 @@
 
 import inspect
 import math
+import re
+import textwrap
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -31,6 +33,8 @@ from surestep.runtime.trees import copied
 _SCHEDULED = {"lr", "initial_lr", "max_lr", "min_lr", "max_momentum", "base_momentum"}
 # State that Adam and RMSprop create in their first step only, and only if this option is set. It starts at zero.
 _OPTIONAL_STATE = {"amsgrad": "max_exp_avg_sq", "centered": "grad_avg", "momentum": "momentum_buffer"}
+_DERIVED = re.compile(r"[ .](base_lrs|_\w+)$")
+_LONGEST_VALUE = 60
 
 
 class Resumption:
@@ -41,9 +45,12 @@ class Resumption:
         self._state = state
         self._has_trained = core.steps > 0
         records = state.get("configurations", {})
-        moment = next((name for name in ("started", "built") if name in records and name in core.configurations), None)
-        self._now: Configuration = core.configurations[moment or "built"]
-        self._before = records[moment] if moment else self._guessed_record()
+        started = core.configurations.get("started")
+        # The moments at which two Runs began compare only if their steps had come equally far.
+        is_comparable = started and "started" in records and _ages(started.record()) == _ages(records["started"])
+        moment = "started" if is_comparable else "built"
+        self._now: Configuration = core.configurations[moment]
+        self._before = records[moment] if records else self._guessed_record()
         if self._before["version"] > FORMAT_VERSION:
             raise ValueError("The checkpoint's record of its script has a newer version. Upgrade surestep.")
         self._groups_before = {name: group for group in self._before["groups"] for name in group["names"]}
@@ -96,19 +103,30 @@ class Resumption:
             schedule.cover_added_groups()
         changes = [self._changes_in(optimizer, index) for index in range(len(self._now.groups[optimizer]))]
         keys = {key for changed in changes for key in changed}
+        is_scheduled = bool(schedules) or "initial_lr" in optimizer.param_groups[0]
         is_rescheduled = any(key in _SCHEDULED or key.startswith(SCHEDULER) for key in keys)
         if not is_rescheduled and any(schedule.has_another_function() for schedule in schedules):
             self._changes["the scheduler's function gives other rates"] = None
             is_rescheduled = True
         for group, built, changed in zip(optimizer.param_groups, self._now.groups[optimizer], changes, strict=False):
             for key in changed.keys() & built.options.keys():
-                if not (schedules and key in _SCHEDULED):
+                if not (is_scheduled and key in _SCHEDULED):
                     _set_option(optimizer, group, key, copied(built.options[key]))
-        if is_rescheduled and any(schedule.wants_loss for schedule in schedules):
+        self._pass_on_defaults(optimizer, changes, is_scheduled)
+        if is_rescheduled and is_scheduled and (not schedules or any(each.wants_loss for each in schedules)):
             self._rescale(optimizer, changes)
         elif is_rescheduled and schedules:
             self._replay(optimizer)
         return any(isinstance(before, bool | None) for changed in changes for before in changed.values())
+
+    def _pass_on_defaults(self, optimizer: Optimizer, changes: Sequence[State], is_scheduled: bool) -> None:
+        """A group that the run has added took the optimizer's defaults, so it follows a change of those."""
+        for built, changed in zip(self._now.groups[optimizer], changes, strict=True):
+            for key in changed.keys() & optimizer.defaults.keys() - (_SCHEDULED if is_scheduled else set()):
+                default = optimizer.defaults[key]
+                for group in optimizer.param_groups[len(changes) :]:
+                    if comparable([built.options[key], group[key]]) == comparable([default, changed[key]]):
+                        _set_option(optimizer, group, key, copied(default))
 
     def _changes_in(self, optimizer: Optimizer, index: int) -> State:
         """Return the earlier values of what the script has changed for one group."""
@@ -121,12 +139,12 @@ class Resumption:
             return {}
         before = recorded["entries"]
         changed = {key: before[key] for key, value in now.items() if before.get(key, value) != value}
-        # What a scheduler derives from the rate would only repeat it.
-        named = [key for key in changed if key.rpartition(" ")[2].rpartition(".")[2] not in ("base_lrs", "_last_lr")]
+        # What a scheduler derives from its arguments would only repeat them.
+        named = [key for key in changed if not _DERIVED.search(key)] or changed
         for key in (key for key in named if key != "initial_lr" or "lr" not in changed):
-            self._changes[f"{key} from {changed[key]} to {now[key]}"] = None
+            self._changes[f"{key} from {_shown(changed[key])} to {_shown(now[key])}"] = None
         if "is_guessed" in self._before:
-            moving = _SCHEDULED | {"momentum", "betas"} if self._now.schedules[optimizer] else _SCHEDULED
+            moving = _SCHEDULED | {"momentum", "betas"} if "initial_lr" in group else _SCHEDULED
             for key in optimizer.defaults.keys() & now.keys() & group.keys() - moving:
                 if comparable(group[key]) != now[key]:
                     self._overruled[f"{key}={comparable(group[key])}"] = None
@@ -155,11 +173,13 @@ class Resumption:
             schedule.load_state_dict(_with_added_groups(schedule.state_dict(), state))
 
     def _rescale(self, optimizer: Optimizer, changes: Sequence[State]) -> None:
-        """A plateau schedule depends on losses that are gone, so the reductions that it has made stay."""
+        """A schedule that depends on past losses, or that only the user holds, keeps the reductions it has made."""
         for group, built, changed in zip(optimizer.param_groups, self._now.groups[optimizer], changes, strict=False):
             for key in changed.keys() & _SCHEDULED:
                 value = built.options[key]
                 group[key] = group[key] * value / changed[key] if changed[key] else copied(value)
+            if changed.get("lr") and "initial_lr" in group.keys() - built.options.keys():
+                group["initial_lr"] = group["initial_lr"] * built.options["lr"] / changed["lr"]
         keys = {key for changed in changes for key in changed}
         for number, (schedule, first_state) in enumerate(self._now.schedules[optimizer]):
             path = f"{SCHEDULER}{number}." if number else SCHEDULER
@@ -195,7 +215,7 @@ class Resumption:
         before = self._before["flags"]
         now = self._now.flags()
         found = flags_by_name(self._core.names)
-        # A whole model in evaluation mode is being validated, which says nothing about its training.
+        # A model that is in evaluation mode now is loaded for inference.
         roots = [name for name, (owner, _) in found.items() if any(owner is root for root in self._core.modules)]
         takes_modes = all(found[name][1] and saved.get(name, True) for name in roots)
         for name, (owner, _) in found.items():
@@ -207,6 +227,14 @@ class Resumption:
                     owner.requires_grad_(bool(saved[name]))
                 elif takes_modes:
                     owner.training = bool(saved[name])
+
+
+def _ages(record: State) -> set[Any]:
+    return {group["age"] for group in record["groups"]}
+
+
+def _shown(value: Any) -> str:
+    return textwrap.shorten(str(value), _LONGEST_VALUE, placeholder=" ...")
 
 
 def _set_option(optimizer: Optimizer, group: State, key: str, value: Any) -> None:

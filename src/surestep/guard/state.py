@@ -13,7 +13,7 @@ from surestep.checkpoint.matching import (
     with_optimizer_parts,
 )
 from surestep.checkpoint.storable import without_code
-from surestep.guard.configuration import flags_by_name
+from surestep.guard.configuration import flags_to_save
 from surestep.guard.core import GuardCore
 from surestep.guard.divergence import DivergenceError
 from surestep.kernels import layout
@@ -52,7 +52,7 @@ def collect(core: GuardCore) -> State:
     version = 2 if len(parts) > 1 or len(core.schedules) > 1 or average else 1
     state = {"version": version, "model": without_code(core.names.model_state()), **average, **small_parts(core)}
     state["configurations"] = {moment: each.record() for moment, each in core.configurations.items()}
-    state["flags"] = {name: flag for name, (_, flag) in flags_by_name(core.names).items()}
+    state["flags"] = flags_to_save(core.names, core.modules, core.latest_modes)
     if average:
         state["tied"] = core.names.second_names()
     if core.rollback is not None:

@@ -53,7 +53,7 @@ def tell_of_unsaved_schedulers(core: GuardCore, content: State) -> None:
     core.has_searched_schedulers = True
     holders = [content.get("extras"), content.get("run", {}).get("stateful")]
     holders += [schedule.state_dict() for schedule in core.schedules.all]
-    saved = [_identity(state) for state in _dicts_in(holders) if "last_epoch" in state]
+    saved = [_identity(state) for state in _dicts_in(holders) if not state.keys().isdisjoint(_IDENTIFYING)]
     if unsaved := [each for each in _schedulers_of(suspects) if _identity(vars(each)) not in saved]:
         warn(
             f"A {type(unsaved[-1]).__name__} sets this optimizer's rate, but is not in the checkpoint, so a resumed "

@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 
 from surestep.checkpoint.matching import State
 from surestep.checkpoint.names import Names
-from surestep.guard.configuration import Configuration, flags_by_name
+from surestep.guard.configuration import Configuration, flags_to_save
 from surestep.guard.core import GuardCore
 from surestep.guard.resuming import Resumption
 from surestep.guard.saved_sorting import note_sorting
@@ -29,6 +29,8 @@ class Script:
             raise ValueError(f"GuardCallback's saved state has the newer version {saved['version']}. Upgrade surestep.")
         self.optimizer = optimizer
         self._saved = saved
+        self._model = model
+        self._core: GuardCore | None = None
         self._names = Names([model], [optimizer], None)
         schedules = []
         for scheduler in schedulers:
@@ -61,6 +63,7 @@ class Script:
 
     def start(self, core: GuardCore) -> None:
         """Call it once the framework has loaded, and the script has frozen what it freezes."""
+        self._core = core
         for functions, count in self._functions:
             del functions[count:]
         now = Configuration(core.optimizers, [], core.names, core.configurations["built"].options)
@@ -79,6 +82,6 @@ class Script:
         return {
             "version": FORMAT_VERSION,
             "configuration": self._configuration.record(),
-            "flags": {name: flag for name, (_, flag) in flags_by_name(self._names).items()},
+            "flags": flags_to_save(self._names, [self._model], self._core.latest_modes if self._core else {}),
             "groups": [self._names.of(group["params"]) for group in self.optimizer.param_groups],
         }

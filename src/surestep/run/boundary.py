@@ -3,17 +3,20 @@
 A step that fails leaves the weights and the optimizer as they were. This keeps the rest, as far as that is cheap.
 """
 
+import collections
 import contextlib
 import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
-from torch import Tensor
+from torch import Tensor, nn
+from torch.optim.lr_scheduler import LRScheduler
 
-from surestep._torch.modules import all_modules
+from surestep._torch.modules import all_modules, own_parameters
 from surestep.checkpoint.matching import State
 from surestep.guard.buffers import BufferSnapshot
+from surestep.guard.configuration import comparable
 from surestep.guard.core import GuardCore
 from surestep.guard.guarded import Guarded
 from surestep.run.position import Position
@@ -25,6 +28,7 @@ _LEAVES = (Tensor, np.ndarray, str, int, float)
 _MOST_VALUES = 2000
 _MOST_TENSORS = 64
 _MOST_ELEMENTS = 2**18
+_RECENT_ITERATIONS = 12
 
 
 def _is_small(state: Any) -> bool:
@@ -39,8 +43,9 @@ class Boundary:
         self._position = position
         self._stateful = stateful
         self._small = [name for name, held in stateful.items() if not isinstance(held, Guarded)]
+        self._history: collections.deque[State] = collections.deque(maxlen=_RECENT_ITERATIONS)
+        self._states: State = {}
         self.note_place(is_saved_now=False)
-        self.note_others()
 
     def note_place(self, *, is_saved_now: bool) -> None:
         """Note where the data and the random streams are, before a batch is taken."""
@@ -55,31 +60,63 @@ class Boundary:
         states = {name: self._stateful[name].state_dict() for name in self._small}
         self._states = {name: copied(state) for name, state in states.items() if _is_small(state)}
         self._small = list(self._states)
-        self._other_steps = self._steps_of_other_guards()
+        self._history.append(self._states | self._steps_of_other_guards())
         self._groups = [list(map(dict, optimizer.param_groups)) for optimizer in self._core.optimizers]
+        modules = all_modules(self._core.modules)
+        self._modes = {module: module.training for module in modules}
+        self._params = own_parameters(modules)
+        self._require_grad = [param.requires_grad for param in self._params]
 
-    def _steps_of_other_guards(self) -> list[int]:
-        return [held.steps for held in self._stateful.values() if isinstance(held, Guarded)]
+    def _steps_of_other_guards(self) -> State:
+        return {name: held.steps for name, held in self._stateful.items() if isinstance(held, Guarded)}
 
     def can_rewind(self, batches: int) -> bool:
         """`batches` have been handed out since the boundary. Large objects are taken to move with each batch's end."""
-        has_large = len(self._states) + len(self._other_steps) < len(self._stateful)
-        return self._steps_of_other_guards() == self._other_steps and not (has_large and batches > 1)
+        has_large = len(self._history[-1]) < len(self._stateful)
+        have_stepped = any(self._history[-1][name] != steps for name, steps in self._steps_of_other_guards().items())
+        return not (have_stepped or (has_large and batches > 1))
+
+    def has_straggler(self) -> bool:
+        """Whether an object that has moved in each recent iteration has yet to move in this one."""
+        now = {name: self._stateful[name].state_dict() for name in self._small} | self._steps_of_other_guards()
+        for name, state in now.items():
+            *earlier, latest = map(comparable, [*(noted[name] for noted in self._history), state])
+            always_moves = all(first != second for first, second in itertools.pairwise(earlier))
+            is_known = len(earlier) > 1 or isinstance(self._stateful[name], Guarded | LRScheduler)
+            if is_known and always_moves and latest == earlier[-1]:
+                return True
+        return False
 
     def stateful(self, *, rewound: bool) -> State:
         kept = self._states if rewound else {}
         return {name: kept[name] if name in kept else held.state_dict() for name, held in self._stateful.items()}
 
     @contextlib.contextmanager
-    def rewound_groups(self) -> Iterator[None]:
-        """Show the parameter groups without the body's changes, which a resumed run will make again."""
-        with contextlib.ExitStack() as stack:
+    def rewound(self) -> Iterator[None]:
+        """Show groups, modes and frozen weights without the body's changes, which a resumed run will make again."""
+        with with_modes(self._modes), contextlib.ExitStack() as stack:
             for optimizer, noted in zip(self._core.optimizers, self._groups, strict=True):
                 groups = optimizer.param_groups
                 stack.callback(groups.__setitem__, slice(None), list(groups))
                 # On an accelerator, a scheduler takes its step after the boundary.
-                groups[:] = groups[: len(noted)] if self._core.schedules else noted
+                live = {"lr", "momentum", "betas"} if self._core.schedules else set()
+                pairs = zip(noted, groups, strict=False)
+                groups[:] = [old | {key: new[key] for key in live & new.keys()} for old, new in pairs]
+            for param, flag in zip(self._params, self._require_grad, strict=True):
+                if param.requires_grad != flag:
+                    stack.callback(param.requires_grad_, not flag)
+                    param.requires_grad_(flag)
             yield
+
+
+@contextlib.contextmanager
+def with_modes(modes: Mapping[nn.Module, bool]) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for module, mode in modes.items():
+            if module.training != mode:
+                stack.callback(setattr, module, "training", not mode)
+                module.training = mode
+        yield
 
 
 @contextlib.contextmanager

@@ -57,7 +57,7 @@ def _names(stem: str) -> Iterator[str]:
 
 def name_for_step(folder: Path, step: int) -> str:
     """The usual name gets a suffix if the user has taken it."""
-    return next(name for name in _names(f"step-{step:08}") if _may_replace(folder / name))
+    return next(name for name in _names(run_folder.step_name(step)) if _may_replace(folder / name))
 
 
 def has_best(folder: Path) -> bool:
@@ -75,7 +75,7 @@ def has_best(folder: Path) -> bool:
 
 def set_aside(damaged: Iterable[Path]) -> None:
     """Rename damaged checkpoints, so that they are told of once."""
-    for path in damaged:
+    for path in filter(run_folder.looks_like_checkpoint, damaged):
         names = (path.with_name(name) for name in _names(f"{path.name}.damaged"))
         path.rename(next(name for name in names if not os.path.lexists(name)))
 

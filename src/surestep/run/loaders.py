@@ -1,5 +1,6 @@
 """What a run needs to know of the user's data: its parts, its length, and whether two batches are the same."""
 
+import inspect
 import numbers
 import zlib
 from collections.abc import Callable, Sized
@@ -45,6 +46,15 @@ def _attributes(part: Any) -> list[Any]:
 
 def _is_part(value: Any) -> bool:
     return isinstance(value, _KINDS) or hasattr(type(value), "set_epoch")
+
+
+def takes_epoch(part: Any) -> bool:
+    """A `set_epoch` that needs further arguments is the user's to call."""
+    try:
+        inspect.signature(part.set_epoch).bind(0)
+    except (AttributeError, TypeError):
+        return False
+    return True
 
 
 def has_state(data: Any) -> bool:

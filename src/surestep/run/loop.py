@@ -11,7 +11,7 @@ from surestep.guard.core import GuardCore
 from surestep.guard.guard import Guard
 from surestep.run import resuming
 from surestep.run.boundary import Boundary
-from surestep.run.folder import claimed
+from surestep.run.folder import claimed, has_best
 from surestep.run.loaders import batch_mark
 from surestep.run.position import END, Position
 from surestep.run.progress import Progress
@@ -85,23 +85,21 @@ class Loop:
         self.position = self._position = start.position
         if start.has_loaded:
             self._progress.say(f"Resuming after step {core.steps}.")
-        # What a script does after a Run that is long over, it did in the saved run too.
-        core.run_checkpoint = None if self._is_past_the_end() else (settings.folder, start.stamp)
-        self._votes = Votes(core.ranks)
+        # A later Run of the script wrote the checkpoint, so what the script does before that Run is in it already.
+        self._is_outdated = start.has_loaded and self._has_nothing_left() and start.limits != settings.limits
+        core.run.stamp = None if self._is_outdated else start.stamp
+        self._votes = Votes(core.run.group_for("votes", core.ranks))
         self._boundary = Boundary(core, start.position, settings.stateful)
         self._saver = Saver(settings, core, start, self._boundary)
         stack.callback(self._saver.writer.close)
-        core.run_state = self._saver.parts_for_users_save
-        stack.callback(setattr, core, "run_state", None)
+        core.run.active = self._saver
+        stack.callback(setattr, core.run, "active", None)
         stack.enter_context(self._stop.listening())
         stack.enter_context(self._progress.showing())
 
-    def _is_past_the_end(self) -> bool:
-        steps = self._settings.steps
+    def _has_nothing_left(self) -> bool:
         epochs = self._settings.epochs
-        return (steps is not None and self._core.steps > steps) or (
-            epochs is not None and self._position.epoch >= epochs
-        )
+        return self._is_finished() or (epochs is not None and self._position.epoch + self._position.has_ended >= epochs)
 
     def _is_finished(self) -> bool:
         has_all_steps = self._settings.steps is not None and self._core.steps >= self._settings.steps
@@ -109,6 +107,8 @@ class Loop:
 
     def _train(self) -> Iterator[Any]:
         core = self._core
+        if self._is_outdated:
+            return
         first_steps = core.steps
         unchecked = 2  # Before the first step, and after it, when the optimizer has its state.
         while self._take_batch():
@@ -137,10 +137,16 @@ class Loop:
         self._handed_out = 0
         self._boundary.note_place(is_saved_now=is_saved_now)
 
+    def _largest(self, mine: _Vote, seconds: float | None = None) -> list[int] | None:
+        found = self._votes.largest(mine, seconds)
+        if found is None:  # The group's connections are closed, so a later loop needs another.
+            self._core.run.groups.pop("votes", None)
+        return found
+
     def _vote(self, *, finishes: bool = False, **own: int) -> _Vote:
         epochs = self._position.finished_epochs(has_taken=self._batch is not END)
         mine = _Vote(stays=1, signal=self._stop.signal or 0, epochs=epochs, **own)
-        if (found := self._votes.largest(mine)) is None:
+        if (found := self._largest(mine)) is None:
             raise RuntimeError("Another rank has left the Run's loop, or has died. Start the job again to resume.")
         vote = _Vote(*found)
         self._stop.signal = self._stop.signal or vote.signal or None
@@ -222,11 +228,11 @@ class Loop:
         step = self._settings.step
         validation = self._settings.validation
         step.check()
-        swaps = core.averaged_calls
+        swaps = core.run.averaged_calls
         was_open = core.step.is_open
         try:
             with self._interruptible():
-                own = validation.measure(core)
+                own = validation.measure(core, self._position.generators())
         finally:
             if isinstance(step, Guard) and core.step.is_open and not was_open:  # It ran the model with gradients.
                 step.discard()
@@ -234,12 +240,14 @@ class Loop:
         figures = agreed(self._votes.gather(own))
         if core.has_log:
             step.record(**{f"val_{name}": value for name, value in figures.items()})
+        self._saver.wait_for_writes()
+        core.ranks.together(lambda: core.ranks.rank == 0 and has_best(self._settings.folder))  # Or raises.
         self._saver.has_news = True
         is_best = validation.note(core.steps, epochs, figures["loss"])
         self._progress.say(f"step {core.steps}, validation loss {figures['loss']:.4g}{', the best so far' * is_best}")
         if is_best:
             state = self._stage(has_taken=has_taken)
-            state["is_validated_as_average"] = core.averaged_calls > swaps
+            state["is_validated_as_average"] = core.run.averaged_calls > swaps
             self._saver.write(state, as_best=True)
 
     def _share(self) -> float | None:
@@ -253,7 +261,7 @@ class Loop:
     def _finish(self, *, has_trained: bool) -> None:
         validation = self._settings.validation
         has_taken = self._batch is not END
-        if has_trained and validation.function is not None and validation.step is None:  # Else there would be no best.
+        if self._core.steps and validation.function is not None and validation.step is None:  # Else there is no best.
             self._validate(self._position.finished_epochs(has_taken=has_taken), has_taken=has_taken)
         with self._saving():
             if self._saver.has_news:
@@ -275,10 +283,10 @@ class Loop:
         except Exception as error:
             obstacle = printable(str(error))
         if obstacle is not None:
-            self._core.run_checkpoint = None  # Another loop starts from what is on disk.
+            self._core.run.stamp = None  # Another loop starts from what is on disk.
         if obstacle:
             warn(f"The loop was left after step {self._core.steps}, which could not be saved. {obstacle}")
-        elif obstacle is None and self._stop.signal is not None:
+        elif obstacle is None and self._stop.signal is not None and self._core.run.stamp:
             folder = printable(str(self._settings.folder))
             self._progress.say(f"Stopped after step {self._core.steps}, and saved in {folder}.")
 
@@ -286,29 +294,48 @@ class Loop:
         """Return what stands in the way, if anything."""
         core = self._core
         saver = self._saver
+        is_torn = False
         if core.steps != self._boundary.steps:
+            is_torn = self._is_in_body and self._boundary.has_straggler()
+            self._batch = END
             self._pass_boundary(is_saved_now=True)
         elif not (self._is_in_body and core.step.is_open):  # An open step has this batch's gradient.
             self._position.give_back(self._batch, self._boundary.place)
-        is_torn = self._handed_out > 0 and not self._boundary.can_rewind(self._handed_out)
+        is_torn |= self._handed_out > 0 and not self._boundary.can_rewind(self._handed_out)
         vote = self._wait_for_other_ranks(is_torn)
         if vote is None:
-            return "The other ranks did not leave it too. Make all ranks leave in the same place."
+            return (
+                "The other ranks did not leave it too. Make all ranks leave in the same place, after "
+                "torch.distributed.barrier() if one of them is slow."
+            )
         saver.writer.wait()
         if not vote.save:
             return None
         if vote.failed or vote.steps != -vote.minus_steps:
-            return "An object in `stateful`, or another rank, had gone on into the next step."
+            return "It was left half-way: an object in `stateful`, or another rank, is not at the same step."
         saver.write(saver.stage(is_leaving=True, rewound=self._handed_out > 0), wait=True)
+        self._validate_if_at_the_end(vote)
         return None
+
+    def _validate_if_at_the_end(self, vote: _Vote) -> None:
+        """`zip(range(steps), run)` leaves the loop before the run sees its own end."""
+        validation = self._settings.validation
+        if vote.signal or vote.goes_on or validation.function is None:
+            return
+        if validation.step is None or validation.is_due(self._core.steps, vote.epochs):
+            self._validate(vote.epochs, has_taken=False)
+            self._saver.write(self._saver.stage(is_leaving=True), wait=True)
 
     def _wait_for_other_ranks(self, is_torn: bool) -> _Vote | None:
         """Those that are still in the loop hear of this in their next vote, and leave too."""
         steps = self._core.steps
-        mine = _Vote(leaves=1, save=self._saver.has_news, failed=is_torn, steps=steps, minus_steps=-steps)
+        is_last = steps == self._settings.steps and self._is_in_body and not self._handed_out
+        epochs = self._position.finished_epochs(has_taken=False)
+        mine = _Vote(leaves=1, save=self._saver.has_news, failed=is_torn, epochs=epochs, goes_on=not is_last)
+        mine = mine._replace(steps=steps, minus_steps=-steps)
         while True:
             mine = mine._replace(signal=self._stop.signal or 0)
-            found = self._votes.largest(mine, _SECONDS_FOR_OTHERS + 2 * self._step_seconds)
+            found = self._largest(mine, _SECONDS_FOR_OTHERS + 2 * self._step_seconds)
             if found is None:
                 return None
             vote = _Vote(*found)

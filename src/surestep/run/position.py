@@ -8,7 +8,15 @@ from typing import Any, NamedTuple
 import torch
 
 from surestep.checkpoint.matching import State
-from surestep.run.loaders import DrawingOnTheGeneratorsDevice, batch_mark, has_state, length_of, parts_of, sample_of
+from surestep.run.loaders import (
+    DrawingOnTheGeneratorsDevice,
+    batch_mark,
+    has_state,
+    length_of,
+    parts_of,
+    sample_of,
+    takes_epoch,
+)
 from surestep.runtime.random_state import RandomState
 from surestep.runtime.text import warn
 from surestep.runtime.trees import map_tensors
@@ -42,24 +50,24 @@ class Position:
         is_trained = not has_taken and self._given_back is None
         return self.epoch + (self.has_ended or (is_trained and 0 < self.batches == self.length))
 
-    def _generators(self) -> list[torch.Generator]:
+    def generators(self) -> list[torch.Generator]:
         found = (getattr(part, "generator", None) for part in self._parts)
         return [generator for generator in found if isinstance(generator, torch.Generator)]
 
     def _set_epoch(self) -> None:
         self._parts = parts_of(self._data)
         for part in self._parts:
-            if hasattr(part, "set_epoch"):
+            if takes_epoch(part):
                 part.set_epoch(self.epoch)
         self.length = length_of(self._data)
 
     def _random(self) -> State:
         streams = RandomState.capture(self._device, exact=True).state_dict(self._device)
-        return {"streams": streams, "generators": [generator.get_state() for generator in self._generators()]}
+        return {"streams": streams, "generators": [generator.get_state() for generator in self.generators()]}
 
     def _set_random(self, saved: State) -> None:
         RandomState.from_state_dict(_unpacked(saved["streams"]), self._device).restore(self._device)
-        for generator, state in zip(self._generators(), saved["generators"], strict=False):
+        for generator, state in zip(self.generators(), saved["generators"], strict=False):
             generator.set_state(state)
 
     def take(self, epochs: int | None) -> Any:
@@ -126,7 +134,7 @@ class Position:
             "ranks": self._ranks,
             "beginning": self._beginning,
             "opening": self._opening,
-            "now": {"generators": [generator.get_state() for generator in self._generators()]},
+            "now": {"generators": [generator.get_state() for generator in self.generators()]},
             "loader": self._data.state_dict() if self._iterator is not None and has_state(self._data) else None,
         }
 

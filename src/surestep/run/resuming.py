@@ -2,11 +2,11 @@
 
 import contextlib
 import copy
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch.optim.lr_scheduler import LRScheduler
 
-from surestep.checkpoint import location
+from surestep.checkpoint import location, run_folder
 from surestep.checkpoint.frozen import InitialWeights
 from surestep.checkpoint.matching import State, unless_malformed
 from surestep.guard.configuration import Configuration
@@ -25,30 +25,37 @@ class Start(NamedTuple):
     position: Position
     stamp: int  # The largest in the folder.
     saved_steps: int  # Those of the latest checkpoint.
-    has_loaded: bool
+    has_loaded: bool = False
+    limits: Any = None  # Those of the Run that wrote what was loaded.
+    went_back_to: int | None = None  # The step whose checkpoint the script loads before its loop.
 
 
 def start(settings: Settings, core: GuardCore, position: Position | None) -> Start:
     """`position` is where the same Run's last loop ended, if it can go on from there."""
     folder = settings.folder
-    if not core.steps:
+    link = core.run
+    if link.folder != folder or not core.steps:
         _note_configuration(settings, core)
     entries = location.candidates(folder, core.ranks)
-    stamp = max((entry.stamp for entry in entries), default=0)
+    stamp = run_folder.latest_stamp(entries)
     # The step has gone on from the latest checkpoint, so whatever the script did to it since then is meant.
-    is_current = core.run_checkpoint == (folder, entries[0].stamp if entries else 0)
-    saved_steps = entries[0].steps if entries else core.steps
-    has_loaded = bool(entries) and not is_current
-    if position is None or not is_current:
+    is_current = (link.folder, link.stamp) == (folder, stamp)
+    is_new = position is None or not is_current
+    if position is None or is_new:
         position = Position(settings.data, core.device(), core.ranks.size)
         settings.validation.load_state_dict({})
-        if entries:
-            saved_steps = _resume(settings, core, position, with_step=has_loaded)
+    found = Start(position, stamp, entries[0].steps if entries else core.steps)
+    if entries and is_new:
+        found = _resume(settings, core, found, is_current=is_current)
+    link.folder = folder
+    link.stateful = settings.stateful
+    link.loaded = None
     if settings.validation.function is not None:
         is_there = core.ranks.together(lambda: core.ranks.rank == 0 and has_best(folder))
         if not core.ranks.item_of(0, is_there) and settings.validation.best is not None:
-            settings.validation.forget_best()
-    return Start(position, stamp, saved_steps, has_loaded)
+            settings.validation.best = None
+            settings.validation.renew_patience()
+    return found
 
 
 def _note_configuration(settings: Settings, core: GuardCore) -> None:
@@ -65,21 +72,39 @@ def _note_configuration(settings: Settings, core: GuardCore) -> None:
         core.initial_weights = InitialWeights(core.names)
 
 
-def _resume(settings: Settings, core: GuardCore, position: Position, *, with_step: bool) -> int:
+def _resume(settings: Settings, core: GuardCore, found: Start, *, is_current: bool) -> Start:
     ranks = core.ranks
     core.fsdp.reshard()
-    state, _, damaged = location.load(settings.folder, core.names, ranks, only_weights=not with_step)
+    state, path, damaged = location.load(settings.folder, core.names, ranks, only_weights=is_current)
     ranks.together(lambda: set_aside(path for path in damaged if ranks.rank == 0 and path != settings.folder))
     saved = state.get("run") or _latest_own_part(settings, core)
+    found = found._replace(saved_steps=state["counters"]["steps"], went_back_to=saved.get("went_back_to"))
+    earlier = core.run.loaded
+    # The script has gone back by itself. If the folder's run did that already, this is only a restart.
+    goes_back = (
+        earlier is not None
+        and not is_current
+        and (earlier.path.parent, earlier.steps) == (settings.folder, core.steps)
+        and earlier.path != path
+        and earlier.steps != found.went_back_to
+    )
+    if earlier is not None and goes_back:
+        state = location.load(earlier.path, core.names, ranks, only_weights=True).state
+        saved = {**state["run"], "validation": saved.get("validation", {})}
+        found = found._replace(went_back_to=earlier.steps)
     with contextlib.ExitStack() as undo:
         # These come first, since a scheduler may be among them or read them.
-        ranks.together(lambda: _take_own_part(settings, position, saved, undo))
-        if with_step:
+        in_use = core.run.stateful if is_current else {}
+        ranks.together(lambda: _take_own_part(settings, found.position, saved, in_use, undo))
+        if not (is_current or goes_back):
             settings.step.load_state_dict(state)
+            found = found._replace(has_loaded=True, limits=saved.get("limits"))
         elif state["random"] is not None:
             RandomState.from_state_dict(state["random"], core.device()).restore(core.device())
         undo.pop_all()
-    return state["counters"]["steps"]
+    if goes_back:
+        settings.validation.renew_patience()
+    return found
 
 
 def _latest_own_part(settings: Settings, core: GuardCore) -> State:
@@ -88,7 +113,10 @@ def _latest_own_part(settings: Settings, core: GuardCore) -> State:
     return location.load(own[0].path, core.names, core.ranks, only_weights=True).state["run"] if own else {}
 
 
-def _take_own_part(settings: Settings, position: Position, saved: State, undo: contextlib.ExitStack) -> None:
+def _take_own_part(
+    settings: Settings, position: Position, saved: State, in_use: State, undo: contextlib.ExitStack
+) -> None:
+    """The objects that are `in_use` have gone on from the checkpoint, like the step."""
     if not saved:
         return
     folder = printable(str(settings.folder))
@@ -103,6 +131,8 @@ def _take_own_part(settings: Settings, position: Position, saved: State, undo: c
         position.resume(saved["position"], saved["next_batch"])
         settings.validation.load_state_dict(saved.get("validation", {}))
     for name, held in settings.stateful.items():
+        if in_use.get(name) is held:
+            continue
         before = copy.deepcopy(held.state_dict())
         held.load_state_dict(saved["stateful"][name])
         undo.callback(held.load_state_dict, before)

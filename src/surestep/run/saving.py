@@ -10,7 +10,7 @@ from surestep.checkpoint.storable import REMEDY, unstorable_in
 from surestep.guard.core import GuardCore
 from surestep.guard.state import collect, tell_of_nan
 from surestep.guard.unsaved import tell_of_unsaved_schedulers
-from surestep.run.boundary import Boundary, without_open_step
+from surestep.run.boundary import Boundary, with_modes, without_open_step
 from surestep.run.position import Position, stored
 from surestep.run.resuming import FORMAT_VERSION, Start
 from surestep.run.settings import Settings
@@ -23,10 +23,11 @@ class Saver:
         self._core = core
         self._boundary = boundary
         self._position: Position = start.position
+        self._went_back_to = start.went_back_to
         self._stamp = start.stamp
         self._saved_steps = start.saved_steps
         self._saved_time = time.monotonic()
-        self.writer = Writer(settings.folder, settings.keep, core.ranks)
+        self.writer = Writer(settings.folder, settings.keep, core.run.group_for("writing", core.ranks))
         self.has_news = core.steps != start.saved_steps
 
     def is_due(self) -> bool:
@@ -44,6 +45,8 @@ class Saver:
             "next_batch": None,
             "stateful": self._boundary.stateful(rewound=rewound),
             "validation": self._settings.validation.state_dict(),
+            "limits": self._settings.limits,
+            "went_back_to": self._went_back_to,
         }
 
     def refuse_unstorable(self) -> None:
@@ -64,6 +67,9 @@ class Saver:
         place = self._position.note() if is_trained else self._boundary.place
         return {"run": self._own_part(place, rewound=not is_trained)}
 
+    def wait_for_writes(self) -> None:
+        self.writer.join()
+
     def stage(self, *, is_leaving: bool = False, rewound: bool = False) -> State:
         """Copy the state at the boundary to host memory. With `rewound`, the loop's body has run since then."""
         self.writer.wait()
@@ -72,7 +78,9 @@ class Saver:
             if is_leaving:
                 stack.enter_context(without_open_step(core))
             if rewound:
-                stack.enter_context(self._boundary.rewound_groups())
+                stack.enter_context(self._boundary.rewound())
+            elif is_leaving:  # The body may have been cut off between an eval() and its train().
+                stack.enter_context(with_modes(core.latest_modes))
             content = self._settings.step.__content__(self._settings.include_frozen, is_leaving)
 
             def complete() -> State:
@@ -87,10 +95,12 @@ class Saver:
 
     def write(self, state: State, *, as_best: bool = False, wait: bool = False) -> None:
         core = self._core
-        self._stamp = core.ranks.item_of(0, run_folder.next_stamp(self._stamp))
-        core.run_checkpoint = self._settings.folder, self._stamp
+        self._stamp = core.ranks.item_of(0, run_folder.next_stamp(max(self._stamp, core.run.stamp or 0)))
+        core.run.stamp = self._stamp
         state["stamp"] = self._stamp
-        (self.writer.write if wait else self.writer.start)(state, core.names.parameter_keys(), as_best)
+        # A job that diverges and is restarted again and again must not push out its last good checkpoints.
+        rotates = not as_best and core.stopped_at != core.steps
+        (self.writer.write if wait else self.writer.start)(state, core.names.parameter_keys(), as_best, rotates)
         if not as_best:
             self._saved_steps = state["counters"]["steps"]
             self._saved_time = time.monotonic()

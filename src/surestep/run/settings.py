@@ -20,3 +20,7 @@ class Settings(NamedTuple):
     include_frozen: bool
     shows_progress: bool
     validation: Validation
+
+    @property
+    def limits(self) -> tuple[int | None, ...]:
+        return self.steps, self.epochs, self.validation.patience

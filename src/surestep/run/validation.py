@@ -5,6 +5,7 @@ import numbers
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from surestep._torch.modules import all_modules
@@ -26,7 +27,7 @@ class Validation:
                 raise ValueError(f"{name} needs a validation. Pass validate=, a function that returns the loss.")
         self.function = validate
         self._every = None if every is None else whole_number("validate_every", every)
-        self._patience = None if patience is None else whole_number("patience", patience)
+        self.patience = None if patience is None else whole_number("patience", patience)
         self.load_state_dict({})
 
     def state_dict(self) -> State:
@@ -38,13 +39,12 @@ class Validation:
         self._misses: int = saved.get("misses", 0)
         self._epochs: int = saved.get("epochs", 0)
 
-    def forget_best(self) -> None:
-        self.best = None
+    def renew_patience(self) -> None:
         self._misses = 0
 
     @property
     def is_out_of_patience(self) -> bool:
-        return self._patience is not None and self._misses >= self._patience
+        return self.patience is not None and self._misses >= self.patience
 
     def is_due(self, step: int, epochs: int) -> bool:
         if self.function is None or self.is_out_of_patience or step == (self.step or 0):
@@ -52,15 +52,16 @@ class Validation:
         if self._every is None:
             return epochs > self._epochs
         if step < (self.step or 0):  # The user has gone back.
-            self.step = step - 1
+            self.step = step
         return step // self._every > (self.step or 0) // self._every
 
-    def measure(self, core: GuardCore) -> Figures | None:
+    def measure(self, core: GuardCore, generators: Sequence[torch.Generator]) -> Figures | None:
         """Call the user's function in evaluation mode. Training goes on as it would have without the call."""
         assert self.function is not None
         device = core.device()
         modes = {module: module.training for module in all_modules(core.modules)}
         random = RandomState.capture(device, exact=True)
+        drawn = [generator.get_state() for generator in generators]
         try:
             for root in core.modules:
                 root.eval()
@@ -71,6 +72,8 @@ class Validation:
             for module, mode in modes.items():
                 module.training = mode
             random.restore(device)
+            for generator, state in zip(generators, drawn, strict=True):
+                generator.set_state(state)
         return None if result is None else _figures(result)
 
     def note(self, step: int, epochs: int, loss: float) -> bool:

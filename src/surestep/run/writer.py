@@ -23,10 +23,10 @@ def _layout(tensor: Tensor) -> tuple[Any, ...] | None:
 
 
 class Writer:
-    """Its ranks have a group of their own, since training's collectives go on meanwhile."""
+    """Its ranks need a group of their own, since training's collectives go on meanwhile."""
 
     def __init__(self, folder: Path, keep: int, ranks: Ranks) -> None:
-        self._folder, self._keep, self._ranks = folder, keep, ranks.apart()
+        self._folder, self._keep, self._ranks = folder, keep, ranks
         self._thread = ThreadPoolExecutor(1, "surestep-save")
         self._pending: Future[None] | None = None
         self._memory: dict[Any, list[Tensor]] = {}
@@ -49,19 +49,23 @@ class Writer:
             memo[id(tensor)] = copies[key]
         return copy.deepcopy(state, memo)
 
-    def start(self, state: State, parameter_keys: set[str], as_best: bool) -> None:
-        self._pending = self._thread.submit(self.write, state, parameter_keys, as_best)
+    def start(self, state: State, parameter_keys: set[str], as_best: bool, rotates: bool) -> None:
+        self._pending = self._thread.submit(self.write, state, parameter_keys, as_best, rotates)
 
-    def write(self, state: State, parameter_keys: set[str], as_best: bool) -> None:
+    def write(self, state: State, parameter_keys: set[str], as_best: bool, rotates: bool) -> None:
         """Write on the calling thread, which also works while Python shuts down."""
         ranks = self._ranks
-        if as_best:
-            location.save(self._folder / BEST, state, parameter_keys, ranks)
-            return
         step = state["counters"]["steps"]
-        name = ranks.item_of(0, ranks.together(lambda: "" if ranks.rank else name_for_step(self._folder, step)))
-        location.save(self._folder / name, state, parameter_keys, ranks)
-        ranks.together(lambda: None if ranks.rank else drop_old(self._folder, self._keep, name))
+        name = ranks.together(lambda: BEST if as_best or ranks.rank else name_for_step(self._folder, step))
+        name = ranks.item_of(0, name)
+        location.save(self._folder / name, {**state, "name": name}, parameter_keys, ranks)
+        if rotates:
+            ranks.together(lambda: None if ranks.rank else drop_old(self._folder, self._keep, name))
+
+    def join(self) -> None:
+        """Wait for the latest write, and leave its error to `wait`."""
+        if self._pending is not None:
+            self._pending.exception()
 
     @property
     def has_failed(self) -> bool:
