@@ -14,7 +14,6 @@ from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
 from surestep import Adan
-from surestep.distributed import direct
 from surestep.runtime import readout
 
 
@@ -97,10 +96,6 @@ def assert_same_report(report, expected):
     torch.testing.assert_close(
         values, {key: expected.as_dict()[key] for key in values}, rtol=1e-5, atol=1e-6, equal_nan=True
     )
-
-
-# A small model's gradients go past DDP's reducer, unless the host reads late.
-through_ddp = mock.patch.object(direct, "_MOST_BYTES", 0)
 
 
 def timing(late):

@@ -121,11 +121,6 @@ def a_step_goes_on(how, form, parts, late, kind="adamw"):
         assert_identical(state_of(models[0], step), state_of(models[1], clean))
 
 
-@common.through_ddp
-def a_larger_models_step_goes_on(*arguments):
-    a_step_goes_on(*arguments)
-
-
 def a_guard_goes_on(how, form, late):
     models, loss_fn = (wrapped(how), wrapped(how)), loss_of(form)
     guard, clean = (Guard(m, AdamW(m.parameters(), 0.05), loss_scale=DynamicScale(4, window=3)) for m in models)

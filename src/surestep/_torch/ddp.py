@@ -130,11 +130,6 @@ def ddp_has_hooks(ddp: Any) -> bool:
     return bool(ddp._comm_hooks or ddp._get_ddp_logging_data().get("comm_hook"))
 
 
-def ddp_got_a_hook(ddp: Any) -> bool:
-    """Quicker than `ddp_has_hooks`, but blind to torch's built-in ones."""
-    return bool(ddp._comm_hooks)
-
-
 def ddp_reduces_every_bucket(ddp: Any) -> bool:
     skips = getattr(ddp, "skip_all_reduce_unused_params", False) or ddp._delay_all_reduce_params
     return not (skips or ddp.static_graph or ddp._use_python_reducer or ddp._join_config.enable)

@@ -9,7 +9,6 @@ from torch.utils._python_dispatch import TorchDispatchMode as DispatchMode  # no
 
 copy_each_, max_of_each, norm_of_each = torch._foreach_copy_, torch._foreach_max, torch._foreach_norm
 add_each_, multiply_each_ = torch._foreach_add_, torch._foreach_mul_
-flattened, unflattened = torch._utils._flatten_dense_tensors, torch._utils._unflatten_dense_tensors
 
 
 def layout_check(tensors: Sequence[Tensor]) -> Callable[..., bool]:

@@ -16,7 +16,6 @@ from surestep._torch.ddp import (
     ddp_disarm,
     ddp_expect_forward,
     ddp_finished,
-    ddp_got_a_hook,
     ddp_hides_shards,
     ddp_ignored_parameters,
     ddp_keep_buckets,
@@ -30,12 +29,11 @@ from surestep._torch.ddp import (
 from surestep._torch.fsdp import fsdp_sharded_states, fsdp_unreduced_gradients
 from surestep._torch.modules import all_modules
 from surestep._torch.tensors import is_dtensor
-from surestep.distributed import direct, stand_ins
+from surestep.distributed import stand_ins
 from surestep.distributed.dtensors import device_of
 from surestep.distributed.fsdp import FsdpModules
 from surestep.distributed.itinerary import Itinerary, Stop
 from surestep.distributed.ranks import Copies, RankLayout, Ranks, world_size
-from surestep.runtime.readout import reads_are_free
 from surestep.runtime.trees import map_tensors
 from surestep.runtime.wrappers import trained_parameters
 
@@ -113,7 +111,7 @@ class Replicas:
         self.ranks = self._ddp_ranks = Ranks(self._ddp[0].process_group if self._ddp else None, device)
         self._ddp_owned = {id(param) for ddp in self._ddp for param in ddp_reduced_parameters(ddp)}
         self._ddp_ignored = {id(param) for ddp in self._ddp for param in ddp_ignored_parameters(ddp)}
-        self._by_hand = self.weighs_afterwards = False
+        self._by_hand = False
         self._in_model_order = model_order(roots)
         if meshes:
             members = {rank for mesh in meshes for rank in mesh.mesh.flatten().tolist()}
@@ -217,31 +215,10 @@ class Replicas:
         """DDP reduces the parameters that were trainable when it wrapped the model. If that changed, we reduce."""
         self._rewind_ddp()
         self._by_hand = self._differs_from_ddp(params)
-        self.weighs_afterwards = not self._by_hand and self._may_skip_ddp()
         if any(ddp.static_graph for ddp in self._ddp) and (self._by_hand or parts > 1):
             raise ValueError(
                 "DDP's static_graph allows no micro-batches and no change of what is trained. Turn it off."
             )
-
-    @functools.cached_property
-    def _is_small(self) -> bool:
-        if len(self._ddp) != 1 or not self.can_be_bypassed() or stand_ins.has_sparse_gradients(ddp := self._ddp[0]):
-            return False
-        return direct.suits([param for param in ddp.parameters() if id(param) in self._ddp_owned], self.ranks)
-
-    def _may_skip_ddp(self) -> bool:
-        if len(self._ddp) != 1 or "forward" in vars(ddp := self._ddp[0]):  # It is bypassed already.
-            return False
-        return self._is_small and not ddp_got_a_hook(ddp) and reads_are_free(ddp.device)
-
-    def weigh(self, params: Sequence[Tensor], numbers: Tensor) -> Tensor:
-        """Where it `weighs_afterwards`, this takes the place of `finish`. See `direct.average_`."""
-        (ddp,), trained = self._ddp, self._in_model_order(p for p in params if id(p) in self._ddp_owned)
-        if not ddp.find_unused_parameters and ddp_ran_forward(ddp) and any(param.grad is None for param in trained):
-            raise RuntimeError(_UNUSED)
-        average = functools.partial(direct.average_, trained, ranks=self.ranks)
-        stop = stand_ins.averaging(trained, functools.partial(average, torch.zeros_like(numbers)))
-        return self.itinerary.visit(stop, lambda: average(numbers))
 
     def _rewind_ddp(self) -> None:
         for ddp in self._ddp:
@@ -258,7 +235,7 @@ class Replicas:
     @contextlib.contextmanager
     def _reducing_if(self, last: bool) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
-            if self._by_hand or self.weighs_afterwards or not last:
+            if self._by_hand or not last:
                 for ddp in self._ddp:
                     stack.enter_context(ddp.no_sync())
             for module in () if last else self.fsdp:

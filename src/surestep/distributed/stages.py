@@ -1,4 +1,4 @@
-"""Which ranks form a pipeline, and which hold copies of a stage."""
+"""Which ranks form a pipeline, and which hold copies of a stage, and what its first rank tells the others."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from surestep._torch.tensors import is_dtensor
-from surestep.distributed.messages import PipelineRanks
 from surestep.distributed.ranks import Ranks, world_size
 
 _PIPELINE_DIMENSIONS = ("pp", "pipeline")
+_TAG = 2**29  # Apart from the schedule's messages and a user's own.
 
 
 class Topology:
@@ -22,8 +22,8 @@ class Topology:
             )
         self.copies: list[Ranks] = []
         if mesh is None:
-            self.pipeline = PipelineRanks(torch.distributed.group.WORLD, device)
-            self.everyone: Ranks = self.pipeline
+            self.pipeline = Ranks(torch.distributed.group.WORLD, device)
+            self.everyone = self.pipeline
             return
         if not hasattr(mesh, "mesh_dim_names"):
             raise TypeError(f'mesh must be a DeviceMesh with a dimension named "pp", not {mesh!r}.')
@@ -32,7 +32,7 @@ class Topology:
         if len(along) != 1 and (names or mesh.ndim != 1):
             raise ValueError(f'One dimension of the mesh must be named "pp", but its names are {names}.')
         groups = [Ranks(mesh.get_group(dim), device) for dim in range(mesh.ndim)]
-        self.pipeline = PipelineRanks(groups.pop(along[0] if along else 0).group, device)
+        self.pipeline = groups.pop(along[0] if along else 0)
         self.copies = [ranks for ranks in groups if ranks.size > 1]
         self.everyone = Ranks.among(mesh.mesh.flatten().tolist(), device) if self.copies else self.pipeline
 
@@ -53,3 +53,26 @@ class Topology:
         if whole := [param for param in params if param.requires_grad and not is_dtensor(param)]:
             for ranks in self.copies:
                 ranks.sum_gradients_(whole, divisor=ranks.size)
+
+
+class Announcer:
+    """Takes a few integers from a pipeline's first rank to its others, from host to host, so no device is waited for."""
+
+    def __init__(self, host: Ranks, pipeline: Ranks) -> None:
+        self._group = host.group
+        self._pipeline = pipeline
+        self._sends: list[Any] = []
+
+    def announce(self, numbers: Sequence[int]) -> Sequence[int]:
+        """Return the first rank's numbers. That rank goes on at once, and must call `finish` later."""
+        first, *others = self._pipeline.members
+        message = torch.tensor(numbers, dtype=torch.int64, device="cpu")
+        if self._pipeline.rank == 0:
+            self._sends += [torch.distributed.isend(message, other, self._group, _TAG) for other in others]
+        else:
+            torch.distributed.recv(message, first, self._group, _TAG)
+        return message.tolist()
+
+    def finish(self) -> None:
+        while self._sends:
+            self._sends.pop().wait()

@@ -61,12 +61,12 @@ def _exchange_zeros(
 def reduction(wrappers: Sequence[Any]) -> Stop:
     """A backward in which these DDP wrappers reduce. The buckets of several come in an order that none knows."""
     first, *others = wrappers
-    is_plain = ddp_reduces_every_bucket(first) and not (others or has_sparse_gradients(first))
+    is_plain = ddp_reduces_every_bucket(first) and not (others or _has_sparse_gradients(first))
     stand_in = functools.partial(_reduce_zeros, first) if is_plain else None
     return Stop(("buckets", *map(id, wrappers)), stand_in, can_resume=not ddp_has_hooks(first))
 
 
-def has_sparse_gradients(ddp: nn.Module) -> bool:
+def _has_sparse_gradients(ddp: nn.Module) -> bool:
     return any(isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse for module in ddp.modules())
 
 

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 import torch
@@ -30,7 +30,6 @@ from surestep.runtime.readout import reads_are_free
 if TYPE_CHECKING:
     from surestep.steps.compiling.computed import Computed
 
-_NUMBERS = 6  # As many as `_mean_over_ranks` adds up.
 SAME_TWICE = (
     "Named terms are counted by an extra forward, so loss_fn must give the same twice. Draw from the global random "
     "streams, or outside loss_fn."
@@ -90,7 +89,6 @@ class Accumulation:
         self._weightings: dict[str, Weighting] = {}
         self._count: Weight = 0.0
         self._has_trained = False
-        self._followed: Weighting | None = None
         # Named terms go by their counts over the whole batch, which must be set before the first backward.
         self.term_counts: Mapping[str, Weight] | None = None
 
@@ -146,25 +144,25 @@ class Accumulation:
 
     def _follow(self, weighting: Weighting, count: Weight, rows: int, last: bool) -> None:
         """Move the estimate, and the gradients with it."""
-        self._followed, self._rows_seen = weighting, self._rows_seen + rows
+        self._rows_seen += rows
         estimate = weighting.count + count
         if not last:  # The remaining rows are taken to count like those so far. That is exact for a plain mean.
             estimate = ratio(estimate * self._all_rows, self._rows_seen) if self._rows_seen else estimate
-        elif self._replicas.ranks.size > 1 and not self._replicas.weighs_afterwards:
-            estimate = self._mean_over_ranks(estimate, self._replicas.total)
+        elif self._replicas.ranks.size > 1:
+            estimate = self._mean_over_ranks(estimate)
         self._count = estimate
         if not is_one(factor := weighting.revise(estimate)):
             held = self._replicas.held_gradients(self._params) if self._wide is None else list(self._wide.sums.values())
             rescale_(held, factor, self._device)
 
-    def _mean_over_ranks(self, count: Weight, add_up: Callable[[Tensor], Tensor]) -> Weight:
+    def _mean_over_ranks(self, count: Weight) -> Weight:
         """The same collective shows whether a mean's size, both in all and per row, differs between the ranks."""
         ranks, (rows, sizes) = self._replicas.ranks, self._counter.first_means or (0, [])
         size, per_row = sum(sizes), ratio(sum(sizes), rows)
         known = [0.0 if isinstance(count, Tensor) else count, bool(rows), size, size**2, per_row, per_row**2]
         own = torch.tensor(known, dtype=wide_dtype(self._device), device="cpu")
         own = own.to(self._device, non_blocking=self._device.type == "cuda")
-        total = add_up(torch.cat([count[None], own[1:]]) if isinstance(count, Tensor) else own)
+        total = self._replicas.total(torch.cat([count[None], own[1:]]) if isinstance(count, Tensor) else own)
         count, seen, size, size_squared, per_row, per_row_squared = (
             total.tolist() if reads_are_free(self._device) else total
         )
@@ -203,14 +201,4 @@ class Accumulation:
                 raise ValueError(
                     f"The term {name!r} counted {announced:g} in one pass and {found:g} in the next. {SAME_TWICE}"
                 )
-        self._reduce()
-
-    def _reduce(self) -> None:
-        replicas = self._replicas
-        if not replicas.weighs_afterwards:
-            replicas.finish(self._params)
-        elif self._followed is None:  # Sums and named terms have their weights already.
-            replicas.weigh(self._params, torch.ones(_NUMBERS, dtype=torch.float64, device="cpu"))
-        else:
-            self._count = self._mean_over_ranks(self._count, functools.partial(replicas.weigh, self._params))
-            self._followed.revise(self._count)
+        self._replicas.finish(self._params)

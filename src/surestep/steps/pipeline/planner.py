@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from surestep.distributed.messages import Announcer
-from surestep.distributed.stages import Topology
+from surestep.distributed.stages import Announcer, Topology
 from surestep.loss.batches import FILLER, Parts
 from surestep.runtime.trees import tensors_in
 from surestep.steps.pipeline.keywords import checksum_of_keywords, inputs_in

@@ -173,10 +173,6 @@ class PipelineStep(Step):
         """
         return self._run(lambda: self._parts_of(self._keywords.batch(inputs, target, batch)))
 
-    def _step(self, parts: Parts, refusal: Exception | None) -> StepReport:
-        with self._topology.pipeline.in_a_step():
-            return super()._step(parts, refusal)
-
     def _parts_of(self, batch: Batch) -> Parts:
         return self._split(batch, self._micro_batches if any(t.dim() for t in tensors_in(batch)) else 1)
 
@@ -231,7 +227,6 @@ class PipelineStep(Step):
         losses = StageLosses(core, self._topology, plan, scale, self._counter, runner.data_ranks)
 
         def after_backward() -> None:
-            self._topology.pipeline.ask_ahead()
             if wide is not None:
                 wide.absorb(1.0)
             if len(plan.rows) > 1:

@@ -42,10 +42,6 @@ def _carries_gradient(dtype: torch.dtype) -> bool:
     return dtype.is_floating_point or dtype.is_complex
 
 
-def of_gradients(specs: Specs) -> Specs:
-    return tuple((shape, dtype) for shape, dtype in specs if _carries_gradient(dtype))
-
-
 def blanks(specs: Specs, device: torch.device | str) -> tuple[Tensor, ...]:
     return tuple(
         torch.zeros(s, dtype=dtype, device=device, requires_grad=_carries_gradient(dtype)) for s, dtype in specs
