@@ -5,22 +5,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import _engine_run_backward
-from torch.overrides import has_torch_function
 
 
 def next_node_number() -> int:
     """Return the number that the next autograd node made on this thread will get."""
     return torch.autograd._get_sequence_nr()
-
-
-def run_backward(loss: Tensor, seed: Tensor | None, keep_graph: bool) -> None:
-    """Like `backward` on one real number, without the checks of its arguments, which cost a small step 3%."""
-    if seed is not None or has_torch_function((loss,)) or torch._C._are_functorch_transforms_active():
-        loss.backward(seed, keep_graph)
-    else:
-        seeds = (torch.ones_like(loss),)
-        _engine_run_backward((loss,), seeds, keep_graph, False, (), allow_unreachable=True, accumulate_grad=True)
 
 
 def running_node() -> tuple[int, str] | None:

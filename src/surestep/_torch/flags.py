@@ -5,7 +5,6 @@ and all of them raise once `torch.backends.disable_global_flags()` was called.
 """
 
 import contextlib
-import os
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -62,8 +61,3 @@ def compiling_backward_without_autocast() -> contextlib.AbstractContextManager[A
 
 def cpu_multiplies_bfloat16() -> bool:
     return torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_bf16_supported()
-
-
-def is_in_environment(name: str) -> bool:
-    """Asking `os.environ` for a missing name raises two exceptions, which costs a small step 1%."""
-    return os.environ.encodekey(name) in os.environ._data  # type: ignore[attr-defined]

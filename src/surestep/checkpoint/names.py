@@ -7,7 +7,6 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from surestep._torch.modules import load_state
 from surestep.distributed.ranks import Ranks
 from surestep.kernels import layout
 from surestep.runtime.wrappers import plain_name, trained_parameters
@@ -115,6 +114,6 @@ class Names:
             current = root.state_dict()  # Filling this one in keeps its record of the modules' versions.
             for key in list(current):
                 current[key] = state[prefix + plain_name(root, key)]
-            load_state(root, current)
+            root.load_state_dict(current)
         for name, param in self.outside().items():
             param.copy_(state[name])

@@ -56,7 +56,7 @@ class Topology:
 
 
 class Announcer:
-    """Takes a few integers from a pipeline's first rank to its others, from host to host, so no device is waited for."""
+    """Takes a few integers from a pipeline's first rank to its others, between hosts, so none waits for a device."""
 
     def __init__(self, host: Ranks, pipeline: Ranks) -> None:
         self._group = host.group

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
-from surestep._torch.optimizers import failed_hook, obeys_found_inf, step_lightly, step_unless
+from surestep._torch.optimizers import failed_hook, obeys_found_inf, step_unless
 from surestep.distributed.ranks import Copies
 from surestep.guard.measurement import Verdict
 from surestep.kernels.interface import FIRST_FACTOR, SKIP
@@ -61,8 +61,10 @@ class Updater:
                     measured.grads.scale_(verdict.factors)
                 if is_ours:
                     optimizer.step(measured=known)
+                elif skipped is None:
+                    optimizer.step()
                 else:
-                    step_lightly(optimizer) if skipped is None else step_unless(optimizer, skipped)
+                    step_unless(optimizer, skipped)
             except BaseException as error:
                 if (hook := failed_hook(error, optimizer)) == "post":
                     late_error = late_error or error

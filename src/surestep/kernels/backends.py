@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 import torch
 
-from surestep._torch.flags import is_in_environment
 from surestep.kernels.interface import Backend
 from surestep.runtime.readout import type_of
 
@@ -38,7 +37,7 @@ def wide_dtype(device: torch.device) -> torch.dtype:
 
 def settings() -> Settings:
     """Return all that the choice of a backend depends on, besides the tensors. Plans hold while it stays equal."""
-    return os.environ[_VARIABLE] if is_in_environment(_VARIABLE) else "", _WITHOUT_FLOAT64
+    return os.environ.get(_VARIABLE, ""), _WITHOUT_FLOAT64
 
 
 class _Choice(NamedTuple):

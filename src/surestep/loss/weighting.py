@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 import surestep.kernels as kernels
-from surestep._torch.autograd import run_backward, scalar_tail
+from surestep._torch.autograd import scalar_tail
 from surestep._torch.tensors import is_dtensor
 from surestep.distributed.named_sums import Sums
 from surestep.kernels import reference
@@ -101,10 +101,7 @@ def backward(terms: Sequence[tuple[PartLoss, Weight, Weight]], scale: Tensor | N
             seeds.append(seed if isinstance(seed, Tensor) else None if seed == 1 else torch.full_like(loss.value, seed))
     if not values:
         raise RuntimeError(NOT_TRAINABLE)
-    if len(values) == 1:
-        run_backward(values[0], seeds[0], keep_graph)
-    else:
-        torch.autograd.backward(values, seeds, keep_graph)
+    torch.autograd.backward(values, seeds, keep_graph)
 
 
 def backward_alone(loss: PartLoss, scale: Tensor | None, keep_graph: bool, device: torch.device) -> Tensor:
@@ -112,7 +109,7 @@ def backward_alone(loss: PartLoss, scale: Tensor | None, keep_graph: bool, devic
     value = loss.value
     if not value.requires_grad:
         raise RuntimeError(NOT_TRAINABLE)
-    run_backward(value, None if scale is None else reference.moved(scale, value.device, value.dtype), keep_graph)
+    value.backward(None if scale is None else reference.moved(scale, value.device, value.dtype), keep_graph)
     return wide_copy(value, device)
 
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from surestep._torch.optimizers import SkippingOptimizer, with_hooks_on_demand
+from surestep._torch.optimizers import SkippingOptimizer
 from surestep.distributed.dtensors import placed_like
 from surestep.distributed.ranks import Copies
 from surestep.gradients.norm import global_square_sums
@@ -121,7 +121,6 @@ class FusedOptimizer(SkippingOptimizer):
     def _name(self) -> str:
         return type(self).__name__
 
-    @with_hooks_on_demand
     @eager
     def step(self, closure: Callable[[], Any] | None = None, *, measured: Measured | None = None) -> Any:
         """Update every parameter that has a gradient, and return the closure's loss. Only a guard gives `measured`."""
