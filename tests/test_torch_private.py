@@ -1,10 +1,22 @@
 """Pins what surestep assumes of torch's private APIs. The others are pinned by the tests of their callers."""
 
+import subprocess
+import sys
+
+import pytest
 import torch
+from torch import nn
+from torch.distributed.fsdp import FSDPModule, fully_shard
+from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam
+from torch.distributed.pipelining import PipelineStage
 from torch.utils.checkpoint import checkpoint
 
+from benchmarks.many_ranks import fake_ranks
+from surestep import AdamW, PipelineStep, TrainStep, full_precision
 from surestep._torch import autograd
 from surestep._torch import tensors as private
+from surestep._torch.features import Feature, UnsupportedTorch
+from tests.support.launch import environment
 
 
 def test_layout_check():
@@ -45,3 +57,109 @@ def test_stored_values_are_a_view():
     sparse = torch.sparse_coo_tensor([[1, 1]], [1.0, 2.0], (3,), check_invariants=True)
     private.stored_values(sparse).mul_(2)
     assert sparse.to_dense().tolist() == [0, 6, 0]
+
+
+def take_a_step(model):
+    step = TrainStep(model, AdamW(model.parameters()), lambda model, x: model(x).mean())
+    return step(torch.ones(2, 2))
+
+
+def shard():
+    with fake_ranks(2):
+        take_a_step(fully_shard(nn.Linear(2, 2)))
+
+
+def replicate():
+    with fake_ranks(2):
+        take_a_step(nn.parallel.DistributedDataParallel(nn.Linear(2, 2)))
+
+
+def run_a_pipeline():
+    with fake_ranks(1):
+        model = nn.Linear(2, 2)
+        PipelineStep(model, AdamW(model.parameters()), nn.functional.mse_loss)(
+            torch.ones(2, 2), target=torch.ones(2, 2)
+        )
+
+
+def hide(monkeypatch, owner, name):
+    owner = next(base for base in getattr(owner, "__mro__", [owner]) if name in vars(base))
+    monkeypatch.delattr(owner, name)
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "use", "feature"),
+    [
+        (nn.parallel.DistributedDataParallel, "_sync_buffers", replicate, "DistributedDataParallel"),
+        (PipelineStage, "forward_maybe_with_nosync", run_a_pipeline, "PipelineStep"),
+        (torch._C, "_get_fp32_precision_getter", lambda: full_precision().__enter__(), "full_precision"),
+    ],
+)
+def test_a_lost_name_stops_its_own_feature_and_says_so(monkeypatch, owner, name, use, feature):
+    hide(monkeypatch, owner, name)
+    with pytest.raises(UnsupportedTorch, match=rf"support {feature}.* on torch .*{name}.*Upgrade surestep"):
+        use()
+    assert not take_a_step(nn.Linear(2, 2)).skipped
+
+
+def test_a_rename_in_fsdp_is_told(monkeypatch):
+    with fake_ranks(2):
+        model = fully_shard(nn.Linear(2, 2))
+        hide(monkeypatch, FSDPModule, "_get_fsdp_state")
+        with pytest.raises(UnsupportedTorch, match=r"support FSDP2 .*_get_fsdp_state"):
+            take_a_step(model)
+
+
+def test_a_lost_name_that_would_raise_nothing_is_told(monkeypatch):
+    monkeypatch.delitem(FSDPParam.__annotations__, "_unsharded_param")
+    with pytest.raises(UnsupportedTorch, match=r"support FSDP2 .*FSDPParam has no _unsharded_param"):
+        shard()
+
+
+def test_a_changed_signature_is_told(monkeypatch):
+    monkeypatch.setattr(torch.autograd, "_get_sequence_nr", lambda thread: 0)
+    with pytest.raises(UnsupportedTorch, match="missing 1 required positional argument"):
+        autograd.next_node_number()
+
+
+def test_a_lost_import_is_told():
+    with pytest.raises(UnsupportedTorch, match=r"support compiling .*_gone"), Feature("compiling").importing():
+        from torch import _gone  # noqa: F401
+
+
+def test_the_users_own_errors_are_not_blamed_on_torch():
+    with pytest.raises(AttributeError, match="typo"):
+        Feature("anything")(lambda: nn.Linear(1, 1).typo)()
+    with pytest.raises(AttributeError, match="is_inference"):
+        private.versions([None])
+
+
+WITHOUT_NAMES = """
+import sys, torch, torch._dynamo
+from torch.utils import _python_dispatch, _pytree
+
+for owner, names in {
+    torch: "_foreach_max _foreach_norm _foreach_add_ _foreach_mul_",
+    torch._C: "_get_cudnn_allow_tf32 _get_fp32_precision_getter _current_autograd_node",
+    torch.autograd: "_get_sequence_nr",
+    torch.autograd.graph: "_engine_run_backward",
+    _python_dispatch: "TorchDispatchMode",
+    _pytree: "tree_map_only",
+}.items():
+    for name in names.split():
+        delattr(owner, name)
+for module in "distributed.fsdp", "distributed.pipelining", "_dynamo.comptime", "_dynamo.pgo", "_inductor.compile_fx":
+    sys.modules[f"torch.{module}"] = None
+
+import surestep
+
+weight = torch.nn.Parameter(torch.ones(1))
+weight.grad = torch.ones(1)
+surestep.AdamW([weight], lr=0.25, weight_decay=0).step()
+print(round(weight.item(), 4))
+"""
+
+
+def test_adamw_needs_no_other_features_names():
+    run = subprocess.run([sys.executable, "-c", WITHOUT_NAMES], env=environment(), capture_output=True, text=True)
+    assert run.stdout.strip() == "0.75", run.stderr

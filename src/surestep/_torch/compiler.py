@@ -12,13 +12,17 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch._dynamo
-import torch._functorch.config
 from torch import Tensor, fx, nn
-from torch._dynamo import pgo
-from torch._prims_common import clone_preserve_strides
 
+from surestep._torch.features import Feature
 from surestep._torch.flags import compiling_backward_without_autocast
+
+COMPILING = Feature("compile=True")
+with COMPILING.importing():
+    import torch._dynamo
+    import torch._functorch.config
+    from torch._dynamo import pgo
+    from torch._prims_common import clone_preserve_strides
 
 Backend = Callable[[fx.GraphModule, Sequence[Any]], Callable[..., Any]]
 
@@ -60,6 +64,7 @@ def with_own_cache(function: Any) -> Any:
     return types.FunctionType(code, function.__globals__, closure=function.__closure__)
 
 
+@COMPILING
 def varying_numbers(function: Any) -> set[str]:
     """Return the names of the numbers that Dynamo has seen change between its traces of this function."""
     states = (state for code, state in pgo.get_code_state().items() if code.name == function.__code__.co_name)
@@ -67,22 +72,26 @@ def varying_numbers(function: Any) -> set[str]:
     return {name for name, seen in entries if seen.scalar is pgo.auto_dynamic and seen.size is pgo.auto_dynamic}
 
 
+@COMPILING
 def as_inputs(numbers: Collection[str]) -> contextlib.AbstractContextManager[Any]:
     """Dynamo builds an integer from a global into each graph, however often it changes, unless it is listed."""
     listed = [torch.compiler.config.dynamic_sources, *(f"{re.escape(name)}$" for name in sorted(numbers))]
     return torch.compiler.config.patch(dynamic_sources=",".join(filter(None, listed)))  # type: ignore[attr-defined]
 
 
+@COMPILING
 def as_backward() -> contextlib.AbstractContextManager[None]:
     """Mark what is traced inside, so that activation checkpointing still recomputes there."""
     return torch.fx.traceback._set_autograd_backward()
 
 
+@COMPILING
 def from_cache(function: Callable[..., Any]) -> Callable[..., Any]:
     """Return a function that runs a graph whose guards hold, and otherwise the Python code. It never compiles."""
     return torch._dynamo.run(function)
 
 
+@COMPILING
 def inductor(graph: fx.GraphModule, inputs: Sequence[Any], options: Mapping[str, Any]) -> Callable[..., Any]:
     settings = {}
     if any(isinstance(node.meta.get("example_value"), torch.SymFloat) for node in graph.graph.nodes):
@@ -104,6 +113,7 @@ def cacheable(function: Callable[..., Any]) -> dict[str, Any]:
     return {"unsafe_marked_cacheable_functions": {f"{function.__module__}.{function.__name__}": str(newest)}}
 
 
+@COMPILING
 def differentiates_custom_function(module: fx.GraphModule) -> bool:
     """Dynamo leaves out the part of a second derivative that goes through a custom function's saved tensors."""
     nodes = [node for part in module.modules() if isinstance(part, fx.GraphModule) for node in part.graph.nodes]
@@ -113,6 +123,7 @@ def differentiates_custom_function(module: fx.GraphModule) -> bool:
     )
 
 
+@COMPILING
 def is_restart(error: BaseException) -> bool:
     """Whether a backend asks Dynamo to trace again."""
     return isinstance(error, torch._dynamo.exc.RestartAnalysis)
@@ -129,6 +140,8 @@ def what_stopped(error: BaseException) -> tuple[str, str | None]:
     reason = f"{lines[0].rstrip('.')}.{detail[:300]}".rstrip(".")
     if "creation function" in reason:
         reason = "A tensor is created with requires_grad=True. Call .requires_grad_() on it instead"
+    if "setattr() on Tensor.requires_grad" in reason:
+        reason = "The compiler cannot follow an assignment to requires_grad. Call .requires_grad_() instead"
     return reason, frame and f"{Path(frame.filename).name}, line {frame.lineno}"
 
 
@@ -137,6 +150,7 @@ def twin(tensor: Tensor) -> Tensor:
     return clone_preserve_strides(tensor.detach()).requires_grad_(tensor.requires_grad)
 
 
+@COMPILING
 def has_hooks(leaf: Tensor) -> bool:
     return bool(leaf._backward_hooks or leaf._post_accumulate_grad_hooks)
 

@@ -8,7 +8,12 @@ from typing import Any
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
+from surestep._torch.features import Feature
 
+_feature = Feature("DistributedDataParallel")
+
+
+@_feature
 def ddp_reduced_parameters(ddp: Any) -> list[Tensor]:
     try:
         return [param for bucket in ddp.reducer._get_zeros_like_grad_buckets() for param in bucket.parameters()]
@@ -17,24 +22,29 @@ def ddp_reduced_parameters(ddp: Any) -> list[Tensor]:
         return trainable if len(trainable) == len(ddp.reducer.get_backward_stats()) else []
 
 
+@_feature
 def ddp_expect_forward(ddp: Any) -> None:
     # Every forward writes a bool here, so an int of the same truth shows that none has run.
     ddp.require_forward_param_sync = int(ddp.require_forward_param_sync)
 
 
+@_feature
 def ddp_keeps_ranks_alike(ddp: Any) -> bool:
     return bool(ddp.require_forward_param_sync and ddp.require_backward_grad_sync) and not ddp._join_config.enable
 
 
+@_feature
 def ddp_only_averages(ddp: Any) -> bool:
     has_hooks = ddp_has_hooks(ddp) or hasattr(ddp, "buffer_hook")
     return not (has_hooks or ddp.static_graph or ddp.mixed_precision or "forward" in vars(ddp))
 
 
+@_feature
 def ddp_ran_forward(ddp: Any) -> bool:
     return isinstance(ddp.require_forward_param_sync, bool)
 
 
+@_feature
 def ddp_finished(ddp: Any) -> bool:
     try:
         ddp._check_reducer_finalized()
@@ -43,11 +53,13 @@ def ddp_finished(ddp: Any) -> bool:
     return True
 
 
+@_feature
 def ddp_broadcast_buffers(ddp: Any) -> None:
     if ddp.will_sync_module_buffers():
         ddp._sync_buffers()
 
 
+@_feature
 def ddp_ignored_parameters(ddp: Any) -> list[Tensor]:
     return [param for name, param in ddp.module.named_parameters() if name in ddp.parameters_to_ignore]
 
@@ -64,10 +76,12 @@ def ddp_left_alone(modules: Sequence[Any], group: Any) -> set[int]:
     return set(map(id, found))
 
 
+@_feature
 def ddp_reset(ddp: Any) -> None:
     ddp.reducer._reset_state()
 
 
+@_feature
 def ddp_disarm(ddp: Any) -> None:
     """Undo a forward whose backward never came. The next backward would reduce, even under `no_sync`."""
     # A reset forgets the order of the last backward, by which DDP sorts its buckets once.
@@ -75,6 +89,7 @@ def ddp_disarm(ddp: Any) -> None:
     ddp_reset(ddp)
 
 
+@_feature
 def ddp_keep_buckets(ddp: Any) -> None:
     """After a reset, DDP would sort its buckets again, by a collective in whichever forward comes next."""
     if ddp._has_rebuilt_buckets:
@@ -86,6 +101,7 @@ def ddp_hides_shards(ddp: Any) -> bool:
     return any(hasattr(param, "_st_info") for param in ddp.parameters())
 
 
+@_feature
 def running_ddp() -> Any:
     """Return the DDP wrapper whose forward is running, or None."""
     return DistributedDataParallel._get_active_ddp_module()
@@ -111,30 +127,36 @@ class _WatchedBroadcast:
         return functools.partial, (DistributedDataParallel._sync_buffers, self._ddp())
 
 
+@_feature
 def ddp_watch_broadcasts(ddp: Any, around: Callable[[Any, Callable[[], None]], None]) -> None:
     """Let each broadcast of the buffers go through `around(ddp, broadcast)`."""
     if type(ddp)._sync_buffers is DistributedDataParallel._sync_buffers:
         ddp._sync_buffers = _WatchedBroadcast(ddp, around)
 
 
+@_feature
 def ddp_will_broadcast(ddp: Any) -> bool:
     return bool(ddp.will_sync_module_buffers())
 
 
+@_feature
 def ddp_sorting_collectives(ddp: Any) -> int:
     """Return how many collectives DDP has made to sort its buckets, which it does once."""
     return 2 * ddp._has_rebuilt_buckets
 
 
+@_feature
 def ddp_has_hooks(ddp: Any) -> bool:
     return bool(ddp._comm_hooks or ddp._get_ddp_logging_data().get("comm_hook"))
 
 
+@_feature
 def ddp_reduces_every_bucket(ddp: Any) -> bool:
     skips = getattr(ddp, "skip_all_reduce_unused_params", False) or ddp._delay_all_reduce_params
     return not (skips or ddp.static_graph or ddp._use_python_reducer or ddp._join_config.enable)
 
 
+@_feature
 def ddp_reduce_zeros(ddp: Any, done: int) -> Tensor | None:
     """Reduce all buckets but the first `done`. Return the map of used parameters, if DDP sums that afterwards."""
     buckets = ddp.reducer._get_zeros_like_grad_buckets()

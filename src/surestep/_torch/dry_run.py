@@ -6,23 +6,27 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
+
+from surestep._torch.dispatch import DispatchMode
+from surestep._torch.features import Feature
+
+_feature = Feature("split_model")
 
 
 def _memory_of(tensor: Tensor) -> StorageWeakRef:
     return StorageWeakRef(tensor.untyped_storage())
 
 
+@_feature
 def _tensors(value: Any) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, Tensor)]
+    return [leaf for leaf in torch.utils._pytree.tree_leaves(value) if isinstance(leaf, Tensor)]
 
 
 def _takes_only_the_shape(name: str) -> bool:
     return name.endswith("_like") or name.startswith("new_")
 
 
-class DryRun(TorchDispatchMode):
+class DryRun(DispatchMode):
     """While active, an operation on a hollow tensor computes nothing, and gives zeros of the right shape.
 
     All else is computed on the CPU, so code that reads values runs too, as it would not on the meta device.
@@ -47,6 +51,7 @@ class DryRun(TorchDispatchMode):
     def sources(self, value: Any) -> frozenset[Hashable]:
         return frozenset().union(*(self._sources.get(_memory_of(tensor), ()) for tensor in _tensors(value)))
 
+    @_feature
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         inputs, name = _tensors((args, kwargs := kwargs or {})), func.overloadpacket.__name__
         is_hollow = [tensor.numel() > 1 and _memory_of(tensor) in self._hollow for tensor in inputs]
@@ -55,13 +60,13 @@ class DryRun(TorchDispatchMode):
         elif func._schema.is_mutable:
             result = args[0]
         else:
-            on_meta = tree_map_only(
+            on_meta = torch.utils._pytree.tree_map_only(
                 Tensor, lambda t: torch.empty(t.shape, dtype=t.dtype, device="meta"), (args, kwargs)
             )
             shapes = func(*on_meta[0], **on_meta[1] | ({"device": "meta"} if "device" in kwargs else {}))
             stays_hollow = all(is_hollow) and not _takes_only_the_shape(name)
             fill = self.hollow if stays_hollow else lambda like: torch.zeros_like(like, device="cpu")
-            result = tree_map_only(Tensor, fill, shapes)
+            result = torch.utils._pytree.tree_map_only(Tensor, fill, shapes)
         sources = self.ambient | self.sources(() if _takes_only_the_shape(name) else inputs)
         shared = set() if func._schema.is_mutable else set(map(_memory_of, inputs))
         for tensor in _tensors(result):

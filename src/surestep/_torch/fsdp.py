@@ -10,6 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from surestep._torch.features import Feature
+
+_feature = Feature("FSDP2")
+
 
 def is_fsdp(module: nn.Module) -> bool:
     fsdp = sys.modules.get("torch.distributed.fsdp")
@@ -26,13 +30,22 @@ def _fsdp_parameters(module: Any) -> Iterator[Any]:
     return (param for group in _fsdp_groups(module) for param in group.fsdp_params)
 
 
-def fsdp_shards_and_copies(module: Any) -> Iterator[tuple[Tensor, Tensor | None]]:
-    """Yield each sharded parameter, and the copy that stands in for it, if one does."""
+@_feature
+def fsdp_shards_and_copies(module: Any) -> list[tuple[Tensor, Tensor | None]]:
+    """Return each sharded parameter, and the copy that stands in for it, if one does."""
     stand_in = {"UNSHARDED": "_unsharded_param", "SHARDED_POST_FORWARD": "_sharded_post_forward_param"}
+    pairs = []
     for group in _fsdp_groups(module):
         name = stand_in.get(group._sharded_state.name)
-        for param in group.fsdp_params:
-            yield param.sharded_param, getattr(param, name, None) if name else None
+        pairs += [(param.sharded_param, getattr(param, name, None) if name else None) for param in group.fsdp_params]
+    return pairs
+
+
+@_feature
+def fsdp_check_names(module: Any) -> None:
+    """These attributes appear with the first forward, so elsewhere a missing one just means that none has run."""
+    for kind in set(map(type, _fsdp_parameters(module))):
+        _feature.require(kind, "_unsharded_param", "_sharded_post_forward_param")
 
 
 def _keeps_own_sum(param: Any) -> bool:
@@ -44,6 +57,7 @@ def _whole_gradient(param: Any) -> Tensor | None:
     return getattr(getattr(param, "_unsharded_param", None), "grad", None)
 
 
+@_feature
 def fsdp_unreduced_gradients(module: Any) -> list[Tensor]:
     """Return the whole gradients that FSDP2 keeps out of sight while its gradient sync is off."""
     params = list(_fsdp_parameters(module))
@@ -60,6 +74,7 @@ def _gathered_and_trained(group: Any) -> list[Any]:
     return [p for p in group.fsdp_params if hasattr(p, "_unsharded_param") and p._unsharded_param.requires_grad]
 
 
+@_feature
 def fsdp_widen_gradients(module: Any) -> None:
     """Turn 16-bit unreduced gradients into the float32 sums that FSDP2 keeps for a float32 `reduce_dtype`."""
     for group in _fsdp_groups(module):
@@ -83,6 +98,7 @@ def _widen(param: Any) -> None:
         leaf.grad = grad.float()
 
 
+@_feature
 def fsdp_reduce_unused(module: Any) -> None:
     """Let a parameter without a gradient send zeros. Otherwise the ranks add up each other's gradients by position."""
     if hasattr(module, "set_reduce_scatter_unused_params"):
@@ -92,6 +108,7 @@ def fsdp_reduce_unused(module: Any) -> None:
         group.post_backward = functools.partial(_post_backward_with_zeros, weakref.ref(group))
 
 
+@_feature
 def _post_backward_with_zeros(owner: Callable[[], Any], *arguments: Any) -> None:
     group = owner()
     params = _gathered_and_trained(group)
@@ -102,6 +119,7 @@ def _post_backward_with_zeros(owner: Callable[[], Any], *arguments: Any) -> None
     type(group).post_backward(group, *arguments)
 
 
+@_feature
 def fsdp_reset(module: Any) -> None:
     """Forget a forward or backward that was cut short."""
     if module._get_fsdp_state()._is_root and hasattr(module, "reset_iter_state"):
@@ -114,6 +132,7 @@ def fsdp_reset(module: Any) -> None:
             param._unsharded_param.grad = None
 
 
+@_feature
 def fsdp_ranks(module: Any) -> int:
     """Return over how many ranks the module's gradients are averaged, or 1 if it has no parameter of its own."""
     return next((param.mesh_info.mesh.size() for param in _fsdp_parameters(module)), 1)
@@ -132,12 +151,14 @@ class _WatchedCollective:
         return self._around(self.inner, arguments, owner._all_reduce_process_group if reduces_twice else None)
 
 
+@_feature
 def fsdp_watch_collectives(module: Any, around: Callable[..., Any]) -> None:
     """Let each gather and scatter go through `around(collective, keywords, the group that then sums the result)`."""
     for group, name in itertools.product(_fsdp_groups(module), ("_all_gather_comm", "_reduce_scatter_comm")):
-        if (inner := getattr(group, name, None)) is not None and not isinstance(inner, _WatchedCollective):
+        if not isinstance(inner := getattr(group, name), _WatchedCollective):
             setattr(group, name, _WatchedCollective(inner, group, around))
 
 
+@_feature
 def fsdp_sharded_states(module: Any) -> list[Any]:
     return [group._sharded_state for group in _fsdp_groups(module)]

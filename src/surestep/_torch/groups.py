@@ -5,11 +5,17 @@ from typing import Any
 
 import torch
 
+from surestep._torch.features import Feature
 
+_feature = Feature("training on several ranks")
+
+
+@_feature
 def process_groups() -> list[Any]:
     return list(torch.distributed.distributed_c10d._world.pg_map)
 
 
+@_feature
 def collectives_begun(groups: Iterable[Any]) -> int:
     count = 0
     for group in groups:
@@ -20,6 +26,7 @@ def collectives_begun(groups: Iterable[Any]) -> int:
     return count
 
 
+@_feature
 def store_of(group: Any) -> Any:
     return torch.distributed.distributed_c10d._get_process_group_store(group)
 

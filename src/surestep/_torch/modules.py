@@ -9,12 +9,17 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from surestep._torch.features import Feature
+
+_feature = Feature("Guard and the steps")
+
 _Function = TypeVar("_Function")
 
 # Where `torch.compile` and activation checkpointing keep the module that they wrap.
 WRAPPER_ATTRIBUTES = ("_orig_mod", "_checkpoint_wrapped_module")
 
 
+@_feature
 def all_modules(roots: Sequence[nn.Module]) -> list[nn.Module]:
     """Like `modules()`, in another order and several times faster."""
     found, seen = list(roots), set(roots)
@@ -26,15 +31,18 @@ def all_modules(roots: Sequence[nn.Module]) -> list[nn.Module]:
     return found
 
 
+@_feature
 def own_parameters(modules: Sequence[nn.Module]) -> list[Tensor]:
     return [param for module in modules for param in module._parameters.values() if param is not None]
 
 
+@_feature
 def buffer_tables(modules: Sequence[nn.Module]) -> dict[int, dict[str, Tensor | None]]:
     """Return each module's own live table of buffers, by the module's id."""
     return {id(module): module._buffers for module in modules}
 
 
+@_feature
 def pre_hook_tables(modules: Sequence[nn.Module]) -> list[Any]:
     """Return each module's live table of forward pre-hooks. Writing to them is 20 times faster than registering."""
     tables = [module._forward_pre_hooks for module in modules]
@@ -50,6 +58,7 @@ def _without_passing_hooks(table: Callable[[], Any], _: int) -> tuple[Any, ...]:
     return collections.OrderedDict, (), None, None, iter(kept)
 
 
+@_feature
 def is_transformed() -> bool:
     """Whether `vmap`, `grad` or a trace is running, under which new tensors are no ordinary ones."""
     return torch._C._are_functorch_transforms_active() or torch.jit.is_tracing()
@@ -61,5 +70,6 @@ def run_while_compiling(function: _Function) -> _Function:
     return function
 
 
+@_feature
 def is_compiled(module: nn.Module) -> bool:
     return "_orig_mod" in module._modules or getattr(module, "_compiled_call_impl", None) is not None

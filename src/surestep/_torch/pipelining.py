@@ -6,12 +6,22 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import get_gradient_edge
+from torch.autograd.graph import GradientEdge, get_gradient_edge
 from torch.distributed import pipelining
 
 from surestep._torch.autograd import graph_behind
+from surestep._torch.features import Feature
 
+_feature = Feature("PipelineStep")
 _INDIVISIBLE = ("CheckpointFunctionBackward", "CompiledFunctionBackward")
+_OVERRIDDEN = (
+    "forward_one_chunk",
+    "backward_one_chunk",
+    "backward_weight_one_chunk",
+    "forward_maybe_with_nosync",
+    "backward_maybe_with_nosync",
+    "perform_reduce_grad",
+)
 
 
 class Callbacks(Protocol):
@@ -24,9 +34,9 @@ class Callbacks(Protocol):
     def reduces_gradients(self) -> bool: ...
 
 
-def can_split_backward(outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> bool:
+def can_split_backward(outputs: Sequence[Tensor | GradientEdge | None], inputs: Sequence[Tensor]) -> bool:
     """Whether torch can run backward for the inputs and the weights apart. It fails if a weight is used twice."""
-    users = graph_behind(outputs)
+    users = graph_behind([output for output in outputs if output is not None])
     if any(node.name() in _INDIVISIBLE for node in users):
         return False
     reached = [get_gradient_edge(tensor).node for tensor in inputs if tensor.requires_grad]
@@ -37,6 +47,11 @@ def can_split_backward(outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> b
 
 class Stage(pipelining.PipelineStage):
     callbacks: Callbacks
+    _is_reducing = False
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        _feature.require(pipelining.PipelineStage, *_OVERRIDDEN)
+        super().__init__(*args, **kwargs)
 
     def forward_one_chunk(self, fwd_chunk_id: int, *args: Any, **kwargs: Any) -> Any:
         self._micro_batch = fwd_chunk_id
@@ -70,3 +85,13 @@ class Stage(pipelining.PipelineStage):
     def perform_reduce_grad(self, *args: Any, **kwargs: Any) -> None:
         if self.callbacks.reduces_gradients():
             super().perform_reduce_grad(*args, **kwargs)
+
+    # From torch 2.16 on, schedules of several stages reduce an FSDP2 stage's gradients in these two halves.
+    def start_gradient_reduction(self) -> None:
+        self._is_reducing = self.callbacks.reduces_gradients()
+        if self._is_reducing:
+            super().start_gradient_reduction()  # type: ignore[misc]
+
+    def wait_for_gradient_reduction(self, *args: Any, **kwargs: Any) -> None:
+        if self._is_reducing:
+            super().wait_for_gradient_reduction(*args, **kwargs)  # type: ignore[misc]

@@ -2,15 +2,42 @@
 
 import sys
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode as DispatchMode  # noqa: F401
 
-copy_each_, max_of_each, norm_of_each = torch._foreach_copy_, torch._foreach_max, torch._foreach_norm
-add_each_, multiply_each_ = torch._foreach_add_, torch._foreach_mul_
+from surestep._torch.features import Feature
+
+_feature = Feature("the optimizers and the guard")
 
 
+@_feature
+def copy_each_(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    torch._foreach_copy_(list(targets), list(sources))
+
+
+@_feature
+def add_each_(targets: list[Tensor], terms: list[Tensor], alpha: float) -> None:
+    torch._foreach_add_(targets, terms, alpha=alpha)
+
+
+@_feature
+def multiply_each_(targets: list[Tensor], factor: float) -> None:
+    torch._foreach_mul_(targets, factor)
+
+
+@_feature
+def max_of_each(tensors: list[Tensor]) -> Sequence[Tensor]:
+    return torch._foreach_max(tensors)
+
+
+@_feature
+def norm_of_each(tensors: Sequence[Tensor], order: float) -> Sequence[Tensor]:
+    return torch._foreach_norm(list(tensors), order)
+
+
+@_feature
 def layout_check(tensors: Sequence[Tensor]) -> Callable[..., bool]:
     """Return a check that its arguments match these strided tensors in type, device, dtype, shape and strides.
 
@@ -27,16 +54,19 @@ def share_version_counter(tensor: Tensor, owner: Tensor) -> Tensor:
     return alias
 
 
+@_feature
 def versions(tensors: Sequence[Tensor]) -> list[int]:
     """Return how often each tensor was changed in place. Inference tensors keep no count."""
     return [0 if tensor.is_inference() else tensor._version for tensor in tensors]
 
 
+@Feature("explain()")
 def is_known_zero(tensor: Tensor) -> bool:
     """Whether this is one of autograd's zeros, which have no memory. Reading one in a dispatch mode crashes."""
     return tensor._is_zerotensor()
 
 
+@Feature("sparse tensors")
 def stored_values(sparse: Tensor) -> Tensor:
     """Return the values that a sparse tensor stores, as a view, without summing repeated indices."""
     return sparse._values() if sparse.is_sparse else sparse.values()
@@ -52,4 +82,9 @@ def local_shard(tensor: Tensor) -> Tensor:
     """Return this rank's part of a DTensor, the same object on every call, or a plain tensor itself."""
     if type(tensor) is Tensor or not is_dtensor(tensor):
         return tensor
-    return tensor._local_tensor  # type: ignore[attr-defined]
+    return _local_tensor(tensor)
+
+
+@Feature("sharded tensors")
+def _local_tensor(sharded: Any) -> Tensor:
+    return sharded._local_tensor

@@ -7,7 +7,8 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from surestep._torch.tensors import DispatchMode, is_dtensor
+from surestep._torch.dispatch import DispatchMode
+from surestep._torch.tensors import is_dtensor
 from surestep.runtime.trees import tensors_in
 
 _RECURRENT = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)

@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from surestep._torch.autograd import next_node_number, running_node
-from surestep._torch.tensors import DispatchMode, is_dtensor, is_known_zero
+from surestep._torch.dispatch import DispatchMode
+from surestep._torch.tensors import is_dtensor, is_known_zero
 from surestep.kernels import layout
 from surestep.runtime.trees import tensors_in
 

@@ -7,6 +7,7 @@ from typing import Any
 from torch import nn
 
 from surestep._torch.fsdp import (
+    fsdp_check_names,
     fsdp_ranks,
     fsdp_reduce_unused,
     fsdp_reset,
@@ -31,6 +32,7 @@ class FsdpModules:
     def __init__(self, roots: Sequence[nn.Module]) -> None:
         self.modules: list[Any] = [module for root in roots for module in root.modules() if is_fsdp(module)]
         for module in self.modules:
+            fsdp_check_names(module)
             fsdp_reduce_unused(module)
         self._trainable: dict[int, bool] = {}
         self.reshard()

@@ -118,7 +118,7 @@ class _Holders:
                 if not self._threads:
                     assert self._users_settings is not None
                     if self._users_settings.untouched:
-                        _answer_cudnn_reads(flags.get_cudnn_allow_tf32)
+                        _answer_cudnn_reads(None)
                     _restore(self._users_settings)
                 elif outer_settings is not None and set(self._threads) == {thread}:
                     _restore(outer_settings)
