@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 import surestep._torch.compiler as compiler
-from surestep._torch.gradient_inputs import GradientInputs
+from surestep._torch.gradient_inputs import GradientInputs, assignments_as_calls
 from surestep.loss.form import Form
 from surestep.loss.form_of_graph import fill_from_graph
 from surestep.loss.reading import LossResult
@@ -111,13 +111,15 @@ class WholeGraphs:
         if self._is_finished:
             return None
         self._backend.device = part.device
+        arguments = (self._loss_fn, self._model, *part.batch, scale, whole)
         try:
             with (
                 compiler.compiling(whole=True, limit=MOST_GRAPHS + 1),
                 compiler.as_inputs(self._backend.varying),
-                self._inputs.learning(),
+                assignments_as_calls(),
+                self._inputs.searching_if_stopped(arguments),
             ):
-                self._compiling(self._loss_fn, self._model, *part.batch, scale, whole)
+                self._compiling(*arguments)
         except traced.NoGraph:
             return None
         except Exception as error:
