@@ -6,7 +6,6 @@ import subprocess
 import sys
 
 import pytest
-import torch
 
 from tests.ranks import checkpoints
 from tests.support.launch import ROOT, Launch, environment, start
@@ -249,11 +248,6 @@ SCENARIOS = {
         *cases("pipeline_faults", "a_sharded_stage_that_fails_midway"),
     ],
 }
-
-
-if torch.__version__ < "2.13":  # The limits page lists what these need.
-    NEWER = ("tuples_frozen_stages_and_stated_ties", "lengths_may_cross_a_boundary")
-    SCENARIOS[2] = [scenario for scenario in SCENARIOS[2] if scenario[1] not in NEWER]
 
 
 @pytest.fixture(scope="module")

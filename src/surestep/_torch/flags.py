@@ -78,8 +78,3 @@ def compiling_backward_without_autocast() -> contextlib.AbstractContextManager[A
     if config is None or config.backward_pass_autocast != "same_as_forward":
         return contextlib.nullcontext()
     return config.patch(backward_pass_autocast="off")
-
-
-@Feature("Muon on a CPU")
-def cpu_multiplies_bfloat16() -> bool:
-    return torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_bf16_supported()

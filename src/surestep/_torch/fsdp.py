@@ -154,9 +154,16 @@ class _WatchedCollective:
 @_feature
 def fsdp_watch_collectives(module: Any, around: Callable[..., Any]) -> None:
     """Let each gather and scatter go through `around(collective, keywords, the group that then sums the result)`."""
-    for group, name in itertools.product(_fsdp_groups(module), ("_all_gather_comm", "_reduce_scatter_comm")):
-        if not isinstance(inner := getattr(group, name), _WatchedCollective):
-            setattr(group, name, _WatchedCollective(inner, group, around))
+    groups = _fsdp_groups(module)
+    for group, kind in itertools.product(groups, ("all_gather", "reduce_scatter")):
+        inner = getattr(group, f"_{kind}_comm")
+        if isinstance(inner, _WatchedCollective):
+            continue
+        watched = _WatchedCollective(inner, group, around)
+        if len(groups) == 1:
+            getattr(module, f"set_custom_{kind}")(watched)
+        else:  # The public setters refuse a module whose parameters are on several meshes.
+            setattr(group, f"_{kind}_comm", watched)
 
 
 @_feature

@@ -1,4 +1,4 @@
-"""This process's groups: how many collectives they have begun, and their store."""
+"""This process's groups, and how many collectives they have begun."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -24,11 +24,6 @@ def collectives_begun(groups: Iterable[Any]) -> int:
         except RuntimeError:  # Not every backend counts.
             pass
     return count
-
-
-@_feature
-def store_of(group: Any) -> Any:
-    return torch.distributed.distributed_c10d._get_process_group_store(group)
 
 
 def is_lost_connection(error: BaseException) -> bool:

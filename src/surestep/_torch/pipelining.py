@@ -1,6 +1,7 @@
 """A pipeline stage that runs our callbacks. Importing torch's pipelining is slow, so this is loaded late."""
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
@@ -40,9 +41,16 @@ def can_split_backward(outputs: Sequence[Tensor | GradientEdge | None], inputs: 
     if any(node.name() in _INDIVISIBLE for node in users):
         return False
     reached = [get_gradient_edge(tensor).node for tensor in inputs if tensor.requires_grad]
+    if not all(node in users for node in reached):  # torch 2.11 refuses an unused input.
+        return False
     for node in reached:
         reached += users.pop(node, ())
     return all(len(of_a_weight) < 2 for of_a_weight in users.values())
+
+
+def _gradient_to_send(arrived: Tensor, grad: Tensor | None) -> Tensor | None:
+    """The stage before waits for a gradient even if this one has failed, or has not used the tensor."""
+    return torch.zeros_like(arrived) if grad is None and arrived.requires_grad else grad
 
 
 class Stage(pipelining.PipelineStage):
@@ -78,9 +86,9 @@ class Stage(pipelining.PipelineStage):
                 bwd_kwargs = {**bwd_kwargs, "stage_output": bwd_kwargs["stage_output"][0]}
         run = functools.partial(super().backward_maybe_with_nosync, backward_type, bwd_kwargs, last_backward)
         self.callbacks.backward(self.stage_index, self._micro_batch, lambda: results.extend(run()))
-        if not results:
-            return tuple(torch.zeros_like(tensor) if tensor.requires_grad else None for tensor in inputs), []
-        return results[0], results[1] or []
+        grads, for_weights = results or ((), None)
+        sent = tuple(map(_gradient_to_send, inputs, itertools.chain(grads or (), itertools.repeat(None))))
+        return sent, for_weights or []
 
     def perform_reduce_grad(self, *args: Any, **kwargs: Any) -> None:
         if self.callbacks.reduces_gradients():

@@ -12,29 +12,35 @@ from surestep._torch.features import Feature
 _feature = Feature("the optimizers and the guard")
 
 
+def _foreach(name: str) -> Any:
+    """From torch 2.16 on, the operations on lists are public."""
+    public = vars(torch).get("foreach")
+    return getattr(torch, f"_foreach_{name}") if public is None else getattr(public, name)
+
+
 @_feature
 def copy_each_(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
-    torch._foreach_copy_(list(targets), list(sources))
+    _foreach("copy_")(targets, sources)
 
 
 @_feature
 def add_each_(targets: list[Tensor], terms: list[Tensor], alpha: float) -> None:
-    torch._foreach_add_(targets, terms, alpha=alpha)
+    _foreach("add_")(targets, terms, alpha=alpha)
 
 
 @_feature
 def multiply_each_(targets: list[Tensor], factor: float) -> None:
-    torch._foreach_mul_(targets, factor)
+    _foreach("mul_")(targets, factor)
 
 
 @_feature
 def max_of_each(tensors: list[Tensor]) -> Sequence[Tensor]:
-    return torch._foreach_max(tensors)
+    return _foreach("max")(tensors)
 
 
 @_feature
 def norm_of_each(tensors: Sequence[Tensor], order: float) -> Sequence[Tensor]:
-    return torch._foreach_norm(list(tensors), order)
+    return _foreach("norm")(tensors, ord=order)
 
 
 @_feature

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from surestep._torch.groups import is_lost_connection, store_of
+from surestep._torch.groups import is_lost_connection
 from surestep.distributed.meetings import Meeting
 from surestep.distributed.ranks import Ranks, training_groups
 from surestep.runtime.text import listing, printable
@@ -81,7 +81,7 @@ class Failures:
         cause = error if self.held is None else self.held.error
         own = "" if is_lost_connection(cause) else f"Rank {self._ranks.global_rank} failed with {_described(cause)}"
         with contextlib.suppress(RuntimeError):  # The store may have gone with its rank.
-            store = store_of(self._ranks.group)
+            store = self._ranks.group.get_group_store()
             if own or store.check([_CULPRIT]):
                 own = store.compare_set(_CULPRIT, "", own).decode()
         for group in training_groups():

@@ -6,7 +6,6 @@ import weakref
 from collections.abc import Iterator
 from typing import Any
 
-from surestep._torch.groups import store_of
 from surestep.distributed.ranks import Ranks
 from surestep.runtime.text import warn
 
@@ -20,7 +19,7 @@ class Meeting:
     def __init__(self, ranks: Ranks, occasion: str) -> None:
         self._outcome = "all" if ranks.size == 1 or ranks.is_fake else None
         if self._outcome is None:
-            self._store = store_of(ranks.group)
+            self._store = ranks.group.get_group_store()
             for number in _numbers.setdefault(ranks.group, {}).setdefault(occasion, itertools.count()):
                 self._key = f"surestep/{occasion}/{number}"
                 if self._decide("") != "called off":  # Another rank may have waited at this one in vain.

@@ -9,7 +9,6 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from surestep._torch.flags import cpu_multiplies_bfloat16
 from surestep._torch.tensors import copy_each_
 
 COEFFICIENTS = (3.4445, -4.775, 2.0315)
@@ -26,7 +25,9 @@ def multiplies_bfloat16(device: torch.device) -> bool:
     """Whether bfloat16 matmuls are faster than float32 ones. Where they are emulated, they are many times slower."""
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device) >= (8, 0)
-    return device.type == "cpu" and cpu_multiplies_bfloat16()
+    if device.type != "cpu":
+        return False
+    return torch.backends.mkldnn.is_available() and torch.cpu.get_capabilities().get("avx512_bf16", False)
 
 
 @torch.no_grad()

@@ -15,6 +15,8 @@ from surestep._torch.tensors import is_dtensor
 
 # The shape and dtype of each tensor that crosses a boundary.
 Specs = tuple[tuple[tuple[int, ...], torch.dtype], ...]
+# Before 2.13, torch asks for the gradient of all that arrives. Integers then cross as bytes, one to a float16.
+_SENDS_INTEGERS = torch.__version__ >= "2.13"
 
 
 def specs_of(tensors: Sequence[Tensor]) -> Specs:
@@ -30,6 +32,7 @@ def tensors_from(stage: int, output: Any) -> tuple[Tensor, ...]:
 
 def wire_for(micro_batches: Sequence[Specs], always_flat: bool) -> Specs:
     """Return specs that can carry any of these: their own if all are alike, else flat ones."""
+    micro_batches = [tuple(_as_sent(*spec) for spec in specs) for specs in micro_batches]
     if not always_flat and len(set(micro_batches)) == 1 and all(math.prod(shape) for shape, _ in micro_batches[0]):
         return micro_batches[0]
     if len({tuple(dtype for _, dtype in specs) for specs in micro_batches}) > 1:
@@ -40,6 +43,12 @@ def wire_for(micro_batches: Sequence[Specs], always_flat: bool) -> Specs:
 
 def _carries_gradient(dtype: torch.dtype) -> bool:
     return dtype.is_floating_point or dtype.is_complex
+
+
+def _as_sent(shape: tuple[int, ...], dtype: torch.dtype) -> tuple[tuple[int, ...], torch.dtype]:
+    if _SENDS_INTEGERS or _carries_gradient(dtype):
+        return shape, dtype
+    return (math.prod(shape) * dtype.itemsize,), torch.float16
 
 
 def blanks(specs: Specs, device: torch.device | str) -> tuple[Tensor, ...]:
@@ -67,6 +76,8 @@ def anchor_in(arrived: Sequence[Tensor]) -> Tensor:
 def pack(tensors: Sequence[Tensor], wire: Specs, anchor: Tensor | None) -> tuple[Tensor, ...]:
     packed = []
     for tensor, (shape, dtype) in zip(tensors, wire, strict=True):
+        if tensor.dtype != dtype:
+            tensor = tensor.flatten().clone(memory_format=torch.contiguous_format).view(torch.uint8).to(dtype)
         if tensor.shape == shape and anchor is None:
             flat = tensor.contiguous()
         else:  # A split backward detaches its outputs in place, which a view would refuse.
@@ -78,8 +89,12 @@ def pack(tensors: Sequence[Tensor], wire: Specs, anchor: Tensor | None) -> tuple
 
 
 def unpack(packed: Sequence[Tensor], specs: Specs) -> tuple[Tensor, ...]:
-    # The copy lets a stage begin with an in-place operation.
-    return tuple(
-        (flat if flat.dim() != 1 else flat.narrow(0, 0, math.prod(shape)).view(shape)).clone()
-        for flat, (shape, _) in zip(packed, specs, strict=True)
-    )
+    return tuple(_unpacked(tensor, shape, dtype) for tensor, (shape, dtype) in zip(packed, specs, strict=True))
+
+
+def _unpacked(tensor: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    if tensor.dtype != dtype:
+        tensor = tensor[: math.prod(shape) * dtype.itemsize].to(torch.uint8).view(dtype)
+    if tensor.dim() == 1:
+        tensor = tensor.narrow(0, 0, math.prod(shape)).view(shape)
+    return tensor.clone()  # It lets a stage begin with an in-place operation.
