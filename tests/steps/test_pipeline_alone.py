@@ -32,11 +32,12 @@ def test_a_layer_may_repeat():
     assert [len(stage) for stage in split_sequential(nn.Sequential(nn.PReLU(), tanh, nn.PReLU(), tanh), 2)] == [2, 2]
 
 
-def test_backward_is_split_unless_a_weight_is_used_twice():
+def test_backward_is_split_unless_a_weight_is_used_twice_or_an_input_never():
     layer, x = nn.Linear(1, 1), torch.ones(1, 1, requires_grad=True)
     hidden = x.tanh()
     assert can_split_backward([layer(hidden) + hidden, hidden], [x])
     assert not can_split_backward([layer(layer(x))], [x])
+    assert not can_split_backward([layer(x)], [x, torch.ones(1, requires_grad=True)])
     with torch.autocast("cpu"):  # Both uses share one cast.
         assert not can_split_backward([layer(x), layer(hidden)], [x])
 

@@ -50,6 +50,12 @@ class Itinerary:
         self.has_strangers = has_strangers  # Collectives that are no stop, such as the user's own.
         self._made: list[Stop] = []
         self.is_open = False
+        # For a rank that fails before its first pass has begun.
+        self._kind: Hashable = object()
+        self._groups: list[object] = []
+        self._asks = False
+        self._start = self._expected = 0
+        self._stop_began: int | None = None
 
     def begin(self, kind: Hashable, *, may_ask: bool, is_whole: bool = True) -> None:
         """Passes of one `kind`, which must be the same on all ranks, are expected to make the same collectives."""
@@ -57,7 +63,7 @@ class Itinerary:
         self._asks = may_ask and kind not in self._known
         self._start = self._expected = self._count()
         self._expected -= not is_whole  # What came before counts as a stranger.
-        self._stop_began: int | None = None
+        self._stop_began = None
         self.is_open, _latest[:] = True, [weakref.ref(self)]
 
     def _count(self) -> int:
