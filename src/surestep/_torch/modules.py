@@ -73,3 +73,29 @@ def run_while_compiling(function: _Function) -> _Function:
 @_feature
 def is_compiled(module: nn.Module) -> bool:
     return "_orig_mod" in module._modules or getattr(module, "_compiled_call_impl", None) is not None
+
+
+@Feature("loading checkpoints")
+def load_state(root: nn.Module, state: Any) -> None:
+    """Like a strict `load_state_dict`, which searches all keys once for each child, in linear time."""
+    if type(root).load_state_dict is not nn.Module.load_state_dict or "load_state_dict" in vars(root):
+        root.load_state_dict(state)
+        return
+    faults, errors, versions = torch.nn.modules.module._IncompatibleKeys([], []), [], getattr(state, "_metadata", {})  # type: ignore[var-annotated]
+    _load_subtree(root, state.copy(), "", versions, faults, errors)
+    errors += [f"Unexpected key: {key}." for key in faults.unexpected_keys]
+    if errors := errors + [f"Missing key: {key}." for key in faults.missing_keys]:
+        raise RuntimeError(" ".join(errors))
+
+
+def _load_subtree(module: nn.Module, state: Any, prefix: str, versions: Any, faults: Any, errors: list[str]) -> None:
+    module._load_from_state_dict(state, prefix, versions.get(prefix[:-1], {}), True, *faults, errors)  # type: ignore[call-arg]
+    by_child = collections.defaultdict[str, dict[str, Any]](dict)
+    for key, value in state.items():  # Only now, since a module may rename its children's keys.
+        if key.startswith(prefix):
+            by_child[key[len(prefix) :].partition(".")[0]][key] = value
+    for name, child in module._modules.items():
+        if child is not None:
+            _load_subtree(child, by_child[name], f"{prefix}{name}.", versions, faults, errors)
+    for hook in module._load_state_dict_post_hooks.values():
+        hook(module, faults)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from surestep._torch.modules import load_state
 from surestep.distributed.ranks import Ranks
 from surestep.kernels import layout
 from surestep.runtime.wrappers import plain_name, trained_parameters
@@ -114,6 +115,6 @@ class Names:
             current = root.state_dict()  # Filling this one in keeps its record of the modules' versions.
             for key in list(current):
                 current[key] = state[prefix + plain_name(root, key)]
-            root.load_state_dict(current)
+            load_state(root, current)
         for name, param in self.outside().items():
             param.copy_(state[name])
