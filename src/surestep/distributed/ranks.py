@@ -32,6 +32,12 @@ def world_size() -> int:
     return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 0
 
 
+def backends_of(group: Any) -> dict[str, str]:
+    """Return the backend for each type of device. `get_backend` says "undefined" of a group whose torch chose them."""
+    pairs = (pair.partition(":") for pair in dist.get_backend_config(group).split(","))
+    return {device: backend for device, _, backend in pairs}
+
+
 def training_groups() -> list[Any]:
     """Return this process's groups, without those in which a checkpoint may be on its way."""
     return [group for group in process_groups() if group not in _apart]
@@ -55,10 +61,11 @@ class Ranks:
 
     def __init__(self, group: Any, device: torch.device | None = None) -> None:
         self.group, self.size, self.rank, self._model_device = group, 1, 0, device
-        backend = "" if group is None else dist.get_backend(group)
-        self._has_gloo = "gloo" in backend
-        self.is_fake = backend == "fake"  # torch's stand-in for measuring one rank of many. No other answers.
-        self._only_gpus = "nccl" in backend and not self._has_gloo
+        backends = {} if group is None else backends_of(group)
+        self._has_gloo = backends.get("cpu") == "gloo"
+        self.is_fake = "fake" in backends.values()  # torch's stand-in for measuring one rank of many. No other answers.
+        self._has_nccl = backends.get("cuda") == "nccl"
+        self._only_gpus = self._has_nccl and "cpu" not in backends
         if group is not None:
             self.size, self.rank = dist.get_world_size(group), dist.get_rank(group)
             _let_gloo_finish_at_exit()
@@ -73,10 +80,9 @@ class Ranks:
 
     @property
     def device(self) -> torch.device:
-        on_gpus = self.group is not None and "nccl" in dist.get_backend(self.group)
-        if on_gpus and self._model_device is not None and self._model_device.type == "cuda":
+        if self._has_nccl and self._model_device is not None and self._model_device.type == "cuda":
             return self._model_device  # A user of DDP need not have made it the current one.
-        return torch.device("cuda", torch.cuda.current_device()) if on_gpus else torch.device("cpu")
+        return torch.device("cuda", torch.cuda.current_device()) if self._has_nccl else torch.device("cpu")
 
     @contextlib.contextmanager
     def for_objects(self) -> Iterator[None]:
