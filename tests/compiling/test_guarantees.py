@@ -14,7 +14,7 @@ from torch import nn
 import surestep
 from surestep import TrainStep
 from surestep._torch import compiler
-from tests.support.compiling import assert_as_eager, burgers, mlp, points, sgd, train, whole_graphs
+from tests.support.compiling import advection, assert_as_eager, burgers, mlp, points, sgd, train, whole_graphs
 from tests.support.findings import told
 from tests.support.launch import environment
 from tests.support.steps import lasting_state, mse
@@ -106,7 +106,7 @@ def test_a_bad_batch_raises_as_ever_and_stops_nothing(before, graphs):
 
 def step_of(compile, **options):
     model = mlp(nn.BatchNorm1d(5), nn.Dropout(0.2))
-    return model, TrainStep(model, surestep.AdamW(model.parameters(), 0.01), burgers, compile=compile, **options)
+    return model, TrainStep(model, surestep.AdamW(model.parameters(), 0.01), advection, compile=compile, **options)
 
 
 @pytest.mark.parametrize("first", [False, True])
@@ -186,7 +186,7 @@ class TestWithoutTheFlag:
         assert len(graphs) == 1
 
     def test_double_backward_runs_eagerly(self):
-        assert_as_eager(mlp(nn.BatchNorm1d(5), nn.Dropout(0.2)), burgers, points(8, 8), stops="differentiates")
+        assert_as_eager(mlp(nn.BatchNorm1d(5), nn.Dropout(0.2)), advection, points(8, 8), stops="differentiates")
 
     def test_a_wrong_piece_is_never_used(self, monkeypatch):
         monkeypatch.setattr(compiler, "inductor", lambda graph, *_: lambda *args: [2 * out for out in graph(*args)])

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from surestep import Loss, TrainStep
-from tests.support.compiling import assert_as_eager, burgers, mlp, points, sgd, whole_graphs
+from tests.support.compiling import advection, assert_as_eager, burgers, mlp, points, sgd, whole_graphs
 from tests.support.findings import told
 from tests.support.steps import lasting_state
 from tests.support.tensors import assert_identical
@@ -17,7 +17,9 @@ pytestmark = [whole_graphs, pytest.mark.xdist_group("inductor")]
 
 def test_second_derivatives_with_dropout_and_buffers():
     def terms(model, x, y):
-        return {"pde": Loss(mean=burgers(model, x, y)), "size": Loss(sum=model(x).square().sum(), count=len(x))}
+        linear, tanh, dropout, _, head = model  # BatchNorm has no third derivative.
+        pde = burgers(lambda x: head(dropout(tanh(linear(x)))), x, y) + advection(model, x, y)
+        return {"pde": Loss(mean=pde), "size": Loss(sum=model(x).square().sum(), count=len(x))}
 
     assert_as_eager(mlp(nn.Dropout(0.2), nn.BatchNorm1d(5)), terms, points(16, 16, 16), tolerance=1e-4)
 

@@ -53,6 +53,13 @@ def burgers(model, x, y):
     return (first[:, 1:] + u * first[:, :1] - 0.1 * slope(first[:, 0], x)[:, :1] - y).square().mean()
 
 
+def advection(model, x, y):
+    """For models with BatchNorm, which has no third derivative."""
+    x.requires_grad_()
+    first = slope(u := model(x), x)
+    return (first[:, 1:] + u * first[:, :1] - y).square().mean()
+
+
 def sgd(params):
     return torch.optim.SGD(params, lr=0.1, momentum=0.5)
 
