@@ -171,13 +171,13 @@ def a_call_on_the_first_rank_alone_is_told():
     step.load("together")
 
 
-def sums_by_doubling_are_alike_everywhere():
+def sums_are_alike_everywhere():
     for members in [0, 1, 2, 3], [0, 1, 3]:
         group = dist.new_group(members)
         if dist.get_rank() in members:
             terms = [torch.rand(5, dtype=torch.float64, generator=torch.manual_seed(rank)) for rank in members]
-            with mock.patch.object(ranks, "_DIRECT_EXCHANGE_RANKS", 1):
-                total = (each := ranks.Ranks(group)).total(terms[members.index(dist.get_rank())])
+            each = ranks.Ranks(group)
+            total = each.total(terms[each.rank])
             torch.testing.assert_close(total, sum(terms))
             assert each.gather(total.tolist()) == [total.tolist()] * len(members)
             assert each.union(["a", f"r{each.rank // 2}", "b"]) == ["a", "r0", "b", "r1"]

@@ -237,7 +237,7 @@ SCENARIOS = {
         *cases("disagreements", "save_takes_one_replica", ["hsdp"], ["pipeline"]),
         *cases("disagreements", "the_same_batch_is_told", ["pipeline", False]),
         *cases("disagreements", "optimizers_may_list_parameters_in_any_order", ["pipeline"]),
-        *cases("disagreements", "sums_by_doubling_are_alike_everywhere"),
+        *cases("disagreements", "sums_are_alike_everywhere"),
         *cases("language_models", "matches_one_process", ["qwen3", "1f1b", "fsdp", False]),
         *cases("language_models", "a_replica_may_run_out_of_batches", ["ddp"]),
         *cases(

@@ -21,8 +21,6 @@ _Item = TypeVar("_Item")
 Shapes = Sequence[Sequence[torch.Size]]
 _FORWARDED = (FileNotFoundError, OSError, DamagedFile, ValueError, TypeError)
 _BUCKET_BYTES = 2**25
-_DIRECT_EXCHANGE_RANKS = 8
-_TAG = 2**30 - 2  # Apart from a pipeline's messages.
 _TURNS_AT_EXIT = 50
 _apart: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
@@ -126,40 +124,8 @@ class Ranks:
         return tensor
 
     def total(self, vector: Tensor) -> Tensor:
-        """Return the sum over the ranks of a short vector, whose cost is all latency."""
-        if not (vector.is_cpu and self._has_gloo and self.size > 1):
-            return self.sum_(vector)
-        # gloo's own reduction goes twice round a ring of all the ranks, one message at a time.
-        return self.rows(vector).sum(0) if self.exchanges_directly else self._total_by_doubling(vector)
-
-    @property
-    def exchanges_directly(self) -> bool:
-        return self._has_gloo and 1 < self.size <= _DIRECT_EXCHANGE_RANKS
-
-    def rows(self, vector: Tensor) -> Tensor:
-        """Return every rank's vector as a row. The last rank to arrive waits for one message."""
-        outgoing = vector.expand(self.size, -1).contiguous()
-        dist.all_to_all_single(incoming := torch.empty_like(outgoing), outgoing, group=self.group)
-        return incoming
-
-    def _total_by_doubling(self, vector: Tensor) -> Tensor:
-        """Pairs of ranks swap their sums, in log2(size) rounds. Those beyond a power of two hand theirs in."""
-        group, rank, paired = self.group, self.rank, 1 << (self.size.bit_length() - 1)
-        total, arrived = vector.clone(), torch.empty_like(vector)
-        if rank >= paired:
-            group.send([total], rank - paired, _TAG).wait()
-            group.recv([total], rank - paired, _TAG).wait()
-            return total
-        if has_guest := rank + paired < self.size:
-            group.recv([arrived], rank + paired, _TAG).wait()
-            total += arrived
-        for partner in (rank ^ (1 << bit) for bit in range(paired.bit_length() - 1)):
-            for work in group.recv([arrived], partner, _TAG), group.send([total], partner, _TAG):
-                work.wait()
-            total += arrived
-        if has_guest:
-            group.send([total], rank + paired, _TAG).wait()
-        return total
+        """Like `sum_`, in a new tensor."""
+        return self.sum_(vector.clone()) if self.size > 1 else vector
 
     def largest(self, number: int) -> int:
         """The host waits."""
@@ -252,7 +218,7 @@ class Ranks:
 
     @torch.no_grad()
     def sum_gradient_among_(self, param: Tensor, holders: Sequence[int]) -> None:
-        grad = dense_gradient(param)
+        grad = _dense_gradient(param)
         shard = local_shard(grad)
         first, *others = self._exchange(
             torch.cat([shard.reshape(-1), shard.new_full((1,), param.requires_grad)]), holders
@@ -289,7 +255,7 @@ class Ranks:
 
     def _sum_bucket_(self, params: Sequence[Tensor], divisor: int) -> None:
         missing = [param.grad is None for param in params]
-        grads = list(map(dense_gradient, params))
+        grads = list(map(_dense_gradient, params))
         shards = [local_shard(grad) for grad in grads]
         present = shards[0].new_ones(len(params))
         for index in (index for index, absent in enumerate(missing) if absent):
@@ -338,7 +304,7 @@ def _unpacked(flat: Tensor, shapes: Sequence[torch.Size]) -> list[Tensor]:
     return [piece.view(shape) for piece, shape in zip(pieces, shapes, strict=True)]
 
 
-def dense_gradient(param: Tensor) -> Tensor:
+def _dense_gradient(param: Tensor) -> Tensor:
     if param.grad is None:
         return torch.zeros_like(param)
     return param.grad if param.grad.layout == torch.strided else param.grad.to_dense()
