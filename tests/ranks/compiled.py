@@ -14,7 +14,7 @@ from surestep._torch import compiler
 from tests.ranks import common, losses
 from tests.ranks.common import adan, language_model, on_model, text, wrapped
 from tests.ranks.replicas import own_rows
-from tests.support.compiling import burgers, cheaply, mlp, points, sgd
+from tests.support.compiling import advection, burgers, cheaply, mlp, points, sgd
 from tests.support.findings import told
 
 
@@ -53,7 +53,7 @@ def one_rank_cannot_compile():
     failing = mock.patch.object(compiler, "inductor", side_effect=RuntimeError("No compiler"))
     with cheaply(), failing if dist.get_rank() else contextlib.nullcontext(), told() as found:
         for model, compile in zip(models, (False, True), strict=True):
-            step = TrainStep(model, sgd(model.parameters()), burgers, micro_batches=2, compile=compile)
+            step = TrainStep(model, sgd(model.parameters()), advection, micro_batches=2, compile=compile)
             reports = [step(*(tensor.chunk(2)[dist.get_rank()] for tensor in batch)) for batch in batches]
             assert [bool(report.skipped) for report in reports] == [False, False, True, False]
     torch.testing.assert_close(*(model.state_dict() for model in models))
