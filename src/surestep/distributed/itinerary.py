@@ -84,7 +84,7 @@ class Itinerary:
     def _roll(self, has_failed: bool, waits_for_all: bool) -> tuple[float, float]:
         before = self._count()
         flags = torch.tensor([has_failed, not waits_for_all], dtype=torch.float32, device=self._ranks.device)
-        failed, passing_by = self._ranks.total(flags).tolist()
+        failed, passing_by = self._ranks.total_by_way_of_the_first(flags).tolist()
         self._expected += self._count() - before
         return failed, passing_by
 

@@ -127,6 +127,14 @@ class Ranks:
         """Like `sum_`, in a new tensor."""
         return self.sum_(vector.clone()) if self.size > 1 else vector
 
+    def total_by_way_of_the_first(self, vector: Tensor) -> Tensor:
+        """Like `total`, where another rank may be in an `all_reduce` of the user's, with which that would pair."""
+        total = vector.clone()
+        if self.size > 1:
+            dist.reduce(total, self.members[0], group=self.group)
+            dist.broadcast(total, self.members[0], group=self.group)
+        return total
+
     def largest(self, number: int) -> int:
         """The host waits."""
         if self.size == 1:
