@@ -56,6 +56,15 @@ def set_cudnn_allow_tf32(allow: bool) -> None:
 
 
 @_feature
+def set_cudnn_allow_tf32_alone(allow: bool) -> None:
+    """From torch 2.16 on, `cudnn.flags()` can leave this flag changed and the conv and rnn flags as they were."""
+    backends: Any = torch.backends
+    if hasattr(backends, "_get_fp32_precision_state"):
+        leaves = backends._get_fp32_precision_state("cuda.conv", "cuda.rnn")
+        backends._set_fp32_precision_state(leaves | {"cudnn_allow_tf32": allow})
+
+
+@_feature
 def get_onednn_allow_tf32() -> bool | None:
     """None in builds without Intel GPU support."""
     return torch._C._get_onednn_allow_tf32()

@@ -85,6 +85,8 @@ def _restore(found: _Settings) -> None:
     if not untouched or any(get_precision(flag) != "tf32" for flag in untouched):  # The block may have written them.
         flags.set_cudnn_allow_tf32(found.cudnn_allow_tf32)
         untouched = []
+    else:
+        flags.set_cudnn_allow_tf32_alone(found.cudnn_allow_tf32)
     for flag, value in found.stored.items():
         if flag not in untouched:
             set_precision(flag, value)
