@@ -13,21 +13,13 @@ from torch import nn
 
 import surestep
 from surestep import TrainStep
-from surestep._torch import compiler
-from tests.support.compiling import advection, assert_as_eager, burgers, mlp, points, sgd, train, whole_graphs
+from tests.support.compiling import advection, assert_as_eager, branches, burgers, mlp, points, sgd, train, whole_graphs
 from tests.support.findings import told
 from tests.support.launch import environment
 from tests.support.steps import lasting_state, mse
 from tests.support.tensors import assert_identical
 
 pytestmark = [whole_graphs, pytest.mark.usefixtures("graphs")]
-
-
-def branches(model, x, y):
-    loss = mse(model, x, y)
-    if loss > 1:
-        return loss / 2
-    return loss
 
 
 @torch.compiler.disable
@@ -174,23 +166,6 @@ def test_the_model_goes_with_the_step(graphs):
 def test_other_values_are_refused(value, message):
     with pytest.raises(ValueError, match=message):
         step_of(value)
-
-
-class TestWithoutTheFlag:
-    @pytest.fixture(autouse=True)
-    def _lacks_it(self, monkeypatch):
-        monkeypatch.setattr(compiler, "traces_autograd", lambda: False)
-
-    def test_the_model_alone_is_compiled(self, graphs):
-        assert_as_eager(mlp(nn.BatchNorm1d(5), nn.Dropout(0.2)), branches, points(8, 8, 8), micro_batches=2)
-        assert len(graphs) == 1
-
-    def test_double_backward_runs_eagerly(self):
-        assert_as_eager(mlp(nn.BatchNorm1d(5), nn.Dropout(0.2)), advection, points(8, 8), stops="differentiates")
-
-    def test_a_wrong_piece_is_never_used(self, monkeypatch):
-        monkeypatch.setattr(compiler, "inductor", lambda graph, *_: lambda *args: [2 * out for out in graph(*args)])
-        assert_as_eager(mlp(), mse, points(4, 4), tolerance=0, stops="differ from eager")
 
 
 def test_without_a_cpp_compiler(tmp_path):

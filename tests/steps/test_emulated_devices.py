@@ -92,7 +92,7 @@ def test_an_offloaded_shard_is_computed_with_on_its_meshs_device(monkeypatch):
 
 @pytest.fixture
 def nccl(monkeypatch):
-    for name, answer in {"get_backend": "nccl", "get_world_size": 2, "get_rank": 1}.items():
+    for name, answer in {"get_backend_config": "cuda:nccl", "get_world_size": 2, "get_rank": 1}.items():
         monkeypatch.setattr(dist, name, lambda _, answer=answer: answer)
     return Ranks(object(), torch.device("cuda", 1))
 

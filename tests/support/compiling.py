@@ -11,6 +11,7 @@ from torch import nn
 from surestep import TrainStep
 from surestep._torch import compiler
 from tests.support.findings import told
+from tests.support.steps import mse
 
 whole_graphs = pytest.mark.skipif(not compiler.traces_autograd(), reason="this torch cannot trace autograd.grad")
 
@@ -58,6 +59,13 @@ def advection(model, x, y):
     x.requires_grad_()
     first = slope(u := model(x), x)
     return (first[:, 1:] + u * first[:, :1] - y).square().mean()
+
+
+def branches(model, x, y):
+    loss = mse(model, x, y)
+    if loss > 1:
+        return loss / 2
+    return loss
 
 
 def sgd(params):
