@@ -46,10 +46,13 @@ def matches_one_process(how, loss, parts):
     assert (found, bool(graphs)) == ([], True), found
 
 
-def one_rank_cannot_compile():
+def one_rank_cannot_compile(with_a_hook):
     """It runs eagerly beside the other, and both end as uncompiled DDP does."""
     models, batches = [wrapped(mlp(nn.BatchNorm1d(5)), "ddp") for _ in range(2)], points(*[8] * 4)
     batches[2][0][0] = math.nan
+    if with_a_hook:
+        models[1].register_comm_hook(None, allreduce_hook)
+    is_in_pieces = with_a_hook or not compiler.traces_autograd()  # Then no rank can compile this loss.
     failing = mock.patch.object(compiler, "inductor", side_effect=RuntimeError("No compiler"))
     with cheaply(), failing if dist.get_rank() else contextlib.nullcontext(), told() as found:
         for model, compile in zip(models, (False, True), strict=True):
@@ -57,7 +60,7 @@ def one_rank_cannot_compile():
             reports = [step(*(tensor.chunk(2)[dist.get_rank()] for tensor in batch)) for batch in batches]
             assert [bool(report.skipped) for report in reports] == [False, False, True, False]
     torch.testing.assert_close(*(model.state_dict() for model in models))
-    assert len(found) == dist.get_rank()
+    assert len(found) == (1 if is_in_pieces else dist.get_rank())
 
 
 def double_backward_in_pieces():

@@ -85,7 +85,7 @@ SCENARIOS = {
         *cases("guards", "ddp_loops_that_bend_the_pattern"),
         *cases("compiled", "matches_one_process", ["ddp", "terms", 1], ["ddp", "entropy", 2], ["fsdp", "entropy", 2]),
         *cases("compiled", "matches_one_process", ["ddp with a hook", "terms", 2]),
-        *cases("compiled", "one_rank_cannot_compile"),
+        *cases("compiled", "one_rank_cannot_compile", [False], [True]),
         *cases("compiled", "double_backward_in_pieces"),
         *cases("losses", "metrics_cost_no_collective"),
         *cases("losses", "a_name_may_come_late_on_one_rank", [False], [True]),

@@ -64,9 +64,9 @@ class _Piece:
     def __call__(self, *inputs: Any) -> Any:
         if self._compiled is not None and not self._is_checked:
             self._check(self._compiled, inputs)
-        if self._compiled is None or not self._is_checked:
-            return self._eager(*inputs)
-        outputs = self._compiled(*inputs)
+        run = self._compiled if self._compiled is not None and self._is_checked else self._eager
+        outputs = run(*inputs)
+        # An eager piece refuses too, so that all ranks repeat the pass, whichever of them could compile.
         for node in {getattr(output, "grad_fn", None) for output in outputs} - {None}:
             node.register_prehook(_refuse_double_backward)  # type: ignore[union-attr]
         return outputs
