@@ -21,7 +21,10 @@ def is_fsdp(module: nn.Module) -> bool:
 
 
 def _fsdp_groups(module: Any) -> list[Any]:
-    state = module._get_fsdp_state()
+    return _groups_of(module._get_fsdp_state())
+
+
+def _groups_of(state: Any) -> list[Any]:
     groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
     return [group for group in groups if group is not None]
 
@@ -122,14 +125,33 @@ def _post_backward_with_zeros(owner: Callable[[], Any], *arguments: Any) -> None
 @_feature
 def fsdp_reset(module: Any) -> None:
     """Forget a forward or backward that was cut short."""
-    if module._get_fsdp_state()._is_root and hasattr(module, "reset_iter_state"):
+    state = module._get_fsdp_state()
+    if state._is_root and hasattr(module, "reset_iter_state"):
         module.reset_iter_state()
+    elif state._is_root:
+        _make_idle(state)
     module.reshard()
     for param in _fsdp_parameters(module):
         if _keeps_own_sum(param):
             param.unsharded_accumulated_grad = None
         if hasattr(param, "_unsharded_param"):
             param._unsharded_param.grad = None
+
+
+def _make_idle(root: Any) -> None:
+    """Before torch 2.13, FSDP2 has no reset. A unit that is left inside its forward would keep its whole copy."""
+    shared = root._state_ctx
+    shared.iter_forward_root = None
+    shared.post_backward_final_callback_queued = False
+    root._comm_ctx.post_forward_order.clear()
+    for state in shared.all_states:
+        idle = type(state._training_state).IDLE
+        state._training_state = idle
+        state._modules_to_run_forward.clear()
+        for group in _groups_of(state):
+            group._training_state = idle
+            group.finalize_backward()
+            group.reshard()
 
 
 @_feature
