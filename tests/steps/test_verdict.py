@@ -92,7 +92,8 @@ def test_gradients_must_be_finite_when_unscaled(timing, make, limit, size, skipp
 def test_a_norm_past_the_dtype_is_no_overflow(timing):
     model = nn.Linear(4, 1, bias=False, dtype=torch.float64)
     nn.init.zeros_(model.weight)
-    step = TrainStep(model, torch.optim.SGD(model.parameters(), lr=1, fused=True), mean_output, loss_scale=0.5)
+    optimizer = torch.optim.SGD(model.parameters(), lr=1, fused=True)
+    step = TrainStep(model, optimizer, mean_output, loss_scale=0.5, max_grad_norm=1.0)
     assert not step(torch.full((1, 4), 1.7e308, dtype=torch.float64)).skipped
     assert model.weight.flatten().tolist() == pytest.approx([-0.5] * 4)
 
