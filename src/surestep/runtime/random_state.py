@@ -50,9 +50,25 @@ def _numpy_state(module: Any, exact: bool) -> dict[str, Any]:
     return state
 
 
+def _accelerator_type(device: torch.device) -> str:
+    """A model whose first weight is on the CPU may have the others on a GPU."""
+    return "cuda" if type_of(device) == "cpu" and torch.cuda.is_initialized() else type_of(device)
+
+
+@functools.cache
+def _device_count(device_type: str) -> int:
+    return 0 if device_type in ("cpu", "meta") else torch.get_device_module(device_type).device_count()
+
+
 class RandomState(NamedTuple):
+    """It has the streams of all accelerators, since nothing says on which of them a forward draws.
+
+    Their generators live on the host, so reading or setting one neither waits for its device nor sets it up.
+    """
+
     cpu: Tensor
-    accelerator: Tensor | None
+    device_type: str
+    accelerators: dict[int, Tensor]  # By their distance from the run's own device, which may change when it resumes.
     python: Any
     numpy: dict[str, Any] | None
 
@@ -60,9 +76,15 @@ class RandomState(NamedTuple):
     def capture(cls, device: torch.device, *, exact: bool = False) -> "RandomState":
         """Without `exact`, a spare normal value that `numpy.random.set_state` alone put there is missed."""
         numpy = sys.modules.get("numpy.random")  # Until it is imported, nothing has drawn from it.
+        kind = _accelerator_type(device)
+        accelerators = {
+            index - (device.index or 0): torch.get_device_module(kind).get_rng_state(torch.device(kind, index))
+            for index in range(_device_count(kind))
+        }
         return cls(
             torch.default_generator.get_state(),
-            None if type_of(device) in ("cpu", "meta") else torch.get_device_module(device).get_rng_state(device),
+            kind,
+            accelerators,
             random.getstate() if exact else _python_state(),
             None if numpy is None else _numpy_state(numpy, exact),
         )
@@ -70,21 +92,33 @@ class RandomState(NamedTuple):
     def restore(self, device: torch.device) -> None:
         global _latest_numpy
         torch.set_rng_state(self.cpu)
-        if self.accelerator is not None and device.type not in ("cpu", "meta"):
-            torch.get_device_module(device).set_rng_state(self.accelerator, device)
+        if self.accelerators and (count := _device_count(self.device_type)):
+            streams = {(device.index or 0) + distance: state for distance, state in self.accelerators.items()}
+            wrapped = {index % count: state for index, state in streams.items()}
+            for index, state in wrapped.items():
+                target = torch.device(self.device_type, index)
+                torch.get_device_module(target).set_rng_state(streams.get(index, state), target)
         random.setstate(self.python)
         if self.numpy is not None:
             np.random.set_state(self.numpy)
             _latest_numpy = b"", {}
 
     def state_dict(self, device: torch.device) -> dict[str, Any]:
-        numpy = map_tensors(lambda array: array.tolist(), self.numpy, (np.ndarray, np.generic))
-        streams = {"cpu": self.cpu, "accelerator": self.accelerator, "python": self.python, "numpy": numpy}
-        return {**streams, "device_type": device.type}
+        stored = {
+            "cpu": self.cpu,
+            "accelerator": self.accelerators.get(0),
+            "python": self.python,
+            "numpy": map_tensors(lambda array: array.tolist(), self.numpy, (np.ndarray, np.generic)),
+            "device_type": self.device_type if self.accelerators else device.type,
+        }
+        others = {distance: state for distance, state in self.accelerators.items() if distance}
+        return stored | {"other_accelerators": others} if others else stored
 
     @classmethod
     def from_state_dict(cls, state: dict[str, Any], device: torch.device) -> "RandomState":
-        accelerator = state["accelerator"] if state["device_type"] == device.type else None
-        return cls(
-            state["cpu"].cpu(), None if accelerator is None else accelerator.cpu(), state["python"], state["numpy"]
-        )
+        kind = state["device_type"]
+        streams = {}
+        if state["accelerator"] is not None and (kind == device.type or (kind, device.type) == ("cuda", "cpu")):
+            streams = {0: state["accelerator"], **state.get("other_accelerators", {})}
+        accelerators = {distance: stream.cpu() for distance, stream in streams.items()}
+        return cls(state["cpu"].cpu(), kind, accelerators, state["python"], state["numpy"])

@@ -17,8 +17,8 @@ class Draws:
 
     def __bool__(self) -> bool:
         before, now = self._before, RandomState.capture(self._device)
-        pairs = [(before.cpu, now.cpu), (before.accelerator, now.accelerator)]
-        moved = any(not torch.equal(old, new) for old, new in pairs if old is not None and new is not None)
+        pairs = [(before.cpu, now.cpu), *((old, now.accelerators[key]) for key, old in before.accelerators.items())]
+        moved = any(not torch.equal(old, new) for old, new in pairs)
         numpy_moved = before.numpy is not now.numpy and str(before.numpy) != str(now.numpy)
         return moved or before.python != now.python or numpy_moved
 
