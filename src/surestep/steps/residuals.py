@@ -15,7 +15,7 @@ from surestep.kernels.backends import wide_dtype
 from surestep.loss.batches import Parts
 from surestep.loss.stated import Loss
 from surestep.optim.solvers import LevenbergMarquardt
-from surestep.optim.solvers.flat import FlatView
+from surestep.optim.solvers.flat import FlatView, narrow
 from surestep.optim.solvers.least_squares.jacobian import vectorized
 from surestep.optim.solvers.least_squares.per_row import real_vector
 from surestep.optim.solvers.least_squares.problem import StepClosure
@@ -52,10 +52,10 @@ class SumOfSquares:
         every = trained_parameters([self._optimizer])
         view = FlatView([param for param in every if param.requires_grad] or every)
         residuals = Residuals(block, view)
-        total = residuals.values.square().sum().to(view.device, wide_dtype(view.device))
+        total = narrow(residuals.values.square().sum(), view.device, wide_dtype(view.device))
         if not (torch.is_grad_enabled() and view.parameters[0].requires_grad):
             return total
-        gradients = view.unflatten(2 * residuals.pulled_back(residuals.values))
+        gradients = view.unflatten(view.narrow(2 * residuals.pulled_back(residuals.values)))
         return _WithGradients.apply(total, gradients, *view.parameters)
 
     def past_ddp(self) -> contextlib.AbstractContextManager[None]:

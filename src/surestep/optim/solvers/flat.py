@@ -31,6 +31,11 @@ def widen(tensor: Tensor) -> Tensor:
     return tensor.double() if wide_dtype(tensor.device) == torch.float64 else tensor.cpu().double()
 
 
+def narrow(tensor: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:
+    """Undo `widen`. The cast comes first, since the device may have no float64."""
+    return tensor.to(dtype).to(device)
+
+
 class FlatView:
     """Copies between parameters and vectors. Elements are in logical order, so memory layout plays no part."""
 
@@ -39,8 +44,16 @@ class FlatView:
         self.sizes = [real_size(p) for p in parameters]
         self.dtype = working_dtype(parameters)
         self.device = parameters[0].device
+        self.wide_device = self.device if wide_dtype(self.device) == torch.float64 else torch.device("cpu")
         self._rounds = any(p.dtype.to_real() != self.dtype for p in parameters)
         self.units: Tensor | None = None  # Powers of two, in which positions and gradients are read and written.
+
+    def widen(self, tensor: Tensor) -> Tensor:
+        """In float64, beside the other wide vectors."""
+        return widen(tensor).to(self.wide_device)
+
+    def narrow(self, vector: Tensor) -> Tensor:
+        return narrow(vector, self.device, self.dtype)
 
     def resolution(self, loss_dtype: torch.dtype) -> float:
         """The coarsest among the loss's and the parameters'."""

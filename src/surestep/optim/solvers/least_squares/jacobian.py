@@ -90,7 +90,7 @@ def mismatch(jacobian: Tensor, residuals: Tensor, view: FlatView) -> float:
     sizes = jacobian.abs().sum(0)
     # A column that cancels to nothing holds only rounding, which its tensor's other columns measure.
     floors = torch.cat([part.max().expand(len(part)) for part in sizes.split(view.sizes)]) * torch.finfo(view.dtype).eps
-    errors = (widen(weights) @ jacobian - expected).abs_()
+    errors = (view.widen(weights) @ jacobian - expected).abs_()
     relative = torch.where(errors == 0, 0, errors / (sizes + 1e3 * floors))
     both_fail = ~(expected.isfinite() | sizes.isfinite())
     return relative.masked_fill_(both_fail, 0).nan_to_num_(torch.inf).max().item()

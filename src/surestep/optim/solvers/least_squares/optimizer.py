@@ -132,7 +132,7 @@ class LevenbergMarquardt(Solver):
         problem = Problem(closure, view, box, ranks, self._records, self.back_away_from, self._budget, first)
         start = problem.measure(position, values)
         require_finite({"loss": start.loss, "weights": largest(position).item()})
-        ranks.together(lambda: require_memory(sum(start.counts), first.whole_count, len(position), view.device))
+        ranks.together(lambda: require_memory(sum(start.counts), first.whole_count, len(position), view.wide_device))
         if not problem.differentiate(start, linear=True):
             require_finite({"Jacobian": math.nan})
         if "trust" not in state:

@@ -59,10 +59,10 @@ class Problem:
         return Point(position, sum(squares), values, list(counts))
 
     def rounded(self, position: Tensor) -> Tensor:
-        return widen(position.to(self.view.device, self.view.dtype))
+        return widen(self.view.narrow(position))
 
     def _move_to(self, position: Tensor) -> Tensor:
-        return widen(self.view.write(position.to(self.view.device, self.view.dtype)))
+        return widen(self.view.write(self.view.narrow(position)))
 
     def _call(self, position: Tensor) -> Tensor:
         position = self._move_to(position)
@@ -110,4 +110,4 @@ class Problem:
         """Leave the parameters and their gradients at `point`."""
         assert point.gradient is not None
         self._move_to(point.position)
-        self.view.write_gradient(2 * point.gradient)
+        self.view.write_gradient(self.view.narrow(2 * point.gradient))

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from surestep._torch.autograd import leaves_behind
-from surestep.optim.solvers.flat import FlatView, widen
+from surestep.optim.solvers.flat import FlatView, narrow, widen
 from surestep.optim.solvers.least_squares.jacobian import jacobian_of, pulled_back
 from surestep.optim.solvers.least_squares.per_row import PerRow, chunks, evaluate, leaves, real_vector, row_count, take
 from surestep.optim.solvers.least_squares.row_jacobians import RowJacobians
@@ -51,7 +51,7 @@ class Residuals:
 
     def _joined(self, pieces: list[Tensor]) -> Tensor:
         self.dtype = max([self.dtype, *(piece.dtype for piece in pieces)], key=lambda dtype: torch.finfo(dtype).eps)
-        return torch.cat([widen(piece.to(self._view.device)) for piece in pieces or [torch.empty(0)]])
+        return torch.cat([self._view.widen(piece) for piece in pieces or [torch.empty(0)]])
 
     def _pieces(self, block: Tensor | PerRow) -> Iterator[Tensor]:
         if isinstance(block, Tensor):
@@ -67,7 +67,8 @@ class Residuals:
         """Jᵀ·weights, without forming J."""
         total, start = widen(torch.zeros(sum(self._view.sizes), device=self._view.device)), 0
         for piece in (piece for block in self._blocks for piece in self._pieces(block)):
-            total += widen(pulled_back(piece, weights[start : start + len(piece)].to(piece), self._view))
+            own = narrow(weights[start : start + len(piece)], piece.device, piece.dtype)
+            total += widen(pulled_back(piece, own, self._view))
             start += len(piece)
         return total
 
@@ -121,7 +122,7 @@ class Residuals:
             self._require_same(residuals, values[rows].flatten())
 
     def _require_same(self, residuals: Tensor, expected: Tensor) -> None:
-        found = widen(residuals.detach().to(self._view.device))
+        found = self._view.widen(residuals.detach())
         if found.shape == expected.shape:
             excess = (found - expected).abs().max() / torch.finfo(self.dtype).eps ** 0.5
             if excess <= expected.abs().max():
