@@ -17,6 +17,7 @@ from surestep.diagnose.neutral import NoBatchStatistics, NoNoise
 from surestep.diagnose.replay import Pass, Produce, copied, observed
 from surestep.distributed.dtensors import placed_like
 from surestep.distributed.ranks import Ranks
+from surestep.distributed.replicas import Replicas
 from surestep.guard.buffers import BufferSnapshot
 from surestep.guard.core import GuardCore, clear_gradients
 from surestep.guard.sandbox import sandbox
@@ -157,7 +158,12 @@ def _samples(batch: Batch, micro_batches: int, ranks: Ranks) -> list[tuple[Batch
 
 
 def audit(
-    core: GuardCore, produce: Produce, recover: Callable[[], None], batch: Batch, micro_batches: int | None
+    core: GuardCore,
+    replicas: Replicas,
+    produce: Produce,
+    recover: Callable[[], None],
+    batch: Batch,
+    micro_batches: int | None,
 ) -> list[str]:
     """`micro_batches` is None for a step that can never split a batch."""
     core.fsdp.reshard()
@@ -167,6 +173,7 @@ def audit(
         for module in all_modules(core.modules):
             if isinstance(module, nn.SyncBatchNorm):
                 module.eval()
+        replicas.share_buffers()  # Otherwise a pass's first part would get other buffers than its second.
         auditor, watcher = _Auditor(core, produce), NoNoise(only_watches=True)
         try:
             with watcher, NoBatchStatistics():

@@ -177,6 +177,12 @@ class Replicas:
                 stack.enter_context(ddp.no_sync())
             yield
 
+    def share_buffers(self) -> None:
+        """Give all ranks the first one's buffers now, as DDP would in its next forward."""
+        self._rewind_ddp()
+        for ddp in self._ddp:
+            ddp_broadcast_buffers(ddp)
+
     def can_be_bypassed(self) -> bool:
         """Whether the wrappers do nothing but average the gradients, so that `finish` can stand in for them."""
         return not (self.fsdp or self.sharded) and all(map(ddp_only_averages, self._ddp))
@@ -184,19 +190,17 @@ class Replicas:
     @contextlib.contextmanager
     def bypassed(self) -> Iterator[None]:
         """Let calls of DDP go straight to the model. The ranks then send the same, whichever of them are compiled."""
-        self._rewind_ddp()
+        self.share_buffers()
         with contextlib.ExitStack() as stack:
             for ddp in self._ddp:
-                ddp_broadcast_buffers(ddp)
                 stack.enter_context(straight_through(ddp))
             yield
 
     @contextlib.contextmanager
     def evaluating(self) -> Iterator[None]:
         """Let DDP's ranks run different numbers of forwards, all with the first rank's buffers."""
-        self._rewind_ddp()
+        self.share_buffers()
         for ddp in self._ddp:
-            ddp_broadcast_buffers(ddp)
             ddp.require_forward_param_sync = False
         try:
             with self.without_backward():

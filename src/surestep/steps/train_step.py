@@ -165,7 +165,9 @@ class TrainStep(Step):
         """
         batch = self._batch(args, kwargs)
         parts = self._micro_batches if self._squares is None else None
-        return self._core.turns.take(False, audit, self._core, self._produce, self._recover, batch, parts)
+        return self._core.turns.take(
+            False, audit, self._core, self._replicas, self._produce, self._recover, batch, parts
+        )
 
     @torch.inference_mode(False)
     def evaluate(self, batches: Iterable[Any], *, grad: bool = False) -> dict[str, float]:
