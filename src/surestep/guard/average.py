@@ -14,7 +14,7 @@ from surestep.checkpoint.names import Names
 from surestep.distributed.dtensors import sharded_like
 from surestep.guard.buffers import BufferSnapshot
 from surestep.guard.copies import same_bits
-from surestep.guard.moving_buffers import MovingBuffers, Slot, is_small
+from surestep.guard.moving_buffers import MovingBuffers, Slot, is_always_followed
 from surestep.kernels import TensorList, Update, compute_dtype
 from surestep.kernels.rules import AVERAGE, Options
 from surestep.optim import state as states
@@ -91,7 +91,7 @@ class Average:
             for slot in lapsed:
                 del self.states[slot]
             for slot, tensor in self._buffers.present().items():
-                if slot not in followed and (slot in lapsed or is_small(tensor)):
+                if slot not in followed and (slot in lapsed or is_always_followed(tensor)):
                     self._start(slot, tensor, tensor)
                     followed[slot] = tensor.detach()
         self._bound(followed).apply(self._options, skipping)

@@ -16,18 +16,15 @@ from surestep.optim.state import State
 Slot = tuple[nn.Module, str]
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
-# On an accelerator the host waits for a comparison, so it makes one in the first step of each such period.
-_PERIOD = 256
 
 
 class MovingBuffers:
-    """Only a large buffer must be seen to move. Following a small one costs less than looking, and a constant stays."""
+    """Only a large buffer on the CPU must be seen to move. Following a constant leaves it as it is."""
 
     def __init__(self, roots: Sequence[nn.Module]) -> None:
         self._roots = roots
         self._is_saved: dict[Slot, bool] = {}
         self._noted: BufferSnapshot | None = None
-        self._steps = 0
 
     def present(self) -> dict[Slot, Tensor]:
         """Return the floating-point buffers that a state dict holds. Others are caches."""
@@ -45,11 +42,9 @@ class MovingBuffers:
 
     def start_afresh(self) -> None:
         self._noted = None
-        self._steps = 0
 
     def note_step(self, noted: BufferSnapshot) -> None:
         self._noted = noted
-        self._steps += 1
 
     def newcomers(self, known: Mapping[Any, State]) -> Iterator[tuple[Slot, Tensor, Tensor]]:
         """Yield each further buffer to follow, and its value when the latest step began."""
@@ -61,14 +56,14 @@ class MovingBuffers:
             before = self._noted.value_of(*slot)
             if before is None or (before.shape, before.dtype) != (tensor.shape, tensor.dtype):
                 continue
-            if slot in known or is_small(tensor) or self._has_moved(tensor, before):
+            if (
+                slot in known
+                or is_always_followed(tensor)
+                or (before.is_cpu and not same_bits(tensor.detach(), before))
+            ):
                 yield slot, tensor, before
 
-    def _has_moved(self, tensor: Tensor, before: Tensor) -> bool:
-        if tensor.device != before.device or not (tensor.is_cpu or self._steps % _PERIOD == 1):
-            return False
-        return not same_bits(tensor.detach(), before)
 
-
-def is_small(tensor: Tensor) -> bool:
-    return tensor.numel() * tensor.itemsize < LARGE_BYTES
+def is_always_followed(tensor: Tensor) -> bool:
+    """Following a small buffer costs less than looking at it, and the host would wait to look at an accelerator's."""
+    return not tensor.is_cpu or tensor.numel() * tensor.itemsize < LARGE_BYTES

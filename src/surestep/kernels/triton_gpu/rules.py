@@ -124,4 +124,5 @@ def descent(weight: tl.tensor, grad: tl.tensor, moments: tl.tuple, step: tl.tupl
 def average(weight: tl.tensor, grad: tl.tensor, moments: tl.tuple, step: tl.tuple) -> tl.tuple:
     _, betas, _, _, _, count, corrections = step
     moved = moments[0] + ((1 - betas[0]) / corrections[0]).to(weight.dtype) * (weight - moments[0])
-    return weight, (tl.where((tl.abs(moments[0]) == float("inf")) | (count == 1), weight, moved),)
+    moved = tl.where(count == 1, weight, moved)  # The interpreter cannot join a scalar's flag with a block's.
+    return weight, (tl.where(tl.abs(moments[0]) == float("inf"), weight, moved),)
