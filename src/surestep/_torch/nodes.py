@@ -51,14 +51,18 @@ def _is_recomputed(node: Any, name: str) -> bool:
     return getattr(unpack, "__module__", None) == "torch.utils.checkpoint"
 
 
-def constant_of(node: Any) -> float | None:
-    """Return the second operand of a product or quotient, if the host has it."""
+def constant_of(node: Any) -> float | Tensor | None:
+    """Return the second operand of a product or quotient, if it is one number. An accelerator's stays there."""
     with torch._C._DisableTorchDispatch():  # A dispatch mode cannot take the tensor that wraps a Python number.
-        other = None if _is_recomputed(node, "other") else getattr(node, "_saved_other", None)
-        if isinstance(other, Tensor):
-            is_known = type(other) is Tensor and other.is_cpu and other.numel() == 1 and not other.is_complex()
-            return float(other.detach()) if is_known else None
-    return other
+        return as_constant(None if _is_recomputed(node, "other") else getattr(node, "_saved_other", None))
+
+
+def as_constant(value: Any) -> float | Tensor | None:
+    if not isinstance(value, Tensor):
+        return value
+    if type(value) is not Tensor or value.numel() != 1 or value.is_complex() or value.is_meta:
+        return None
+    return float(value.detach()) if value.is_cpu else value.detach().reshape(())
 
 
 def reduces_first_dimension(node: Any) -> bool:

@@ -72,7 +72,7 @@ def checksum(tensor: Tensor) -> Checksum:
     factors = torch.arange(1, 2 * min(len(words), _CHUNK), 2, dtype=torch.int32, device=words.device).mul_(_GOLDEN)
     for chunk in words.split(_CHUNK):
         total = total * 3 + (chunk * factors[: len(chunk)]).sum(dtype=torch.int32)
-    return torch.as_tensor(total).long()
+    return torch.as_tensor(total, device=words.device).long()
 
 
 def _modulus(dtype: torch.dtype) -> int:

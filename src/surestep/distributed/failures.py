@@ -18,7 +18,7 @@ import torch
 
 from surestep._torch.groups import is_lost_connection
 from surestep.distributed.meetings import Meeting
-from surestep.distributed.ranks import Ranks, training_groups
+from surestep.distributed.ranks import Ranks, backends_of, training_groups
 from surestep.runtime.text import listing, printable
 
 # Seconds that a failed rank waits, on top of a few steps' time: for the others to fail too, to answer a roll call, and
@@ -145,12 +145,12 @@ class Failures:
 
 def disconnect(group: Any) -> None:
     """Make this rank's collectives on the group fail, now and later. On gloo, the other ranks' fail too."""
-    backend = torch.distributed.get_backend(group)
-    if "gloo" in backend and group.size() > 1:
+    backends = backends_of(group)
+    if backends.get("cpu") == "gloo" and group.size() > 1:
         with contextlib.suppress(RuntimeError):  # gloo has no abort, but a wait that times out closes all its sockets.
             never_sent = group.recv([torch.empty(1, device="cpu")], (group.rank() + 1) % group.size(), _UNUSED_TAG)
             never_sent.wait(datetime.timedelta(milliseconds=1))
-    if "nccl" in backend:
+    if "nccl" in backends.values():
         with contextlib.suppress(RuntimeError):
             group.abort()
 

@@ -1,6 +1,7 @@
 """Finds the moment at which a step of the user's own loop begins, and has the buffers noted then."""
 
 import contextlib
+import itertools
 import threading
 import weakref
 from collections.abc import Callable
@@ -11,9 +12,10 @@ from torch import nn
 from surestep._torch.ddp import running_ddp
 from surestep._torch.flags import compiling_backward_without_autocast
 from surestep._torch.modules import all_modules, is_compiled
-from surestep.guard.buffers import BufferSnapshot
+from surestep.guard.buffers import current_values
 from surestep.guard.core import GuardCore
 from surestep.guard.tripwire import Tripwire
+from surestep.kernels import TensorList
 from surestep.runtime.text import listing
 
 _UNSEEN = (
@@ -108,9 +110,22 @@ class Beginning:
         else:
             self.open(before_forward=False)
 
-    def after_overflow(self, noted: BufferSnapshot) -> None:
-        """Tell of a buffer that was spoiled before any module ran, as by a method of the model's own."""
-        core = self._core
-        if core.findings.wants("unseen_forward") and (spoiled := set(noted.holding_nan())):
-            names = [name for name, tensor in core.names.tensors().items() if id(tensor) in spoiled]
-            core.findings.add("unseen_forward", _UNSEEN.format(f"{listing(names)}, which holds NaN"))
+
+def tell_of_unseen_writes(core: GuardCore) -> None:
+    """Tell of a buffer that was spoiled before any module ran, as by a method of the model's own."""
+    if not core.findings.wants("unseen_forward"):
+        return
+    # Where the host learns of an overflow one step late, that step's forward has written to the buffers by now.
+    noted = core.step.buffers if core.step.is_open else None
+    values = current_values(all_modules(core.modules)) if noted is None else noted.noted_values()
+    if not values:
+        return
+    sums = TensorList(list(values.values())).square_sums(per_tensor=True)
+    flags = sums.isnan().any(1)
+    names = {id(tensor): name for name, tensor in core.names.tensors().items()}
+    labels = [names.get(key, "a buffer") for key in values]
+
+    def message() -> str:
+        return _UNSEEN.format(f"{listing(list(itertools.compress(labels, flags.tolist())))}, which holds NaN")
+
+    core.findings.add_if(flags.any(), "unseen_forward", message)

@@ -55,6 +55,12 @@ def _renormalises(module: nn.Module) -> bool:
     return vars(module).get("max_norm") is not None and type(getattr(module, "weight", None)) is nn.Parameter
 
 
+def current_values(modules: Sequence[nn.Module]) -> dict[int, Tensor]:
+    """Return each floating-point buffer by its id."""
+    buffers = (buffer for module in modules for buffer in module.buffers(recurse=False))
+    return {id(buffer): buffer for buffer in buffers if _is_writable_float(buffer)}
+
+
 class BufferSnapshot:
     """These modules' own buffers. All are copied, since batch norm and `.data` write without leaving a mark.
 
@@ -97,9 +103,9 @@ class BufferSnapshot:
         _, flags = self.spoiled()
         return flags is not None and not flags.is_meta and bool(flags.any())
 
-    def holding_nan(self) -> list[int]:
-        """Return the ids of the buffers that held a NaN when they were noted. The host waits."""
-        return [key for key, (_, _, copy) in self._saved.items() if layout.comparable_values(copy).isnan().any()]
+    def noted_values(self) -> dict[int, Tensor]:
+        """Return each floating-point buffer's values as they were noted, by its id."""
+        return {key: copy for key, (tensor, _, copy) in self._saved.items() if _is_writable_float(tensor)}
 
     def value_of(self, module: nn.Module, name: str) -> Tensor | None:
         """Return the copy of one buffer's stored values."""

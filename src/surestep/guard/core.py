@@ -131,6 +131,7 @@ class GuardCore:
         )
         tell_if_left_out(rank_layout, self.findings)
         self.overflow: Overflow | None = None
+        self.after_overflow: Callable[[GuardCore], None] | None = None  # It is called once the host knows of one.
         self.average = None if options.ema is None else Average(options.ema, modules, self.device())
         if self.average is not None:
             self.step.before_new_copies = self.average.include_buffers
@@ -398,6 +399,8 @@ class GuardCore:
             self.bystanders.drop_after_skip()
             if values["overflow"]:
                 self.overflow = as_left._replace(cause=cause)
+                if self.after_overflow is not None:
+                    self.after_overflow(self)
         if values.get("loses_weights"):
             self.counter.note_lost_weights(self.counter.steps)
         if values.get("has_new_names"):
@@ -434,6 +437,7 @@ class GuardCore:
     def check(self, explain: Callable[[], Explanation]) -> None:
         """Settle, and look at the latest update's weights, for which no next step may come."""
         self.settle()
+        self.findings.answer_now()
         lost = (flag := self._weights.lost()) is not None and not flag.is_meta and bool(flag)
         if self.ranks.largest(int(lost)) if self._holds_a_share() else lost:
             self.counter.note_lost_weights(self.counter.steps)

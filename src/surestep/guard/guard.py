@@ -15,7 +15,7 @@ from surestep._torch.modules import own_parameters
 from surestep._torch.tensors import versions
 from surestep.distributed.replicas import Replicas
 from surestep.guard.backwards import Backwards
-from surestep.guard.beginning import Beginning
+from surestep.guard.beginning import Beginning, tell_of_unseen_writes
 from surestep.guard.core import GuardCore, clear_gradients
 from surestep.guard.explanation import Explanation
 from surestep.guard.fixed_options import FixedOptions
@@ -23,7 +23,7 @@ from surestep.guard.guarded import Guarded
 from surestep.guard.log import LogTarget
 from surestep.guard.measurement import Measurement, Verdict
 from surestep.guard.options import GuardOptions
-from surestep.guard.report import StepReport, read_now
+from surestep.guard.report import StepReport
 from surestep.guard.rollback.fixed_batch import ask_function
 from surestep.guard.saved_sorting import sorted_as_saved
 from surestep.guard.scales import LossScale
@@ -99,6 +99,7 @@ class Guard(Guarded, FixedOptions):
         self._replicas.focus_on(core.parameters())
         self._replicas.expect_forward()
         core.step.listen()
+        core.after_overflow = tell_of_unseen_writes
         self._accelerate = next(
             filter(None, (getattr(each, "gradient_state", None) for each in one_or_many(optimizer))), None
         )
@@ -242,8 +243,6 @@ class Guard(Guarded, FixedOptions):
         core.require_whole_state()
         self._require_readiness()
         self._beginning.settle()
-        noted = core.step.buffers
-        assert noted is not None
         try:
             core.fsdp.reshard()
             (trained, others), scale = core.all_parameters(self._beginning.modules), core.judge.loss_scale(device)
@@ -264,8 +263,6 @@ class Guard(Guarded, FixedOptions):
             if core.step.is_open or self._backwards is not None:
                 self._discard()
             raise
-        if verdict.measured.host_loss is not None and read_now(verdict.report)["overflow"]:
-            self._beginning.after_overflow(noted)
         core.end_step(self._explain)
         return verdict.report
 

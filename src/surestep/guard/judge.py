@@ -57,6 +57,8 @@ class Judge:
 
     def _on_host(self, measured: Measurement, factors: Tensor, metrics: Mapping[str, Weight]) -> StepReport:
         """As on the device, but in Python's numbers. Each tensor operation would cost a small step 1%."""
+        if self._findings.has_asked:  # Part of the model or of the batch is on an accelerator.
+            self._findings.answer_now()
         norm, _, _, non_finite = factors.tolist()
         empty, scale = bool(measured.count == 0), 1.0 if self.scale is None else self.scale.value.item()
         lr = self._optimizers[0].param_groups[0].get("lr") if measured.lr is None else measured.lr

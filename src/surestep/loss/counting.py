@@ -12,6 +12,7 @@ from surestep.loss.form_of_graph import fill_from_graph
 from surestep.loss.reading import LossResult, PartLoss
 from surestep.loss.weights import Weight, as_count
 from surestep.runtime.findings import Findings
+from surestep.runtime.flags import Flag, all_of, any_of, none_of
 
 _REMEDY = (
     "Say what it is: return surestep.Loss(mean=value, count=n), Loss(sum=value, count=n) or Loss(sum=value), or a dict "
@@ -36,7 +37,7 @@ class Counter:
         # The first part's rows, and the sizes of its means.
         self.first_means: tuple[int, list[int]] | None = None
 
-    def _tell(self, reason: str, flag: Tensor | bool = True) -> None:
+    def _tell(self, reason: str, flag: Flag = True) -> None:
         if flag is not False and self._findings.wants("loss_form"):
             message = f"The loss ({self.where}) {reason}, so the result may not be the whole batch's. {_REMEDY}"
             self._findings.add_if(flag, "loss_form", message)
@@ -115,6 +116,7 @@ class Counter:
         """Return the count of a cross-entropy, or None for a mean over the rows."""
         if form.problem is not None:
             self._tell(form.problem)
+        self._tell(SUMMED, form.is_summed)
         counts = [as_count(count, device) for count, _ in form.entropies]
         shares = [count / max(targets, 1) for count, (_, targets) in zip(counts, form.entropies, strict=True)]
         self._first_sums = form.other_sums if self._first_sums is None else self._first_sums
@@ -142,16 +144,20 @@ class Counter:
         ):
             self.tell_of_uneven_rows(True)
 
-    def tell_of_uneven_rows(self, flag: Tensor | bool) -> None:
+    def tell_of_uneven_rows(self, flag: Flag) -> None:
         self._tell("is a mean whose number of elements in a row varies, but is weighted by rows", flag)
 
+    def tell_of_miscount(self, message: str, flag: Tensor) -> None:
+        self._findings.add_if(flag, "loss_form", f"{message} Such a step is skipped.")
+
     def _inspect_pair(self, part: PartLoss, form: Form) -> None:
-        count, has_sum = part.count, bool(form.other_sums) or form.problem == SUMMED
+        count = part.count
+        has_sum = bool(form.other_sums) or form.problem == SUMMED
         assert count is not None
-        if (form.means or form.entropies) and not (form.is_rescaled or has_sum):
-            suspect: Tensor | bool = not (type(part.given_count) is int and count == 1)  # That weighs all parts alike.
-        else:
-            suspect = not has_sum and count % 1 > 0
+        is_mean = all_of([bool(form.means or form.entropies), none_of([form.is_rescaled])])
+        weighs_all_alike = type(part.given_count) is int and count == 1
+        looks_wrong = any_of([all_of([is_mean, not weighs_all_alike]), count % 1 > 0])
+        suspect = all_of([none_of([has_sum, form.is_summed]), looks_wrong])
         self._findings.add_if(
             getattr(part.given_count, "requires_grad", False) or suspect,
             "loss_form",

@@ -6,13 +6,19 @@ import math
 import operator
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
+
+from surestep.kernels.backends import wide_dtype
+from surestep.runtime.flags import Flag, any_of, none_of
 
 SUMMED = "sums over the rows, or divides that sum by something else than their number"
 CURVED = "is no mean over the rows, but a root, norm, ratio or other function of the whole micro-batch"
 HIDDEN = "may be a mean over class weights or unmasked labels, whose count cannot be seen"
 
-Divisors = tuple[float | None, ...]
+# A tensor is a number that only an accelerator knows, and None is anything but a number.
+Constant = float | Tensor | None
+Divisors = tuple[Constant, ...]
 
 
 @dataclasses.dataclass
@@ -29,7 +35,9 @@ class Form:
     # The numbers that compiled or custom functions have kept, or None if there is no such function.
     hidden: list[Tensor] | None = None
     problem: str | None = None
-    is_rescaled: bool = False  # By what may be a count, which turns a mean into a sum.
+    # Whether a sum that is taken for a mean was divided by something else, which only the accelerator knows.
+    is_summed: Flag = False
+    is_rescaled: Flag = False  # By what may be a count, which turns a mean into a sum.
     # The rows and `sizes` of the micro-batch that showed this form, if that was another one.
     sample: tuple[int, list[int]] | None = None
 
@@ -39,7 +47,9 @@ class Form:
     def take_over(self, other: "Form") -> None:
         self.means, self.other_sums, self.problem = other.means, other.other_sums, other.problem
         self.hidden = None if other.hidden is None else []
-        self.is_rescaled, self.sample = other.is_rescaled, (other.rows, other.sizes())
+        self.is_summed = other.is_summed
+        self.is_rescaled = other.is_rescaled
+        self.sample = other.rows, other.sizes()
 
     def has_rows(self, shape: Sequence[int]) -> bool:
         return bool(shape) and (shape[0] == self.rows or (len(shape) < 3 and shape[0] % self.rows == 0))
@@ -48,14 +58,32 @@ class Form:
         """A sum is a mean if it is divided by the rows, or by more of its dimensions, or by twice that."""
         sizes = {self.rows, *itertools.accumulate(shape, operator.mul)}
         doubled = {2 * size for size in sizes if size > 1} - {self.all_rows}
-        if not (sizes | doubled).isdisjoint(divisors):
+        sizes |= doubled
+        unread = [divisor for divisor in divisors if isinstance(divisor, Tensor)]
+        if not sizes.isdisjoint(divisor for divisor in divisors if not isinstance(divisor, Tensor)):
             self.means.append(math.prod(shape))
-        elif is_loss or self.has_rows(shape):
-            self.problem = SUMMED
-        else:
+        elif not (is_loss or self.has_rows(shape)):
             self.other_sums.append(math.prod(shape))
+        elif unread:
+            self.means.append(math.prod(shape))
+            is_mean = any_of(_widened(divisor) == size for divisor in unread for size in sizes)
+            self.is_summed = any_of([self.is_summed, none_of([is_mean])])
+        else:
+            self.problem = SUMMED
 
-    def with_factor(self, divisors: Divisors, factor: float | None) -> Divisors:
+    def with_factor(self, divisors: Divisors, factor: Constant) -> Divisors:
         """A half is taken for what it is, and not for one over two rows."""
-        self.is_rescaled |= not factor or abs(factor) >= 1
+        if isinstance(factor, Tensor):
+            factor = _widened(factor)
+            self.is_rescaled = any_of([self.is_rescaled, factor == 0, factor.abs() >= 1])
+            return *divisors, torch.where(factor < 0.5, (1 / factor).round(decimals=3), 0)
+        self.is_rescaled = any_of([self.is_rescaled, not factor or abs(factor) >= 1])
         return (*divisors, round(1 / factor, 3)) if factor and factor < 0.5 else divisors
+
+
+def is_zero(constant: Constant) -> bool:
+    return not isinstance(constant, Tensor) and constant == 0
+
+
+def _widened(number: Tensor) -> Tensor:
+    return number.to(wide_dtype(number.device))

@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from surestep._torch import nodes
-from surestep.loss.form import CURVED, HIDDEN, Divisors, Form
+from surestep.loss.form import CURVED, HIDDEN, Divisors, Form, is_zero
 
 _LINEAR = {"Add", "Sub", "Rsub", "Neg", "ToCopy", "Clone", "_DDPSink", "Stack", "View", "Squeeze", "Unsqueeze", "Alias"}
 _SUMS = ("Sum", "Nansum", "Dot")
@@ -124,8 +124,9 @@ class _Walk:
         if kind == "Div":
             divisors = (*divisors, nodes.constant_of(node))
         elif kind == "Mul":
-            divisors = self._form.with_factor(divisors, factor := nodes.constant_of(node))
-            if factor == 0 and None in inputs:  # It only keeps a parameter in the graph, for DDP.
+            factor = nodes.constant_of(node)
+            divisors = self._form.with_factor(divisors, factor)
+            if is_zero(factor) and None in inputs:  # It only keeps a parameter in the graph, for DDP.
                 return False
         used = [self.uses_batch(up, divisors, depth) for up in inputs]
         is_linear = kind in _LINEAR or (kind == "Mul" and sum(used) < 2) or (kind == "Div" and not any(used[1:]))

@@ -11,7 +11,8 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from surestep.loss.form import CURVED, Divisors, Form
+from surestep._torch.nodes import as_constant
+from surestep.loss.form import CURVED, Constant, Divisors, Form, is_zero
 from surestep.runtime.trees import tensors_in
 
 _LINEAR = {
@@ -39,12 +40,8 @@ class _Source(NamedTuple):
     kind: str  # "entropy", "mean", "sum", "summed loss" or "curved"
     shape: Sequence[int]
     counted: tuple[Tensor, int] | None = None
-    factors: tuple[float | None, ...] = ()
+    factors: tuple[Constant, ...] = ()
     divisors: Divisors = ()
-
-
-def _number(value: Any) -> float | None:
-    return float(value) if not isinstance(value, Tensor) or (value.is_cpu and value.numel() == 1) else None
 
 
 class Reductions(TorchFunctionMode):
@@ -87,7 +84,7 @@ class Reductions(TorchFunctionMode):
             and not args[1].is_floating_point()
         ):
             kept, weight = args[1] != kwargs.get("ignore_index", -100), kwargs.get("weight")
-            count = kept.sum() if weight is None else weight[args[1][kept].long()].sum()
+            count = kept.sum() if weight is None else (weight[args[1].long() * kept] * kept).sum()
             return [_Source("entropy", shape, (count, kept.numel()))]
         if reduction == "sum" or (
             reduction and func in (functional.mse_loss, functional.l1_loss) and kwargs.get("weight") is not None
@@ -105,10 +102,10 @@ class Reductions(TorchFunctionMode):
         if name in _LINEAR or name in ("radd", "iadd", "sum", "mean"):
             return first + second
         if name in ("mul", "rmul", "imul") and not (first and second):
-            factor = _number(args[1] if first else args[0])
-            return [each._replace(factors=(*each.factors, factor)) for each in first + second if factor != 0]
+            factor = as_constant(args[1] if first else args[0])
+            return [each._replace(factors=(*each.factors, factor)) for each in first + second if not is_zero(factor)]
         if name in ("div", "truediv", "idiv") and not second:
-            return [each._replace(divisors=(*each.divisors, _number(args[1]))) for each in first]
+            return [each._replace(divisors=(*each.divisors, as_constant(args[1]))) for each in first]
         return [each._replace(kind="curved") for each in first + second]
 
     def fill(self, form: Form, loss: Tensor) -> None:

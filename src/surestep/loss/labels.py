@@ -10,12 +10,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from surestep._torch.tensors import local_shard
 from surestep.loss.batches import Batch
 from surestep.runtime.findings import Findings
+from surestep.runtime.flags import Flag, any_of
 from surestep.runtime.readout import reads_are_free
 from surestep.runtime.trees import tensors_in
 
 _IGNORED_LABEL = -100
+_LABEL_DTYPES = (torch.int64, torch.int32)
 # Most models that generate predict each label from the token before it. These, and the decoders of translation
 # models, take labels that line up with their logits.
 _UNSHIFTED = ("cpmant", "flaubert", "musicgen_decoder", "musicgen_melody_decoder", "xlm", "xlnet")
@@ -25,14 +28,15 @@ def field(output: Any, name: str) -> Any:
     return output.get(name) if isinstance(output, Mapping) else getattr(output, name, None)
 
 
-def holds_ignored(batch: Batch) -> bool:
-    """Whether there is a label of −100 on the host, where looking costs no wait."""
-    candidates = (t for t in tensors_in(batch) if t.dtype == torch.int64 and t.is_cpu and t.layout == torch.strided)
-    return any(type(t) is Tensor and reads_are_free(t.device) and (t == _IGNORED_LABEL).any() for t in candidates)
+def holds_ignored(batch: Batch) -> Flag:
+    """Whether there is a label of −100."""
+    dense = (tensor for tensor in tensors_in(batch) if tensor.layout == torch.strided and not tensor.is_nested)
+    flags = ((local_shard(tensor) == _IGNORED_LABEL).any() for tensor in dense if tensor.dtype in _LABEL_DTYPES)
+    return any_of(bool(flag) if reads_are_free(flag.device) else flag for flag in flags)
 
 
 def holds_integers(batch: Batch) -> bool:
-    return any(tensor.dtype == torch.int64 for tensor in tensors_in(batch))
+    return any(tensor.dtype in _LABEL_DTYPES for tensor in tensors_in(batch))
 
 
 def named_inputs(batch: Batch, signature: inspect.Signature | None) -> dict[str, Any]:

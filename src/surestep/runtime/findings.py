@@ -1,12 +1,16 @@
 """Mistakes that a run has found, each told once, at a moment when an exception does no harm."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+import itertools
+from collections.abc import Callable, Iterator, Mapping
 
 from torch import Tensor
 
+from surestep.runtime.flags import Flag
 from surestep.runtime.readout import reads_are_free
 from surestep.runtime.text import printable, warn
+
+Message = str | Callable[[], str]  # A function may wait for the device, since it is called only if there is a finding.
 
 
 class TrainingWarning(UserWarning):
@@ -26,8 +30,10 @@ class Findings:
         self._open = {name for name, action in actions.items() if action is not None}
         self._untold: list[tuple[str, str]] = []
         self._unlogged: list[dict[str, str]] = []
-        self._questions: dict[str, Tensor] = {}
-        self._messages: dict[str, str] = {}
+        # By each check's name and message: the flags that wait for a verdict, and the keys of those on their way.
+        self._questions: dict[tuple[str, Message], Tensor] = {}
+        self._sent: dict[str, tuple[str, Message]] = {}
+        self._numbers = itertools.count()
         self.has_asked = False
 
     def wants(self, name: str) -> bool:
@@ -48,22 +54,34 @@ class Findings:
             self._open.add(name)
             self.add(name, message)
 
-    def add_if(self, flag: Tensor | bool, name: str, message: str) -> None:
+    def add_if(self, flag: Flag, name: str, message: Message) -> None:
         """A flag on an accelerator travels with the step's verdict, so that the host does not wait for it."""
         if not isinstance(flag, Tensor) or reads_are_free(flag.device):
             if flag:
-                self.add(name, message)
+                self.add(name, message if isinstance(message, str) else message())
         elif name in self._open:
-            self._questions[name], self._messages[name] = flag | self._questions.get(name, False), message
+            earlier = self._questions.get((name, message))
+            self._questions[name, message] = flag if earlier is None else earlier | flag.to(earlier.device)
             self.has_asked = True
 
     def take_questions(self) -> dict[str, Tensor]:
-        questions, self._questions = self._questions, {}
-        return {f"check/{name}": flag for name, flag in questions.items()}
+        """Return the flags, each under a key that `take_answers` knows."""
+        flags = {}
+        for question, flag in self._questions.items():
+            key = f"check/{next(self._numbers)}"
+            self._sent[key] = question
+            flags[key] = flag
+        self._questions = {}
+        return flags
 
     def take_answers(self, values: Mapping[str, float]) -> None:
-        for name, message in self._messages.items():
-            self.add_if(bool(values.get(f"check/{name}")), name, message)
+        for key in [key for key in self._sent if key in values]:
+            name, message = self._sent.pop(key)
+            self.add_if(bool(values[key]) and self.wants(name), name, message)
+
+    def answer_now(self) -> None:
+        """Read the flags that no verdict has carried yet. The host waits."""
+        self.take_answers({key: flag.item() for key, flag in self.take_questions().items() if not flag.is_meta})
 
     def take_unlogged(self) -> list[dict[str, str]]:
         unlogged, self._unlogged = self._unlogged, []

@@ -18,11 +18,11 @@ def reads_are_free(device: torch.device) -> bool:
 
 
 class Readout:
-    """Starts copying named scalars to the host now, in the dtype of `like`, for `values` to pick up later."""
+    """Starts copying named scalars to the host now, by way of the device and dtype of `like`."""
 
     def __init__(self, scalars: Mapping[str, Tensor | float], like: Tensor) -> None:
         self._known = {name: value for name, value in scalars.items() if not isinstance(value, Tensor)}
-        tensors = {name: value.to(like.dtype) for name, value in scalars.items() if isinstance(value, Tensor)}
+        tensors = {name: value.to(like) for name, value in scalars.items() if isinstance(value, Tensor)}
         self._names, self._vector, self._copied = list(tensors), torch.stack([*tensors.values()]), None
         if (vector := self._vector).is_cuda:
             # A plain read would wait for all that is on the stream by then, the next backward included.

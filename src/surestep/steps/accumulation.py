@@ -25,6 +25,7 @@ from surestep.loss.weighting import (
     share_of_a_part,
 )
 from surestep.loss.weights import Weight, as_tensor, is_one, ratio
+from surestep.runtime.flags import Flag, all_of, any_of
 from surestep.runtime.readout import reads_are_free
 
 if TYPE_CHECKING:
@@ -89,12 +90,16 @@ class Accumulation:
         self._weightings: dict[str, Weighting] = {}
         self._count: Weight = 0.0
         self._has_trained = False
+        self._is_miscounted: Flag = False
         # Named terms go by their counts over the whole batch, which must be set before the first backward.
         self.term_counts: Mapping[str, Weight] | None = None
 
     def total(self, metrics: Mapping[str, Sums]) -> BatchLoss:
         first, *others = [weighting.loss for weighting in self._weightings.values()] or [as_tensor(0.0, self._device)]
-        return BatchLoss(sum(others, first), self._count, metrics=metrics)
+        loss = sum(others, first)
+        if isinstance(self._is_miscounted, Tensor):
+            loss = loss.masked_fill(self._is_miscounted, math.nan)
+        return BatchLoss(loss, self._count, metrics=metrics)
 
     def add(
         self,
@@ -189,16 +194,19 @@ class Accumulation:
     def finish(self) -> None:
         if not self._has_trained and (isinstance(self._count, Tensor) or self._count):
             raise RuntimeError(NOT_TRAINABLE)
-        # Only one process's own numbers can be compared without a wait.
-        for name, announced in (self.term_counts or {}).items() if self._replicas.ranks.size == 1 else ():
-            found = self._weightings[name].count if name in self._weightings else 0.0
-            if (
-                isinstance(announced, float)
-                and isinstance(found, float)
-                and announced
-                and not math.isclose(announced, found)
-            ):
-                raise ValueError(
-                    f"The term {name!r} counted {announced:g} in one pass and {found:g} in the next. {SAME_TWICE}"
-                )
+        if self._replicas.ranks.size == 1:  # Only one process's own numbers can be compared without a collective.
+            for name, announced in (self.term_counts or {}).items():
+                self._require_same_count(name, announced)
         self._replicas.finish(self._params)
+
+    def _require_same_count(self, name: str, announced: Weight) -> None:
+        found = self._weightings[name].count if name in self._weightings else 0.0
+        gap = announced - found
+        differs = all_of([announced != 0, any_of([gap > 1e-9 * announced, gap < -1e-9 * announced])])
+        if isinstance(differs, Tensor):  # The host can't be told in time, so the step overflows.
+            self._is_miscounted = any_of([self._is_miscounted, differs])
+            self._counter.tell_of_miscount(f"The term {name!r} had another count in each pass. {SAME_TWICE}", differs)
+        elif differs:
+            raise ValueError(
+                f"The term {name!r} counted {announced:g} in one pass and {found:g} in the next. {SAME_TWICE}"
+            )

@@ -56,7 +56,7 @@ class Means:
         )
         if not terms:
             raise ValueError("evaluate got no batch with rows. If you passed a generator, it was used up.")
-        core.findings.take_answers({key: flag.item() for key, flag in core.findings.take_questions().items()})
+        core.findings.answer_now()
         core.findings.tell()
         return {"loss": float(sum(terms.values())), **{name: float(value) for name, value in others.items()}}
 

@@ -9,34 +9,42 @@ from collections.abc import Mapping, Sequence
 from torch import Tensor
 
 from surestep.guard.checks.base import Check, Subject
+from surestep.runtime.flags import Flag, all_of
 from surestep.runtime.readout import reads_are_free
 from surestep.runtime.text import place_of
 
 _ZERO_FOR, _SPIKE, _WINDOW = 100, 30, 20
 
 
-def _rates(subject: Subject) -> list[float]:
-    """Return the groups' rates that the host can read."""
+def _rates(subject: Subject) -> list[float | Tensor]:
+    """Return the groups' rates. One that the host would wait for stays a tensor."""
     rates = (group.get("lr") for optimizer in subject.optimizers for group in optimizer.param_groups)
     return [
-        float(rate)
+        rate.detach().reshape(()) if isinstance(rate, Tensor) and not reads_are_free(rate.device) else float(rate)
         for rate in rates
-        if rate is not None and (not isinstance(rate, Tensor) or reads_are_free(rate.device))
+        if rate is not None
     ]
 
 
 class ZeroRate(Check):
     name = "zero_lr"
     _updates = 0
+    _was_zero: Flag = True  # In all of those updates, where only the device knows.
 
     def on_rows(self, rows: Sequence[Mapping[str, float]]) -> None:
-        is_zero = rows[-1]["lr"] == 0 and not any(row["lr"] for row in rows) and not any(_rates(self.subject))
-        self._updates = self._updates + sum(not row["skipped"] for row in rows) if is_zero else 0
+        is_zero = not any(row["lr"] for row in rows) and all_of(
+            [self._was_zero, *(rate == 0 for rate in _rates(self.subject))]
+        )
+        self._was_zero = True if is_zero is False else is_zero
+        self._updates = 0 if is_zero is False else self._updates + sum(not row["skipped"] for row in rows)
         if self._updates >= _ZERO_FOR:
             self.tell(
                 f"The learning rate has been 0 for {self._updates} steps (at {place_of()}), so nothing trains. Set lr, "
-                "pass a warm-up as scheduler= so that it is stepped, or end the run with its schedule."
+                "pass a warm-up as scheduler= so that it is stepped, or end the run with its schedule.",
+                is_zero,
             )
+            self._updates = 0
+            self._was_zero = True
 
 
 class NegativeRate(Check):
@@ -44,13 +52,15 @@ class NegativeRate(Check):
 
     def on_rows(self, rows: Sequence[Mapping[str, float]]) -> None:
         # The last row's rate was used. A schedule that only ends below zero does no harm.
-        if (rate := rows[-1]["lr"]) < -1e-15 or (
-            rows[-1]["lr"] > 0 and (rate := min(_rates(self.subject), default=0)) < -1e-15
-        ):
-            self.tell(
-                f"The learning rate is {rate:.3g} (at {place_of()}), so the loss is being maximized. The schedule has "
-                "run past its end: give it the run's true length, or clamp it with max(0, ...)."
-            )
+        used = rows[-1]["lr"]
+        for rate in _rates(self.subject) if used > 0 else [used]:
+            if (is_negative := rate < -1e-15) is not False:
+                amount = "negative" if isinstance(rate, Tensor) else f"{rate:.3g}"
+                self.tell(
+                    f"The learning rate is {amount} (at {place_of()}), so the loss is being maximized. The schedule "
+                    "has run past its end: give it the run's true length, or clamp it with max(0, ...).",
+                    is_negative,
+                )
 
 
 class RateSpike(Check):
