@@ -16,6 +16,7 @@ test: $(VENV)/.development
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(if $(TORCH),,$(BIN)/mypy)
+	$(BIN)/python -m tests.simulator.build
 	OMP_WAIT_POLICY=passive $(BIN)/pytest -q --numprocesses=2 --dist=loadgroup
 
 bench: $(VENV)/.development

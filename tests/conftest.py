@@ -1,3 +1,4 @@
+import contextlib
 import importlib.util
 import re
 
@@ -5,9 +6,10 @@ import pytest
 import torch
 
 from surestep.kernels import backends, tensor_list
-from surestep.runtime import readout
-from tests.support.modes import NoFloat64
-from tests.support.tensors import CPU_BACKENDS, INTERPRETING
+from tests.support.cuda import quick_kernels
+from tests.support.tensors import CPU_BACKENDS
+
+pytest_plugins = ["tests.simulator.plugin"]
 
 if importlib.util.find_spec("hypothesis"):  # `make gpu-check` runs without it.
     from hypothesis import HealthCheck, settings
@@ -35,11 +37,6 @@ def pytest_ignore_collect(collection_path, config):
     return None
 
 
-def pytest_runtest_setup(item):
-    if item.get_closest_marker("cuda") and (INTERPRETING or not torch.cuda.is_available()):
-        pytest.skip("needs an NVIDIA GPU, and Triton's interpreter off")
-
-
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)
@@ -50,13 +47,6 @@ def backend(request, monkeypatch):
     """Run the test once on each backend."""
     monkeypatch.setenv("SURESTEP_BACKEND", request.param)
     return request.param
-
-
-@pytest.fixture
-def without_float64(monkeypatch):
-    """Treat the CPU like MPS, and fail on any float64 tensor."""
-    monkeypatch.setattr(backends, "_WITHOUT_FLOAT64", frozenset({"cpu"}))
-    return NoFloat64
 
 
 @pytest.fixture
@@ -74,17 +64,37 @@ def fresh_choices():
     forget()
 
 
+_SIMULATED = pytest.param("cuda", marks=pytest.mark.simulated)
+
+
+@pytest.fixture(params=["cpu", _SIMULATED])
+def target(request):
+    """Run the test on the CPU and on the simulated GPU. It moves its tensors there itself, as most scripts do."""
+    with quick_kernels(request.param):
+        yield request.param
+
+
 @pytest.fixture
-def late(monkeypatch):
-    """Treat the CPU like an accelerator, whose verdict the host reads one step late."""
-    monkeypatch.setattr(readout, "_FREE_READS", frozenset())
+def device(target):
+    """Run the test on the CPU and on the simulated GPU, as the default device. There the host reads one step late."""
+    with torch.device(target) if target == "cuda" else contextlib.nullcontext():
+        yield target
 
 
-@pytest.fixture(params=["at once", "late"])
-def timing(request):
-    if request.param == "late":
-        request.getfixturevalue("late")
-    return request.param
+@pytest.fixture(params=[_SIMULATED])
+def gpu(request):
+    """Run the test with the simulated GPU as the default device."""
+    with quick_kernels(), torch.device(request.param):
+        yield request.param
+
+
+@pytest.fixture
+def like_mps(gpu):
+    """Run the test on a simulated GPU that has no float64."""
+    from tests.simulator.watch import without_float64
+
+    with without_float64():
+        yield
 
 
 @pytest.fixture

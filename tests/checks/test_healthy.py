@@ -39,7 +39,9 @@ def fit(model, loss_fn=mse, optimizer=None, schedule=None, data=sample, between=
     optimizer = optimizer or torch.optim.Adam([p for p in model.parameters() if p.requires_grad], 1e-2)
     step = TrainStep(model, optimizer, loss_fn, scheduler=schedule and schedule(optimizer), **options)
     for number in range(steps):
-        step(*data())
+        batch = data()
+        with torch._C.DisableTorchFunction():  # A default device would double the time.
+            step(*batch)
         between(number)
     step.check()
 
@@ -159,7 +161,7 @@ def pinn_loss(model, x):
     (slope,) = torch.autograd.grad(model(x).sum(), x, create_graph=True)
     return {
         "pde": Loss(mean=(slope - x.cos()).square().mean()),
-        "edge": Loss(mean=model(torch.zeros(1, 1)).square().mean()),
+        "edge": Loss(mean=model(x.new_zeros(1, 1)).square().mean()),
     }
 
 
@@ -275,3 +277,23 @@ def test_it_stays_quiet(run):
     with told() as found:
         run()
     assert found == []
+
+
+# These reach the checks that look at a tensor's value, a skip or a rate. The rest go by the same numbers on any device.
+@pytest.mark.parametrize(
+    "run",
+    [
+        a_warm_up_from_zero_and_a_decay_to_zero,
+        a_gan_of_two_guards,
+        a_pinn_with_a_plateau_scheduler,
+        a_pairwise_ranking_loss,
+        an_energy_distance,
+        early_float16_overflows,
+        a_stray_bad_batch,
+        bfloat16_weights_at_an_ordinary_rate_or_with_a_master_copy,
+        a_hugging_face_model,
+    ],
+    ids=lambda run: run.__name__,
+)
+def test_it_stays_quiet_on_a_gpu(run, gpu):
+    test_it_stays_quiet(run)

@@ -12,6 +12,7 @@ from torch import nn
 from torch.optim import lr_scheduler
 
 from surestep import Adan, Guard, TrainingWarning, TrainStep
+from tests.support.cuda import quick_kernels
 from tests.support.findings import told
 from tests.support.modes import host_reads
 from tests.support.steps import lasting_state
@@ -26,10 +27,19 @@ class Run:
     """A healthy regression, for a mistake to be made in. `between` is called with the step's number."""
 
     def __init__(
-        self, own_loop=False, dtype=torch.float32, lr=1e-2, schedule=None, loss_fn=mse, optimizer=None, **options
+        self,
+        own_loop=False,
+        dtype=torch.float32,
+        lr=1e-2,
+        schedule=None,
+        loss_fn=mse,
+        optimizer=None,
+        device="cpu",
+        **options,
     ):
         torch.manual_seed(0)
-        self.model = nn.Sequential(nn.Linear(3, 16), nn.Tanh(), nn.Dropout(0.01), nn.Linear(16, 1)).to(dtype)
+        self.model = nn.Sequential(nn.Linear(3, 16), nn.Tanh(), nn.Dropout(0.01), nn.Linear(16, 1)).to(device, dtype)
+        self.device = device
         self.optimizer = (optimizer or torch.optim.Adam)(self.model.parameters(), lr=lr)
         self.scheduler, self.loss_fn, self.dtype = schedule and schedule(self.optimizer), loss_fn, dtype
         options = {"scheduler": self.scheduler, "log": io.StringIO(), **options}
@@ -44,8 +54,8 @@ class Run:
         for number in range(steps):
             x = torch.randn(16, 3)
             batch = (
-                x.to(self.dtype),
-                ((x.sum(1, keepdim=True) + 0.3 * torch.randn(16, 1)) * spoil(number)).to(self.dtype),
+                x.to(self.device, self.dtype),
+                ((x.sum(1, keepdim=True) + 0.3 * torch.randn(16, 1)) * spoil(number)).to(self.device, self.dtype),
             )
             if self.own_loop:
                 self.guard.backward(self.loss_fn(self.model, *batch))
@@ -58,12 +68,14 @@ class Run:
 
 
 def replaced_layer(run):
-    (run := run()).model[3] = nn.Linear(16, 1)
+    run = run()
+    run.model[3] = nn.Linear(16, 1, device=run.device)
     return run.go()
 
 
 def added_layer(run):
-    (run := run()).go(300).model[1] = nn.PReLU()
+    run = run().go(300)
+    run.model[1] = nn.PReLU(device=run.device)
     return run.go()
 
 
@@ -174,14 +186,14 @@ MISTAKES = {
 
 
 @pytest.mark.parametrize("name", MISTAKES)
-@pytest.mark.parametrize("way", ["TrainStep", "Guard", "late"])
-def test_it_is_told_once_and_logged(name, way, request):
+@pytest.mark.parametrize("way", ["TrainStep", "Guard", pytest.param("GPU", marks=pytest.mark.simulated)])
+def test_it_is_told_once_and_logged(name, way):
     make, check, words = MISTAKES[name]
     options = {"own_loop": way == "Guard"}
-    if way == "late":
-        request.getfixturevalue("late")
+    if way == "GPU":
+        options["device"] = "cuda"
         options["optimizer"] = lambda params, lr: torch.optim.Adam(params, lr, fused=True)
-    with told() as found:
+    with told() as found, quick_kernels(options.get("device")):
         run = make(lambda **more: Run(**options, **more))
     assert [(each.check, words in str(each)) for each in found] == [(check, True)], found
     rows = map(json.loads, run.log.getvalue().splitlines())
@@ -223,7 +235,7 @@ def test_a_check_can_raise_or_be_silenced_alone():
 
 
 @pytest.mark.parametrize("own_loop", [False, True])
-def test_checks_change_nothing_call_nothing_and_read_nothing(late, own_loop):
+def test_checks_change_nothing_call_nothing_and_read_nothing(gpu, own_loop):
     outcomes = []
     for checks in ("warn", None):
         calls = itertools.count()
@@ -233,6 +245,7 @@ def test_checks_change_nothing_call_nothing_and_read_nothing(late, own_loop):
             loss_fn=lambda *args, calls=calls: (next(calls), mse(*args))[1],
             optimizer=Adan,
             checks=checks,
+            device=gpu,
         )
         with host_reads() as reads:
             run.go(210)

@@ -161,6 +161,7 @@ def test_a_device_that_does_not_work_is_a_finding():
 
 
 @pytest.mark.cuda
+@pytest.mark.real_gpu
 def test_the_gpu_is_checked(capsys):
     assert main(["doctor", "--json"]) == 0
     checked = json.loads(capsys.readouterr().out)["kernels"]

@@ -6,7 +6,6 @@ import transformers as hf
 from torch import nn
 
 from surestep import Muon, TrainStep
-from surestep.runtime import readout
 from tests.clients.tiny_models import KINDS, bert, gpt2, model_and_batch
 
 pytestmark = pytest.mark.filterwarnings("error:loss_form")
@@ -42,14 +41,13 @@ def hide_graph(model):
 
 @every_kind
 @pytest.mark.parametrize("hidden", [False, True], ids=["graph", "no graph"])
-@pytest.mark.parametrize("late", [False, True], ids=["at once", "late"])
-def test_micro_batches_equal_the_whole_batch(kind, hidden, late, monkeypatch):
+def test_micro_batches_equal_the_whole_batch(kind, hidden, target):
     model, batch = model_and_batch(kind)
+    model.to(target)
+    batch = {key: value.to(target) for key, value in batch.items()}
     expected = whole_batch(model, batch)
     if hidden:
         hide_graph(model)
-    if late:
-        monkeypatch.setattr(readout, "_FREE_READS", frozenset())
     for parts in (1, 3, 4):
         assert_matches(step_on(model, micro_batches=parts)(**batch), model, expected)
     assert_matches(step_on(model, micro_batches=6)(batch), model, expected)

@@ -15,7 +15,7 @@ from tests.support.tensors import assert_identical
 
 
 @pytest.mark.parametrize("in_epochs", [True, False])
-def test_a_timm_scheduler_counts_applied_updates(timing, in_epochs, tmp_path):
+def test_a_timm_scheduler_counts_applied_updates(device, in_epochs, tmp_path):
     cosine = timm_module("scheduler.cosine_lr").CosineLRScheduler
     (_, step), (_, resumed) = (one_weight(schedule=lambda o: cosine(o, 8, t_in_epochs=in_epochs)) for _ in range(2))
     rates = [step(column(x)).lr.item() for x in (1, math.nan, 1)]
@@ -97,7 +97,7 @@ def test_optimizers_that_need_more_than_a_gradient_are_refused(make):
         one_weight(make=make)
 
 
-def test_a_subclass_of_adan_may_have_its_own_step(timing):
+def test_a_subclass_of_adan_may_have_its_own_step(device):
     class Counting(Adan):
         def step(self, closure=None):
             return super().step(closure)

@@ -117,7 +117,7 @@ def test_a_checkpoint_resumes_in_a_compiled_run(first, tmp_path):
     torch.testing.assert_close(*(lasting_state(s)["model"] for s in (resumed, step)), rtol=tolerance, atol=tolerance)
 
 
-def test_a_skip_leaves_no_trace_and_is_explained(timing):
+def test_a_skip_leaves_no_trace_and_is_explained(device):
     (_, step), (first, second) = step_of(True), points(6, 6)
     step(*first)
     state = lasting_state(step)

@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 import surestep
 from surestep import Loss, TrainStep
 from tests.support.compiling import assert_as_eager, burgers, mlp, points, sgd, slope, train, whole_graphs
+from tests.support.cuda import seeded
 from tests.support.modes import host_reads
 from tests.support.steps import mse
 
@@ -71,7 +72,7 @@ def test_every_form_of_loss(name, parts):
 
 
 @pytest.mark.parametrize("name", ["terms", "pair"])
-def test_counts_may_stay_on_the_device(name, late):
+def test_counts_may_stay_on_the_device(name, gpu):
     batches = points(6, 6, 6)
     batches[1][1][:3] = -1
     assert_as_eager(mlp(), LOSSES[name], batches, micro_batches=2, make=surestep.AdamW, loss_scale=4.0)
@@ -84,7 +85,7 @@ def test_counts_may_stay_on_the_device(name, late):
 
 
 def labels(*rows):
-    generator = torch.Generator().manual_seed(3)
+    generator = seeded(3)
     found = [(x, torch.randint(-1, 3, (len(x),), generator=generator)) for x, _ in points(*rows)]
     return [(x, y.masked_fill(y < 0, -100)) for x, y in found]
 

@@ -10,7 +10,7 @@ import torch
 from surestep import AdamW, Adan, Muon, clip_grad_norm_
 from tests.support.tensors import FLOATS, assert_identical, with_grad
 
-pytestmark = pytest.mark.cuda
+pytestmark = [pytest.mark.cuda, pytest.mark.real_gpu]
 
 KINDS = {
     "Adan": functools.partial(Adan, fused=True),

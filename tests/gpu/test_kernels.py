@@ -1,4 +1,7 @@
-"""What only a GPU shows: races, streams, waiting, real launch counts, and very large tensors."""
+"""What only a GPU shows: races, streams, waiting, real launch counts, and very large tensors.
+
+On the simulated GPU, the kernels run in Triton's interpreter.
+"""
 
 import math
 
@@ -30,6 +33,7 @@ def test_triton_is_the_default(monkeypatch, dtype):
     assert kernels.explain_choice(torch.device("cuda", 0), dtype) == ("triton", "the default on cuda")
 
 
+@pytest.mark.real_gpu
 @pytest.mark.parametrize("dtype", FLOATS)
 @pytest.mark.parametrize("sizes", [[40_000_003, 5], [*range(1, 101)] * 100], ids=["large", "10,000 tensors"])
 def test_it_repeats_exactly_and_agrees_with_the_cpu(dtype, sizes):
@@ -41,7 +45,9 @@ def test_it_repeats_exactly_and_agrees_with_the_cpu(dtype, sizes):
 
 
 @pytest.mark.parametrize(("kind", "tolerance"), [(AdamW, 1e-5), (Muon, 5e-2)])  # Muon iterates in bfloat16.
-@pytest.mark.parametrize("shape", [(256, 256), (1024, 128), (16, 8, 3, 3)])
+@pytest.mark.parametrize(
+    "shape", [*(pytest.param(large, marks=pytest.mark.real_gpu) for large in ((256, 256), (1024, 128))), (16, 8, 3, 3)]
+)
 def test_adamw_and_muon_agree_with_float64_on_the_cpu(kind, tolerance, shape):
     grads, found = torch.randn(3, *shape), []
     for where in ({"device": "cuda"}, {"dtype": torch.float64}):
@@ -66,6 +72,7 @@ def test_several_devices_in_one_list(devices):
     assert torch.cuda.current_device() == 0
 
 
+@pytest.mark.real_gpu
 @pytest.mark.parametrize("count", [10, 10_000])
 def test_a_step_takes_four_launches(count):
     params = [with_grad(grad) for grad in torch.ones(count, 4, device="cuda")]
@@ -104,6 +111,7 @@ def test_nothing_waits_from_the_first_step_on(monkeypatch, backend):
     assert [param[0].item() for param in params] == pytest.approx([-0.3] * 4, rel=0.01)
 
 
+@pytest.mark.real_gpu
 def test_uploads_in_flight_keep_their_content():
     grads = torch.arange(1.0, 51, device="cuda").split(1)
     params = [with_grad(grad) for grad in grads]
@@ -113,6 +121,7 @@ def test_uploads_in_flight_keep_their_content():
     assert torch.stack(norms).tolist() == list(range(1, 51))
 
 
+@pytest.mark.real_gpu
 def test_kernels_follow_the_current_stream():
     param, side = with_grad(torch.zeros(4, device="cuda")), torch.cuda.Stream()
     optimizer = Adan([param], lr=0.5, max_grad_norm=1.0)
@@ -131,6 +140,7 @@ def test_kernels_follow_the_current_stream():
 PAST_INT32 = 2**31 + 2**13 + 5
 
 
+@pytest.mark.real_gpu
 def test_clipping_past_two_billion_elements():
     require_memory(9)
     param = with_grad(torch.ones(PAST_INT32, dtype=torch.float16, device="cuda"))
@@ -141,6 +151,7 @@ def test_clipping_past_two_billion_elements():
     assert param.grad[-1] == 512
 
 
+@pytest.mark.real_gpu
 def test_adan_past_two_billion_elements():
     require_memory(50)
     param = with_grad(torch.ones(PAST_INT32, device="cuda"))

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import surestep
-from tests.support.cuda import no_waiting
+from tests.support.cuda import no_waiting, quick_kernels
 from tests.support.tensors import assert_identical
 
 pytestmark = pytest.mark.cuda
@@ -60,7 +60,8 @@ def train(model, optimizer, options, batches):
 def problem():
     model = nn.Sequential(nn.Linear(8, 64), nn.BatchNorm1d(64), nn.Tanh(), nn.Linear(64, 1)).cuda()
     x = torch.randn(64, 8, device="cuda")
-    return model, x, x[:, :1].sin()
+    with quick_kernels():
+        yield model, x, x[:, :1].sin()
 
 
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
@@ -86,6 +87,7 @@ def test_the_scale_finds_its_level_without_waiting(problem, scale):
     assert reports[-1].loss < reports[0].loss / 2
 
 
+@pytest.mark.real_gpu
 @pytest.mark.parametrize("compile", [True, "cuda-graph"])
 @pytest.mark.parametrize("micro_batches", [1, 2])
 def test_a_compiled_step_matches_an_eager_one(compile, micro_batches):

@@ -66,9 +66,9 @@ def test_a_signal_waits_for_the_end_of_the_update(own_loop, number, error, tmp_p
 
 @pytest.mark.parametrize("name", ["Adan unfused", "Adam", "AdamW fused"])
 @pytest.mark.parametrize("own_loop", [False, True])
-def test_ctrl_c_at_any_call_leaves_a_whole_number_of_steps(timing, name, own_loop):
+def test_ctrl_c_at_any_call_leaves_a_whole_number_of_steps(target, name, own_loop):
     def fresh():
-        model = network()
+        model = network().to(target)
         optimizer = OPTIMIZERS[name](model.parameters())
         options = {"scheduler": torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9), "loss_scale": 4}
         guard = Guard(model, optimizer, **options) if own_loop else TrainStep(model, optimizer, mse, **options)
@@ -93,7 +93,9 @@ def test_ctrl_c_at_any_call_leaves_a_whole_number_of_steps(timing, name, own_loo
             torch.set_grad_enabled(True)  # torch's own context managers can be cut short.
         return calls
 
-    batch, (clean, clean_step), states = batches(1)[0], fresh(), {}
+    batch = [tensor.to(target) for tensor in batches(1)[0]]
+    clean, clean_step = fresh()
+    states = {}
     for count in (1, 2, 3):
         total = run(clean_step, None)
         states[count] = lasting_state(clean)
@@ -170,7 +172,7 @@ def test_a_torn_state_is_neither_trained_nor_saved(own_loop, error, tmp_path):
 
 @pytest.mark.parametrize("name", ["Adan", "Adam", "AdamW fused"])
 @pytest.mark.parametrize(("moment", "steps"), [("pre", 1), ("post", 2)])
-def test_an_error_in_a_step_hook_tears_nothing(timing, name, moment, steps):
+def test_an_error_in_a_step_hook_tears_nothing(device, name, moment, steps):
     step, clean, batch = build(name), build(name), batches(1)[0]
     register = getattr(step._core.optimizers[0], f"register_step_{moment}_hook")
     with register(lambda *_: 1 / 0), pytest.raises(ZeroDivisionError):
@@ -227,7 +229,7 @@ def test_a_later_adan_that_raises_holds_back_the_others():
         (torch.float32, lambda params: Adan(params, lr=1e39)),
     ],
 )
-def test_an_update_that_loses_weights_stops_by_the_next_step(timing, ending, dtype, make, tmp_path):
+def test_an_update_that_loses_weights_stops_by_the_next_step(device, ending, dtype, make, tmp_path):
     """The lost row is never used, so no loss would show it."""
     table = nn.Embedding(2, 1, dtype=dtype)
     step = TrainStep(

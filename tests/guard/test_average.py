@@ -40,7 +40,7 @@ def by_formula(history, decay):
 
 @pytest.mark.parametrize("make", [AdamW, torch.optim.Adam, lambda params, lr: LBFGS(params, max_iter=2)])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
-def test_it_is_the_weighted_mean_over_the_applied_updates(timing, backend, make, dtype):
+def test_it_is_the_weighted_mean_over_the_applied_updates(device, backend, make, dtype):
     model = network(dtype=dtype)
     step = TrainStep(model, make(model.parameters(), lr=0.1), mse, ema=0.75)
     model.load_state_dict(network(dtype=dtype, seed=1).state_dict())
@@ -71,7 +71,7 @@ def test_16_bit_weights_have_a_float32_average(dtype):
 
 
 @pytest.mark.parametrize("is_added", [False, True])
-def test_a_weight_that_is_trained_later_counts_with_its_frozen_value(timing, is_added):
+def test_a_weight_that_is_trained_later_counts_with_its_frozen_value(device, is_added):
     model = network()
     model[0].requires_grad_(False)
     optimizer = AdamW(model[1:].parameters() if is_added else model.parameters(), lr=0.1)
@@ -111,7 +111,7 @@ class Buffered(nn.Module):
 
 
 @pytest.mark.parametrize("own_loop", [False, True])
-def test_buffers_that_move_are_averaged_and_resume(timing, own_loop, tmp_path):
+def test_buffers_that_move_are_averaged_and_resume(device, own_loop, tmp_path):
     def build():
         model = Buffered()
         optimizer = AdamW(model.parameters(), lr=0.1)
@@ -132,7 +132,8 @@ def test_buffers_that_move_are_averaged_and_resume(timing, own_loop, tmp_path):
     before = state_of(model)
     torch.testing.assert_close(averaged_state(step, model), by_formula(history, 0.8))
     assert_identical(state_of(model), before)
-    assert before.keys() - step.state_dict()["average"].keys() == {"constant", "expanded", "calls"}
+    spared = {"expanded", "calls", "constant"} if device == "cpu" else {"expanded", "calls"}
+    assert before.keys() - step.state_dict()["average"].keys() == spared
 
     twin, resumed = build()
     twin.expanded = torch.ones(4)
@@ -141,7 +142,7 @@ def test_buffers_that_move_are_averaged_and_resume(timing, own_loop, tmp_path):
     assert_identical(averaged_state(resumed, twin), averaged_state(step, model))
 
 
-def test_a_buffer_that_grows_starts_again(timing):
+def test_a_buffer_that_grows_starts_again(device):
     model = nn.Linear(1, 1)
     model.register_buffer("seen", torch.zeros(1))
 
@@ -185,7 +186,7 @@ def test_export_takes_the_averaged_buffers_too(tmp_path):
     torch.testing.assert_close(load_file(tmp_path / "out.safetensors"), by_formula(history, 0.9))
 
 
-def test_the_host_does_not_wait(late):
+def test_the_host_does_not_wait(gpu):
     model = network()
     step = TrainStep(model, AdamW(model.parameters()), mse, ema=0.9, checks=None)
     (batch,) = batches(1)

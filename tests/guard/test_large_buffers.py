@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from surestep import AdamW, Guard, TrainStep
+from tests.support.cuda import here
 from tests.support.operations import Operations
 
 SIZE = 2**19
@@ -34,7 +35,7 @@ def settled(model, own_loop=False):
     else:
         step = TrainStep(model, AdamW(model.parameters()))
     for _ in range(3):
-        step(GOOD)
+        step(here(GOOD))
     return step
 
 
@@ -63,16 +64,19 @@ WRITERS = {
 
 @pytest.mark.parametrize("own_loop", [False, True])
 @pytest.mark.parametrize("writer", WRITERS)
-def test_no_write_is_missed(writer, own_loop, timing):
+def test_no_write_is_missed(writer, own_loop, device):
+    if device == "cuda" and "NumPy" in writer:
+        pytest.skip("NumPy cannot reach a GPU's memory")
+    good, bad = here((GOOD, BAD))
     model = WithTable()
     write, step = WRITERS[writer](model), settled(model, own_loop)
-    for value, batch, cause, kept in [(2.0, BAD, "loss", 1), (math.inf, GOOD, "buffer", 1), (3.0, GOOD, None, 3)]:
+    for value, batch, cause, kept in [(2.0, bad, "loss", 1), (math.inf, good, "buffer", 1), (3.0, good, None, 3)]:
         model.write = lambda value=value: write(value)
         assert (step(batch).cause, model.table[5]) == (cause, kept)
         model.write = lambda: None
-        step(GOOD)
+        step(good)
     write(4.0)  # Between steps, so that no skip may undo it.
-    assert (step(BAD).cause, model.table[5]) == ("loss", 4)
+    assert (step(bad).cause, model.table[5]) == ("loss", 4)
 
 
 class LargeOperations(Operations):

@@ -26,7 +26,7 @@ def room_for(size):
 
 @pytest.mark.parametrize("room", [0, 1, 50])
 @pytest.mark.parametrize("is_open", [False, True])
-def test_training_goes_on_and_rows_resume(tmp_path, timing, is_open, room):
+def test_training_goes_on_and_rows_resume(tmp_path, device, is_open, room):
     path = tmp_path / "run.jsonl"
     with path.open("a") as file, warnings.catch_warnings(record=True) as told:
         warnings.simplefilter("always")

@@ -40,7 +40,7 @@ def train(model, guard, x, y):
 @pytest.mark.parametrize("name", MAKERS)
 @settings(max_examples=5)
 @given(factors=st.lists(st.sampled_from([1, 1, math.nan, 1e25, 1e4]), min_size=1, max_size=6))
-def test_it_equals_train_step(timing, name, factors):
+def test_it_equals_train_step(device, name, factors):
     def options():
         return {"loss_scale": DynamicScale(window=2), "spike_threshold": 50, "local_norm": True, "log": io.StringIO()}
 
@@ -87,7 +87,7 @@ WAYS = {
 @pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize("plain_backward", [False, True])
 @pytest.mark.filterwarnings("error::UserWarning")
-def test_bad_batches_leave_no_trace_however_the_model_is_run(timing, way, plain_backward):
+def test_bad_batches_leave_no_trace_however_the_model_is_run(device, way, plain_backward):
     states = []
     for factors in ([1], [math.nan, 1, 1e25]):
         model, guard = guarded()
@@ -140,7 +140,7 @@ def test_a_first_forward_under_a_function_transform():
         assert guard.step().cause == cause
 
 
-def test_begin_clears_and_discard_gives_up(timing):
+def test_begin_clears_and_discard_gives_up(device):
     (model, guard), (twin, clean), (first, second) = guarded(), guarded(), batches(2)
     guard.discard()
     guard.backward(mse(model, *second))
@@ -155,7 +155,7 @@ def test_begin_clears_and_discard_gives_up(timing):
     assert_identical((lasting_state(guard), guard.steps), (lasting_state(clean), 2))
 
 
-def test_the_stop_and_the_explanation_say_what_was_non_finite(timing):
+def test_the_stop_and_the_explanation_say_what_was_non_finite(device):
     (model, guard), (x, y) = guarded(max_skips=1), batches(1)[0]
     assert guard.explain().step is None
     train(model, guard, x, y)
@@ -200,7 +200,7 @@ def test_half_a_step_is_not_saved(tmp_path):
 
 
 @pytest.mark.parametrize("name", MAKERS)
-def test_there_is_one_read_a_step(late, name):
+def test_there_is_one_read_a_step(gpu, name):
     model, guard = guarded(name, loss_scale=DynamicScale(), log=io.StringIO(), spike_threshold="auto")
     with host_reads() as reads:
         for (x, y), factor in zip(batches(3), (1, math.nan, 1), strict=True):
@@ -235,7 +235,7 @@ def gan():
 
 
 @pytest.mark.parametrize("scale", [None, 1024])
-def test_a_gan_with_two_guards(timing, scale):
+def test_a_gan_with_two_guards(device, scale):
     (maker, critic), (plain_maker, plain_critic) = gan(), gan()
     optimizers = [
         torch.optim.SGD(each.parameters(), lr=0.1, fused=True) for each in (critic, maker, plain_critic, plain_maker)
@@ -264,7 +264,7 @@ def test_a_gan_with_two_guards(timing, scale):
 
 @pytest.mark.parametrize("own_loop", [False, True])
 @pytest.mark.parametrize("make", [Adan, torch.optim.SGD])
-def test_a_parameter_outside_the_optimizer_gets_its_true_gradient(timing, own_loop, make):
+def test_a_parameter_outside_the_optimizer_gets_its_true_gradient(device, own_loop, make):
     model, kept = nn.Linear(1, 1), lambda x: (x != 0).sum()
     options = {"optimizer": make([model.weight]), "loss_scale": 1024, "max_grad_norm": 1e-3}
     if own_loop:
@@ -312,7 +312,7 @@ def test_a_name_cannot_steer_the_terminal():
 
 
 @pytest.mark.parametrize("way", ["reentrant", "frozen backbone"])
-def test_a_first_part_without_gradients_is_undone_if_it_spoils_a_buffer(timing, way):
+def test_a_first_part_without_gradients_is_undone_if_it_spoils_a_buffer(device, way):
     def call(x):
         if way == "reentrant":
             return checkpoint_sequential(model, 2, x.requires_grad_(), use_reentrant=True)

@@ -14,6 +14,7 @@ from torch import nn
 from benchmarks import rollback as benchmark
 from surestep import LBFGS, AdamW, DivergenceError, DynamicScale, Guard, TrainingWarning, TrainStep
 from surestep.cli import main
+from tests.support.cuda import seeded
 from tests.support.steps import OPTIMIZERS, mse, network
 from tests.support.tensors import assert_identical
 
@@ -21,7 +22,7 @@ pytestmark = pytest.mark.filterwarnings("error:rollback")
 
 
 def batch(number, sign=1):
-    x = torch.randn(32, 3, generator=torch.Generator().manual_seed(number))
+    x = torch.randn(32, 3, generator=seeded(number))
     return x, sign * x.sum(1, keepdim=True) / 2
 
 
@@ -69,7 +70,7 @@ FAULTS = {
 
 @pytest.mark.parametrize("how", ["step", "guard", "plain backward"])
 @pytest.mark.parametrize("fault", FAULTS)
-def test_all_goes_back_to_the_snapshot(how, fault, timing):
+def test_all_goes_back_to_the_snapshot(how, fault, device):
     trainer = Trainer(how, ema=0.9, max_skips=1)
     trainer.train(75)
     good = trainer.state()

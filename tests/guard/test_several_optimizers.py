@@ -7,6 +7,7 @@ from torch import nn
 from torch.optim import lr_scheduler
 
 from surestep import LBFGS, Adan, Guard, TrainStep
+from tests.support.cuda import here
 from tests.support.tensors import assert_identical
 
 SAMPLE = Path(__file__).parents[1] / "samples" / "checkpoint_v2.pt"
@@ -46,9 +47,9 @@ def stepper(pair, own_loop=False, seed=0):
 
 @pytest.mark.parametrize("pair", PAIRS)
 @pytest.mark.parametrize("own_loop", [False, True])
-def test_there_is_one_norm_and_one_verdict(timing, pair, own_loop):
+def test_there_is_one_norm_and_one_verdict(device, pair, own_loop):
     (model, guard, step), (twin, optimizers, schedulers) = stepper(pair, own_loop), parts(pair)
-    for tokens in TOKENS:
+    for tokens in here(TOKENS):
         assert step(tokens, math.nan).skipped
         report = step(tokens)
         twin.zero_grad()

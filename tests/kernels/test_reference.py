@@ -25,11 +25,17 @@ JOBS = {
 
 
 @pytest.mark.parametrize("job", JOBS)
-@pytest.mark.parametrize("like_mps", [False, True])
-def test_operations_do_not_grow_with_the_tensor_count(monkeypatch, request, job, like_mps):
+def test_operations_do_not_grow_with_the_tensor_count(monkeypatch, job):
     monkeypatch.setenv("SURESTEP_BACKEND", "torch")
-    if like_mps:
-        request.getfixturevalue("without_float64")
+    assert_batched(job)
+
+
+@pytest.mark.parametrize("job", JOBS)
+def test_nor_do_they_without_float64(like_mps, job):
+    assert_batched(job)
+
+
+def assert_batched(job):
     counts = []
     for pairs in (5, 500):
         weights = [torch.randn(2, 3, 2, 2).to(memory_format=torch.channels_last) for _ in range(pairs)]

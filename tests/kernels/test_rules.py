@@ -10,7 +10,10 @@ from surestep.kernels.reference import coding
 from surestep.optim import state as states
 from tests.support.tensors import INTERPRETING, assert_identical
 
-BACKENDS = ["triton-cpu" if INTERPRETING else "numba-cpu", pytest.param("triton-cuda", marks=pytest.mark.cuda)]
+BACKENDS = [
+    "triton-cpu" if INTERPRETING else "numba-cpu",
+    pytest.param("triton-cuda", marks=[pytest.mark.cuda, pytest.mark.real_gpu]),
+]
 CASES = [(rule, torch.bfloat16) for rule in rules.ALL[1:]]
 CASES += [(rules.ADAMW, torch.float64), (rules.ADAMW, torch.float16), (rules.ADAMW_8, torch.float32)]
 OPTIONS = rules.Options(0.01, 0.9, 0.95, 0.0, 1e-8, 0.1, True)

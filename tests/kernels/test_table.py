@@ -14,7 +14,8 @@ from tests.support.tensors import CPU_BACKENDS, FLOATS, assert_identical, exact_
 @pytest.fixture(
     params=[
         *(f"{name}-cpu" for name in CPU_BACKENDS),
-        *(pytest.param(f"{name}-cuda", marks=pytest.mark.cuda) for name in ("triton", "torch")),
+        pytest.param("torch-cuda", marks=pytest.mark.cuda),
+        pytest.param("triton-cuda", marks=[pytest.mark.cuda, pytest.mark.real_gpu]),  # The interpreter has its own run.
     ]
 )
 def backend(request, monkeypatch):

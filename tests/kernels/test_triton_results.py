@@ -14,7 +14,9 @@ from tests.support.tensors import FLOATS, INTERPRETING, assert_identical, with_g
 triton_gpu = pytest.importorskip("surestep.kernels.triton_gpu")
 
 
-@pytest.fixture(params=["cpu"] if INTERPRETING else [pytest.param("cuda:0", marks=pytest.mark.cuda)])
+@pytest.fixture(
+    params=["cpu"] if INTERPRETING else [pytest.param("cuda:0", marks=[pytest.mark.cuda, pytest.mark.real_gpu])]
+)
 def device(request, monkeypatch):
     monkeypatch.setenv("SURESTEP_BACKEND", "triton")
     assert kernels.backend_name(torch.device(request.param), torch.float32) == "triton"

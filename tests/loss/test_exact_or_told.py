@@ -7,6 +7,7 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from surestep import Loss, TrainStep
+from tests.support.cuda import here
 from tests.support.findings import told
 from tests.support.terms import gradient
 
@@ -45,7 +46,7 @@ EXACT = {
         errors(m, x, y).mean() + penalty(m) + m.weight.norm() + m.bias.abs().mean().sqrt()
     ),
     "a learnt weight": lambda m, x, y: errors(m, x, y).mean() * m.bias[0].exp() + m.bias[0],
-    "a fixed boundary term": lambda m, x, y: errors(m, x, y).mean() + m(X[:5]).square().mean(),
+    "a fixed boundary term": lambda m, x, y: errors(m, x, y).mean() + m(here(X)[:5]).square().mean(),
     "penalties of many shapes": lambda m, x, y: (
         errors(m, x, y).mean() + (m.weight.T @ m.weight - torch.eye(4)).square().sum() + m.weight.norm(dim=0).sum()
     ),
@@ -56,10 +57,10 @@ EXACT = {
     "a cross-entropy": entropy,
     "soft labels": lambda m, x, y: entropy(m, x, x[:, :3].softmax(1)),
     "smoothed and ignored": lambda *args: 2 * entropy(*args, ignore_index=0, label_smoothing=0.1),
-    "class weights and a penalty": lambda m, x, y: entropy(m, x, y, weight=WEIGHTS) + penalty(m),
-    "class weights times a constant": lambda *args: 0.5 * entropy(*args, weight=WEIGHTS) / 3,
+    "class weights and a penalty": lambda m, x, y: entropy(m, x, y, weight=here(WEIGHTS)) + penalty(m),
+    "class weights times a constant": lambda *args: 0.5 * entropy(*args, weight=here(WEIGHTS)) / 3,
     "two heads on the same labels": lambda m, x, y: (
-        entropy(m, x, y, weight=WEIGHTS) + entropy(m, 2 * x, y, weight=WEIGHTS)
+        entropy(m, x, y, weight=here(WEIGHTS)) + entropy(m, 2 * x, y, weight=here(WEIGHTS))
     ),
     "a cross-entropy and a z-loss": lambda m, x, y: entropy(m, x, y) + m(x).logsumexp(1).square().mean(),
     "a compiled cross-entropy": compiled(entropy),
@@ -68,7 +69,7 @@ EXACT = {
     "a sum and its count": lambda m, x, y: ((errors(m, x, y) * y[:, None]).sum(), (y * 0.3).sum()),
     "a mean times its count": lambda m, x, y: (errors(m, x, y).mean() * len(x), len(x)),
     "a loss and a metric": lambda m, x, y: {
-        "loss": entropy(m, x, y, weight=WEIGHTS),
+        "loss": entropy(m, x, y, weight=here(WEIGHTS)),
         "accuracy": (y > 0).double().mean(),
     },
 }
@@ -76,8 +77,8 @@ TOLD = {
     "a loss and an accuracy": lambda m, x, y: (entropy(m, x, y), (y > 0).double().mean()),
     "a loss and the number of hits": lambda m, x, y: (0.5 * entropy(m, x, y), (y >= 0).sum()),
     "two terms": lambda *args: (errors(*args).mean(), errors(*args).sum()),
-    "compiled class weights": compiled(lambda *args: entropy(*args, weight=WEIGHTS)),
-    "checkpointed class weights": lambda *args: checkpoint(entropy, *args, weight=WEIGHTS, use_reentrant=False),
+    "compiled class weights": compiled(lambda *args: entropy(*args, weight=here(WEIGHTS))),
+    "checkpointed class weights": lambda *args: checkpoint(entropy, *args, weight=here(WEIGHTS), use_reentrant=False),
     "ignored labels and a z-loss": lambda m, x, y: (
         entropy(m, x, y - 1, ignore_index=-1) + m(x).logsumexp(1).square().mean()
     ),
@@ -93,7 +94,7 @@ TOLD = {
     "a mean of column sums": lambda *args: errors(*args).sum(0).mean(),
     "a root for each column": lambda *args: errors(*args).mean(0).sqrt().mean(),
     "soft labels and an accuracy": lambda m, x, y: (entropy(m, x, x[:, :3].softmax(1)), (y > 0).double().mean()),
-    "class weights called a mean over rows": lambda *args: Loss(mean=entropy(*args, weight=WEIGHTS)),
+    "class weights called a mean over rows": lambda *args: Loss(mean=entropy(*args, weight=here(WEIGHTS))),
     "a root": lambda *args: errors(*args).mean().sqrt(),
     "a norm": lambda m, x, y: (m(x) - y[:, None]).norm(),
     "a bare term": lambda *args: {"a": Loss(mean=errors(*args).mean()), "b": errors(*args).sqrt().mean()},
@@ -106,14 +107,14 @@ def run(loss_fn, parts, steps=2, **options):
     optimizer = torch.optim.SGD(model.parameters(), lr=0, fused=True)
     step = TrainStep(model, optimizer, loss_fn, max_grad_norm=None, micro_batches=parts, **options)
     with told() as found:
-        reports = [step(X, Y) for _ in range(steps)]
+        reports = [step(*here((X, Y))) for _ in range(steps)]
         step.check()
     return (gradient(model), reports[0].loss), found
 
 
 @pytest.mark.parametrize("name", EXACT)
-def test_these_are_exact_and_quiet(timing, name):
-    if timing == "late" and name == "smoothed and ignored":
+def test_these_are_exact_and_quiet(device, name):
+    if device == "cuda" and name == "smoothed and ignored":
         pytest.skip("a part that counts nothing runs backward there")
     (split, found), (whole, also_found) = run(EXACT[name], 3), run(EXACT[name], 1)
     assert found + also_found == []
@@ -121,9 +122,12 @@ def test_these_are_exact_and_quiet(timing, name):
 
 
 @pytest.mark.parametrize("name", TOLD)
-def test_these_are_told_once_with_the_line_to_write(timing, name):
+def test_these_are_told_once_with_the_line_to_write(device, name):
     (finding,) = run(TOLD[name], 3, checks=None)[1]
     assert (finding.check, "Loss(" in str(finding)) == ("loss_form", True)
+    if device == "cuda":
+        with torch.device("cpu"):
+            assert [str(each) for each in run(TOLD[name], 3, checks=None)[1]] == [str(finding)]
 
 
 @pytest.mark.parametrize("name", ["a sum", "a root", "ignored labels and a z-loss"])

@@ -27,7 +27,7 @@ def still(model, loss_fn, **options):
 
 
 @given(edges=st.lists(st.integers(0, 12), max_size=4), seed=st.integers(0, 9), scale=st.sampled_from([None, 64]))
-def test_terms_give_the_whole_batchs_gradient(timing, edges, seed, scale):
+def test_terms_give_the_whole_batchs_gradient(device, edges, seed, scale):
     model, batch = fresh(), data(12, seed)
     expected, metrics = whole_batch(model, *batch)
     step = still(model, stated, loss_scale=scale)
@@ -38,7 +38,7 @@ def test_terms_give_the_whole_batchs_gradient(timing, edges, seed, scale):
         assert report.loss.item() == pytest.approx(metrics["energy"] + metrics["force"] + metrics["total"])
 
 
-def test_a_term_may_be_missing_and_a_part_may_have_no_first_rows(timing):
+def test_a_term_may_be_missing_and_a_part_may_have_no_first_rows(device):
     def loss_fn(model, inside, edge):
         terms = {"pde": inside, "boundary": edge}
         return {name: Loss(mean=model(x).square().mean(), count=len(x)) for name, x in terms.items() if len(x)}
@@ -59,7 +59,7 @@ def test_a_term_may_be_missing_and_a_part_may_have_no_first_rows(timing):
         (lambda e: {"loss": Loss(sum=e.sum(), count=e.numel()), "name": "ignored", "errors": e}, torch.mean),
     ],
 )
-def test_one_loss_of_each_form_needs_one_forward_a_part(timing, stated_as, plain):
+def test_one_loss_of_each_form_needs_one_forward_a_part(device, stated_as, plain):
     model, (x, y, _), calls = fresh(), data(7), []
     (loss := plain((model(x) - y).square())).backward()
     expected = gradient(model)
@@ -100,7 +100,7 @@ def test_counts_that_differ_between_the_passes_are_an_error():
         step(data(4)[0])
 
 
-def test_metrics_reach_the_log_without_another_read(late):
+def test_metrics_reach_the_log_without_another_read(gpu):
     def loss_fn(model, x, y):
         return {"loss": mse(model, x, y), "rows": Loss(sum=len(x)), "positive": (y > 0).float().mean(), "bad": math.nan}
 
@@ -129,7 +129,7 @@ def test_a_record_without_a_log_is_told():
     "wrap", [lambda loss: loss, lambda loss: {"only": loss}, lambda loss: {"loss": loss, "m": loss}]
 )
 @pytest.mark.parametrize("scale", [None, 256])
-def test_a_guard_weighs_a_loss_over_its_calls(timing, wrap, scale):
+def test_a_guard_weighs_a_loss_over_its_calls(device, wrap, scale):
     model, twin, (x, y, mask) = fresh(), fresh(), data(12)
     guard = Guard(model, torch.optim.SGD(model.parameters(), lr=1), max_grad_norm=None, loss_scale=scale)
     for part in (slice(0), slice(2), slice(2, 12)):

@@ -3,7 +3,6 @@
 import collections
 import contextlib
 import functools
-from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -14,14 +13,14 @@ from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
 from surestep import Adan
-from surestep.runtime import readout
+from tests.support.cuda import seeded
 
 
 @functools.cache
 def mesh(*dimensions):
     """`mesh()` is all ranks in a line, and `mesh("pp", "dp")` has 2 along the first dimension."""
     shape = (2, dist.get_world_size() // 2) if dimensions else (dist.get_world_size(),)
-    return init_device_mesh("cpu", shape, mesh_dim_names=dimensions or ("all",))
+    return init_device_mesh(torch.get_default_device().type, shape, mesh_dim_names=dimensions or ("all",))
 
 
 def wrapped(model, how, line=None):
@@ -47,7 +46,7 @@ def language_model(tied=False, dtype=torch.float32, seed=0):
 
 
 def text(rows, length=4, seed=0):
-    generator = torch.Generator().manual_seed(seed)
+    generator = seeded(seed)
     tokens, labels = torch.randint(7, (2, rows, length), generator=generator)
     return tokens, labels.masked_fill(torch.rand(rows, length, generator=generator) < 0.4, -100)
 
@@ -98,8 +97,9 @@ def assert_same_report(report, expected):
     )
 
 
-def timing(late):
-    return mock.patch.object(readout, "_FREE_READS", frozenset()) if late else contextlib.nullcontext()
+def on_gpu():
+    """Whether this is a launch on simulated GPUs, whose hosts read the verdict one step late."""
+    return torch.get_default_device().type == "cuda"
 
 
 @contextlib.contextmanager

@@ -16,7 +16,7 @@ from surestep._torch.tensors import local_shard
 from surestep.distributed import meetings, ranks
 from surestep.guard import drift
 from tests.ranks import common
-from tests.ranks.common import language_model, mesh, on_model, row_loss, text, timing, wrapped
+from tests.ranks.common import language_model, mesh, on_model, row_loss, text, wrapped
 from tests.support.tensors import assert_identical
 
 
@@ -55,11 +55,11 @@ def flip_a_bit(param):
     local_shard(param).detach().view(-1).view(torch.int32)[-1] ^= 1 << 10
 
 
-def a_flipped_bit_is_told_in_time(late):
+def a_flipped_bit_is_told_in_time():
     """It flips right after its slice was compared, which is the longest wait."""
     model, _, train = built("ddp", lr=1e-4)
     smallest = min(model.named_parameters(), key=lambda each: each[1].numel())
-    with timing(late), told() as found:
+    with told() as found:
         for seed in range(1 + 194):
             train(own(seed))
             if not seed and dist.get_rank():
@@ -70,12 +70,12 @@ def a_flipped_bit_is_told_in_time(late):
     )
 
 
-def replicas_are_compared(how, late):
+def replicas_are_compared(how):
     model, step, train = built(how, lr=1e-4, checks=None)
     last, partners = dist.get_world_size() - 1, {"hsdp": "rank 1", "pipeline": "rank 2"}.get(how, "rank")
     name, param = list(model.named_parameters())[-1]
     name = common.gathered(name)[last]
-    with timing(late), mock.patch.object(drift, "_PERIOD", 1):
+    with mock.patch.object(drift, "_PERIOD", 1):
         with told() as found:
             train(own(0, how)), train(own(1, how)), step.save("healthy")
         assert found == []
@@ -141,10 +141,10 @@ def parameters_that_ddp_ignores_may_differ():
         step.save("ignored")
 
 
-def the_same_batch_is_told(how, late):
+def the_same_batch_is_told(how):
     for is_same in True, False:
         *_, train = built(how)
-        with timing(late), told() as found:
+        with told() as found:
             for seed in range(4):
                 train(seed if is_same or not seed else own(seed, how))
         assert [message.split(":")[0] for message in found] == ["same_batch"] * is_same

@@ -17,7 +17,8 @@ from surestep import LBFGS, AdamW, DynamicScale, Guard, Loss, Muon, TrainStep
 from surestep.distributed import failures, itinerary
 from surestep.runtime.trees import tensors_in
 from tests.ranks import common
-from tests.ranks.common import mesh, timing, whole
+from tests.ranks.common import mesh, on_gpu, whole
+from tests.support.cuda import seeded
 from tests.support.tensors import assert_identical
 
 
@@ -79,7 +80,7 @@ def loss_of(form):
 
 
 def batch(seed, fault=None, row=0):
-    x, y = torch.randn(6, 4, generator=torch.Generator().manual_seed(10 * seed + dist.get_rank())).split([3, 1], 1)
+    x, y = torch.randn(6, 4, generator=seeded(10 * seed + dist.get_rank())).split([3, 1], 1)
     if fault is not None:
         x[row, 0] = 9
     return x[:, :2] if fault == "shape" else x, y[:5] if fault == "rows" else y, fault
@@ -94,7 +95,7 @@ def state_of(model, step):
 KINDS = {"shape": RuntimeError, "rows": (ValueError, RuntimeError)}
 
 
-def a_step_goes_on(how, form, parts, late, kind="adamw"):
+def a_step_goes_on(how, form, parts, kind="adamw"):
     make = {
         "adamw": lambda m: AdamW(m.parameters(), 0.05),
         "muon": Muon,
@@ -106,22 +107,21 @@ def a_step_goes_on(how, form, parts, late, kind="adamw"):
         for m in models
     )
     faults = [("forward", 5), ("backward", 5), ("after", 0), ("before", 5), ("shape", 0), ("rows", 0), ("backward", 0)]
-    with timing(late):
-        # The first two come before any step has shown its collectives.
-        for seed, (fault, row) in enumerate([*faults[:2], *faults, ("after", 5)]):
-            culprit = seed % dist.get_world_size()
-            with pytest.raises(KINDS.get(fault, Refused), match=f"On rank {culprit}: ") as caught:
-                step(*batch(seed, fault if dist.get_rank() == culprit else None, row))
-                assert late
-                step(*batch(99)) if seed % 2 else step.check()
-            assert (caught.value.__cause__ is not None) == (dist.get_rank() == culprit)
-            assert step.steps == clean.steps
-            if seed:
-                assert step(*batch(seed)).as_dict() == clean(*batch(seed)).as_dict()
-        assert_identical(state_of(models[0], step), state_of(models[1], clean))
+    # The first two come before any step has shown its collectives.
+    for seed, (fault, row) in enumerate([*faults[:2], *faults, ("after", 5)]):
+        culprit = seed % dist.get_world_size()
+        with pytest.raises(KINDS.get(fault, Refused), match=f"On rank {culprit}: ") as caught:
+            step(*batch(seed, fault if dist.get_rank() == culprit else None, row))
+            assert on_gpu()
+            step(*batch(99)) if seed % 2 else step.check()
+        assert (caught.value.__cause__ is not None) == (dist.get_rank() == culprit)
+        assert step.steps == clean.steps
+        if seed:
+            assert step(*batch(seed)).as_dict() == clean(*batch(seed)).as_dict()
+    assert_identical(state_of(models[0], step), state_of(models[1], clean))
 
 
-def a_guard_goes_on(how, form, late):
+def a_guard_goes_on(how, form):
     models, loss_fn = (wrapped(how), wrapped(how)), loss_of(form)
     guard, clean = (Guard(m, AdamW(m.parameters(), 0.05), loss_scale=DynamicScale(4, window=3)) for m in models)
 
@@ -133,34 +133,32 @@ def a_guard_goes_on(how, form, late):
             guard.discard()
             raise
 
-    with timing(late):
-        for seed, fault in enumerate(["before", "forward", "after", "backward", "type", "discard", "before"]):
-            assert train(guard, models[0], *batch(seed)).as_dict() == train(clean, models[1], *batch(seed)).as_dict()
-            culprit, kind = seed % 2, {"type": TypeError, "discard": RuntimeError}.get(fault, Refused)
-            if dist.get_rank() != culprit:
-                with contextlib.nullcontext() if late else pytest.raises(kind, match=f"On rank {culprit}: "):
-                    train(guard, models[0], *batch(seed))
-            elif fault == "discard":
-                models[0](batch(seed)[0]), guard.discard()
-            else:
-                with pytest.raises(kind):
-                    train(guard, models[0], *batch(seed, fault))
-            if late:
-                with pytest.raises(kind, match=f"On rank {culprit}: "):
-                    train(guard, models[0], *batch(99))
-        assert_identical(state_of(models[0], guard), state_of(models[1], clean))
+    for seed, fault in enumerate(["before", "forward", "after", "backward", "type", "discard", "before"]):
+        assert train(guard, models[0], *batch(seed)).as_dict() == train(clean, models[1], *batch(seed)).as_dict()
+        culprit, kind = seed % 2, {"type": TypeError, "discard": RuntimeError}.get(fault, Refused)
+        if dist.get_rank() != culprit:
+            with contextlib.nullcontext() if on_gpu() else pytest.raises(kind, match=f"On rank {culprit}: "):
+                train(guard, models[0], *batch(seed))
+        elif fault == "discard":
+            models[0](batch(seed)[0]), guard.discard()
+        else:
+            with pytest.raises(kind):
+                train(guard, models[0], *batch(seed, fault))
+        if on_gpu():
+            with pytest.raises(kind, match=f"On rank {culprit}: "):
+                train(guard, models[0], *batch(99))
+    assert_identical(state_of(models[0], guard), state_of(models[1], clean))
 
 
-def all_ranks_fail_at_their_own_places(how, late):
+def all_ranks_fail_at_their_own_places(how):
     model = wrapped(how)
     step = TrainStep(model, AdamW(model.parameters()), loss_of("mean"))
-    with timing(late):
-        for others in "", "failed too: 0":  # In the first step, rank 0 is stopped before it can fail.
-            with pytest.raises(Refused, match=f"(?s)On rank 1: code 7 before.*{others}"):
-                step(*batch(0, "before" if dist.get_rank() == 1 else "after"))
-            with pytest.raises(Refused, match=r"^code 7 in forward$"):
-                step(*batch(0, "forward"))
-            assert not step(*batch(0)).skipped
+    for others in "", "failed too: 0":  # In the first step, rank 0 is stopped before it can fail.
+        with pytest.raises(Refused, match=f"(?s)On rank 1: code 7 before.*{others}"):
+            step(*batch(0, "before" if dist.get_rank() == 1 else "after"))
+        with pytest.raises(Refused, match=r"^code 7 in forward$"):
+            step(*batch(0, "forward"))
+        assert not step(*batch(0)).skipped
 
 
 def accumulate_is_refused_on_one_rank(how):
@@ -201,11 +199,10 @@ def an_evaluation_fails_on_all_ranks(how):
 def a_rollback_forgets_the_failed_batch():
     model = wrapped("ddp")
     step = TrainStep(model, AdamW(model.parameters()), loss_of("mean"), rollback=True)
-    with timing(True):
-        step(*batch(0)), step(*batch(1))
-        with pytest.raises(Refused):
-            step(*batch(2, "after" if dist.get_rank() else None)), step.check()
-        step.save("after-a-failure")  # This replays the latest batch.
+    step(*batch(0)), step(*batch(1))
+    with pytest.raises(Refused):
+        step(*batch(2, "after" if dist.get_rank() else None)), step.check()
+    step.save("after-a-failure")  # This replays the latest batch.
 
 
 def a_compiled_step_goes_on(how):

@@ -12,7 +12,7 @@ from torch import nn
 
 from surestep import Adan, DivergenceError, DynamicScale, Guard, PipelineStep, TrainStep, split_sequential
 from tests.ranks import common
-from tests.ranks.common import adan, language_model, on_model, row_loss, text, timing, whole, wrapped
+from tests.ranks.common import adan, language_model, on_gpu, on_model, row_loss, text, whole, wrapped
 from tests.support.steps import batches, mse, network
 from tests.support.tensors import assert_identical
 
@@ -26,7 +26,7 @@ def without_sync(model, how):
     return stack
 
 
-def matches_one_process(how, late, ending):
+def matches_one_process(how, ending):
     """`ending` says how the last micro-batch runs."""
     model, reference, size = wrapped(language_model(), how), language_model(), dist.get_world_size()
     plain = ending == "plain backward"
@@ -36,17 +36,16 @@ def matches_one_process(how, late, ending):
     for seed in range(4):
         batch = text(4 * size, seed=seed)
         first, last = zip(*(tensor.chunk(size)[dist.get_rank()].chunk(2) for tensor in batch), strict=True)
-        with timing(late):
-            with without_sync(model, how):
-                backward(row_loss(model(first[0]), first[1]) / 2)
-            with without_sync(model, how) if ending == "no sync" else contextlib.nullcontext():
-                backward(row_loss((model.module if ending == "bypass" else model)(last[0]), last[1]) / 2)
-            if how == "fsdp" and ending == "no sync":
-                with pytest.raises(RuntimeError, match="set_requires_gradient_sync"):
-                    guard.step()
-                return
-            with common.collectives() as seen:
-                report = guard.step()
+        with without_sync(model, how):
+            backward(row_loss(model(first[0]), first[1]) / 2)
+        with without_sync(model, how) if ending == "no sync" else contextlib.nullcontext():
+            backward(row_loss((model.module if ending == "bypass" else model)(last[0]), last[1]) / 2)
+        if how == "fsdp" and ending == "no sync":
+            with pytest.raises(RuntimeError, match="set_requires_gradient_sync"):
+                guard.step()
+            return
+        with common.collectives() as seen:
+            report = guard.step()
         expected = single(*batch)
         assert report.grad_norm.item() == pytest.approx(expected.grad_norm.item(), rel=1e-5)
         assert plain or report.loss.item() == pytest.approx(expected.loss.item(), rel=1e-5)
@@ -54,7 +53,7 @@ def matches_one_process(how, late, ending):
     common.assert_same_weights([model], reference)
 
 
-def one_bad_rank_stops_all(how, late):
+def one_bad_rank_stops_all(how):
     models = [wrapped(network(), how) for _ in range(2)]
     clean, guard = (Guard(model, adan([model]), max_skips=1) for model in models)
     (x, y), bad = batches(1)[0], 1e25 if dist.get_rank() == 1 else 1
@@ -63,27 +62,26 @@ def one_bad_rank_stops_all(how, late):
         (clean, guard)[index].backward(mse(models[index], x + dist.get_rank(), y))
         return (clean, guard)[index].step()
 
-    with timing(late):
-        train(0, x), train(1, x)
-        assert train(1, x * bad).cause == "buffer"
-        with pytest.raises(DivergenceError, match=r"1\.running_var"):
-            train(1, x * bad), guard.check()
-        models[1](x)
-        guard.discard()
-        guard.save(f"guard-{how}")
-        train(1, x), guard.load(f"guard-{how}")
-        train(0, x), train(1, x), guard.check()
+    train(0, x), train(1, x)
+    assert train(1, x * bad).cause == "buffer"
+    with pytest.raises(DivergenceError, match=r"1\.running_var"):
+        train(1, x * bad), guard.check()
+    models[1](x)
+    guard.discard()
+    guard.save(f"guard-{how}")
+    train(1, x), guard.load(f"guard-{how}")
+    train(0, x), train(1, x), guard.check()
     assert_identical(*([whole(tensor) for tensor in model.state_dict().values()] for model in models))
 
 
-def lost_weights_stop_all_ranks(how, late, by_check):
+def lost_weights_stop_all_ranks(how, by_check):
     """Only the last row is lost, which one rank holds under FSDP2."""
     table = wrapped(nn.Embedding(4, 1), how)
     optimizer = torch.optim.Adam(table.parameters(), eps=0.0, fused=True)
     step = TrainStep(table, optimizer, lambda m: m(torch.arange(3)).sum())
-    with timing(late), pytest.raises(DivergenceError, match="lost: weight") as caught:
+    with pytest.raises(DivergenceError, match="lost: weight") as caught:
         step()
-        step.check() if by_check else [step() for _ in range(1 + (late and how == "fsdp"))]
+        step.check() if by_check else [step() for _ in range(1 + (on_gpu() and how == "fsdp"))]
     assert (caught.value.step, caught.value.cause) == (1, "weights")
 
 

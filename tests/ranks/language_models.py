@@ -11,7 +11,7 @@ from torch import nn
 from surestep import Loss, PipelineStep, TrainingWarning, TrainStep, load_weights, split_model
 from surestep.guard import drift
 from tests.ranks import common
-from tests.ranks.common import adan, mesh, timing, wrapped
+from tests.ranks.common import adan, mesh, wrapped
 from tests.ranks.disagreements import flip_a_bit
 from tests.support.causal_models import causal_model, on_meta, padded_batch
 
@@ -44,14 +44,13 @@ def share(batch, how):
     return {name: value[rows] for name, value in batch.items()}
 
 
-def matches_one_process(kind, schedule, how, late):
+def matches_one_process(kind, schedule, how):
     step, stages, single, reference = pair(kind, schedule, how, checks="raise")
     batches = [padded_batch(rows, length, rows) for rows, length in [(8, 7), (5, 4), (8, 7)]]
-    with timing(late):
-        for batch in batches:
-            common.assert_same_report(step(**share(batch, how)), single(**batch))
-        assert step.evaluate(share(batch, how) for batch in batches) == pytest.approx(single.evaluate(batches), 1e-5)
-        common.assert_same_report(step(**share(batches[0], how)), single(**batches[0]))
+    for batch in batches:
+        common.assert_same_report(step(**share(batch, how)), single(**batch))
+    assert step.evaluate(share(batch, how) for batch in batches) == pytest.approx(single.evaluate(batches), 1e-5)
+    common.assert_same_report(step(**share(batches[0], how)), single(**batches[0]))
     common.assert_same_weights(stages, reference)
 
 

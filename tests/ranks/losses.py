@@ -6,7 +6,7 @@ import torch.distributed as dist
 
 from surestep import Guard, Loss, PipelineStep, TrainStep, split_sequential
 from tests.ranks import common
-from tests.ranks.common import adan, language_model, on_model, row_loss, text, timing, token_loss, wrapped
+from tests.ranks.common import adan, language_model, on_gpu, on_model, row_loss, text, token_loss, wrapped
 from tests.ranks.replicas import own_rows
 from tests.support.findings import told
 
@@ -31,13 +31,13 @@ def assert_same(report, expected):
     assert report.as_dict() == pytest.approx(expected.as_dict(), rel=1e-4)
 
 
-def match_one_process(how, loss, late):
+def match_one_process(how, loss):
     model, reference, loss_fn = wrapped(language_model(), how), language_model(), on_model(globals()[loss])
     step, single = (
         TrainStep(model, adan([model]), loss_fn, micro_batches=3),
         TrainStep(reference, adan([reference]), loss_fn),
     )
-    with timing(late), told() as found:
+    with told() as found:
         for seed, rows in enumerate((9, 12, 4)):
             assert_same(step(*own_rows(text(rows, seed=seed))), single(*text(rows, seed=seed)))
         assert step.audit(*text(9)) == []
@@ -80,19 +80,20 @@ def metrics_cost_no_collective():
     assert counts[0] == counts[1] != {}
 
 
-def a_name_may_come_late_on_one_rank(late):
+def a_name_may_come_late_on_one_rank():
     model = wrapped(language_model(), "ddp")
     step = TrainStep(model, adan([model]), lambda m, x, y, more: {"loss": row_loss(m(x), y), **more})
-    with timing(late):
-        reports = [step(*text(2), {"new": 5.0} if number and dist.get_rank() else {}) for number in range(3)]
-    assert [report.as_dict().get("metrics/new") for report in reports] == [None, None if late else 5, 5]
+    reports = [step(*text(2), {"new": 5.0} if number and dist.get_rank() else {}) for number in range(3)]
+    assert [report.as_dict().get("metrics/new") for report in reports] == [None, None if on_gpu() else 5, 5]
 
 
 def rows_of_another_length_on_each_rank_are_told():
     model = wrapped(language_model(), "ddp")
     for lengths, expected in ((3, []), (3 + dist.get_rank(), ["loss_form"])):
         with told() as found:
-            TrainStep(model, adan([model]), on_model(row_loss))(*text(2 + dist.get_rank(), lengths))
+            step = TrainStep(model, adan([model]), on_model(row_loss))
+            step(*text(2 + dist.get_rank(), lengths))
+            step.check()
         assert [each.check for each in found] == expected, found
 
 

@@ -11,7 +11,7 @@ from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 from surestep import AdamW, Muon, PipelineStep, TrainStep
 from surestep.optim import muon
 from tests.ranks import common
-from tests.ranks.common import language_model, mesh, on_model, text, timing, token_loss, whole, wrapped
+from tests.ranks.common import language_model, mesh, on_model, text, token_loss, whole, wrapped
 from tests.ranks.pipelines import own_stages
 from tests.ranks.replicas import own_rows
 from tests.support.tensors import assert_identical
@@ -38,12 +38,12 @@ def build(how, make, dtype=torch.float64, tied=False, model=None, **options):
     return step, modules, lambda n: step(*(own_rows(text(9, seed=n)) if how else text(9, seed=n)))
 
 
-def muon_and_the_average_match_one_process(how, tied, late):
+def muon_and_the_average_match_one_process(how, tied):
     make = functools.partial(Muon, lr=0.05, adamw_eps=0.1)
     (step, modules, train), (single, (reference,), train_single) = (
         build(each, make, tied=tied, ema=0.5, max_grad_norm=0.3) for each in (how, None)
     )
-    with timing(late), mock.patch.object(muon, "orthogonalise_", wraps=muon.orthogonalise_) as worker:
+    with mock.patch.object(muon, "orthogonalise_", wraps=muon.orthogonalise_) as worker:
         reports = [train(n) for n in range(3)]
         counts = common.gathered(sum(len(call.args[0]) for call in worker.call_args_list))
         for n, report in enumerate(reports):

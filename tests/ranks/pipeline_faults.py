@@ -12,7 +12,7 @@ from torch import nn
 
 from surestep import PipelineStep
 from tests.ranks import common, language_models
-from tests.ranks.common import adan, mesh, text, timing, token_loss
+from tests.ranks.common import adan, mesh, text, token_loss
 from tests.ranks.pipelines import pair
 from tests.support.causal_models import padded_batch
 
@@ -45,7 +45,7 @@ class Fault:
             raise KeyError("no luck")
 
 
-def every_kind_of_error_reaches_all(schedule, how, late):
+def every_kind_of_error_reaches_all(schedule, how):
     def loss(logits, labels):
         in_loss()
         return token_loss(logits, labels)
@@ -77,18 +77,17 @@ def every_kind_of_error_reaches_all(schedule, how, late):
             (1, KeyError, "no luck", lambda: (in_backward.set(1), step(x, target=y))),
             (0, KeyError, "no luck", lambda: (in_backward.set(0), step(x, target=y))),
         ]
-    with timing(late):
+    common.assert_same_report(step(x, target=y), single(*batch))
+    for culprit, kind, message, mistake in mistakes:
+        with refused(step, stages, culprit, kind, message):
+            mistake()
         common.assert_same_report(step(x, target=y), single(*batch))
-        for culprit, kind, message, mistake in mistakes:
-            with refused(step, stages, culprit, kind, message):
-                mistake()
-            common.assert_same_report(step(x, target=y), single(*batch))
-        with refused(step, stages, last, KeyError, "no luck"):
-            in_loss.set(last), step.evaluate([(x, y)] * 2)
-        with refused(step, stages, last, ValueError, "fewer batches"):
-            step.evaluate([(x, y)] * (1 if rank == last else 2))
-        assert step.evaluate([(x, y)]) == pytest.approx(single.evaluate([batch]))
-        common.assert_same_report(step(x, target=y), single(*batch))
+    with refused(step, stages, last, KeyError, "no luck"):
+        in_loss.set(last), step.evaluate([(x, y)] * 2)
+    with refused(step, stages, last, ValueError, "fewer batches"):
+        step.evaluate([(x, y)] * (1 if rank == last else 2))
+    assert step.evaluate([(x, y)]) == pytest.approx(single.evaluate([batch]))
+    common.assert_same_report(step(x, target=y), single(*batch))
     common.assert_same_weights(stages, reference)
 
 

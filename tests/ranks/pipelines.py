@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 from surestep import LBFGS, DivergenceError, DynamicScale, PipelineStep, TrainStep, split_sequential
 from surestep.integrations.mindformers import MFPipelineWithLossScaleCell
 from tests.ranks import common
-from tests.ranks.common import adan, language_model, mesh, on_model, text, timing, token_loss, wrapped
+from tests.ranks.common import adan, language_model, mesh, on_gpu, on_model, text, token_loss, wrapped
 from tests.ranks.replicas import own_rows
 from tests.support.steps import batches, network
 
@@ -42,7 +42,7 @@ def pair(schedule="1f1b", loss=token_loss, how=None, tied=False, make=language_m
     return step, stages, TrainStep(reference, loss_fn=on_model(loss), **settings([reference])), reference
 
 
-def matches_one_process(schedule, loss, how, tied, late):
+def matches_one_process(schedule, loss, how, tied):
     step, stages, single, reference = pair(schedule, getattr(common, loss), how, tied)
     index = {id(p): i for i, p in enumerate(reference.parameters())}
     by_name = {name: index[id(p)] for name, p in reference.named_parameters(remove_duplicate=False)}
@@ -51,13 +51,12 @@ def matches_one_process(schedule, loss, how, tied, late):
             by_name[name] for stage in stages for name, _ in getattr(stage, "module", stage).named_parameters()
         )
     )
-    with timing(late):
-        for seed, (rows, length) in enumerate([(8, 4), (16, 4), (10, 6), (3, 2), (8, 4), (5, 1), (1, 3)]):
-            x, y = batch = text(rows, length, seed)
-            x, y = own_rows(batch, mesh("pp", "dp")["dp"]) if how else batch
-            report, expected = step(x, target=y), single(*batch)
-            common.assert_same_report(report, expected)
-            torch.testing.assert_close(report.local_norms, expected.local_norms[own], rtol=1e-4, atol=1e-7)
+    for seed, (rows, length) in enumerate([(8, 4), (16, 4), (10, 6), (3, 2), (8, 4), (5, 1), (1, 3)]):
+        x, y = batch = text(rows, length, seed)
+        x, y = own_rows(batch, mesh("pp", "dp")["dp"]) if how else batch
+        report, expected = step(x, target=y), single(*batch)
+        common.assert_same_report(report, expected)
+        torch.testing.assert_close(report.local_norms, expected.local_norms[own], rtol=1e-4, atol=1e-7)
     common.assert_same_weights(stages, reference)
 
 
@@ -94,29 +93,28 @@ def the_verdict_is_one_collective():
     assert seen.total() == 1
 
 
-def all_stages_skip_together(late):
+def all_stages_skip_together():
     step, stages, single, reference = pair(loss_scale=None, max_skips=1)
     scaled, scaled_stages, *_ = pair(precision="fp16")
     x, y = text(8)
     poison = [math.inf if dist.get_rank() == 0 else 1]
     for stage in (stages[0], scaled_stages[0]):
         next(stage.parameters()).register_hook(lambda grad: grad * poison[0])
-    with timing(late):
-        assert [(report.overflow, report.loss_scale) for report in [scaled(x, target=y) for _ in range(2)]] == [
-            (True, 256),
-            (True, 128),
-        ]
+    assert [(report.overflow, report.loss_scale) for report in [scaled(x, target=y) for _ in range(2)]] == [
+        (True, 256),
+        (True, 128),
+    ]
+    step(x, target=y)
+    with pytest.raises(DivergenceError, match=r"Involved: 0\.weight") as caught:
         step(x, target=y)
-        with pytest.raises(DivergenceError, match=r"Involved: 0\.weight") as caught:
-            step(x, target=y)
-            step.check()
-        assert (caught.value.explanation.rank, caught.value.explanation.phase) == (0, "backward")
-        poison[0] = 1
-        empty = step(x, target=torch.full_like(y, -100))
-        assert (empty.skipped, empty.overflow) == (True, False)
-        expected = single(x, y)
-        common.assert_same_report(step(x, target=y), expected)
-        assert scaled(x, target=y).grad_norm.item() == pytest.approx(expected.grad_norm.item(), rel=1e-2)
+        step.check()
+    assert (caught.value.explanation.rank, caught.value.explanation.phase) == (0, "backward")
+    poison[0] = 1
+    empty = step(x, target=torch.full_like(y, -100))
+    assert (empty.skipped, empty.overflow) == (True, False)
+    expected = single(x, y)
+    common.assert_same_report(step(x, target=y), expected)
+    assert scaled(x, target=y).grad_norm.item() == pytest.approx(expected.grad_norm.item(), rel=1e-2)
     common.assert_same_weights(stages, reference)
 
 
@@ -271,7 +269,7 @@ def validation_on_one_stage():
     common.assert_same_weights(stages, reference)
 
 
-def float16_with_a_count_of_all_elements(how, late):
+def float16_with_a_count_of_all_elements(how):
     def summed(output, target):
         counted = target != 0
         return ((output.float() - target) * counted).square().sum(), counted.sum()
@@ -282,10 +280,9 @@ def float16_with_a_count_of_all_elements(how, late):
 
     step, _, single, _ = pair(loss=summed, how=how, make=make, precision="fp16", loss_scale=2.0**16)
     batch = torch.randn(10, 3), torch.randn(10, 2000)
-    batch[1][: 0 if how or late else 3] = 0  # The host can see that a first part counts nothing.
+    batch[1][: 0 if how or on_gpu() else 3] = 0  # The host can see that a first part counts nothing.
     x, y = own_rows(batch, mesh("pp", "dp")["dp"]) if how else batch
-    with timing(late):
-        report, expected = step(x, target=y), single(*batch)
+    report, expected = step(x, target=y), single(*batch)
     assert (report.skipped, report.loss.item()) == (False, pytest.approx(expected.loss.item(), rel=1e-3))
     assert report.grad_norm.item() == pytest.approx(expected.grad_norm.item(), rel=1e-2)
 

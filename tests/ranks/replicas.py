@@ -13,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from surestep import LBFGS, DivergenceError, DynamicScale, SSBroyden, TrainStep
 from tests.ranks import common
-from tests.ranks.common import adan, language_model, mesh, on_model, text, timing, token_loss, whole, wrapped
+from tests.ranks.common import adan, language_model, mesh, on_model, text, token_loss, whole, wrapped
 from tests.support.steps import batches, column, mse, network
 from tests.support.tensors import assert_identical
 
@@ -49,9 +49,8 @@ def compare(model, loss, line=None, micro_batches=3, rows=(9, 12, 4, 10, 9), cal
     common.assert_same_weights([model], reference)
 
 
-def matches_one_process(how, loss, late):
-    with timing(late):
-        compare(wrapped(language_model(), how), getattr(common, loss))
+def matches_one_process(how, loss):
+    compare(wrapped(language_model(), how), getattr(common, loss))
 
 
 def ddp_ranks_may_use_different_parameters():
@@ -116,25 +115,24 @@ def ranks_may_accumulate_different_counts(how):
     common.assert_same_weights([model], reference)
 
 
-def one_bad_rank_stops_all(how, late):
+def one_bad_rank_stops_all(how):
     models = [wrapped(network(), how) for _ in range(2)]
-    path = Path(f"log-{how}-{late}.jsonl")
+    path = Path(f"log-{how}.jsonl")
     clean, step = (
         TrainStep(m, adan([m]), mse, max_skips=1, micro_batches=2, log=log)
         for m, log in zip(models, (None, path), strict=True)
     )
     (x, y), bad = batches(1)[0], math.nan if dist.get_rank() == 1 else 1
     x = x + dist.get_rank()
-    with timing(late):
-        clean(x, y), step(x, y)
-        assert step(x, y * bad).overflow
-        with pytest.raises(DivergenceError, match="on rank 1") as caught:
-            step(x * bad, y)
-            step.check()
-        assert (caught.value.step, caught.value.explanation.bad_input, step.steps) == (2, True, 3)
-        with pytest.raises(ZeroDivisionError), models[1].register_forward_hook(lambda *_: 1 / 0):
-            step(x, y)
-        clean(x, y), step(x, y), step.check()
+    clean(x, y), step(x, y)
+    assert step(x, y * bad).overflow
+    with pytest.raises(DivergenceError, match="on rank 1") as caught:
+        step(x * bad, y)
+        step.check()
+    assert (caught.value.step, caught.value.explanation.bad_input, step.steps) == (2, True, 3)
+    with pytest.raises(ZeroDivisionError), models[1].register_forward_hook(lambda *_: 1 / 0):
+        step(x, y)
+    clean(x, y), step(x, y), step.check()
     assert_identical(*([whole(t) for t in model.state_dict().values()] for model in models))
     dist.barrier()
     assert len(path.read_text().splitlines()) == 4
@@ -287,3 +285,15 @@ def dynamic_padding_is_exact():
     report = TrainStep(model, adan([model]), on_model(mean))(*text(2, 4 + dist.get_rank()))
     single = TrainStep(reference, adan([reference]), on_model(token_loss))
     common.assert_same_report(report, single.accumulate([text(2, 4), text(2, 5)]))
+
+
+def audit_passes_batch_norm_after_a_step():
+    """Each rank has its own statistics by then, which DDP replaces in a pass's first forward only."""
+    model = wrapped(network(), "ddp")
+    x, y = (tensor + dist.get_rank() for tensor in batches(1, rows=12)[0])
+    for loss_fn, faults in ((mse, 0), (lambda *args: mse(*args).sqrt(), 1)):
+        step = TrainStep(model, adan([model]), loss_fn, checks={"loss_form": None})
+        step(x, y)
+        before = [buffer.clone() for buffer in model.buffers()]
+        assert len(step.audit(x, y)) == faults
+        assert_identical(list(model.buffers()), before)

@@ -22,7 +22,7 @@ from surestep.checkpoint import checked_file
 from surestep.cli import main
 from surestep.run import loop
 from tests.ranks import common
-from tests.ranks.common import language_model, text, timing, token_loss, whole
+from tests.ranks.common import language_model, text, token_loss, whole
 from tests.ranks.optimizers import build
 from tests.support.tensors import assert_identical
 
@@ -37,7 +37,7 @@ def shards(step):
     return copy.deepcopy([{key: local_shard(value) for key, value in part.items()} for part in parts])
 
 
-def damage_on_one_rank_takes_all_back(how, value, late):
+def damage_on_one_rank_takes_all_back(how, value):
     if how.startswith("guard"):
         model = common.wrapped(language_model(), how.split()[1])
         modules, loss = [model], lambda n: token_loss(model(text(9, seed=n)[0]), text(9, seed=n)[1])[0] / 20
@@ -45,7 +45,7 @@ def damage_on_one_rank_takes_all_back(how, value, late):
         train = lambda n: (step.backward(loss(n % 2)), step.step())  # noqa: E731
     else:
         step, modules, train = build(how, adamw, ema=0.5, rollback=True)
-    with timing(late), warnings.catch_warnings(record=True) as told:
+    with warnings.catch_warnings(record=True) as told:
         warnings.simplefilter("always")
         for n in range(25):
             train(n % 2)

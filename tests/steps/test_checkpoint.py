@@ -16,6 +16,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from surestep import Adan, AdaptiveScale, DivergenceError, TrainStep
+from surestep.runtime.trees import map_tensors
 from tests.support.steps import OPTIMIZERS, batches, build, column, lasting_state, mse, network, one_weight
 from tests.support.tensors import assert_identical, run_python
 
@@ -41,7 +42,7 @@ def trained(step, count=2):
     ("name", "dtype"),
     [*((name, torch.float32) for name in OPTIMIZERS), *((name, torch.bfloat16) for name in ("Adan", "NAdam", "ASGD"))],
 )
-def test_resuming_is_bit_for_bit(late, path, name, dtype):
+def test_resuming_is_bit_for_bit(gpu, path, name, dtype):
     data = batches(6, dtype)
     data[2] = (data[2][0] * math.nan, data[2][1])
     step = full(name, dtype)
@@ -51,9 +52,10 @@ def test_resuming_is_bit_for_bit(late, path, name, dtype):
     expected = [step(*batch).as_dict() for batch in data[3:]], random.random(), np.random.rand(), step.state_dict()
 
     resumed = full(name, dtype, seed=1)
-    assert_identical(resumed.load(path), {"epoch": 3, "order": torch.arange(2), "best": 0.5})
+    assert_identical(resumed.load(path), {"epoch": 3, "order": torch.arange(2).cpu(), "best": 0.5})
     found = [resumed(*batch).as_dict() for batch in data[3:]], random.random(), np.random.rand(), resumed.state_dict()
-    assert_identical(found, expected)
+    # Under a default device, torch's optimizers start their step counts there, and load them onto the CPU.
+    assert_identical(*map_tensors(torch.Tensor.cpu, [found, expected]))
 
 
 def test_state_dicts_share_nothing_once_loaded(path):
@@ -98,7 +100,7 @@ def test_infinities_on_purpose_are_saved(path):
     assert torch.load(path, weights_only=True)["model"]["mask"] == -math.inf
 
 
-def test_save_raises_what_is_due(late, path):
+def test_save_raises_what_is_due(gpu, path):
     _, step = one_weight(max_skips=0)
     step(column(math.nan))
     with pytest.raises(DivergenceError):

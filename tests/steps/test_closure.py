@@ -13,7 +13,7 @@ KINDS = [LBFGS, SSBroyden, functools.partial(torch.optim.LBFGS, line_search_fn="
 
 
 @pytest.mark.parametrize("make", KINDS)
-def test_closure_optimizers_see_true_unclipped_gradients(timing, make):
+def test_closure_optimizers_see_true_unclipped_gradients(device, make):
     (x, y), models = batches(1, torch.float64, rows=7)[0], [network(dtype=torch.float64).eval() for _ in range(2)]
     step = TrainStep(
         models[0],

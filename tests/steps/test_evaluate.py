@@ -7,6 +7,7 @@ from torch import nn
 from surestep import Adan, TrainStep
 from tests.loss.test_exact_or_told import EXACT, TOLD, WEIGHTS, X, Y, entropy
 from tests.support import terms
+from tests.support.cuda import here
 from tests.support.findings import told
 from tests.support.steps import batches, lasting_state, mse, network
 from tests.support.tensors import assert_identical
@@ -26,7 +27,7 @@ NAMES = [
 
 @pytest.mark.parametrize("grad", [False, True])
 @pytest.mark.parametrize("name", NAMES)
-def test_it_gives_the_mean_over_all_batches(timing, name, grad):
+def test_it_gives_the_mean_over_all_batches(device, name, grad):
     model, enabled = nn.Linear(4, 3).double(), set()
     step = TrainStep(
         model,
@@ -34,14 +35,14 @@ def test_it_gives_the_mean_over_all_batches(timing, name, grad):
         lambda *args: enabled.add(torch.is_grad_enabled()) or EXACT[name](*args),
         micro_batches=2,
     )
-    expected = EXACT[name](model, X, Y)
+    expected = EXACT[name](model, *here((X, Y)))
     expected = (
         expected
         if isinstance(expected, dict)
         else {"loss": expected[0] / expected[1] if isinstance(expected, tuple) else expected}
     )
     with told() as found:
-        assert step.evaluate(iter(PARTS), grad=grad) == pytest.approx(
+        assert step.evaluate(iter(here(PARTS)), grad=grad) == pytest.approx(
             {key: value.item() for key, value in expected.items()}
         )
     assert (found, enabled) == ([], {grad})
@@ -60,10 +61,10 @@ def test_it_gives_the_mean_over_all_batches(timing, name, grad):
         "a root",
     ],
 )
-def test_a_mean_that_is_not_exact_is_told(timing, name, grad):
+def test_a_mean_that_is_not_exact_is_told(device, name, grad):
     model = nn.Linear(4, 3).double()
     with told() as found:
-        TrainStep(model, Adan(model.parameters()), TOLD[name]).evaluate(PARTS, grad=grad)
+        TrainStep(model, Adan(model.parameters()), TOLD[name]).evaluate(here(PARTS), grad=grad)
     assert [each.check for each in found] == ["loss_form"]
 
 

@@ -34,21 +34,21 @@ def explained(step, x):
     return step.explain()
 
 
-def test_nothing_overflowed(timing):
+def test_nothing_overflowed(device):
     _, step = one_weight(spike_threshold=2)
     step(column(1)), step(column(3))
     assert (step.explain().module, str(step.explain())) == (None, "Nothing overflowed, so there is nothing to explain.")
 
 
 @pytest.mark.parametrize("wrap", [lambda model: model, lambda model: torch.compile(model, backend="aot_eager")])
-def test_a_forward_fault(timing, wrap):
+def test_a_forward_fault(device, wrap):
     found = explained(around(torch.tanh, torch.log, wrap=wrap, micro_batches=3), column(1, 2, -1))
     assert (found.module, found.operation, found.phase, found.micro_batch) == ("block.1", "log", "forward", 2)
     assert (found.bad_input, found.higher_precision_cures, found.weights_moved) == (False, False, False)
     assert "module 'block.1', at log, in the forward pass of micro-batch 2" in str(found)
 
 
-def test_a_backward_fault(timing):
+def test_a_backward_fault(device):
     found = explained(around(torch.sqrt, torch.tanh, micro_batches=3), column(1, 0, 1))
     assert (found.module, found.phase, found.micro_batch) == ("block.0", "backward", 1)
     assert "Sqrt" in found.operation
@@ -119,14 +119,14 @@ def test_a_mask_is_not_blamed_for_an_overflow_that_meets_it():
 
 
 @pytest.mark.parametrize("draw", [lambda: torch.rand(()).item(), random.random, lambda: np.random.rand()])
-def test_the_replay_has_the_steps_random_state(timing, draw):
+def test_the_replay_has_the_steps_random_state(device, draw):
     random.seed(0), np.random.seed(0)
     step = around(lambda x: x * (math.inf if draw() < 0.1 else 1))
     next(index for index in range(1000) if step(column(1)).overflow)
     assert [step.explain().module for _ in range(3)] == ["block.0"] * 3
 
 
-def test_it_changes_nothing_and_says_when_things_moved(timing):
+def test_it_changes_nothing_and_says_when_things_moved(device):
     step, ((x, y), good) = build("Adan", dropout=0.5, precision="bf16", loss_scale=4), batches(2)
     step(x, y * 1e30)
 
@@ -163,7 +163,7 @@ def test_the_earliest_micro_batch_is_named():
     assert (found.micro_batch, found.phase) == (0, "backward")
 
 
-def test_the_replay_has_the_steps_mode_whatever_came_since(timing):
+def test_the_replay_has_the_steps_mode_whatever_came_since(device):
     step = around(lambda x: x * (math.nan if step._core.modules[0].training else 1))
     step(column(1))
     step._core.modules[0].eval().last.weight.detach().add_(1)

@@ -11,6 +11,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from surestep import LBFGS, DynamicScale, TrainStep
+from tests.support.cuda import here
 from tests.support.steps import column, one_weight
 from tests.support.tensors import FLOATS
 
@@ -35,7 +36,7 @@ def test_uneven_rows():
 
 
 @given(st.lists(st.integers(0, 3), min_size=1, max_size=9).filter(any), st.integers(1, 11), st.booleans())
-def test_any_split_equals_the_full_batch(timing, counts, parts, by_count):
+def test_any_split_equals_the_full_batch(device, counts, parts, by_count):
     model = nn.Linear(2, 3).double()
     x, mask = torch.randn(len(counts), 2).double(), torch.arange(3) < torch.tensor(counts)[:, None]
     loss_fn = masked_sum if by_count else lambda model, x, mask: model(x).square().mean()
@@ -56,7 +57,7 @@ def test_many_parts_lose_nothing_in_any_dtype(dtype, value, by_count):
     assert (weight.grad.item(), report.loss.item()) == pytest.approx((x[0].item(),) * 2, rel=tolerance)
 
 
-def test_a_part_without_tokens_adds_nothing(timing):
+def test_a_part_without_tokens_adds_nothing(device):
     model, x, labels = nn.Linear(2, 3), torch.randn(4, 2, 2), torch.tensor([[0, -100], [1, 2], [-100, -100], [-100, 1]])
 
     def mean(model, x, labels):
@@ -71,7 +72,7 @@ def test_a_part_without_tokens_adds_nothing(timing):
 
 @pytest.mark.parametrize("mean", [torch.div, lambda total, count: count.reciprocal() * total])
 @pytest.mark.parametrize("empty", range(3))
-def test_an_empty_part_may_divide_by_its_count(timing, mean, empty):
+def test_an_empty_part_may_divide_by_its_count(device, mean, empty):
     model, x, mask = nn.Linear(2, 3), torch.randn(3, 2), torch.ones(3, 3).index_fill(0, torch.tensor(empty), 0)
     model.gain = nn.Parameter(torch.tensor(2.0))
 
@@ -104,19 +105,19 @@ def test_a_closure_optimizer_takes_computed_inputs():
 
 @pytest.mark.parametrize("parts", [1, 2])
 @pytest.mark.parametrize("rows", [0, 2])
-def test_a_batch_that_counts_nothing_is_no_overflow(timing, parts, rows):
+def test_a_batch_that_counts_nothing_is_no_overflow(device, parts, rows):
     scale = DynamicScale(4, window=1)
     weight, step = one_weight(masked_sum, micro_batches=parts, loss_scale=scale)
     report = step(torch.ones(rows, 1), torch.zeros(rows, 1))
     assert (report.skipped, report.overflow, report.loss, scale.value, weight) == (True, False, 0, 4, 1)
 
 
-def test_a_nan_count_is_an_overflow(timing):
+def test_a_nan_count_is_an_overflow(device):
     weight, step = one_weight(lambda model, x: (model(x).sum(), torch.tensor(torch.nan)), micro_batches=2)
     assert (step(column(1, 2)).overflow, weight) == (True, 1)
 
 
-def test_long_sequences_do_not_overflow_float16(timing):
+def test_long_sequences_do_not_overflow_float16(device):
     model = nn.Linear(1, 1)
     x, mask = torch.ones(2, 50_000, 1), torch.ones(2, 50_000, 1)
     mask[0, 1:] = 0
@@ -226,11 +227,11 @@ def test_mistakes_are_named(error, message, loss_fn, run):
 
 
 @pytest.mark.parametrize("weight", [None, torch.tensor([1.0, 5.0, 0.5])])
-def test_a_bare_cross_entropy_with_ignored_targets_equals_the_full_batch(timing, weight):
+def test_a_bare_cross_entropy_with_ignored_targets_equals_the_full_batch(device, weight):
     model, x, labels = nn.Linear(2, 3), torch.randn(4, 2, 2), torch.tensor([[-100, -100], [1, 2], [0, -100], [-100, 1]])
 
     def loss_fn(model, x, labels):
-        return nn.functional.cross_entropy(model(x).flatten(0, 1), labels.flatten(), weight)
+        return nn.functional.cross_entropy(model(x).flatten(0, 1), labels.flatten(), here(weight))
 
     found = gradient_of(model, loss_fn, lambda step: step(x, labels), micro_batches=4)
     torch.testing.assert_close(found, full_batch(model, loss_fn(model, x, labels)), rtol=1e-6, atol=1e-6)

@@ -24,7 +24,7 @@ POISONS = {
 @settings(max_examples=3)
 @given(poisoned=st.dictionaries(st.integers(0, 3), st.sampled_from(list(POISONS)), min_size=1))
 @example(poisoned={0: "nan", 3: "buffers only"})
-def test_poisoned_batches_leave_no_trace(timing, name, poisoned):
+def test_poisoned_batches_leave_no_trace(device, name, poisoned):
     clean, dirty, data = build(name, spike_threshold=1e6), build(name, spike_threshold=1e6), batches(4)
     for index, batch in enumerate(data):
         if index in poisoned:
@@ -36,7 +36,7 @@ def test_poisoned_batches_leave_no_trace(timing, name, poisoned):
 
 
 @pytest.mark.parametrize("name", ["Adan", "SGD fused", "AdamW fused", "torch.optim.lbfgs.LBFGS"])
-def test_a_skipped_first_step_creates_no_state(timing, name):
+def test_a_skipped_first_step_creates_no_state(device, name):
     step = build(name)
     before = lasting_state(step)
     step(*POISONS["nan"](*batches(1)[0]))
@@ -69,7 +69,7 @@ CHANGES = {
 
 @pytest.mark.parametrize("change", CHANGES)
 @pytest.mark.parametrize("poison", [math.nan, math.inf])
-def test_every_kind_of_buffer_change_is_judged_and_undone(timing, change, poison):
+def test_every_kind_of_buffer_change_is_judged_and_undone(device, change, poison):
     model = Stateful(CHANGES[change])
     step = TrainStep(model, Adan(model.parameters()))
     for _ in range(2):
@@ -79,7 +79,7 @@ def test_every_kind_of_buffer_change_is_judged_and_undone(timing, change, poison
         assert not step(torch.ones(1)).skipped
 
 
-def test_a_stop_names_the_buffer(timing):
+def test_a_stop_names_the_buffer(device):
     step = build("Adan", max_skips=0)
     before = lasting_state(step)
     with pytest.raises(DivergenceError, match=r"buffer turned non-finite\.\nInvolved: 1\.running_var") as caught:
@@ -92,7 +92,7 @@ def test_a_stop_names_the_buffer(timing):
 @pytest.mark.parametrize("name", ["Adan", "Adam", "torch.optim.lbfgs.LBFGS"])
 @pytest.mark.parametrize("error", [ValueError, KeyboardInterrupt])
 @pytest.mark.parametrize("place", ["forward", "backward"])
-def test_an_interruption_leaves_no_trace(timing, name, error, place):
+def test_an_interruption_leaves_no_trace(device, name, error, place):
     clean, step, (first, second) = build(name), build(name), batches(2)
     calls = iter(range(3 if "LBFGS" in name else 1))
 
@@ -111,7 +111,7 @@ def test_an_interruption_leaves_no_trace(timing, name, error, place):
 
 
 @pytest.mark.parametrize("grows", [False, True])
-def test_a_cache_goes_back_with_the_attribute_that_describes_it(timing, grows):
+def test_a_cache_goes_back_with_the_attribute_that_describes_it(device, grows):
     def extend(module, x):
         if len(x) > module.length:
             module.length, module.seen = len(x), torch.full((len(x) if grows else 1,), float(len(x)))
@@ -124,7 +124,7 @@ def test_a_cache_goes_back_with_the_attribute_that_describes_it(timing, grows):
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
-def test_scripted_models_and_renormalising_embeddings(timing):
+def test_scripted_models_and_renormalising_embeddings(device):
     for model, x in (
         (getattr(torch.jit, "script", lambda module: module)(nn.BatchNorm1d(1)), column(1, 2)),
         (nn.Embedding(2, 9, max_norm=1), torch.arange(2)),
@@ -144,7 +144,7 @@ def test_a_skip_does_not_write_to_a_read_only_buffer(tmp_path):
     assert (step(column(math.nan)).skipped, weight) == (True, 1)
 
 
-def test_a_float8_buffer_that_turns_non_finite(timing, tmp_path):
+def test_a_float8_buffer_that_turns_non_finite(device, tmp_path):
     def loss_fn(model, x, cached):
         model.cache = cached.to(torch.float8_e5m2)
         return model(x).mean()
@@ -159,7 +159,7 @@ def test_a_float8_buffer_that_turns_non_finite(timing, tmp_path):
 @pytest.mark.parametrize(
     "write", [lambda t: t.mul_(2), lambda t: t.add_(torch.ones(2).to_sparse()), torch.Tensor.zero_]
 )
-def test_a_sparse_buffer_is_restored(timing, write):
+def test_a_sparse_buffer_is_restored(device, write):
     def loss_fn(model, x):
         write(model.table)
         return model(x).mean()
@@ -170,7 +170,7 @@ def test_a_sparse_buffer_is_restored(timing, write):
     assert step._core.modules[0].table.to_dense().tolist() == [0, 3]
 
 
-def test_meta_and_nested_buffers_are_passed_over(timing):
+def test_meta_and_nested_buffers_are_passed_over(device):
     _, step = one_weight()
     step._core.modules[0].register_buffer("meta", torch.ones(2, device="meta"))
     step._core.modules[0].register_buffer(

@@ -38,7 +38,7 @@ def test_the_adaptive_window_climbs_drops_and_returns():
 
 
 @pytest.mark.parametrize("scale", [8, 8.0, torch.tensor(8), torch.tensor([8.0]), FixedScale(8)])
-def test_a_fixed_scale_never_moves_but_skips(timing, scale):
+def test_a_fixed_scale_never_moves_but_skips(device, scale):
     weight, step = one_weight(loss_scale=scale)
     reports = [step(column(x)) for x in (math.nan, 1)]
     assert [(report.loss_scale, report.skipped) for report in reports] == [(8, True), (8, False)]

@@ -34,7 +34,7 @@ def problem():
 
 @pytest.mark.parametrize("loss_fn", [misfit, equation_and_data])
 @pytest.mark.parametrize("options", [{}, {"micro_batches": 3, "loss_scale": 1024, "max_grad_norm": 1e-3}])
-def test_residuals_give_the_bare_solvers_weights(timing, loss_fn, options):
+def test_residuals_give_the_bare_solvers_weights(device, loss_fn, options):
     model, x, y = problem()
     twin = copy.deepcopy(model)
     step = TrainStep(model, LevenbergMarquardt(model.parameters(), max_iter=2), loss_fn, **options)
@@ -74,7 +74,7 @@ def test_a_mean_square_in_place_of_residuals_is_told():
         TrainStep(model, LevenbergMarquardt(model.parameters(), max_iter=1), mse)(x, y)
 
 
-def test_a_bad_batch_is_skipped_and_a_checkpoint_resumes(timing, tmp_path):
+def test_a_bad_batch_is_skipped_and_a_checkpoint_resumes(device, tmp_path):
     def build():
         model = problem()[0]
         return TrainStep(model, LevenbergMarquardt(model.parameters(), max_iter=2), equation_and_data)

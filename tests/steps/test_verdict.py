@@ -14,13 +14,12 @@ from tests.support.modes import host_reads
 from tests.support.steps import batches, column, mean_output, mse, network, one_weight
 from tests.support.tensors import assert_identical
 
-NAN = column(math.nan)
 SAMPLES = Path(__file__).parents[1] / "samples"
 
 
 @pytest.mark.parametrize("make", [Adan, lambda p: torch.optim.AdamW(p, fused=True), torch.optim.RMSprop])
 @pytest.mark.parametrize("scale", [None, 1024])
-def test_it_matches_a_hand_written_loop(timing, make, scale):
+def test_it_matches_a_hand_written_loop(device, make, scale):
     model, twin = network(dtype=torch.float64), network(dtype=torch.float64)
     step, optimizer = (
         TrainStep(model, make(model.parameters()), mse, max_grad_norm=0.5, loss_scale=scale),
@@ -60,20 +59,31 @@ def test_an_enclosing_autocast_sees_the_new_weights():
         assert [step(column(1)).loss.item() for _ in range(2)] == pytest.approx([1, 0.9], abs=0.01)
 
 
-def test_200_nan_batches_leave_the_scale_at_its_floor(timing):
+def test_200_nan_batches_leave_the_scale_at_its_floor(device):
     weight, step = one_weight(precision="fp16", max_skips=None)
     for _ in range(200):
-        step(NAN)
+        step(column(math.nan))
     assert (step(column(1)).loss_scale, weight.item()) == (1, pytest.approx(0.9))
 
 
-def test_skips_do_not_advance_the_scheduler(timing):
+def test_skips_do_not_advance_the_scheduler(device):
     _, step = one_weight(schedule=lambda optimizer: torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5))
-    rates = [step(x).lr.item() for x in (NAN, NAN, NAN, column(1), NAN, column(1), column(1))]
+    rates = [
+        step(x).lr.item()
+        for x in (
+            column(math.nan),
+            column(math.nan),
+            column(math.nan),
+            column(1),
+            column(math.nan),
+            column(1),
+            column(1),
+        )
+    ]
     assert rates == [0.1, 0.1, 0.1, 0.1, 0.05, 0.05, 0.025]
 
 
-def test_a_plateau_scheduler_gets_the_loss(timing):
+def test_a_plateau_scheduler_gets_the_loss(device):
     _, step = one_weight(schedule=lambda optimizer: torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, patience=0))
     assert [step(column(x)).lr.item() for x in (1, 5, 1)] == pytest.approx([0.1, 0.1, 0.01])
 
@@ -81,7 +91,7 @@ def test_a_plateau_scheduler_gets_the_loss(timing):
 @pytest.mark.parametrize("make", [None, Adan])
 @pytest.mark.parametrize("limit", [None, 1.0])
 @pytest.mark.parametrize(("size", "skipped"), [(3e38, True), (1.5e38, False)])
-def test_gradients_must_be_finite_when_unscaled(timing, make, limit, size, skipped):
+def test_gradients_must_be_finite_when_unscaled(device, make, limit, size, skipped):
     weight, step = one_weight(
         lambda m, x: ((m.weight - 1) * x).sum() * 2, loss_scale=0.25, make=make, max_grad_norm=limit
     )
@@ -89,7 +99,7 @@ def test_gradients_must_be_finite_when_unscaled(timing, make, limit, size, skipp
     assert (report.overflow, report.skipped, weight == 1, weight.isfinite()) == (skipped, skipped, skipped, True)
 
 
-def test_a_norm_past_the_dtype_is_no_overflow(timing):
+def test_a_norm_past_the_dtype_is_no_overflow(device):
     model = nn.Linear(4, 1, bias=False, dtype=torch.float64)
     nn.init.zeros_(model.weight)
     optimizer = torch.optim.SGD(model.parameters(), lr=1, fused=True)
@@ -98,7 +108,7 @@ def test_a_norm_past_the_dtype_is_no_overflow(timing):
     assert model.weight.flatten().tolist() == pytest.approx([-0.5] * 4)
 
 
-def test_a_non_finite_loss_with_finite_gradients_is_skipped(timing):
+def test_a_non_finite_loss_with_finite_gradients_is_skipped(device):
     weight, step = one_weight(lambda model, x: model(x).mean() + math.inf, make=Adan)
     assert (step(column(1)).overflow, weight) == (True, 1)
 
@@ -112,7 +122,7 @@ def test_the_tighter_of_two_limits_holds():
         assert step._core.optimizers[0].state[weight]["neg_pre_grad"].item() == pytest.approx(-1)
 
 
-def test_a_fixed_spike_threshold(timing):
+def test_a_fixed_spike_threshold(device):
     scale = DynamicScale(4, window=2)
     weight, step = one_weight(spike_threshold=5, loss_scale=scale)
     reports = [step(column(x)) for x in (1, 5, 1, 1)]
@@ -121,7 +131,7 @@ def test_a_fixed_spike_threshold(timing):
 
 
 @pytest.mark.parametrize("level", [1e-12, 1.0, 1e12])
-def test_auto_skips_spikes_and_follows_a_new_level(timing, level):
+def test_auto_skips_spikes_and_follows_a_new_level(device, level):
     _, step = one_weight(spike_threshold="auto")
     noisy = (torch.randn(60) * 0.3).exp().tolist()
     norms = [*noisy[:30], 50, math.nan, 0, 50, *noisy[30:], *[1000] * 20, *[0.9**i * 1000 for i in range(100)], 100]
@@ -129,7 +139,7 @@ def test_auto_skips_spikes_and_follows_a_new_level(timing, level):
     assert skipped == [30, 31, 33, *range(64, 69), len(norms) - 1]
 
 
-def test_local_norms(timing):
+def test_local_norms(device):
     model, extra = network(), torch.ones(2, requires_grad=True)
     model[0].bias.requires_grad_(False)
     model.unused = nn.Parameter(torch.ones(7))
@@ -155,13 +165,13 @@ def test_local_norms(timing):
 
 
 @pytest.mark.parametrize("max_skips", [0, 3])
-def test_too_many_skips_raise(timing, max_skips):
+def test_too_many_skips_raise(device, max_skips):
     weight, step = one_weight(max_skips=max_skips)
-    for x in [column(1), *[NAN] * max_skips, column(1), *[NAN] * max_skips]:
+    for x in [column(1), *[column(math.nan)] * max_skips, column(1), *[column(math.nan)] * max_skips]:
         step(x)
     with pytest.raises(DivergenceError, match=f"step {max_skips + 3}: the loss was non-finite") as caught:
-        step(NAN)
-        assert timing == "late"
+        step(column(math.nan))
+        assert device == "cuda"
         step(column(1))
     error = pickle.loads(pickle.dumps(caught.value))
     assert (error.step, error.cause, error.parameters) == (max_skips + 3, "loss", ["weight"])
@@ -171,17 +181,17 @@ def test_too_many_skips_raise(timing, max_skips):
     assert not step(column(1)).skipped
 
 
-def test_overflows_that_lower_the_scale_do_not_count(timing):
+def test_overflows_that_lower_the_scale_do_not_count(device):
     _, step = one_weight(max_skips=1, loss_scale=DynamicScale(8))
     for _ in range(4):
-        step(NAN)
+        step(column(math.nan))
         step.check()
     with pytest.raises(DivergenceError, match="5 steps in a row"):
-        step(NAN)
+        step(column(math.nan))
         step.check()
 
 
-def test_a_stop_for_spikes_names_the_largest_gradient(timing):
+def test_a_stop_for_spikes_names_the_largest_gradient(device):
     _, step = one_weight(max_skips=0, spike_threshold=1, loss_scale=DynamicScale())
     with pytest.raises(DivergenceError, match=r"spiked\.\nLargest gradients: weight"):
         step(column(2))
@@ -192,12 +202,12 @@ def strict_rows(text):
     return [json.loads(line, parse_constant=pytest.fail) for line in text.splitlines()]
 
 
-def test_the_log_is_strict_json(timing, tmp_path):
+def test_the_log_is_strict_json(device, tmp_path):
     path = tmp_path / "new" / "log.jsonl"
     _, step = one_weight(log=path, spike_threshold=3, max_grad_norm=2.0)
-    for x in (column(1), NAN, column(4), column()):
+    for x in (column(1), column(math.nan), column(4), column()):
         step(x)
-    assert len(strict_rows(path.read_text())) == (3 if timing == "late" else 4)
+    assert len(strict_rows(path.read_text())) == (3 if device == "cuda" else 4)
     step.check()
     rows = strict_rows(path.read_text())
     assert [(row["step"], row["cause"]) for row in rows] == [(1, None), (2, "loss"), (3, "spike"), (4, "empty")]
@@ -213,7 +223,7 @@ def test_the_log_is_appended_after_a_torn_row(tmp_path):
 
 
 @pytest.mark.parametrize("make", [Adan, lambda p: torch.optim.AdamW(p, fused=True)])
-def test_the_host_reads_only_the_previous_step(late, make):
+def test_the_host_reads_only_the_previous_step(gpu, make):
     model, events = network(), []
     optimizer = make(model.parameters())
     options = {
@@ -232,7 +242,7 @@ def test_the_host_reads_only_the_previous_step(late, make):
     assert reads == ["tolist"]
 
 
-def test_other_optimizers_cost_one_read(late):
+def test_other_optimizers_cost_one_read(gpu):
     _, step = one_weight(make=lambda params: torch.optim.SGD(params, lr=0.1))
     with host_reads() as reads:
         step(column(1))
@@ -248,18 +258,17 @@ def test_whole_steps_run_on_meta_tensors(precision):
     assert (reads, reports[-1].grad_norm.is_meta, step.steps) == ([], True, 3)
 
 
-def test_the_step_works_without_float64(without_float64, timing):
+def test_the_step_works_without_float64(like_mps):
     model = network()
     options = {"loss_scale": DynamicScale(), "spike_threshold": "auto", "local_norm": True, "micro_batches": 2}
     step = TrainStep(model, Adan(model.parameters()), lambda m, x, y: mse(m, x, y) * 1e25, **options)
     step._core.judge.scale.update(False)
-    with without_float64():
-        reports = [step(*batch) for batch in batches(2)]
+    reports = [step(*batch) for batch in batches(2)]
     assert not reports[1].skipped
     assert 1e24 < reports[1].grad_norm < 1e27
 
 
-def test_a_healthy_step_keeps_no_batch_and_no_graph(timing):
+def test_a_healthy_step_keeps_no_batch_and_no_graph(device):
     _, step = one_weight()
     batch = column(1)
     reference, report = weakref.ref(batch), step(batch)
@@ -269,7 +278,7 @@ def test_a_healthy_step_keeps_no_batch_and_no_graph(timing):
     assert repr(report) == "StepReport(loss=1, grad_norm=1, lr=0.1, loss_scale=1, skipped=False, overflow=False)"
 
 
-def test_reports_keep_their_values(timing):
+def test_reports_keep_their_values(device):
     _, step = one_weight(
         make=lambda p: Adan(p, lr=torch.tensor(0.5)),
         loss_scale=DynamicScale(window=1),

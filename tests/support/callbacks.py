@@ -34,7 +34,7 @@ class Regressor(nn.Module):
         return {"loss": mse(self.net, x, labels)}
 
 
-def hugging_face(folder, data, name="AdamW", callbacks=(), fp16=False, kind=None, **options):
+def hugging_face(folder, data, name="AdamW", callbacks=(), fp16=False, kind=None, device="cpu", **options):
     """Return a Trainer that takes the batches in order, and a function that gives its outcome."""
     import transformers as hf
 
@@ -47,12 +47,14 @@ def hugging_face(folder, data, name="AdamW", callbacks=(), fp16=False, kind=None
                 [{"x": x, "labels": y} for x, y in data], collate_fn=lambda rows: rows[0]
             )
 
-    model = Float16() if fp16 else Regressor()
+    model = Float16() if fp16 and device == "cpu" else Regressor()
     optimizer, scheduler = optimizer_and_schedule(model, name)
     defaults = {"num_train_epochs": 1, "save_strategy": "no", "logging_steps": 1, "report_to": [], "disable_tqdm": True}
-    arguments = hf.TrainingArguments(folder, use_cpu=True, **defaults | options)
+    arguments = hf.TrainingArguments(
+        folder, use_cpu=device == "cpu", fp16=fp16 and device != "cpu", **defaults | options
+    )
     trainer = Ordered(model, arguments, train_dataset=data, optimizers=(optimizer, scheduler), callbacks=[*callbacks])
-    if fp16:  # Accelerate makes a scaler only on an accelerator.
+    if fp16 and device == "cpu":  # Accelerate makes a scaler only on an accelerator.
         trainer.accelerator.scaler = torch.amp.GradScaler("cpu", 2.0**8)
         trainer.accelerator.native_amp, trainer.accelerator.unscale_gradients = False, lambda *_: unscale(trainer)
     return trainer, lambda: outcome(model, optimizer, scheduler)
@@ -62,7 +64,17 @@ def unscale(trainer):
     trainer.accelerator.scaler.unscale_(trainer.optimizer.optimizer)
 
 
-def lightning(data, name="AdamW", callbacks=(), precision="32-true", interval="step", resume=None, pl=None, **options):
+def lightning(
+    data,
+    name="AdamW",
+    callbacks=(),
+    precision="32-true",
+    interval="step",
+    resume=None,
+    pl=None,
+    device="cpu",
+    **options,
+):
     """Fit, and return the Trainer and the outcome."""
     if pl is None:
         import lightning.pytorch as pl
@@ -79,12 +91,14 @@ def lightning(data, name="AdamW", callbacks=(), precision="32-true", interval="s
             optimizer, scheduler = optimizer_and_schedule(self, name)
             return [optimizer], [{"scheduler": scheduler, "interval": interval}]
 
-    if precision == "16-mixed":  # Asked for by name, Lightning turns it into bfloat16 on a CPU.
+    if precision == "16-mixed" and device == "cpu":  # Asked for by name, Lightning turns it into bfloat16 on a CPU.
         options["plugins"] = pl.plugins.MixedPrecision(precision, "cpu", torch.amp.GradScaler("cpu", 2.0**8))
     else:
         options["precision"] = precision
     silent = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
-    trainer = pl.Trainer(accelerator="cpu", callbacks=[*callbacks], **{"max_epochs": 1, **silent, **options})
+    trainer = pl.Trainer(
+        accelerator=device, callbacks=[*callbacks], **{"devices": 1, "max_epochs": 1, **silent, **options}
+    )
     trainer.fit(module := Module(), torch.utils.data.DataLoader(data, batch_size=None), ckpt_path=resume)
     return trainer, outcome(module, trainer.optimizers[0], trainer.lr_scheduler_configs[0].scheduler)
 

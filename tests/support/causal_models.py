@@ -3,6 +3,8 @@
 import torch
 import transformers as hf
 
+from tests.support.cuda import seeded
+
 WORDS = 32
 _SIZES = {
     "vocab_size": WORDS,
@@ -56,7 +58,7 @@ def on_meta(kind, **options):
 
 def padded_batch(rows=8, length=7, seed=0):
     """Rows are padded on either side, and the first two have no label."""
-    generator = torch.Generator().manual_seed(seed)
+    generator = seeded(seed)
     tokens = torch.randint(2, WORDS, (rows, length), generator=generator)
     mask = (torch.arange(length) < torch.randint(2, length + 1, (rows, 1), generator=generator)).long()
     mask[1::2] = mask[1::2].flip(1)

@@ -10,6 +10,7 @@ from torch import nn
 
 from surestep import TrainStep
 from surestep._torch import compiler
+from tests.support.cuda import seeded
 from tests.support.findings import told
 from tests.support.steps import mse
 
@@ -40,7 +41,7 @@ def mlp(*between, inputs=2, outputs=1):
 
 
 def points(*rows):
-    generator = torch.Generator().manual_seed(1)
+    generator = seeded(1)
     return [(torch.randn(n, 2, generator=generator), torch.randn(n, 1, generator=generator)) for n in rows]
 
 

@@ -42,13 +42,6 @@ def host_reads():
         yield reads
 
 
-class NoFloat64(TorchDispatchMode):
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        result = func(*args, **(kwargs or {}))
-        assert all(t.dtype not in (torch.float64, torch.complex128) for t in _tensors(result)), func
-        return result
-
-
 class LargestAllocation(TorchDispatchMode):
     """Records the most elements in any new tensor."""
 

@@ -9,6 +9,7 @@ from torch import nn
 
 import surestep
 from surestep import AdamW, Adan, Muon, TrainStep
+from tests.support.cuda import seeded
 
 
 def mean_output(model, x):
@@ -38,7 +39,7 @@ def network(dropout=0.0, dtype=torch.float32, seed=0):
 
 
 def batches(count, dtype=torch.float32, rows=6):
-    generator = torch.Generator().manual_seed(1)
+    generator = seeded(1)
     return [tuple(torch.randn(rows, n, generator=generator).to(dtype) for n in (3, 1)) for _ in range(count)]
 
 

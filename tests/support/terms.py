@@ -4,6 +4,7 @@ import torch
 from torch import nn
 
 from surestep import Loss
+from tests.support.cuda import seeded
 
 
 def fresh():
@@ -12,7 +13,7 @@ def fresh():
 
 
 def data(rows, seed=0):
-    generator = torch.Generator().manual_seed(seed)
+    generator = seeded(seed)
     x, y = (torch.randn(rows, width, generator=generator, dtype=torch.float64) for width in (3, 1))
     return x, y, (torch.rand(rows, generator=generator) < 0.5).index_fill(0, torch.tensor([rows - 1]), True)
 

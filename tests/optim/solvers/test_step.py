@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from surestep.optim.solvers import LBFGS, SSBroyden
 from tests.support.closures import Closure, minimize, rosenbrock, variable
-from tests.support.modes import NoFloat64, host_reads
+from tests.support.modes import host_reads
 
 
 def test_returns_the_first_loss_and_reports_the_last(solver):
@@ -274,10 +274,9 @@ def test_defaults_of_device_and_dtype_play_no_part(solver):
         torch.set_default_dtype(torch.float32)
 
 
-def test_needs_no_float64(solver):
+def test_needs_no_float64(solver, like_mps):
     x = variable([-1.2, 1], torch.float32)
-    with NoFloat64():
-        minimize(solver([x], max_iter=100), lambda: rosenbrock(x))
+    minimize(solver([x], max_iter=100), lambda: rosenbrock(x))
     torch.testing.assert_close(x, torch.ones(2))
 
 
