@@ -20,7 +20,7 @@ from surestep import AdamW, Guard, Run
 from surestep._torch.tensors import local_shard
 from surestep.checkpoint import checked_file
 from surestep.cli import main
-from surestep.run import loop
+from surestep.run import agreement
 from tests.ranks import common
 from tests.ranks.common import language_model, text, token_loss, whole
 from tests.ranks.optimizers import build
@@ -140,7 +140,7 @@ def a_rank_that_leaves_alone_does_not_wait_for_ever():
     step, _, train = build("ddp", adamw)
     is_second = dist.get_rank() == 1
     with (
-        mock.patch.object(loop, "_SECONDS_FOR_OTHERS", 0.2),
+        mock.patch.object(agreement, "_SECONDS_FOR_OTHERS", 0.2),
         pytest.warns(UserWarning, match="did not leave it too"),
         contextlib.nullcontext() if is_second else pytest.raises(RuntimeError, match="Another rank has left"),
     ):
@@ -174,14 +174,14 @@ def validation_and_a_changed_script_resume(how):
 
         step, modules, train = build(how, make, ema=0.5, checks=None)
         options = {"validate": validate, "validate_every": 2, "patience": 2, "keep": 1, "progress": False}
-        for n in (loop_ := Run(step, range(4), folder, steps=20, **options)):
+        for n in (looping := Run(step, range(4), folder, steps=20, **options)):
             if step.steps == 1:
                 vectors = [p for p in nn.ModuleList(modules).parameters() if p.dim() == 1]
                 step._core.optimizers[0].add_param_group({"params": vectors, "lr": 0.01})
             train(n)
             if step.steps == leave_at:
                 break
-        return loop_, step, modules
+        return looping, step, modules
 
     averages = {}
     _, expected, _ = run(f"validated-{how}")

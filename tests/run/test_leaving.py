@@ -109,6 +109,17 @@ def test_a_second_loop_takes_the_next_batch_even_from_a_generator(tmp_path, is_t
     assert (trained, step.steps) == ([*range(6)], 6)
 
 
+def test_two_runs_may_take_turns_on_one_folder(tmp_path):
+    step, data = start()
+    runs = [Run(step, data, tmp_path, steps=9, progress=False) for _ in range(2)]
+    for run in runs * 2:
+        for batch in run:
+            step(*batch)
+            if step.steps % 2:
+                break
+    assert_identical((step.steps, step.state_dict()["model"]), train(tmp_path / "whole", steps=7, save_every=None))
+
+
 def test_an_error_of_the_data_saves(tmp_path):
     def failing():
         yield from batches(3)

@@ -3,13 +3,13 @@
 import contextlib
 import time
 from collections.abc import Generator, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 from surestep.checkpoint.matching import State
-from surestep.distributed.votes import Votes
 from surestep.guard.core import GuardCore
 from surestep.guard.guard import Guard
 from surestep.run import resuming
+from surestep.run.agreement import Agreement, Vote
 from surestep.run.boundary import Boundary
 from surestep.run.folder import claimed, has_best
 from surestep.run.loaders import batch_mark
@@ -22,22 +22,6 @@ from surestep.run.validation import agreed
 from surestep.runtime.text import printable, warn
 
 _MOST_BATCHES_IN_A_STEP = 100_000
-_SECONDS_FOR_OTHERS = 15.0  # How long a rank that has left the loop waits for the others, beyond two steps' time.
-
-
-class _Vote(NamedTuple):
-    """Each rank gives these, and gets the largest of each. All votes have one form, so that any two can pair."""
-
-    stays: int = 0
-    leaves: int = 0
-    signal: int = 0
-    save: int = 0
-    failed: int = 0
-    epochs: int = 0
-    ended: int = 0
-    goes_on: int = 0
-    steps: int = 0
-    minus_steps: int = 0
 
 
 class Loop:
@@ -88,7 +72,7 @@ class Loop:
         # A later Run of the script wrote the checkpoint, so what the script does before that Run is in it already.
         self._is_outdated = start.has_loaded and self._has_nothing_left() and start.limits != settings.limits
         core.run.stamp = None if self._is_outdated else start.stamp
-        self._votes = Votes(core.run.group_for("votes", core.ranks))
+        self._agreement = Agreement(core, self._stop)
         self._boundary = Boundary(core, start.position, settings.stateful)
         self._saver = Saver(settings, core, start, self._boundary)
         stack.callback(self._saver.writer.close)
@@ -137,25 +121,10 @@ class Loop:
         self._handed_out = 0
         self._boundary.note_place(is_saved_now=is_saved_now)
 
-    def _largest(self, mine: _Vote, seconds: float | None = None) -> list[int] | None:
-        found = self._votes.largest(mine, seconds)
-        if found is None:  # The group's connections are closed, so a later loop needs another.
-            self._core.run.groups.pop("votes", None)
-        return found
-
-    def _vote(self, *, finishes: bool = False, **own: int) -> _Vote:
+    def _vote(self, **own: int) -> Vote:
+        """A signal waits for the end of a step that takes several batches."""
         epochs = self._position.finished_epochs(has_taken=self._batch is not END)
-        mine = _Vote(stays=1, signal=self._stop.signal or 0, epochs=epochs, **own)
-        if (found := self._largest(mine)) is None:
-            raise RuntimeError("Another rank has left the Run's loop, or has died. Start the job again to resume.")
-        vote = _Vote(*found)
-        self._stop.signal = self._stop.signal or vote.signal or None
-        # A signal waits for a validation's result, and for the end of a step that takes several batches.
-        if vote.signal and (vote.leaves or not (finishes or self._handed_out)):
-            raise Interrupted
-        if vote.leaves:
-            raise RuntimeError("Another rank has left the Run's loop, by an error or a `break` that this one lacks.")
-        return vote
+        return self._agreement.stay(Vote(epochs=epochs, **own), may_stop=not self._handed_out)
 
     def _interruptible(self) -> contextlib.AbstractContextManager[None]:
         """On several ranks, the others may be waiting in a collective."""
@@ -236,8 +205,8 @@ class Loop:
         finally:
             if isinstance(step, Guard) and core.step.is_open and not was_open:  # It ran the model with gradients.
                 step.discard()
-        self._vote(finishes=True)
-        figures = agreed(self._votes.gather(own))
+        self._agreement.stay(Vote(), may_stop=False)
+        figures = agreed(self._agreement.gather(own))
         if core.has_log:
             step.record(**{f"val_{name}": value for name, value in figures.items()})
         self._saver.wait_for_writes()
@@ -317,7 +286,7 @@ class Loop:
         self._validate_if_at_the_end(vote)
         return None
 
-    def _validate_if_at_the_end(self, vote: _Vote) -> None:
+    def _validate_if_at_the_end(self, vote: Vote) -> None:
         """`zip(range(steps), run)` leaves the loop before the run sees its own end."""
         validation = self._settings.validation
         if vote.signal or vote.goes_on or validation.function is None:
@@ -326,19 +295,9 @@ class Loop:
             self._validate(vote.epochs, has_taken=False)
             self._saver.write(self._saver.stage(is_leaving=True), wait=True)
 
-    def _wait_for_other_ranks(self, is_torn: bool) -> _Vote | None:
-        """Those that are still in the loop hear of this in their next vote, and leave too."""
+    def _wait_for_other_ranks(self, is_torn: bool) -> Vote | None:
         steps = self._core.steps
         is_last = steps == self._settings.steps and self._is_in_body and not self._handed_out
         epochs = self._position.finished_epochs(has_taken=False)
-        mine = _Vote(leaves=1, save=self._saver.has_news, failed=is_torn, epochs=epochs, goes_on=not is_last)
-        mine = mine._replace(steps=steps, minus_steps=-steps)
-        while True:
-            mine = mine._replace(signal=self._stop.signal or 0)
-            found = self._largest(mine, _SECONDS_FOR_OTHERS + 2 * self._step_seconds)
-            if found is None:
-                return None
-            vote = _Vote(*found)
-            self._stop.signal = self._stop.signal or vote.signal or None
-            if not vote.stays:
-                return vote
+        mine = Vote(save=self._saver.has_news, failed=is_torn, epochs=epochs, goes_on=not is_last)
+        return self._agreement.leave(mine._replace(steps=steps, minus_steps=-steps), self._step_seconds)

@@ -40,7 +40,8 @@ def start(settings: Settings, core: GuardCore, position: Position | None) -> Sta
     stamp = run_folder.latest_stamp(entries)
     # The step has gone on from the latest checkpoint, so whatever the script did to it since then is meant.
     is_current = (link.folder, link.stamp) == (folder, stamp)
-    is_new = position is None or not is_current
+    was_last = link.stateful is settings.stateful  # Otherwise another Run has moved the data on.
+    is_new = position is None or not (is_current and was_last)
     if position is None or is_new:
         position = Position(settings.data, core.device(), core.ranks.size)
         settings.validation.load_state_dict({})
