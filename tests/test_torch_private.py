@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 from benchmarks.many_ranks import fake_ranks
 from surestep import AdamW, PipelineStep, TrainStep, full_precision
-from surestep._torch import autograd
+from surestep._torch import autograd, modules, nodes
 from surestep._torch import tensors as private
 from surestep._torch.features import Feature, UnsupportedTorch
 from tests.support.launch import environment
@@ -114,6 +114,19 @@ def test_a_lost_name_that_would_raise_nothing_is_told(monkeypatch):
     monkeypatch.delitem(FSDPParam.__annotations__, "_unsharded_param")
     with pytest.raises(UnsupportedTorch, match=r"support FSDP2 .*FSDPParam has no _unsharded_param"):
         shard()
+
+
+def test_a_renamed_attribute_of_a_node_is_told(monkeypatch):
+    monkeypatch.setattr(torch._C._functions, "DivBackward0", object)
+    nodes.require_saved_attributes.cache_clear()
+    with pytest.raises(UnsupportedTorch, match=r"reading a loss's graph .*no _saved_other"):
+        nodes.require_saved_attributes()
+
+
+def test_a_users_hook_with_the_wrong_arguments_is_not_blamed_on_torch():
+    (model := nn.Linear(1, 1)).register_load_state_dict_post_hook(lambda: None)
+    with pytest.raises(TypeError, match="takes 0 positional arguments"):
+        modules.load_state(model, model.state_dict())
 
 
 def test_a_changed_signature_is_told(monkeypatch):

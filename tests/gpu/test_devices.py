@@ -116,7 +116,9 @@ def test_a_run_shuffles_under_a_default_gpu_and_resumes(default_gpu, has_generat
         step = TrainStep(model, AdamW(model.parameters()), mse)
         generator = torch.Generator(default_gpu).manual_seed(1) if has_generator else None
         loader = DataLoader(TensorDataset(*batches(1, rows=12)[0]), 4, shuffle=True, generator=generator)
-        for batch in Run(step, loader, tmp_path / folder, steps=steps, progress=False):
+        held_out = DataLoader(loader.dataset, 6, shuffle=True)
+        options = {"steps": steps, "validate": lambda: step.evaluate(held_out), "progress": False}
+        for batch in Run(step, loader, tmp_path / folder, **options):
             step(*batch)
         return model.state_dict()
 

@@ -87,6 +87,14 @@ TOLD = {
     "a sum over the batch size": lambda *args: errors(*args).sum() / 11,
     "a sum in a dict": lambda *args: {"loss": errors(*args).sum()},
     "a mean over a mask": lambda m, x, y: (errors(m, x, y) * (y[:, None] < 2)).sum() / (y < 2).sum(),
+    "a mean of selected rows, by hand": lambda m, x, y: errors(m, x, y)[y != 1].sum() / (3 * (y != 1).sum()),
+    "a mean of selected rows and their number": lambda m, x, y: (
+        errors(m, x, y)[y != 1].sum() / (3 * (y != 1).sum()),
+        (y != 1).sum(),
+    ),
+    "class weights and a mean over a mask": lambda m, x, y: (
+        entropy(m, x, y, weight=here(WEIGHTS)) + 0.1 * (errors(m, x, y) * (y[:, None] < 2)).sum() / (y < 2).sum()
+    ),
     "a mean of selected rows": lambda m, x, y: errors(m, x, y)[y < 2].mean(),
     "a sum over a round number": lambda *args: errors(*args).sum() / 120,
     "a penalty on the activations": lambda m, x, y: errors(m, x, y).mean() + 1e-3 * m(x).abs().sum(),
@@ -123,11 +131,13 @@ def test_these_are_exact_and_quiet(device, name):
 
 @pytest.mark.parametrize("name", TOLD)
 def test_these_are_told_once_with_the_line_to_write(device, name):
-    (finding,) = run(TOLD[name], 3, checks=None)[1]
+    result, (finding,) = run(TOLD[name], 3, checks=None)
     assert (finding.check, "Loss(" in str(finding)) == ("loss_form", True)
     if device == "cuda":
         with torch.device("cpu"):
-            assert [str(each) for each in run(TOLD[name], 3, checks=None)[1]] == [str(finding)]
+            on_cpu, found = run(TOLD[name], 3, checks=None)
+        assert [str(each) for each in found] == [str(finding)]
+        torch.testing.assert_close(result, on_cpu, check_device=False, equal_nan=True)
 
 
 @pytest.mark.parametrize("name", ["a sum", "a root", "ignored labels and a z-loss"])

@@ -9,6 +9,7 @@ from tests.ranks import common
 from tests.ranks.common import adan, language_model, on_gpu, on_model, row_loss, text, token_loss, wrapped
 from tests.ranks.replicas import own_rows
 from tests.support.findings import told
+from tests.support.steps import batches, mse, network
 
 
 def terms(logits, labels):
@@ -95,6 +96,17 @@ def rows_of_another_length_on_each_rank_are_told():
             step(*text(2 + dist.get_rank(), lengths))
             step.check()
         assert [each.check for each in found] == expected, found
+
+
+def counting_terms_keeps_the_broadcast_of_buffers():
+    def buffers_after(loss_fn):
+        model = wrapped(network(), "ddp")
+        step = TrainStep(model, adan([model]), loss_fn, micro_batches=2)
+        for batch in batches(3):
+            step(*(tensor + dist.get_rank() for tensor in batch))
+        return list(model.buffers())
+
+    torch.testing.assert_close(buffers_after(lambda *args: {"only": Loss(mean=mse(*args))}), buffers_after(mse))
 
 
 def a_pipeline_is_exact_or_tells(loss):

@@ -130,6 +130,7 @@ SCENARIOS = {
         *cases("replicas", "explain_spares_gradients_in_buckets"),
         *cases("replicas", "dynamic_padding_is_exact"),
         *cases("replicas", "audit_passes_batch_norm_after_a_step"),
+        *cases("losses", "counting_terms_keeps_the_broadcast_of_buffers"),
         *cases("replicas", "validation_between_steps", ["ddp", True], ["fsdp", True], ["fsdp", False]),
         *cases("checkpoints", "resuming_is_bit_for_bit", *WRAPPERS, ["pipeline"]),
         *(

@@ -54,6 +54,12 @@ def ddp_finished(ddp: Any) -> bool:
 
 
 @_feature
+def ddp_may_broadcast_early(ddp: Any) -> bool:
+    """A buffer hook and `Join` depend on the broadcast's place inside the forward."""
+    return not (hasattr(ddp, "buffer_hook") or ddp._join_config.enable)
+
+
+@_feature
 def ddp_broadcast_buffers(ddp: Any) -> None:
     if ddp.will_sync_module_buffers():
         ddp._sync_buffers()

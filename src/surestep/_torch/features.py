@@ -15,7 +15,6 @@ import torch
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
-_SIGNS = (AttributeError, ImportError, TypeError)
 
 
 class UnsupportedTorch(RuntimeError):
@@ -25,15 +24,17 @@ class UnsupportedTorch(RuntimeError):
 class Feature:
     """A decorator for the functions that use a feature's private names. They must not be generators."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, *, calls_hooks: bool = False) -> None:
+        """With `calls_hooks`, a call with the wrong arguments may be the user's mistake."""
         self._name = name
+        self._signs = (AttributeError, ImportError) if calls_hooks else (AttributeError, ImportError, TypeError)
 
     def __call__(self, function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
         @functools.wraps(function)
         def call(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
             try:
                 return function(*args, **kwargs)
-            except _SIGNS as error:
+            except self._signs as error:
                 if _is_change_in_torch(error):
                     raise self._unsupported(str(error)) from error
                 raise

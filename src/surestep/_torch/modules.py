@@ -75,7 +75,7 @@ def is_compiled(module: nn.Module) -> bool:
     return "_orig_mod" in module._modules or getattr(module, "_compiled_call_impl", None) is not None
 
 
-@Feature("loading checkpoints")
+@Feature("loading checkpoints", calls_hooks=True)
 def load_state(root: nn.Module, state: Any) -> None:
     """Like a strict `load_state_dict`, which searches all keys once for each child, in linear time."""
     if type(root).load_state_dict is not nn.Module.load_state_dict or "load_state_dict" in vars(root):

@@ -8,6 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from surestep._torch.features import Feature
+
+_feature = Feature("reading a loss's graph")
 NONE, MEAN, SUM = range(3)
 _TAKES_DATA = re.compile("[mM][mv]$|Conv|Embedding|Linear|Function|Index|Gather|Rnn")
 _CROSS_ENTROPIES = ("NllLoss", "NllLoss2D")
@@ -18,11 +21,22 @@ def _kind(name: str) -> str:
     return re.sub(r"Backward\d*$", "", name.rpartition(":")[2])
 
 
+@functools.cache
+@_feature
+def require_saved_attributes() -> None:
+    """Most nodes lack any given one of these, so a rename would raise nothing, and a loss would be misread."""
+    kinds: Any = torch._C._functions
+    _feature.require(kinds.NllLossBackward0, "_saved_reduction", "_raw_saved_target", "_raw_saved_weight")
+    _feature.require(kinds.DivBackward0, "_saved_other", "_raw_saved_other")
+    _feature.require(kinds.SumBackward1, "_saved_dim")
+
+
 def kind_of(node: Any) -> str:
     """Return the operation's name, such as "Mean"."""
     return _kind(node.name())
 
 
+@_feature
 def inputs_of(node: Any) -> list[tuple[Any, Sequence[int]]]:
     """Return each input's node and shape. One that needs no gradient has neither."""
     return [(None, ()) if up is None else (up, _shape(up._input_metadata[index])) for up, index in node.next_functions]
@@ -51,6 +65,7 @@ def _is_recomputed(node: Any, name: str) -> bool:
     return getattr(unpack, "__module__", None) == "torch.utils.checkpoint"
 
 
+@_feature
 def constant_of(node: Any) -> float | Tensor | None:
     """Return the second operand of a product or quotient, if it is one number. An accelerator's stays there."""
     with torch._C._DisableTorchDispatch():  # A dispatch mode cannot take the tensor that wraps a Python number.
@@ -92,6 +107,7 @@ def mean_cross_entropy(node: Any) -> Any:
     return node if node is not None and kind_of(node) in _CROSS_ENTROPIES and node._saved_reduction == MEAN else None
 
 
+@_feature
 def counted_targets(node: Any) -> tuple[Tensor, int] | None:
     """Return what a mean cross-entropy divided its sum by, and its number of targets; None under checkpointing."""
     if _is_recomputed(node, "target"):
@@ -107,6 +123,7 @@ def _ignored(node: Any) -> int:
     return ignored - 2**64 * (ignored >= 2**63)  # It comes back unsigned.
 
 
+@_feature
 def has_own_weighting(node: Any) -> bool:
     """Whether a checkpointed cross-entropy has class weights or an `ignore_index` of its own."""
     return _ignored(node) != -100 or _is_recomputed(node, "weight")

@@ -19,6 +19,7 @@ from surestep._torch.ddp import (
     ddp_hides_shards,
     ddp_ignored_parameters,
     ddp_keep_buckets,
+    ddp_may_broadcast_early,
     ddp_only_averages,
     ddp_ran_forward,
     ddp_reduced_parameters,
@@ -182,6 +183,14 @@ class Replicas:
         self._rewind_ddp()
         for ddp in self._ddp:
             ddp_broadcast_buffers(ddp)
+
+    def broadcast_ahead(self) -> bool:
+        """Make the next forward's broadcast now, so that undoing the forward keeps it. Return if there was one."""
+        due = [ddp for ddp in self._ddp if ddp.will_sync_module_buffers() and ddp_may_broadcast_early(ddp)]
+        for ddp in due:
+            ddp_broadcast_buffers(ddp)
+            ddp.require_forward_param_sync = False
+        return bool(due)
 
     def can_be_bypassed(self) -> bool:
         """Whether the wrappers do nothing but average the gradients, so that `finish` can stand in for them."""

@@ -20,6 +20,12 @@ _REMEDY = (
 )
 
 
+def _chosen(flag: Flag, if_set: Weight, otherwise: float) -> Weight:
+    if isinstance(flag, Tensor):
+        return torch.where(flag, if_set, otherwise)
+    return if_set if flag else otherwise
+
+
 class Counter:
     """`where` is the place of the loss function, and `on_ranks` whether other ranks have rows too."""
 
@@ -121,20 +127,20 @@ class Counter:
         shares = [count / max(targets, 1) for count, (_, targets) in zip(counts, form.entropies, strict=True)]
         self._first_sums = form.other_sums if self._first_sums is None else self._first_sums
         self._tell(SUMMED, form.other_sums != self._first_sums)  # One that is alike in all parts may be a constant.
-        by_entropy = bool(counts) and not form.means and form.hidden is None
-        for share in shares[by_entropy:]:
+        by_entropy = all_of([bool(counts), form.hidden is None, none_of([form.has_means()])])
+        for share in shares[by_entropy is True :]:
             self._tell(
                 "adds up means over different numbers of things, such as labels and all positions",
-                share != (shares[0] if by_entropy else 1),
+                share != _chosen(by_entropy, shares[0], 1.0),
             )
-        if len(sizes := form.sizes()) > by_entropy:
+        if len(sizes := form.sizes()) > (by_entropy is True):
             self._compare_means(*(form.sample or (rows, sizes)))
         if not counts and (not form.means or form.hidden is not None) and self._findings.wants("loss_form"):
             self._tell("does not tell how many of the batch's labels of -100 it left out", labels.holds_ignored(batch))
             if form.hidden and labels.holds_integers(batch):
                 for kept in form.hidden:  # A mean over all targets divides by a multiple of the rows.
                     self._tell(HIDDEN, (kept % rows != 0) & (kept > 1))
-        return counts[0] if by_entropy else None
+        return None if by_entropy is False else _chosen(by_entropy, counts[0], float(rows))
 
     def _compare_means(self, rows: int, sizes: list[int]) -> None:
         """A mean is exact by rows if it has as many elements per row in every part, or is the same in all."""
@@ -152,12 +158,11 @@ class Counter:
 
     def _inspect_pair(self, part: PartLoss, form: Form) -> None:
         count = part.count
-        has_sum = bool(form.other_sums) or form.problem == SUMMED
         assert count is not None
-        is_mean = all_of([bool(form.means or form.entropies), none_of([form.is_rescaled])])
+        is_mean = all_of([any_of([form.has_means(), bool(form.entropies)]), none_of([form.is_rescaled])])
         weighs_all_alike = type(part.given_count) is int and count == 1
         looks_wrong = any_of([all_of([is_mean, not weighs_all_alike]), count % 1 > 0])
-        suspect = all_of([none_of([has_sum, form.is_summed]), looks_wrong])
+        suspect = all_of([none_of([form.has_sums()]), looks_wrong])
         self._findings.add_if(
             getattr(part.given_count, "requires_grad", False) or suspect,
             "loss_form",

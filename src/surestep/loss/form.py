@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from surestep.kernels.backends import wide_dtype
-from surestep.runtime.flags import Flag, any_of, none_of
+from surestep.runtime.flags import Flag, all_of, any_of, none_of
 
 SUMMED = "sums over the rows, or divides that sum by something else than their number"
 CURVED = "is no mean over the rows, but a root, norm, ratio or other function of the whole micro-batch"
@@ -35,7 +35,9 @@ class Form:
     # The numbers that compiled or custom functions have kept, or None if there is no such function.
     hidden: list[Tensor] | None = None
     problem: str | None = None
-    # Whether a sum that is taken for a mean was divided by something else, which only the accelerator knows.
+    # For those of `means` that are sums whose divisor only the accelerator knows: whether they really are means.
+    undecided: list[Flag] = dataclasses.field(default_factory=list)
+    # Whether one of those runs over the rows, and is no mean.
     is_summed: Flag = False
     is_rescaled: Flag = False  # By what may be a count, which turns a mean into a sum.
     # The rows and `sizes` of the micro-batch that showed this form, if that was another one.
@@ -47,9 +49,16 @@ class Form:
     def take_over(self, other: "Form") -> None:
         self.means, self.other_sums, self.problem = other.means, other.other_sums, other.problem
         self.hidden = None if other.hidden is None else []
+        self.undecided = other.undecided
         self.is_summed = other.is_summed
         self.is_rescaled = other.is_rescaled
         self.sample = other.rows, other.sizes()
+
+    def has_means(self) -> Flag:
+        return any_of([len(self.means) > len(self.undecided), *self.undecided])
+
+    def has_sums(self) -> Flag:
+        return any_of([bool(self.other_sums), self.problem == SUMMED, none_of([all_of(self.undecided)])])
 
     def has_rows(self, shape: Sequence[int]) -> bool:
         return bool(shape) and (shape[0] == self.rows or (len(shape) < 3 and shape[0] % self.rows == 0))
@@ -62,12 +71,14 @@ class Form:
         unread = [divisor for divisor in divisors if isinstance(divisor, Tensor)]
         if not sizes.isdisjoint(divisor for divisor in divisors if not isinstance(divisor, Tensor)):
             self.means.append(math.prod(shape))
-        elif not (is_loss or self.has_rows(shape)):
-            self.other_sums.append(math.prod(shape))
         elif unread:
             self.means.append(math.prod(shape))
             is_mean = any_of(_widened(divisor) == size for divisor in unread for size in sizes)
-            self.is_summed = any_of([self.is_summed, none_of([is_mean])])
+            self.undecided.append(is_mean)
+            if is_loss or self.has_rows(shape):
+                self.is_summed = any_of([self.is_summed, none_of([is_mean])])
+        elif not (is_loss or self.has_rows(shape)):
+            self.other_sums.append(math.prod(shape))
         else:
             self.problem = SUMMED
 

@@ -137,6 +137,7 @@ class _Walk:
 
 def fill_from_graph(form: Form, loss: Tensor, *, thorough: bool) -> None:
     """Unless `thorough`, what went into one of torch's mean losses is not looked at."""
+    nodes.require_saved_attributes()
     node = nodes.producer(loss)
     if (
         not thorough

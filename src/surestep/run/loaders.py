@@ -1,5 +1,6 @@
 """What a run needs to know of the user's data: its parts, its length, and whether two batches are the same."""
 
+import contextlib
 import inspect
 import numbers
 import zlib
@@ -99,7 +100,11 @@ def _sample(item: Any) -> Any:
     return item.detach().reshape(-1)[:: item.numel() // _SAMPLED | 1].clone() if is_plain else None
 
 
-class DrawingOnTheGeneratorsDevice(TorchFunctionMode):
+def samplers_on_their_device() -> contextlib.AbstractContextManager[Any]:
+    return contextlib.nullcontext() if torch.get_default_device().type == "cpu" else _DrawingOnTheGeneratorsDevice()
+
+
+class _DrawingOnTheGeneratorsDevice(TorchFunctionMode):
     """torch's samplers pass a CPU generator and no device, which fails when the default device is a GPU."""
 
     def __torch_function__(

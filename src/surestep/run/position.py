@@ -1,6 +1,5 @@
 """Goes through the data epoch by epoch, and finds the same place again in another process."""
 
-import contextlib
 import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
@@ -9,12 +8,12 @@ import torch
 
 from surestep.checkpoint.matching import State
 from surestep.run.loaders import (
-    DrawingOnTheGeneratorsDevice,
     batch_mark,
     has_state,
     length_of,
     parts_of,
     sample_of,
+    samplers_on_their_device,
     takes_epoch,
 )
 from surestep.runtime.random_state import RandomState
@@ -78,8 +77,7 @@ class Position:
             batch, _ = self._given_back
             self._given_back = None
             return batch
-        is_on_cpu = torch.get_default_device().type == "cpu"
-        with contextlib.nullcontext() if is_on_cpu else DrawingOnTheGeneratorsDevice():
+        with samplers_on_their_device():
             if self._saved is not None:
                 self._go_to(self._saved)
                 self._saved = None

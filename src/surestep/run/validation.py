@@ -12,6 +12,7 @@ from surestep._torch.modules import all_modules
 from surestep.checkpoint.matching import State
 from surestep.distributed.dtensors import whole
 from surestep.guard.core import GuardCore
+from surestep.run.loaders import samplers_on_their_device
 from surestep.runtime.arguments import whole_number
 from surestep.runtime.random_state import RandomState
 
@@ -65,7 +66,8 @@ class Validation:
         try:
             for root in core.modules:
                 root.eval()
-            result = self.function()
+            with samplers_on_their_device():
+                result = self.function()
         finally:
             for root in core.modules:  # Some modules do more in `train` than set the flag.
                 root.train(modes[root])

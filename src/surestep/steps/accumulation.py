@@ -31,6 +31,7 @@ from surestep.runtime.readout import reads_are_free
 if TYPE_CHECKING:
     from surestep.steps.compiling.computed import Computed
 
+_ROUNDING = 1e-6  # A fractional count in float32 may come from kernels that add in any order.
 SAME_TWICE = (
     "Named terms are counted by an extra forward, so loss_fn must give the same twice. Draw from the global random "
     "streams, or outside loss_fn."
@@ -202,7 +203,7 @@ class Accumulation:
     def _require_same_count(self, name: str, announced: Weight) -> None:
         found = self._weightings[name].count if name in self._weightings else 0.0
         gap = announced - found
-        differs = all_of([announced != 0, any_of([gap > 1e-9 * announced, gap < -1e-9 * announced])])
+        differs = all_of([announced != 0, any_of([gap > _ROUNDING * announced, gap < -_ROUNDING * announced])])
         if isinstance(differs, Tensor):  # The host can't be told in time, so the step overflows.
             self._is_miscounted = any_of([self._is_miscounted, differs])
             self._counter.tell_of_miscount(f"The term {name!r} had another count in each pass. {SAME_TWICE}", differs)

@@ -153,8 +153,11 @@ class Passes:
         # Ranks must meet in every part, but one process can leave out those that are empty.
         used = {index: part for index, part in enumerate(run.parts) if self._on_ranks or not is_empty(*part)}
         self._replicas.begin(run.params, len(used))
+        has_broadcast = not self._is_compiled(run) and self._replicas.broadcast_ahead()
         if not self._counts_first(run, used):
             return self._accumulate(run, used, None)
+        if has_broadcast:
+            run = run._replace(buffers=BufferSnapshot(all_modules(self._core.modules), with_weights=True))
         spare = repacked(list(used.values()))
         if not self._has_terms:
             with contextlib.suppress(_HasTerms):
