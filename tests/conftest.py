@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import importlib.util
 import re
 
@@ -35,6 +36,10 @@ def pytest_ignore_collect(collection_path, config):
     if config.getoption("--cuda-files") and collection_path.match("test_*.py"):
         return not re.search(r"mark\.cuda\b", collection_path.read_text(encoding="utf-8")) or None
     return None
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or every full collection would go through all of torch, transformers and Lightning.
 
 
 @pytest.fixture(autouse=True)

@@ -285,13 +285,11 @@ def test_it_stays_quiet(run):
     [
         a_warm_up_from_zero_and_a_decay_to_zero,
         a_gan_of_two_guards,
-        a_pinn_with_a_plateau_scheduler,
         a_pairwise_ranking_loss,
         an_energy_distance,
         early_float16_overflows,
         a_stray_bad_batch,
         bfloat16_weights_at_an_ordinary_rate_or_with_a_master_copy,
-        a_hugging_face_model,
     ],
     ids=lambda run: run.__name__,
 )

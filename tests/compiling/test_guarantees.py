@@ -33,7 +33,7 @@ def draws_from_numpy(model, x, y):
 
 def test_a_branch_on_data_is_told_with_its_line():
     line = branches.__code__.co_firstlineno + 2
-    assert_as_eager(mlp(nn.Dropout(0.5)), branches, points(4, 4, 4), stops=f"test_guarantees.py, line {line}")
+    assert_as_eager(mlp(nn.Dropout(0.5)), branches, points(4, 4, 4), stops=f"compiling.py, line {line}")
 
 
 @pytest.mark.parametrize("loss_fn", [lambda m, x, y: mse(m, outside(x), y), draws_from_numpy])

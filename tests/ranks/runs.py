@@ -144,7 +144,7 @@ def a_rank_that_leaves_alone_does_not_wait_for_ever():
         pytest.warns(UserWarning, match="did not leave it too"),
         contextlib.nullcontext() if is_second else pytest.raises(RuntimeError, match="Another rank has left"),
     ):
-        for n in Run(step, range(4), "alone", progress=False):
+        for n in Run(step, range(4), "left-alone", progress=False):
             train(n)
             if is_second:
                 break

@@ -2,6 +2,7 @@
 
 import contextlib
 import datetime
+import gc
 import importlib
 import json
 import os
@@ -69,6 +70,7 @@ def _run_rank(backend, around_each, rank, size, store, folder, scenarios):
     timeout = datetime.timedelta(seconds=60)
     dist.init_process_group(backend, init_method=f"file://{store}", rank=rank, world_size=size, timeout=timeout)
     os.chdir(folder)
+    gc.set_threshold(50_000)  # Python's default spends seconds on torch's own objects while it imports.
     for module, function, arguments in scenarios:
         torch.manual_seed(0)
         began = time.monotonic()
