@@ -49,7 +49,8 @@ def traces_autograd() -> bool:
 @contextlib.contextmanager
 def compiling(*, whole: bool, limit: int) -> Iterator[None]:
     """Dynamo's settings, for the length of one call."""
-    config, wanted = torch._dynamo.config, _SETTINGS | {"trace_autograd_ops": whole, "recompile_limit": limit}
+    config = torch._dynamo.config
+    wanted = _SETTINGS | {"trace_autograd_ops": whole, "recompile_limit": limit}
     if whole:  # Hugging Face's one-time messages appear in a graph's eager check.
         once = {getattr(logging.Logger, name, None) for name in ("warning_once", "info_once")} - {None}
         wanted["ignore_logging_functions"] = config.ignore_logging_functions | once

@@ -123,7 +123,8 @@ class _WatchedBroadcast:
     """Stands in for a wrapper's method. It does not keep the wrapper alive, and a copy of that goes without it."""
 
     def __init__(self, ddp: Any, around: Callable[[Any, Callable[[], None]], None]) -> None:
-        self._ddp, self._around = weakref.ref(ddp), around
+        self._ddp = weakref.ref(ddp)
+        self._around = around
 
     def __call__(self) -> None:
         ddp: Any = self._ddp()

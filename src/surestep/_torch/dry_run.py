@@ -53,7 +53,8 @@ class DryRun(DispatchMode):
 
     @_feature
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        inputs, name = _tensors((args, kwargs := kwargs or {})), func.overloadpacket.__name__
+        inputs = _tensors((args, kwargs := kwargs or {}))
+        name = func.overloadpacket.__name__
         is_hollow = [tensor.numel() > 1 and _memory_of(tensor) in self._hollow for tensor in inputs]
         if func.is_view or not any(is_hollow):
             result = func(*args, **kwargs)

@@ -162,7 +162,9 @@ def fsdp_ranks(module: Any) -> int:
 
 class _WatchedCollective:
     def __init__(self, inner: Any, owner: Any, around: Callable[..., Any]) -> None:
-        self.inner, self._owner, self._around = inner, weakref.ref(owner), around
+        self.inner = inner
+        self._owner = weakref.ref(owner)
+        self._around = around
 
     def allocate(self, *args: Any, **kwargs: Any) -> Tensor:
         return self.inner.allocate(*args, **kwargs)

@@ -27,7 +27,8 @@ def _indices(node: Any) -> Iterator[tuple[int, fx.Node, int, bool]]:
     elif _packet(node.target) in _ALONG_ONE_DIMENSION and node.args[0].meta["val"].dim():
         yield 0, node.args[2], node.args[1] % node.args[0].meta["val"].dim(), False
     elif _packet(node.target) in (aten.index, aten.index_put):
-        dimension, wraps = 0, _packet(node.meta.get("original_aten")) not in _WITHOUT_NEGATIVES
+        dimension = 0
+        wraps = _packet(node.meta.get("original_aten")) not in _WITHOUT_NEGATIVES
         for place, index in enumerate(node.args[1]):
             is_mask = index is not None and index.meta["val"].dtype in (torch.bool, torch.uint8)
             if index is not None and not is_mask:

@@ -22,7 +22,8 @@ WRAPPER_ATTRIBUTES = ("_orig_mod", "_checkpoint_wrapped_module")
 @_feature
 def all_modules(roots: Sequence[nn.Module]) -> list[nn.Module]:
     """Like `modules()`, in another order and several times faster."""
-    found, seen = list(roots), set(roots)
+    found = list(roots)
+    seen = set(roots)
     for module in found:
         for child in module._modules.values():
             if child is not None and child not in seen:

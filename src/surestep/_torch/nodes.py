@@ -48,7 +48,8 @@ def _shape(metadata: Any) -> Sequence[int]:
 
 def producer(tensor: Tensor) -> Any:
     """Return the node that made a tensor, past casts and DDP's marker."""
-    node, output = tensor.grad_fn, tensor.output_nr
+    node = tensor.grad_fn
+    output = tensor.output_nr
     while node is not None and kind_of(node) in ("ToCopy", "_DDPSink"):
         node, output = node.next_functions[output]
     return node
@@ -112,7 +113,8 @@ def counted_targets(node: Any) -> tuple[Tensor, int] | None:
     """Return what a mean cross-entropy divided its sum by, and its number of targets; None under checkpointing."""
     if _is_recomputed(node, "target"):
         return None
-    targets, total = node._saved_target, node._saved_total_weight
+    targets = node._saved_target
+    total = node._saved_total_weight
     if total.dtype.itemsize >= 4 or node._saved_weight is not None:  # In 16 bits, a count is rounded.
         return total, targets.numel()
     return (targets != _ignored(node)).sum(), targets.numel()

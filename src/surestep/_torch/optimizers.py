@@ -22,7 +22,8 @@ class SkippingOptimizer(Optimizer):
 
 def step_unless(optimizer: Any, skipped: Tensor) -> None:
     """Step one of torch's fused optimizers as GradScaler does, so that it skips on the device."""
-    optimizer.found_inf, optimizer.grad_scale = skipped.float(), None
+    optimizer.found_inf = skipped.float()
+    optimizer.grad_scale = None
     try:
         optimizer.step()
     finally:

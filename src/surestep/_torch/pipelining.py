@@ -79,7 +79,8 @@ class Stage(pipelining.PipelineStage):
     def backward_maybe_with_nosync(
         self, backward_type: str, bwd_kwargs: dict[str, Any], last_backward: bool = False
     ) -> Any:
-        inputs, results = bwd_kwargs.get("input_values", ()), list[Any]()
+        inputs = bwd_kwargs.get("input_values", ())
+        results = list[Any]()
         if backward_type == "input" and not can_split_backward(bwd_kwargs["stage_output"], inputs):
             backward_type = "full"
             if self.is_last:  # Given the loss in a tuple, a full backward would silently do nothing.

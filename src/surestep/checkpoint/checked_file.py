@@ -30,10 +30,12 @@ _BYTES_BETWEEN_RECORDS = 2**16  # Headers and alignment, generously.
 
 
 def checksum(path: Path, ignore_last: int = 0) -> int:
-    remaining, result = path.stat().st_size - ignore_last, 0
+    remaining = path.stat().st_size - ignore_last
+    result = 0
     with path.open("rb") as file:
         while remaining > 0 and (block := file.read(min(_BLOCK, remaining))):
-            result, remaining = zlib.crc32(block, result), remaining - len(block)
+            result = zlib.crc32(block, result)
+            remaining = remaining - len(block)
     return result
 
 

@@ -85,7 +85,8 @@ def matched_optimizer(
 
     With `whole`, the optimizer must have all the saved parameters, and with `ordered` also their order.
     """
-    groups, trained = optimizer.param_groups, names.trained(optimizer)
+    groups = optimizer.param_groups
+    trained = names.trained(optimizer)
     sizes, saved_sizes = (
         [len(group["params"]) for group in some] for some in (groups, saved.get("param_groups", groups))
     )
@@ -103,7 +104,10 @@ def matched_optimizer(
     numbered = [(number, index) for index, group in enumerate(saved_groups) for number in group["params"]]
     by_name = dict(zip(saved_names, numbered, strict=True))
     state = {key: copy.deepcopy(value) for key, value in saved["state"].items() if not isinstance(key, int)}
-    matched_groups, sources, count, name_of = [], [], 0, {param: name for name, param in trained.items()}
+    matched_groups = []
+    sources = []
+    count = 0
+    name_of = {param: name for name, param in trained.items()}
     for index, group in enumerate(groups):
         own = [name_of[param] for param in group["params"]]
         source, *others = [by_name[name][1] for name in own] or [min(index, len(saved_groups) - 1)]

@@ -22,7 +22,8 @@ class Names:
     def __init__(
         self, modules: Sequence[nn.Module], optimizers: Sequence[Optimizer], prefixes: list[str] | None
     ) -> None:
-        self._modules, self._optimizers = modules, optimizers
+        self._modules = modules
+        self._optimizers = optimizers
         self.prefixes = prefixes or [""] * len(modules)
         self._outside_prefix = ""
         # A tied parameter goes by its first name in the whole model, which may be another rank's.

@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-_INDEX, _SINGLE = "model.safetensors.index.json", "model.safetensors"
+_INDEX = "model.safetensors.index.json"
+_SINGLE = "model.safetensors"
 Readers = Mapping[str, Callable[[], Tensor]]
 
 
@@ -75,7 +76,9 @@ def _converted(readers: Readers, wanted: Collection[str], whole: Collection[str]
     joins = [rule for rule in rules if isinstance(rule, WeightConverter)]
     renamings = [rule for rule in rules if not isinstance(rule, WeightConverter)]
     by_pattern = {pattern: rule for rule in joins for pattern in rule.source_patterns}
-    found, sources, names = Found({}, []), collections.defaultdict(list), dict.fromkeys(whole, True)
+    found = Found({}, [])
+    sources = collections.defaultdict(list)
+    names = dict.fromkeys(whole, True)
     for key in sorted(readers, key=dot_natural_key):
         name, pattern = rename_source_key(key, renamings, joins, pretrained.base_model_prefix, names)
         if name not in whole:

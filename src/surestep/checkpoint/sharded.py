@@ -72,7 +72,8 @@ def _divide(state: State, parameter_keys: set[str]) -> tuple[dict[str, Tensor], 
     own_model = {key: value for key, value in state["model"].items() if f"model/{key}" not in shared}
     parts = [dict(part) for part in optimizer_parts(state)]
     for part in filter(_has_usual_layout, parts):
-        names, own = part["parameter_names"], dict(part["optimizer"]["state"])
+        names = part["parameter_names"]
+        own = dict(part["optimizer"]["state"])
         for number, entry in [(key, entry) for key, entry in own.items() if isinstance(key, int)]:
             shared |= {f"optimizer/{names[number]}/{k}": v for k, v in entry.items() if isinstance(v, Tensor)}
             own[number] = {key: value for key, value in entry.items() if not isinstance(value, Tensor)}
@@ -176,7 +177,8 @@ def _verify(shards: Path, index: State, rank: int, size: int) -> None:
 
 def _merged(shards: Path, index: State, wanted: set[str], buffers: set[str] | None, ranks: Ranks) -> State:
     """Join the saved ranks' own files into one state dict. This rank's own, or else one with its parameters, leads."""
-    rank, paths = ranks.rank, [shards / f"rank-{saved}.pt" for saved in range(index["ranks"])]
+    rank = ranks.rank
+    paths = [shards / f"rank-{saved}.pt" for saved in range(index["ranks"])]
     states = {rank: checked_file.read(paths[rank])} if rank < len(paths) else {}
     if (
         buffers is None
@@ -209,7 +211,8 @@ def _joined_configuration(parts: list[State]) -> State:
 
 def _all_that_differ(paths: list[Path], rank: int) -> dict[int, State]:
     """Without a pipeline, any one file has all the names. Its two ends may train just one tied weight."""
-    first, last = checked_file.read(paths[0]), checked_file.read(paths[-1])
+    first = checked_file.read(paths[0])
+    last = checked_file.read(paths[-1])
     if _trained(first) == _trained(last) and len(_trained(first)) > 1 and first["model"].keys() == last["model"].keys():
         return {rank: checked_file.read(paths[rank])} if rank < len(paths) else {0: first}
     return dict(enumerate(map(checked_file.read, paths)))
@@ -226,9 +229,11 @@ def _joined(parts: list[State]) -> State:
         return lead
     state = {key: value for key, value in lead["optimizer"]["state"].items() if not isinstance(key, int)}
     numbers: dict[str, int] = {}
-    groups, schedules = [], []
+    groups = []
+    schedules = []
     for part in (part for part in parts if part["optimizer_type"] == lead["optimizer_type"]):
-        names, saved = part["parameter_names"], part["optimizer"]
+        names = part["parameter_names"]
+        saved = part["optimizer"]
         for position, group in enumerate(saved["param_groups"]):
             new = [number for number in group["params"] if names[number] not in numbers]
             for number in new:
@@ -254,7 +259,9 @@ def load(target: Path, index: State, names: Names | None, ranks: Ranks, only_wei
     """Return this rank's state dict in new tensors, so that nothing changes until all of it has been checked."""
     from surestep.checkpoint.metadata import CheckedReader  # Importing torch's checkpoints takes a second.
 
-    shards, rank, size = target / index["shards"], ranks.rank, ranks.size
+    shards = target / index["shards"]
+    rank = ranks.rank
+    size = ranks.size
     model, params = ({}, {}) if names is None else (names.model_state(), names.trainable())
     wanted = set() if names is None else set(names.trained())
     buffers = None if names is None else model.keys() - names.parameter_keys()

@@ -9,7 +9,8 @@ CONTEXT = 64
 class Embedding(nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
-        self.bytes, self.positions = nn.Embedding(256, width), nn.Embedding(CONTEXT, width)
+        self.bytes = nn.Embedding(256, width)
+        self.positions = nn.Embedding(CONTEXT, width)
         for table in (self.bytes, self.positions):
             nn.init.normal_(table.weight, std=0.1)
 

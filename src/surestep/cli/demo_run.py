@@ -99,16 +99,19 @@ def _folder(tokens: Tensor, options: argparse.Namespace) -> Iterator[Path]:
 def _train(tokens: Tensor, options: argparse.Namespace, folder: Path) -> None:
     held_out_size = len(tokens) // _HELD_OUT_SHARE
     generator = torch.manual_seed(0)
-    model, held_out = byte_transformer(), sample(tokens[-held_out_size:], 8 * _ROWS, generator)
+    model = byte_transformer()
+    held_out = sample(tokens[-held_out_size:], 8 * _ROWS, generator)
     step = _build_step(model, options.steps, options.log)
 
     def held_out_loss() -> float:
         with torch.no_grad():
             return _loss(model, *held_out).item()
 
-    size, source = sum(p.numel() for p in model.parameters()), options.text or "Python's language reference"
+    size = sum(p.numel() for p in model.parameters())
+    source = options.text or "Python's language reference"
     print(f"Training a transformer of {size:,} parameters on {len(tokens):,} bytes of {source}.")
-    first_loss, start = held_out_loss(), time.perf_counter()
+    first_loss = held_out_loss()
+    start = time.perf_counter()
     batches = iter(lambda: sample(tokens[:-held_out_size], _ROWS, generator), None)
     with warnings.catch_warnings():
         warnings.simplefilter("always", TrainingWarning)

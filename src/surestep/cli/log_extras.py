@@ -71,7 +71,8 @@ class Phases:
             if name is not None and name != self._name:
                 first = int(steps[index]) + ("record" in row)  # A record follows its step.
                 self._offset = max(0, self._last + 1 - first) if self._name is not None else 0
-                self._name, self.starts[first + self._offset] = name, str(name)
+                self._name = name
+                self.starts[first + self._offset] = str(name)
             row["step"] = steps[index] = self._last = int(steps[index]) + self._offset
 
 
@@ -79,7 +80,8 @@ class Extras:
     def __init__(self) -> None:
         self.phases = Phases()
         self._rollbacks: list[tuple[int, int, int]] = []
-        self.metrics, self.recorded = Figures("metrics"), Figures("record")
+        self.metrics = Figures("metrics")
+        self.recorded = Figures("record")
         self._warnings: list[tuple[int, int, str, str]] = []
         self._outcomes: list[tuple[int, int, str, int]] = []
 

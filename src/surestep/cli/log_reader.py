@@ -179,7 +179,8 @@ def _parse_together(lines: Sequence[str]) -> list[Row] | None:
 
 
 def _parse_apart(chunk: Sequence[tuple[int, str]], ignored: list[int]) -> tuple[list[Row], list[int]]:
-    rows, numbers = [], []
+    rows = []
+    numbers = []
     for number, line in chunk:
         if "{" not in line:  # The decoder's errors are slow.
             ignored.append(number)
@@ -284,7 +285,8 @@ def _standing(blocks: Sequence[_Block], ignored: list[int], extras: Extras) -> R
     line_stands = np.zeros(record_numbers.max(initial=numbers[-1]) + 1, bool)
     line_stands[numbers] = stands
     line_stands[record_numbers] = record_steps < lowest_from_here[numbers.searchsorted(record_numbers)]
-    recorded, warnings = extras.recorded.on_lines(line_stands), extras.warnings_on_lines(line_stands)
+    recorded = extras.recorded.on_lines(line_stands)
+    warnings = extras.warnings_on_lines(line_stands)
     rollbacks = extras.rollbacks_on_lines(line_stands)
     line_stands[numbers[skipped]] = False
     metrics = extras.metrics.on_lines(line_stands)

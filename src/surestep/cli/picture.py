@@ -43,7 +43,8 @@ class _Timeline:
     def draw(self, axes: Axes, values: np.ndarray, **style: Any) -> None:
         """Draw each bin's mean, and its range as a band, so that no outlier is lost."""
         known = ~np.isnan(values)
-        steps, values = self.steps[known], values[known]
+        steps = self.steps[known]
+        values = values[known]
         if not len(values):
             return
         starts = np.flatnonzero(np.diff(self._bins[known], prepend=-1))
@@ -54,7 +55,8 @@ class _Timeline:
         style.setdefault("marker", "." if len(self.steps) < 30 or len(x) == 1 else "")
         axes.plot(x, y, **style)
         if len(starts) < len(values):
-            low, high = np.minimum.reduceat(values, starts), np.maximum.reduceat(values, starts)
+            low = np.minimum.reduceat(values, starts)
+            high = np.maximum.reduceat(values, starts)
             axes.fill_between(x, low, high, color=style["color"], alpha=0.25, linewidth=0.5)
 
     def thinned(self, mask: np.ndarray) -> np.ndarray:
@@ -70,7 +72,8 @@ def _positive(values: np.ndarray) -> np.ndarray:
 def _logarithmic(axes: Axes, *series: np.ndarray, base: int = 10) -> None:
     if np.isnan(series).all():
         return
-    low, high = np.nanmin(series), np.nanmax(series)
+    low = np.nanmin(series)
+    high = np.nanmax(series)
     if base == 10 and high < 4 * low:
         return
     axes.set_yscale("log", base=base)
@@ -113,7 +116,8 @@ def _chosen(run: Run) -> list[tuple[str, Series]]:
 
 
 def _draw_norm(axes: Axes, timeline: _Timeline, run: Run, columns: dict[str, np.ndarray]) -> None:
-    norm, limit = _positive(columns["grad_norm"]), _positive(columns["max_grad_norm"])
+    norm = _positive(columns["grad_norm"])
+    limit = _positive(columns["max_grad_norm"])
     _logarithmic(axes, norm, limit)
     timeline.draw(axes, np.where(run.skipped, np.nan, norm))
     timeline.draw(axes, limit, color="black", linestyle="--", linewidth=0.9, marker="", label="clip limit")
@@ -148,7 +152,8 @@ def _draw_strip(strip: Axes, panels: list[Axes], timeline: _Timeline, run: Run) 
 
 
 def draw(run: Run) -> Figure:
-    timeline, skipped = _Timeline(run.columns["step"]), run.skipped
+    timeline = _Timeline(run.columns["step"])
+    skipped = run.skipped
     columns = {name: values.clip(-_LIMIT, _LIMIT) for name, values in run.columns.items() if name != "step"}
     chosen = _chosen(run)
     layout = [
@@ -184,7 +189,8 @@ def draw(run: Run) -> Figure:
         axes.grid(axis="y", color="#E8E8E8", linewidth=0.7)
         axes.set_axisbelow(True)
     spans = [timeline.steps, *(series.steps for _, series in chosen)]
-    first, last = min(steps[0] for steps in spans), max(steps[-1] for steps in spans)
+    first = min(steps[0] for steps in spans)
+    last = max(steps[-1] for steps in spans)
     margin = max((last - first) / 80, 0.5)
     panels[-1].set(xlabel="step", xlim=(first - margin, last + margin))
     panels[-1].xaxis.set_major_locator(ticker.MaxNLocator(8, integer=True, steps=[1, 2, 5, 10], min_n_ticks=1))

@@ -34,7 +34,8 @@ def _listed(noun: str, numbers: np.ndarray | Sequence[object]) -> str:
 
 
 def _skips(run: Run) -> Iterator[tuple[str, str]]:
-    steps, skipped = run.columns["step"], run.skipped
+    steps = run.columns["step"]
+    skipped = run.skipped
     starts, ends = np.flatnonzero(np.diff(skipped, prepend=False, append=False)).reshape(-1, 2).T
     if not len(starts):
         yield "Skipped", "0"
@@ -87,7 +88,8 @@ def _solver(run: Run) -> Iterator[str]:
 
 def _figure(name: str, series: Series, is_recorded: bool) -> str:
     known = ~np.isnan(series.values)
-    steps, values = series.steps[known], series.values[known]
+    steps = series.steps[known]
+    values = series.values[known]
     if not len(values):
         return f"{name}: no finite value"
     course = _course(values, 5) if len(values) > 1 else f"{values[0]:.5g} at step {steps[0]}"

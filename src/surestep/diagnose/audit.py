@@ -54,10 +54,13 @@ _NOT_FINITE = "The gradient of {names} is not finite on this batch, so nothing c
 
 class _Auditor:
     def __init__(self, core: GuardCore, produce: Produce) -> None:
-        self._core, self._produce, self._device = core, produce, core.device()
+        self._core = core
+        self._produce = produce
+        self._device = core.device()
         self._buffers = BufferSnapshot(all_modules(core.modules), with_weights=True)
         trained, others = core.all_parameters(all_modules(core.modules))
-        self._trained, self._params = [param for param in trained if param.requires_grad], trained + others
+        self._trained = [param for param in trained if param.requires_grad]
+        self._params = trained + others
         self._random = RandomState.capture(self._device, exact=True)
         # Rounding in another order stays far below this, and a wrong weight far above.
         self._tolerance = max((torch.finfo(param.dtype).eps for param in self._trained), default=0.0) ** 0.45
@@ -99,7 +102,8 @@ class _Auditor:
 
     def compare(self, expected: Sequence[Tensor | None], found: Sequence[Tensor | None], fault: str) -> list[str]:
         """Each parameter is judged alone, since a small term may reach only a few."""
-        zero, rows = as_tensor(0.0, self._device), []
+        zero = as_tensor(0.0, self._device)
+        rows = []
         for first, second in zip(expected, found, strict=True):
             a, b = (zero.to(torch.float32) if grad is None else grad.to_dense() for grad in (first, second))
             rows += [_norm(each, zero) ** 2 for each in (a - b, a, b)]
@@ -107,7 +111,8 @@ class _Auditor:
         size = torch.maximum(*sizes)
         is_bad = ~(errors <= self._tolerance * (sizes[0] + sizes[0].norm() / 30))
         if not sizes[0].isfinite().all():
-            is_bad, fault = ~sizes[0].isfinite(), _NOT_FINITE
+            is_bad = ~sizes[0].isfinite()
+            fault = _NOT_FINITE
         if not is_bad.any():
             return []
         names = self._core.names.of(list(itertools.compress(self._trained, is_bad.tolist())))
@@ -174,7 +179,8 @@ def audit(
             if isinstance(module, nn.SyncBatchNorm):
                 module.eval()
         replicas.share_buffers()  # Otherwise a pass's first part would get other buffers than its second.
-        auditor, watcher = _Auditor(core, produce), NoNoise(only_watches=True)
+        auditor = _Auditor(core, produce)
+        watcher = NoNoise(only_watches=True)
         try:
             with watcher, NoBatchStatistics():
                 faults = auditor.compare(auditor.gradient(whole), auditor.gradient(whole), _REPLAY)

@@ -21,7 +21,8 @@ _INPUT = "<input>"
 
 
 def _trace(step: Replayer) -> tuple[bool, Origin | None]:
-    parts, scale = step.replay.copied_parts(), step.replay.scale
+    parts = step.replay.copied_parts()
+    scale = step.replay.scale
     named = step.core.names.tensors()
     masks = [name for name, tensor in named.items() if not tensor.requires_grad]
     tracer = Tracer([*named.items(), *((_INPUT, tensor) for tensor in tensors_in(parts))], masks)
@@ -74,16 +75,20 @@ def _is_finite(step: Replayer, scale: Tensor | None, dtype: torch.dtype | None) 
             return tensor
         return tensor.detach().to(torch.promote_types(tensor.dtype, dtype)).requires_grad_(tensor.requires_grad)
 
-    holder, copies, parts = _Holder(step.core.modules), {}, step.replay.copied_parts()
+    holder = _Holder(step.core.modules)
+    copies = {}
+    parts = step.replay.copied_parts()
     state = dict((*holder.named_parameters(), *holder.named_buffers()))
     if dtype is not None and step.core.ranks.group is None:  # Wrappers for many ranks own their tensors.
-        copies, parts = {id(tensor): widened(tensor) for tensor in state.values()}, map_tensors(widened, parts)
+        copies = {id(tensor): widened(tensor) for tensor in state.values()}
+        parts = map_tensors(widened, parts)
     params, others = (
         [copies.get(id(p), p) for p in some] for some in step.core.all_parameters(all_modules(step.core.modules))
     )
 
     def run() -> bool:
-        buffers, precision = step.snapshot(), step.precision if dtype is None else None
+        buffers = step.snapshot()
+        precision = step.precision if dtype is None else None
         produced = step.produce(step.replay.as_pass(parts, params + others, scale, precision, buffers))
         return not step.core.measure(produced, params, scale, buffers).overflowed()
 

@@ -18,11 +18,13 @@ class NoBatchStatistics(TorchFunctionMode):
     """Also turns off the dropout that fused kernels draw themselves."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, call = kwargs or {}, func
+        kwargs = kwargs or {}
+        call = func
         if func is functional.batch_norm:
             values, mean, variance = args[:3]
             if mean is None:
-                mean, variance = values.new_zeros(values.size(1)), values.new_ones(values.size(1))
+                mean = values.new_zeros(values.size(1))
+                variance = values.new_ones(values.size(1))
             return func(values, mean, variance, **kwargs | {"training": False})
         if func is functional.scaled_dot_product_attention:
             return (

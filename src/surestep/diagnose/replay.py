@@ -117,7 +117,8 @@ class Replayer(NamedTuple):
     def loss(self) -> float:
         """Return the batch's loss under the present weights, or inf if that or its unscaled gradient is not finite."""
         with self.sandbox():
-            buffers, (params, others) = self.snapshot(), self.core.all_parameters(all_modules(self.core.modules))
+            buffers = self.snapshot()
+            (params, others) = self.core.all_parameters(all_modules(self.core.modules))
             run = self.replay.as_pass(self.replay.copied_parts(), params + others, None, self.precision, buffers)
             measured = self.core.measure(self.produce(run), params, None, buffers)
             return float(measured.loss) if (measured.loss + measured.sums.sum()).isfinite() else math.inf

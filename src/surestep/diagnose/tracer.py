@@ -108,7 +108,9 @@ class Tracer(DispatchMode):
         return self._origins.get(_storage(tensor))
 
     def _here(self, suspicion: int, operation: str, source: str | None = None) -> Origin:
-        (module, micro_batch), phase, node = self._place(), "forward", running_node()
+        (module, micro_batch) = self._place()
+        phase = "forward"
+        node = running_node()
         if node is not None:
             phase = "backward"
             if node[0] < next_node_number():  # Nodes that only add to `.grad` have no number.

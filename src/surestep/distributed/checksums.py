@@ -43,10 +43,14 @@ def _holder_in_its_stage(tensor: Any, layout: RankLayout) -> Holder:
     if not is_dtensor(tensor):
         ranks = layout.ranks if layout.stages == 1 else layout.copies and layout.copies.ranks
         return Holder((layout.stage,), ranks.size, not ranks.rank) if ranks else Holder((layout.stage,), 1, True)
-    mesh, part, count, is_first = tensor.device_mesh, [layout.stage], 1, True
+    mesh = tensor.device_mesh
+    part = [layout.stage]
+    count = 1
+    is_first = True
     for dim, (place, position) in enumerate(zip(tensor.placements, mesh.get_coordinate() or (), strict=False)):
         if place.is_replicate():
-            count, is_first = count * mesh.size(dim), is_first and not position
+            count = count * mesh.size(dim)
+            is_first = is_first and not position
         else:
             part.append(position)
     if mesh.size() * layout.stages < layout.ranks.size:  # Other meshes hold other tensors of this name.
@@ -68,7 +72,8 @@ def checksum(tensor: Tensor) -> Checksum:
     data = values.as_strided(values.shape, (1,)).view(torch.uint8)  # A single element may have any stride.
     if values.is_cpu and reads_are_free(values.device):
         return zlib.crc32(data.numpy().data)
-    words, total = data.view(torch.int16) if values.itemsize > 1 else data, 0
+    words = data.view(torch.int16) if values.itemsize > 1 else data
+    total = 0
     factors = torch.arange(1, 2 * min(len(words), _CHUNK), 2, dtype=torch.int32, device=words.device).mul_(_GOLDEN)
     for chunk in words.split(_CHUNK):
         total = total * 3 + (chunk * factors[: len(chunk)]).sum(dtype=torch.int32)

@@ -23,7 +23,9 @@ from surestep.runtime.text import listing, printable
 
 # Seconds that a failed rank waits, on top of a few steps' time: for the others to fail too, to answer a roll call, and
 # to reach the verdict.
-_FOR_COMPANY, FOR_AN_ANSWER, _FOR_THE_VERDICT = 5.0, 10.0, 60.0
+_FOR_COMPANY = 5.0
+FOR_AN_ANSWER = 10.0
+_FOR_THE_VERDICT = 60.0
 _STEPS_OF_PATIENCE = 3
 _CULPRIT = "surestep/culprit"
 _LONGEST_MESSAGE = 2000
@@ -104,13 +106,17 @@ class Failures:
 
     def note_verdict(self) -> None:
         now = time.monotonic()
-        self._step_seconds, self._last_verdict = now - (self._last_verdict or now), now
+        self._step_seconds = now - (self._last_verdict or now)
+        self._last_verdict = now
 
     def release(self) -> Held | None:
         """End the step, and return its error on this rank."""
         if self._watchdog is not None:
             self._watchdog.cancel()
-        held, self.held, self._watchdog, self.is_known = self.held, None, None, False
+        held = self.held
+        self.held = None
+        self._watchdog = None
+        self.is_known = False
         return held
 
     def postpone(self, held: Held) -> None:

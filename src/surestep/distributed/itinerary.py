@@ -45,7 +45,8 @@ class Itinerary:
     """`unnoted` gives the number of collectives so far that need no stand-in."""
 
     def __init__(self, ranks: Ranks, unnoted: Callable[[], int], has_strangers: bool) -> None:
-        self._ranks, self._unnoted = ranks, unnoted
+        self._ranks = ranks
+        self._unnoted = unnoted
         self._known: dict[Hashable, _Known] = {}
         self.has_strangers = has_strangers  # Collectives that are no stop, such as the user's own.
         self._made: list[Stop] = []
@@ -59,12 +60,15 @@ class Itinerary:
 
     def begin(self, kind: Hashable, *, may_ask: bool, is_whole: bool = True) -> None:
         """Passes of one `kind`, which must be the same on all ranks, are expected to make the same collectives."""
-        self._kind, self._made, self._groups = kind, [], training_groups()
+        self._kind = kind
+        self._made = []
+        self._groups = training_groups()
         self._asks = may_ask and kind not in self._known
         self._start = self._expected = self._count()
         self._expected -= not is_whole  # What came before counts as a stranger.
         self._stop_began = None
-        self.is_open, _latest[:] = True, [weakref.ref(self)]
+        self.is_open = True
+        _latest[:] = [weakref.ref(self)]
 
     def _count(self) -> int:
         return collectives_begun(self._groups) - self._unnoted()
@@ -105,7 +109,8 @@ class Itinerary:
         self.has_strangers = self._count() != self._expected
         known = self._known.setdefault(self._kind, _Known(self._made))
         if _outline(known.stops) != _outline(self._made):
-            known.stops, known.doubt = self._made, _PASSES_OF_DOUBT
+            known.stops = self._made
+            known.doubt = _PASSES_OF_DOUBT
         elif known.doubt:
             known.doubt -= 1
 
@@ -115,7 +120,9 @@ class Itinerary:
     def keep_up(self, error: Exception, failures: Failures, first: Callable[[], None] = lambda: None) -> None:
         """Hold the error, and bring this rank to the verdict together with the others. `first` precedes any stop."""
         self.close()
-        here, made, rest = self._count(), self._made, self._rest()
+        here = self._count()
+        made = self._made
+        rest = self._rest()
         is_inside = self._stop_began is not None
         met_strangers = (here if self._stop_began is None else self._stop_began) != self._expected
         calls = [(stop.stand_in, 0) for stop in rest or ()]
@@ -141,7 +148,8 @@ class Itinerary:
         """Return the stops that the other ranks have ahead of them, if that is known."""
         if self._asks:
             return []
-        known, count = self._known.get(self._kind), len(self._made)
+        known = self._known.get(self._kind)
+        count = len(self._made)
         if known is None or known.doubt or _outline(known.stops[:count]) != _outline(self._made):
             return None
         return known.stops[count:]

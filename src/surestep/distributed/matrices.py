@@ -26,7 +26,8 @@ def shared_out(
         kinds[_spread(param, copies), shard.dtype, shard.device].append(index)
     results = list(shards)
     for ((group, dim), *_), indices in kinds.items():
-        own, patterns = [shards[index] for index in indices], [params[index] for index in indices]
+        own = [shards[index] for index in indices]
+        patterns = [params[index] for index in indices]
         if group is None:
             wholes = function([whole(from_shard(*pair)) for pair in zip(own, patterns, strict=True)], indices)
             found = [local_shard(sharded_like(*pair)) for pair in zip(wholes, patterns, strict=True)]
@@ -73,10 +74,12 @@ def _over_shards(
     function: OfWholes, shards: list[Tensor], positions: list[int], shapes: list[torch.Size], dim: int, ranks: Ranks
 ) -> list[Tensor]:
     owned = _owned(shapes, ranks.size)
-    mine, everyone = owned[ranks.rank], range(ranks.size)
+    mine = owned[ranks.rank]
+    everyone = range(ranks.size)
 
     def part(index: int, rank: int) -> torch.Size:
-        length, most = shapes[index][dim], -(-shapes[index][dim] // ranks.size)
+        length = shapes[index][dim]
+        most = -(-shapes[index][dim] // ranks.size)
         return torch.Size((*shapes[index][:dim], min(most, max(0, length - rank * most)), *shapes[index][dim + 1 :]))
 
     parts = [[part(index, rank) for index in mine] for rank in everyone]

@@ -9,7 +9,9 @@ from typing import Any
 from surestep.distributed.ranks import Ranks
 from surestep.runtime.text import warn
 
-_LONGEST_PAUSE, _PATIENCE = 0.1, 30.0  # Seconds.
+# Seconds.
+_LONGEST_PAUSE = 0.1
+_PATIENCE = 30.0
 _numbers: "weakref.WeakKeyDictionary[Any, dict[str, Iterator[int]]]" = weakref.WeakKeyDictionary()
 
 
@@ -56,7 +58,8 @@ class Meeting:
 
 def require_all_ranks(ranks: Ranks, method: str) -> None:
     """A call under `if rank == 0:` would hang. Other ranks often wait for a first one that validates, so they go on."""
-    meeting, advice = Meeting(ranks, method), f"Every rank must call {method}, so take it out of any `if rank == 0:`."
+    meeting = Meeting(ranks, method)
+    advice = f"Every rank must call {method}, so take it out of any `if rank == 0:`."
     if meeting.wait(_PATIENCE):
         return
     if ranks.rank == 0 and meeting.present() == 1:

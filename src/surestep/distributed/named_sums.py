@@ -15,7 +15,8 @@ class NamedSums:
     """The names that all ranks have agreed on, which give each row of `width` numbers its place in a vector."""
 
     def __init__(self, ranks: Ranks, width: int) -> None:
-        self._ranks, self._width = ranks, width
+        self._ranks = ranks
+        self._width = width
         self.names: list[str] = []
         self._new: set[str] = set()
 

@@ -58,14 +58,18 @@ class Ranks:
     """A group of processes, all of which must call every method. Without a group, it is this process alone."""
 
     def __init__(self, group: Any, device: torch.device | None = None) -> None:
-        self.group, self.size, self.rank, self._model_device = group, 1, 0, device
+        self.group = group
+        self.size = 1
+        self.rank = 0
+        self._model_device = device
         backends = {} if group is None else backends_of(group)
         self._has_gloo = backends.get("cpu") == "gloo"
         self.is_fake = "fake" in backends.values()  # torch's stand-in for measuring one rank of many. No other answers.
         self._has_nccl = backends.get("cuda") == "nccl"
         self._only_gpus = self._has_nccl and "cpu" not in backends
         if group is not None:
-            self.size, self.rank = dist.get_world_size(group), dist.get_rank(group)
+            self.size = dist.get_world_size(group)
+            self.rank = dist.get_rank(group)
             _let_gloo_finish_at_exit()
 
     @functools.cached_property
@@ -157,10 +161,8 @@ class Ranks:
 
     def swap_lists(self, outgoing: Sequence[Sequence[Tensor]], shapes: Shapes, like: Tensor) -> list[list[Tensor]]:
         """Send each rank its list of tensors, and return the lists that they sent, which have these shapes."""
-        sent, sizes = (
-            self._sendable(_packed([t for each in outgoing for t in each], like)),
-            list(map(_elements, shapes)),
-        )
+        sent = self._sendable(_packed([t for each in outgoing for t in each], like))
+        sizes = list(map(_elements, shapes))
         sent_sizes = [sum(tensor.numel() for tensor in each) for each in outgoing]
         dist.all_to_all_single(arrived := sent.new_empty(sum(sizes)), sent, sizes, sent_sizes, group=self.group)
         return [_unpacked(flat, each) for flat, each in zip(arrived.to(like.device).split(sizes), shapes, strict=True)]
@@ -183,7 +185,8 @@ class Ranks:
 
     def union(self, names: Iterable[str]) -> list[str]:
         """Return each name that some rank gave, once, in the order of the ranks."""
-        own, known = list(names), dict[str, None]()
+        own = list(names)
+        known = dict[str, None]()
         while True:  # Most ranks have the same names, so only those with new ones send theirs.
             own = [name for name in own if name not in known]
             if (sender := self._first_that(bool(own))) is None:
@@ -208,7 +211,8 @@ class Ranks:
 
     def _exchange(self, tensor: Tensor, holders: Sequence[int]) -> list[Tensor]:
         """Return each holder's tensor. Only the holders call this, and they need no group of their own."""
-        own, members = self._sendable(tensor.contiguous()), self.members
+        own = self._sendable(tensor.contiguous())
+        members = self.members
         found = [own if holder == self.rank else torch.empty_like(own) for holder in holders]
         transfers = [
             dist.P2POp(operation, payload, members[holder], self.group)

@@ -99,7 +99,8 @@ class Replicas:
         self._ddp = ddp_modules(roots)
         self.shards = FsdpModules(roots)
         self.fsdp = self.shards.modules
-        modules, device = all_modules(roots), device_of(roots)
+        modules = all_modules(roots)
+        device = device_of(roots)
         params: Iterator[Any] = filter(is_dtensor, (param for root in roots for param in root.parameters()))
         meshes = list(dict.fromkeys(param.device_mesh for param in params))
         self.sharded = bool(meshes)
@@ -120,7 +121,8 @@ class Replicas:
             everyone = range(world_size()) if self._ddp else members
             self.ranks = Ranks(lines[0].get_group(), device) if lines else Ranks.among(everyone, device)
         self.layout = RankLayout(self.ranks, copies=ddp_copies(roots))
-        wrappers, self._reduction = list(self._ddp), functools.cache(stand_ins.reduction)
+        wrappers = list(self._ddp)
+        self._reduction = functools.cache(stand_ins.reduction)
         has_strangers = self.data_ranks < self.ranks.size or any(isinstance(m, nn.SyncBatchNorm) for m in modules)
         self.itinerary = Itinerary(self.ranks, lambda: sum(map(ddp_sorting_collectives, wrappers)), has_strangers)
 
@@ -274,9 +276,11 @@ class Replicas:
                 ddp_keep_buckets(ddp)
         # A loss_fn that calls `model.module` goes past DDP.
         if self._ddp and (self._by_hand or not all(map(ddp_ran_forward, self._ddp))):
-            ranks, loose = self._ddp_ranks, [param for param in params if id(param) not in self._ddp_ignored]
+            ranks = self._ddp_ranks
+            loose = [param for param in params if id(param) not in self._ddp_ignored]
         elif self.fsdp:
-            ranks, loose = self.ranks, [param for param in params if not is_dtensor(param)]
+            ranks = self.ranks
+            loose = [param for param in params if not is_dtensor(param)]
         else:
             return
         if trainable := self._in_model_order(param for param in loose if param.requires_grad):

@@ -40,7 +40,9 @@ def _broadcast_again(wrapper: Callable[[], Any], _: int) -> None:
 
 
 def _around_shards(collective: Any, arguments: dict[str, Any], replicas: Any) -> Any:
-    sent, group, operation = arguments["input_tensor"], arguments["group"], arguments.get("op")
+    sent = arguments["input_tensor"]
+    group = arguments["group"]
+    operation = arguments.get("op")
     sizes = (sent.numel(), arguments["output_tensor"].numel(), sent.dtype, sent.device)
     stand_in = functools.partial(_exchange_zeros, collective, sizes, group, operation, replicas)
     stop = Stop((id(collective), sizes, id(group)), stand_in, operation is not None, replicas is not None)

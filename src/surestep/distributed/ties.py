@@ -49,7 +49,8 @@ class Ties:
         stated = _tie_keys(tied)
         own: dict[str, Tensor] = {}
         described: dict[str, tuple[str, str]] = {}
-        seen, doubled = set(), False
+        seen = set()
+        doubled = False
         for prefix, stage in stages:
             marks = getattr(unwrapped(stage), TIES, {})
             for wrapped_name, param in stage.named_parameters():

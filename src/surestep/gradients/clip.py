@@ -49,7 +49,8 @@ def clip_grad_norm_(
             f"`stable` must be True or False, not {stable!r}. torch's clip_grad_norm_ has `norm_type` in this "
             f"position; here, pass it by name: norm_type={stable!r}."
         )
-    limit, order = _checked_limit(max_norm), float(norm_type)
+    limit = _checked_limit(max_norm)
+    order = float(norm_type)
     if order != order:
         raise ValueError("norm_type is NaN. Use 2.0 for the usual norm.")
     grads = _gradients_of(parameters)

@@ -49,7 +49,8 @@ class NonFiniteGradGuard:
         """
         if not callable(named_parameters):
             raise TypeError("Pass the function model.named_parameters itself, without calling it.")
-        updates, marks = self._updates, list(self._first_bad.values())
+        updates = self._updates
+        marks = list(self._first_bad.values())
         self._reset()
         if not marks:
             return

@@ -16,14 +16,17 @@ def global_square_sums(grads: kernels.TensorList, *, per_tensor: bool = False) -
     if grads.plain_layout is not None or not any(map(is_dtensor, grads.tensors)):
         return grads.square_sums(per_tensor=per_tensor)
     tensors = list(map(without_partial, grads.tensors))
-    shards, rows = ShardGroups(tensors), kernels.TensorList(tensors, fused=grads.fused).square_sums(per_tensor=True)
+    shards = ShardGroups(tensors)
+    rows = kernels.TensorList(tensors, fused=grads.fused).square_sums(per_tensor=True)
     rows = rows * constant(shards.weights, rows.device, rows.dtype)[:, None]
     return shards.sum_(rows if per_tensor else rows.sum(0, keepdim=True))
 
 
 def p_norm_verdict(grads: Sequence[Tensor], order: float, max_norm: float | Tensor) -> Tensor:
-    device, tensors = grads[0].device, list(map(without_partial, grads))
-    wide, shards = kernels.wide_dtype(device), ShardGroups(tensors)
+    device = grads[0].device
+    tensors = list(map(without_partial, grads))
+    wide = kernels.wide_dtype(device)
+    shards = ShardGroups(tensors)
     values = [layout.summed_values(tensor, wide) for tensor in tensors]
     return reference.verdict_for(*reference.p_norm(values, order, device, wide, shards.weights, shards.stack), max_norm)
 

@@ -20,7 +20,9 @@ class Backwards:
     """Bare tensors and sums add up. A `Loss` that is a mean is weighted by its count, over the calls and the ranks."""
 
     def __init__(self, core: GuardCore, replicas: Replicas) -> None:
-        self._core, self._replicas, self._device = core, replicas, core.device()
+        self._core = core
+        self._replicas = replicas
+        self._device = core.device()
         self._tally = Tally(self._device, core.ranks.size // replicas.data_ranks)
         self._mean: Weighting | None = None
         self._mean_name: str | None = None
@@ -30,7 +32,9 @@ class Backwards:
         self._calls = 0
 
     def total(self) -> BatchLoss:
-        loss, mean, rows = self._added_loss, self._mean, self._tally.rows
+        loss = self._added_loss
+        mean = self._mean
+        rows = self._tally.rows
         if mean is None:
             return BatchLoss(as_tensor(0.0 if loss is None else loss, self._device), self._count, metrics=rows)
         if self._core.ranks.size > 1:
@@ -61,7 +65,8 @@ class Backwards:
             totals = self._core.term_counts(counted, self._replicas.itinerary)
         weighted = []
         if len(totals) > 1 or (totals and len(means) < len(result.terms)):
-            self._has_several_means, self._count = True, sum(totals.values()) + len(result.terms) - len(means)
+            self._has_several_means = True
+            self._count = sum(totals.values()) + len(result.terms) - len(means)
             weighted = [self._fixed(term, counts[name], totals[name]) for name, term in means.items()]
         elif means:
             if len(means) > 1:
@@ -99,14 +104,16 @@ class Backwards:
     def _averaged(
         self, name: str, term: PartLoss, count: Weight, mean_count: Weight | None
     ) -> tuple[PartLoss, Weight, Weight]:
-        core, mean = self._core, self._mean
+        core = self._core
+        mean = self._mean
         if self._has_several_means or self._mean_name not in (None, name):
             raise ValueError(f"Terms with their own counts cannot be weighted over several backward calls. {_ONE_CALL}")
         if mean is not None and self._added_loss is not None:
             raise ValueError(
                 "A Loss that is a mean came after a sum or a bare loss, and after another mean. Put the means first."
             )
-        self._mean, self._mean_name = mean or Weighting(self._device), name
+        self._mean = mean or Weighting(self._device)
+        self._mean_name = name
         if core.ranks.size == 1:
             if not is_one(factor := self._mean.revise(self._mean.count + count)):
                 trained, others = core.all_parameters(all_modules(core.modules))

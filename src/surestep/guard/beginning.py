@@ -29,11 +29,14 @@ class Beginning:
 
     def __init__(self, core: GuardCore, on_open: Callable[[bool], None]) -> None:
         """`on_open` is told whether the forward is still to come."""
-        self._on_open, self.is_training = on_open, False
-        self._core, self.modules = core, all_modules(core.modules)
+        self._on_open = on_open
+        self.is_training = False
+        self._core = core
+        self.modules = all_modules(core.modules)
         self._tripwire = Tripwire(self._on_forward)
         self._misses_forwards = self._roots_suffice = self._ran_without_gradients = False
-        self._is_compiled, self._flags = any(map(is_compiled, self.modules)), contextlib.ExitStack()
+        self._is_compiled = any(map(is_compiled, self.modules))
+        self._flags = contextlib.ExitStack()
         self.thread: int | None = None
         self.wait(note_buffers=True)  # The first step shows whether the tripwire works.
         weakref.finalize(self, self._flags.close)
@@ -47,7 +50,8 @@ class Beginning:
             self._core.step.note_buffers(self.modules)
 
     def _on_forward(self, module: nn.Module) -> None:
-        core, has_gradients = self._core, torch.is_grad_enabled()
+        core = self._core
+        has_gradients = torch.is_grad_enabled()
         is_news = (
             (module.training or not core.step.is_open)
             if has_gradients
@@ -96,11 +100,13 @@ class Beginning:
             self._tripwire.clear()
         if self._is_compiled and not core.step.is_open:
             self._flags.enter_context(compiling_backward_without_autocast())
-        self.modules, self.thread = all_modules(core.modules), threading.get_ident()
+        self.modules = all_modules(core.modules)
+        self.thread = threading.get_ident()
         core.bystanders.drop()
         if note_buffers:
             core.step.note_buffers(self.modules)
-        core.step.is_open, self.is_training = True, is_final
+        core.step.is_open = True
+        self.is_training = is_final
         self._on_open(before_forward)
 
     def settle(self) -> None:

@@ -193,7 +193,8 @@ class BufferSnapshot:
     @torch.no_grad()
     def restore(self) -> None:
         for key, table in self._tables.items():
-            before, now = self._before.get(key, {}), dict(table.items())
+            before = self._before.get(key, {})
+            now = dict(table.items())
             changed = [name for name in before | now if name not in before or before[name] is not now.get(name)]
             for name in changed:
                 if name in before:

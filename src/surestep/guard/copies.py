@@ -67,7 +67,8 @@ class BufferCopies:
         self._found = found
         self._tensors = list({id(t): t for t in found if t is not None and is_watched(t)}.values())
         self.saved: dict[int, Saved] = {}
-        small, self._large = [], []
+        small = []
+        self._large = []
         for tensor in self._tensors:
             values = layout.writable_values(view := tensor.detach())
             copy = _room_for(values, (earlier or {}).get(id(tensor)))

@@ -102,7 +102,10 @@ class GuardCore:
         options: GuardOptions,
         prefixes: list[str] | None = None,
     ) -> None:
-        self.modules, self.rank_layout, self.ranks, self.fsdp = modules, rank_layout, rank_layout.ranks, fsdp
+        self.modules = modules
+        self.rank_layout = rank_layout
+        self.ranks = rank_layout.ranks
+        self.fsdp = fsdp
         self.optimizers = checked_optimizers(optimizer)
         self.by_closure = needs_closure(self.optimizers[0])
         self.schedules = Schedules(options.scheduler, self.optimizers)
@@ -124,8 +127,10 @@ class GuardCore:
             Subject(modules, self.optimizers, self.schedules, self.names, self.by_closure), self.findings
         )
         self.step = OpenStep(modules, self.optimizers, with_weights=not self.by_closure)
-        self.turns, self.bystanders = Turns(), Bystanders()
-        self.failures, self._same_batch = Failures(self.ranks), SameBatch(self.findings)
+        self.turns = Turns()
+        self.bystanders = Bystanders()
+        self.failures = Failures(self.ranks)
+        self._same_batch = SameBatch(self.findings)
         self._drift = Drift(
             Replica(modules, self.optimizers, self.names, self.judge, self.counter), fsdp, self.findings
         )
@@ -201,7 +206,8 @@ class GuardCore:
 
     def begin(self, modules: Sequence[nn.Module]) -> BufferSnapshot:
         """Open a step. `modules` are all those under the roots."""
-        buffers, self.step.is_open = self.step.note_buffers(modules), True
+        buffers = self.step.note_buffers(modules)
+        self.step.is_open = True
         return buffers
 
     @uninterrupted
@@ -235,7 +241,8 @@ class GuardCore:
 
     def term_counts(self, counted: Tally, itinerary: Itinerary) -> dict[str, Weight]:
         """Return each term's count over the whole batch, as the mean over the ranks."""
-        names, like = self._term_names, as_tensor(0.0, self.device())
+        names = self._term_names
+        like = as_tensor(0.0, self.device())
         stop = Stop("terms", lambda _: names.total({}, like))
         totals = itinerary.visit(stop, lambda: names.total(counted.rows, like))
         return {name: count / self.ranks.size for name, (_, count, _, _) in totals.items()}
@@ -249,11 +256,14 @@ class GuardCore:
         evidence: Evidence | None = None,
     ) -> Measurement:
         """`evidence` is for ranks that should each have rows of their own."""
-        judge, spread = self.judge, self.rank_layout
+        judge = self.judge
+        spread = self.rank_layout
         if self.average is not None and buffers is self.step.buffers:  # Not in a replay.
             self.average.include(params, buffers)
-        lr, local = judge.lr(batch.loss) if spread.stages > 1 else None, bool(judge.local_norm)
-        lost, names = self._weights.lost(), self._metric_names
+        lr = judge.lr(batch.loss) if spread.stages > 1 else None
+        local = bool(judge.local_norm)
+        lost = self._weights.lost()
+        names = self._metric_names
         notes: dict[str, Weight] = {}
         if self.ranks.size > 1:
             notes["failed"] = float(self.failures.held is not None)
@@ -309,7 +319,8 @@ class GuardCore:
         `others` are the parameters outside the optimizers. With `wait`, the host learns the verdict now.
         """
         assert self.step.buffers is not None
-        measured, buffers = verdict.measured, self.step.buffers
+        measured = verdict.measured
+        buffers = self.step.buffers
         self.latest_modes = {module: module.training for module in all_modules(self.modules)}
         may_be_late = not (wait or reads_are_free(verdict.factors.device)) and self._may_be_late(measured)
         on_device = may_be_late and not buffers.reshaped()
@@ -326,7 +337,8 @@ class GuardCore:
             raise hook_error
 
     def _conclude_on_host(self, verdict: Verdict, buffers: BufferSnapshot, replay: Any) -> BaseException | None:
-        values, hook_error = read_now(verdict.report), None
+        values = read_now(verdict.report)
+        hook_error = None
         if values["skipped"]:
             buffers.restore()
         else:
@@ -341,7 +353,8 @@ class GuardCore:
         return hook_error
 
     def _conclude_on_device(self, verdict: Verdict, buffers: BufferSnapshot, replay: Any) -> BaseException | None:
-        skipped, ids_with_state = verdict.report.skipped, self.updater.ids_with_state()
+        skipped = verdict.report.skipped
+        ids_with_state = self.updater.ids_with_state()
         buffers.restore_if(skipped)
         self.bystanders.unscale(verdict.measured.divisor, skipped)
         hook_error = self.updater.apply(verdict, skipped, self.rank_layout.copies)
@@ -370,7 +383,8 @@ class GuardCore:
         self.step.close()
 
     def _as_left(self, verdict: Verdict, replay: Any) -> Overflow:
-        counter, suspects = self.counter, verdict.measured.suspects
+        counter = self.counter
+        suspects = verdict.measured.suspects
         modes = list(self.latest_modes.values())
         return Overflow(counter.steps + 1, counter.updates, versions(self.parameters()), modes, suspects, replay)
 

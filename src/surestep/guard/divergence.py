@@ -34,7 +34,10 @@ class DivergenceError(RuntimeError):
         explanation: Explanation | None = None,
     ) -> None:
         super().__init__(message)
-        self.step, self.cause, self.parameters, self.explanation = step, cause, list(parameters), explanation
+        self.step = step
+        self.cause = cause
+        self.parameters = list(parameters)
+        self.explanation = explanation
 
 
 @dataclasses.dataclass

@@ -28,7 +28,8 @@ from surestep.runtime.wrappers import trained_parameters
 
 NAME = "replica_drift"
 # One slice is compared in each period of steps, so each weight once in 192.
-_PERIOD, _SLICES = 24, 8
+_PERIOD = 24
+_SLICES = 8
 _SAVED = "The checkpoint holds the first replica's weights and optimizer state, and none of the others'."
 _REMEDY = (
     "Give all ranks the same options, and load or change weights on all alike. If you did, suspect the odd rank's "
@@ -55,14 +56,17 @@ class Drift:
     """All ranks compare, whatever their `checks`, until they have found a difference."""
 
     def __init__(self, replica: Replica, fsdp: FsdpModules, findings: Findings) -> None:
-        self._replica, self._fsdp, self._findings = replica, fsdp, findings
+        self._replica = replica
+        self._fsdp = fsdp
+        self._findings = findings
         self._slices: list[list[tuple[Tensor, Holder]]] = []
         self._order = ""
         self.start_afresh()
 
     def start_afresh(self) -> None:
         """The next step compares everything."""
-        self._steps, self._has_found = 0, False
+        self._steps = 0
+        self._has_found = False
 
     def _replicated(self, layout: RankLayout, *, with_own: bool = False) -> list[tuple[Tensor, Holder]]:
         """`with_own` includes the parameters that DDP was told to leave alone."""
@@ -104,7 +108,8 @@ class Drift:
         return self._term(self._slices[turn] if self._steps else list(itertools.chain(*self._slices)), layout, like)
 
     def _term(self, chosen: _Chosen, layout: RankLayout, like: Tensor) -> Weight:
-        values, coefficient = [value for _, value in self._options()], holder_of(None, layout).coefficient
+        values = [value for _, value in self._options()]
+        coefficient = holder_of(None, layout).coefficient
         plain = repr([value for value in values if not isinstance(value, Tensor)])
         options = [zlib.crc32(plain.encode()), *(checksum(value) for value in values if isinstance(value, Tensor))]
         weights = [(checksum(param), holder.coefficient) for param, holder in chosen]
@@ -130,7 +135,8 @@ class Drift:
         return True
 
     def _differences(self, chosen: _Chosen, layout: RankLayout) -> str:
-        names, part = self._replica.names.of([param for param, _ in chosen]), holder_of(None, layout).part
+        names = self._replica.names.of([param for param, _ in chosen])
+        part = holder_of(None, layout).part
         own: dict[Any, Any] = {
             (name, part): repr(value.item() if isinstance(value, Tensor) else value) for name, value in self._options()
         }

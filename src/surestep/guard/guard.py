@@ -134,7 +134,8 @@ class Guard(Guarded, FixedOptions):
         self._core.turns.take(True, self._give_up, sys.exc_info()[1])
 
     def _give_up(self, error: BaseException | None) -> None:
-        ended_by, self._ended_by = self._ended_by, None
+        ended_by = self._ended_by
+        self._ended_by = None
         if self._core.step.is_open:
             concerns_all = self._beginning.is_training or error is not None
         else:
@@ -146,7 +147,8 @@ class Guard(Guarded, FixedOptions):
 
     def _fail(self, error: Exception) -> None:
         """Discard the step, and on several ranks take the error to the others."""
-        core, replicas = self._core, self._replicas
+        core = self._core
+        replicas = self._replicas
         try:
             if core.ranks.size == 1:
                 return
@@ -181,12 +183,14 @@ class Guard(Guarded, FixedOptions):
         self._core.turns.take(True, self._backward, loss, retain_graph)
 
     def _backward(self, loss: Any, retain_graph: bool) -> None:
-        core, device = self._core, self._core.device()
+        core = self._core
+        device = self._core.device()
         core.require_whole_state()
         try:
             if not isinstance(loss, Tensor | Loss | Mapping):
                 raise TypeError(f"The loss must be a scalar tensor, a Loss or a dict, not this {type(loss).__name__}.")
-            result, scale = read_result(loss, device, core.findings), core.judge.loss_scale(device)
+            result = read_result(loss, device, core.findings)
+            scale = core.judge.loss_scale(device)
         except Exception as error:
             if core.ranks.size > 1:
                 self._end_with(error)
@@ -210,7 +214,8 @@ class Guard(Guarded, FixedOptions):
                     "adds to them. Give both guards both modules, as in Guard([generator, critic], optimizer), or call "
                     "guard.begin() before this step's forward.",
                 )
-            self._backwards, core.step.has_own_gradients = self._backwards or Backwards(core, self._replicas), True
+            self._backwards = self._backwards or Backwards(core, self._replicas)
+            core.step.has_own_gradients = True
             self._has_synced = self._replicas.last_forward_syncs()
             self._backwards.add(result, scale, retain_graph)
             if scale is not None:
@@ -239,13 +244,15 @@ class Guard(Guarded, FixedOptions):
         return self._core.turns.take(True, self._step)
 
     def _step(self) -> StepReport:
-        core, device = self._core, self._core.device()
+        core = self._core
+        device = self._core.device()
         core.require_whole_state()
         self._require_readiness()
         self._beginning.settle()
         try:
             core.fsdp.reshard()
-            (trained, others), scale = core.all_parameters(self._beginning.modules), core.judge.loss_scale(device)
+            (trained, others) = core.all_parameters(self._beginning.modules)
+            scale = core.judge.loss_scale(device)
             if scale is not None:
                 self._watch_scaled_gradients()
             self._replicas.finish_own_loop(trained + others, self._has_synced)

@@ -17,7 +17,9 @@ class Journal:
     def __init__(
         self, target: LogTarget | None, rank: int, findings: Findings, max_norm: float, optimizers: Sequence[Optimizer]
     ) -> None:
-        self._has_log, self._findings, self._max_norm = target is not None, findings, max_norm
+        self._has_log = target is not None
+        self._findings = findings
+        self._max_norm = max_norm
         name = " and ".join(type(optimizer).__name__ for optimizer in optimizers)
         self._log = None if target is None or rank else StepLog(target, name)
         self._records: list[dict[str, Any]] = []

@@ -25,7 +25,9 @@ class Judge:
     def __init__(
         self, modules: Sequence[nn.Module], optimizers: Sequence[Optimizer], options: GuardOptions, findings: Findings
     ) -> None:
-        self._modules, self._optimizers, self._findings = modules, optimizers, findings
+        self._modules = modules
+        self._optimizers = optimizers
+        self._findings = findings
         self.max_norm = math.inf if options.max_grad_norm is None else float(options.max_grad_norm)
         self.local_norm = options.local_norm
         self.scale = None if options.loss_scale is None else as_scale(options.loss_scale)
@@ -60,7 +62,8 @@ class Judge:
         if self._findings.has_asked:  # Part of the model or of the batch is on an accelerator.
             self._findings.answer_now()
         norm, _, _, non_finite = factors.tolist()
-        empty, scale = bool(measured.count == 0), 1.0 if self.scale is None else self.scale.value.item()
+        empty = bool(measured.count == 0)
+        scale = 1.0 if self.scale is None else self.scale.value.item()
         lr = self._optimizers[0].param_groups[0].get("lr") if measured.lr is None else measured.lr
         values: dict[str, Any] = {
             "loss": measured.host_loss,
@@ -89,7 +92,8 @@ class Judge:
             overflow, skipped = overflow & (measured.count != 0), overflow | empty
         if "failed" in measured.notes:  # Such a step must not move the loss scale.
             has_failed = as_tensor(measured.notes["failed"], loss.device) != 0
-            overflow, skipped = overflow & ~has_failed, skipped | has_failed
+            overflow = overflow & ~has_failed
+            skipped = skipped | has_failed
         spike: Tensor | bool = False
         if self.spikes is not None:
             spike = self.spikes.is_spike(norm) & ~skipped

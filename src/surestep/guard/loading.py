@@ -63,7 +63,8 @@ def _load_all_but_the_model(core: GuardCore, state: State, everywhere: set[str])
             "The checkpoint has version 2 or 3, but is incomplete or from a newer release. Upgrade surestep."
         )
     parts = optimizer_parts(state)
-    saved, current = (part["optimizer_type"] for part in parts), (type(each).__name__ for each in core.optimizers)
+    saved = (part["optimizer_type"] for part in parts)
+    current = (type(each).__name__ for each in core.optimizers)
     _require_same("optimizer", " and ".join(saved), " and ".join(current))
     if core.judge.scale is not None and state["scale"] is not None:
         _require_same("loss scale", state["scale"]["type"], type(core.judge.scale).__name__)
@@ -116,7 +117,8 @@ def _keep_tensor_rates(old_groups: Sequence[State], groups: Sequence[State]) -> 
 
 
 def _load_model(core: GuardCore, model: State) -> None:
-    before, buffers = map_tensors(_host_copy, core.names.model_state()), BufferSnapshot(all_modules(core.modules))
+    before = map_tensors(_host_copy, core.names.model_state())
+    buffers = BufferSnapshot(all_modules(core.modules))
 
     def load() -> None:
         try:

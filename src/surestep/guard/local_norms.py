@@ -23,5 +23,6 @@ def local_norms(
         # Parameters that the model doesn't own come last.
         in_model_order = [*(param for module in modules for param in module.parameters()), *params]
         order = tuple(dict.fromkeys(position[id(param)] for param in in_model_order if id(param) in position))
-        rows, sizes = rows[constant(order, rows.device, torch.int64)], tuple(params[i].numel() for i in order)
+        rows = rows[constant(order, rows.device, torch.int64)]
+        sizes = tuple(params[i].numel() for i in order)
     return reference.norms(rows, measured.divisor), constant(sizes, rows.device, torch.int64).clone()

@@ -69,17 +69,22 @@ class Measurement:
         notes: Mapping[str, Weight],
     ) -> None:
         self.notes = dict(notes)
-        self.lr, self.loss_is_known = lr, batch.is_known
-        self.loss, self.count, self.divisor = batch.loss, batch.count, scale
+        self.lr = lr
+        self.loss_is_known = batch.is_known
+        self.loss = batch.loss
+        self.count = batch.count
+        self.divisor = scale
         self._params = params
-        self._metric_rows, self._metric_names = batch.metrics, metric_names
+        self._metric_rows = batch.metrics
+        self._metric_names = metric_names
         self.has_new_names: Tensor | None = None
         grads = [grad for param in params if (grad := param.grad) is not None]
         self.live = params if len(grads) == len(params) else [param for param in params if param.grad is not None]
         if rank_layout.ranks.size > 1:
             for index, param in enumerate(self.live):
                 grads[index] = param.grad = placed_like(grads[index], param)
-        device, wide = self.loss.device, self.loss.dtype
+        device = self.loss.device
+        wide = self.loss.dtype
         self.grads = kernels.TensorList(grads or [self.loss.new_zeros(0)])
         self.sums = self._rows = reference.moved(self.grads.square_sums(per_tensor=True), device, wide)
         slots, spoiled = buffers.spoiled()
@@ -96,7 +101,8 @@ class Measurement:
             correction = as_tensor(
                 count.masked_fill(count == 0, 1) if isinstance(count, Tensor) else count or 1.0, device
             )
-            self.loss, self.divisor = self.loss / correction, correction if scale is None else correction * scale
+            self.loss = self.loss / correction
+            self.divisor = correction if scale is None else correction * scale
             if self._excess is not None:
                 self._excess = self._excess ** (1 / _LIKE_A_MAXIMUM) > correction
         self.host_loss = self.loss.item() if reads_are_free(device) else None
@@ -110,7 +116,9 @@ class Measurement:
         return torch.nn.functional.pad(rows, (0, 0, 0, 1))[constant(order, rows.device, torch.int64)]
 
     def _agree(self, rank_layout: RankLayout, per_parameter: bool, relative: bool) -> None:
-        device, wide, size = self.loss.device, self.loss.dtype, rank_layout.ranks.size
+        device = self.loss.device
+        wide = self.loss.dtype
+        size = rank_layout.ranks.size
         # Every rank adds all that it holds, divided by the number of ranks that hold the same elements.
         shares = tuple(shard_count(param) * rank_layout.stages / size for param in self.live) or (0.0,)
         rows = untied = self._rows if set(shares) == {1} else self._rows * constant(shares, device, wide)[:, None]
@@ -118,7 +126,9 @@ class Measurement:
             untied = (
                 rows / constant(tuple(rank_layout.ties.get(id(param), 1) for param in self.live), device, wide)[:, None]
             )
-        is_first, fullness, self._fullness = rank_layout.ranks.rank == 0, self._fullness, None
+        is_first = rank_layout.ranks.rank == 0
+        fullness = self._fullness
+        self._fullness = None
         if fullness is not None and self.divisor is not None:
             fullness = fullness / self.divisor
         # A rank that has failed does not know the form of the loss, so the slots must not depend on that.
@@ -143,16 +153,16 @@ class Measurement:
             width = rank_layout.width if rank_layout.stages > 1 else len(self._params)
             if len(self._params) > width:
                 raise ValueError("Parameters from outside the stages were added to the optimizer. Build a new step.")
-            before, after = (
-                rank_layout.stage * width,
-                (rank_layout.stages - rank_layout.stage) * width - len(self._params),
-            )
+            before = rank_layout.stage * width
+            after = (rank_layout.stages - rank_layout.stage) * width - len(self._params)
             pieces.append(torch.nn.functional.pad(self._padded(rows), (0, 0, before, after)).flatten())
         sums, agreed, *others = rank_layout.ranks.total(torch.cat(pieces)).split_with_sizes(
             [piece.numel() for piece in pieces]
         )
         totals = dict(zip(scalars, agreed.tolist() if reads_are_free(device) else agreed.unbind(), strict=True))
-        self.sums, self.loss, self.count = sums[None], agreed[0], totals["count"]
+        self.sums = sums[None]
+        self.loss = agreed[0]
+        self.count = totals["count"]
         self.bad_buffers, self.lost_weights = (
             _unless_zero(totals[key], device) for key in ("bad_buffers", "lost_weights")
         )

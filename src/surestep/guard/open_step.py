@@ -17,7 +17,9 @@ _listening: dict[int, "weakref.ref[OpenStep]"] = {}
 
 class OpenStep:
     def __init__(self, roots: Sequence[nn.Module], optimizers: Sequence[Optimizer], with_weights: bool) -> None:
-        self._roots, self.optimizers, self._with_weights = roots, optimizers, with_weights
+        self._roots = roots
+        self.optimizers = optimizers
+        self._with_weights = with_weights
         self.buffers: BufferSnapshot | None = None  # As the step found them, or as the next one will.
         self._spare: BufferCopies | None = None
         self.before_new_copies: Callable[[], None] | None = None  # They overwrite those of the last step.

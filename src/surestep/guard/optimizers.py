@@ -57,7 +57,8 @@ def _check(optimizer: Optimizer) -> None:
     if "hessian" in name.lower() or "hessian" in inspect.signature(type(optimizer).step).parameters:
         raise TypeError(f"{name} differentiates the gradients again, but a guarded step frees their graph. {remedy}")
     for group in optimizer.param_groups:
-        eps, unfused = group.get("eps"), not (group.get("fused") or isinstance(optimizer, FusedOptimizer))
+        eps = group.get("eps")
+        unfused = not (group.get("fused") or isinstance(optimizer, FusedOptimizer))
         if (
             unfused
             and isinstance(eps, float)

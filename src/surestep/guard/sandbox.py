@@ -12,9 +12,11 @@ from surestep.runtime.random_state import RandomState
 @contextlib.contextmanager
 def sandbox(core: GuardCore, recover: Callable[[], None]) -> Iterator[None]:
     """Start without gradients, and put back gradients, buffers, attributes, modes and random streams."""
-    device, modules = core.device(), all_modules(core.modules)
+    device = core.device()
+    modules = all_modules(core.modules)
     leaves = [*core.parameters(), *own_parameters(modules)]
-    grads, modes = [leaf.grad for leaf in leaves], [module.training for module in modules]
+    grads = [leaf.grad for leaf in leaves]
+    modes = [module.training for module in modules]
     if core.ranks.group is not None:  # They may be views of DDP's buckets, which a replay fills.
         grads = [grad if grad is None else grad.clone() for grad in grads]
     random = RandomState.capture(device, exact=True)

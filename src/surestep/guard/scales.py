@@ -105,8 +105,10 @@ class DynamicScale(_Scale):
         minimum: float = 1,
         maximum: float = 2**24,
     ) -> None:
-        self._factor, self._hysteresis = number("factor", factor, above=1), whole_number("hysteresis", hysteresis)
-        self.minimum, self._highest = number("minimum", minimum), number("maximum", maximum)
+        self._factor = number("factor", factor, above=1)
+        self._hysteresis = whole_number("hysteresis", hysteresis)
+        self.minimum = number("minimum", minimum)
+        self._highest = number("maximum", maximum)
         if not minimum <= number("initial", initial) <= maximum:
             raise ValueError(f"initial ({initial}) must lie between minimum ({minimum}) and maximum ({maximum}).")
         self._start(value=initial, window=whole_number("window", window), clean_steps=0, overflows=0)
@@ -117,10 +119,13 @@ class DynamicScale(_Scale):
         return self._state["window"]
 
     def _update(self, overflow: Tensor, skipped: Tensor) -> None:
-        state, value, clean = self._state, self.value, ~skipped
+        state = self._state
+        value = self.value
+        clean = ~skipped
         clean_steps = (state["clean_steps"] + clean) * ~overflow
         overflows = (state["overflows"] + overflow) * skipped
-        grow, fall = clean & (clean_steps >= self.window), overflow & (overflows >= self._hysteresis)
+        grow = clean & (clean_steps >= self.window)
+        fall = overflow & (overflows >= self._hysteresis)
         value = torch.where(grow, value * self._factor, torch.where(fall, value / self._factor, value))
         self._state = {
             **state,
@@ -162,7 +167,8 @@ class AdaptiveScale(DynamicScale):
     def _adapted(self, grow: Tensor, overflow: Tensor) -> dict[str, Tensor]:
         growths = self._state["growths"] + grow
         overflows = (self._state["overflows_since_growth"] + overflow) * ~grow
-        climb, shaken = growths >= _EVENTS_PER_MOVE, overflows >= _EVENTS_PER_MOVE
+        climb = growths >= _EVENTS_PER_MOVE
+        shaken = overflows >= _EVENTS_PER_MOVE
         drop = shaken & (self.window > _LADDER[0])
         next_rung = self.window
         for rung in reversed(_LADDER):

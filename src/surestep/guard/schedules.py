@@ -58,10 +58,8 @@ class Schedule:
         self.foreign_steps = 0
         self._functions: dict[int, list[Any]] = {}  # By a scheduler's id, one for each group that it has ever had.
         weakref.finalize(inner, _LEFT_AT.pop, id(inner), None)
-        self.name, self.optimizer = (
-            type(inner).__name__,
-            without_accelerate(getattr(inner, "optimizer", None), "optimizer"),
-        )
+        self.name = type(inner).__name__
+        self.optimizer = without_accelerate(getattr(inner, "optimizer", None), "optimizer")
         # timm's schedulers keep no count of their own, and its plateau scheduler holds torch's.
         self._wants_count = hasattr(inner, "step_update")
         held = getattr(inner, "lr_scheduler", inner) if self._wants_count else inner

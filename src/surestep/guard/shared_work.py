@@ -33,7 +33,8 @@ class SameBatch:
     """Looks at a run's first steps, until the ranks' rows have differed once."""
 
     def __init__(self, findings: Findings) -> None:
-        self._findings, self._left = findings, _IN_A_ROW
+        self._findings = findings
+        self._left = _IN_A_ROW
 
     def note_for_verdict(self, evidence: Evidence | None, layout: RankLayout, like: Tensor) -> Weight:
         if not self._left:

@@ -30,14 +30,16 @@ class SkipCounter:
         if cause == "weights":
             return self.note_lost_weights(self.steps - 1)
         if self._streak is None:
-            self._streak, self._suspects = Streak(self.steps, cause, []), suspects
+            self._streak = Streak(self.steps, cause, [])
+            self._suspects = suspects
         self._streak.length += 1
         self._streak.overflowed |= bool(values["overflow"])
         # A scale above its floor is still searching for its level.
         self._streak.counted += not (values["overflow"] and values["scale_can_fall"])
 
     def note_lost_weights(self, step: int) -> None:
-        self._streak, self._suspects = Streak(step, "weights", []), None
+        self._streak = Streak(step, "weights", [])
+        self._suspects = None
 
     def forgive(self) -> None:
         self._streak = self._suspects = None
@@ -50,11 +52,13 @@ class SkipCounter:
     def _named_streak(self) -> Streak | None:
         """Naming the culprits makes the host wait, so it is put off until they are needed."""
         if self._streak is not None and self._suspects is not None:
-            self._streak.names, self._suspects = self._suspects.culprits(self._streak.cause, self._names), None
+            self._streak.names = self._suspects.culprits(self._streak.cause, self._names)
+            self._suspects = None
         return self._streak
 
     def end_streak(self) -> Streak:
-        streak, self._streak = self._named_streak(), None
+        streak = self._named_streak()
+        self._streak = None
         assert streak is not None
         return streak
 
@@ -63,5 +67,7 @@ class SkipCounter:
         return {"steps": self.steps, "skips": self.skips, "streak": streak and as_stored(streak)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.steps, self.skips = state["steps"], state["skips"]
-        self._streak, self._suspects = state["streak"] and from_stored(Streak, state["streak"]), None
+        self.steps = state["steps"]
+        self.skips = state["skips"]
+        self._streak = state["streak"] and from_stored(Streak, state["streak"])
+        self._suspects = None

@@ -90,7 +90,8 @@ def _non_finite(named: Sequence[tuple[str, Tensor]]) -> list[str]:
 
 
 def refuse_non_finite(core: GuardCore) -> None:
-    names, trained = core.names, {id(param) for param in core.parameters()}
+    names = core.names
+    trained = {id(param) for param in core.parameters()}
     tensors = {name: value for name, value in names.model_state(keep_vars=True).items() if isinstance(value, Tensor)}
 
     def is_fault(name: str) -> bool:

@@ -48,7 +48,8 @@ class Updater:
 
         An error from a hook after an optimizer's update is returned, to be raised once the step is complete.
         """
-        measured, late_error = verdict.measured, None
+        measured = verdict.measured
+        late_error = None
         factors = verdict.factors if skipped is None else None
         known = Measured(measured.sums, self._max_norm, measured.divisor, factors, skipped, measured.grads, copies)
         for optimizer in self._ours[1:]:

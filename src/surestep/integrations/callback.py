@@ -56,7 +56,8 @@ class StandIn:
     """Takes the place of one object's `step` for one step. Frameworks have no hook that can hold an update back."""
 
     def __init__(self, owner: Any, step: Callable[..., Any]) -> None:
-        self._owner, self._hidden = owner, vars(owner).get("step")
+        self._owner = owner
+        self._hidden = vars(owner).get("step")
         self._step = owner.step = functools.update_wrapper(functools.partial(step), owner.step)
 
     def remove(self) -> None:
@@ -127,7 +128,8 @@ class FrameworkGuard:
 
     def step(self, *, counts_nothing: bool = False) -> StepReport:
         """Judge the unscaled gradients, then update or skip. A step that counts nothing on any rank is skipped."""
-        core, device = self._core, self._core.device()
+        core = self._core
+        device = self._core.device()
         assert core.step.buffers is not None
         trained, others = core.all_parameters(all_modules(core.modules))
         count = float(any(param.grad is not None for param in trained))
@@ -153,7 +155,9 @@ class FrameworkGuard:
 
     def _hold_back_weights(self) -> None:
         """The frameworks have ways to save that no callback hears of. All of them take the model's state dict."""
-        (model,), updater, hooks = self._core.modules, self._core.updater, self._hooks
+        (model,) = self._core.modules
+        updater = self._core.updater
+        hooks = self._hooks
 
         def on_load(*_: Any) -> None:
             updater.torn_by = None
@@ -169,7 +173,8 @@ class FrameworkGuard:
 
     def after_scaler_moved(self) -> str | None:
         """Return a line on a skip, or raise the stop if it is due."""
-        core, report = self._core, self.report
+        core = self._core
+        report = self.report
         assert report is not None
         if self._scaler is not None and report.overflow:
             # GradScaler sees neither buffers nor the loss, and would sink to zero.

@@ -103,7 +103,8 @@ class GuardCallback(FixedOptions, *_BASES):  # type: ignore[misc]
         if self._guard is not None:  # A further `fit`, or another optimizer, goes on counting.
             self._guard.close()
             self._saved = self.state_dict()
-        optimizer, limit = trainer.optimizers[0], self._clip_limit
+        optimizer = trainer.optimizers[0]
+        limit = self._clip_limit
         self._guard = FrameworkGuard(module, optimizer, trainer.scaler, trainer.world_size, limit, self._options)
         if self._saved and trainer.global_step:
             self.load_state_dict(self._saved)
@@ -160,7 +161,8 @@ class GuardCallback(FixedOptions, *_BASES):  # type: ignore[misc]
     def _let_go(self, trainer: Any) -> None:
         if self._stand_in is not None:
             self._stand_in.remove()
-        self._stand_in, self._is_due = None, False
+        self._stand_in = None
+        self._is_due = False
         _set_frequency(trainer, 1)
 
     def on_train_end(self, trainer: Any, module: Any) -> None:

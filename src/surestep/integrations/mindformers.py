@@ -34,13 +34,16 @@ class _SharedInputsStep(PipelineStep):
         self._first = self._topology.pipeline.gather(self._takes[min(self._takes)])[0]
 
     def _arguments(self, index: int, received: tuple[Tensor, ...], batch: Batch) -> tuple[Any, ...]:
-        inputs, first, own = batch.args, self._first, self._takes[index]
+        inputs = batch.args
+        first = self._first
+        own = self._takes[index]
         # An optional argument, such as a mask, must not get the labels.
         room = len(inputs) if first.open_ended else len(first.names)
         leading = max(first.required, min(room, len(inputs) - (self._last > 0)))
         if index == 0:
             return inputs if first.open_ended else inputs[:leading]
-        free, required = own.names[len(received) :], own.names[len(received) : own.required]
+        free = own.names[len(received) :]
+        required = own.names[len(received) : own.required]
         others = [name for name in free if name not in first.names]
         by_name = dict(zip(first.names, inputs[:leading] if others else inputs, strict=False))
         values = {name: by_name[name] for name in free if name in by_name}

@@ -151,7 +151,8 @@ class GuardCallback(FixedOptions, TrainerCallback):
             raise cannot_guard("an optimizer that is replaced during the run", "Add parameter groups to it instead.")
         self._guard.begin()
         off = _NoClipping(0)
-        off.limit, args.max_grad_norm = _limit(args), off
+        off.limit = _limit(args)
+        args.max_grad_norm = off
 
     def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
         args.max_grad_norm = _limit(args)

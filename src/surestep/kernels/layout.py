@@ -79,12 +79,14 @@ def overlapping(tensors: Sequence[Tensor]) -> set[int]:
             last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
             spans.append((start, start + (last + 1) * tensor.element_size(), index))
     found: set[int] = set()
-    reach, furthest = 0, -1
+    reach = 0
+    furthest = -1
     for start, stop, index in sorted(spans):
         if start < reach:
             found |= {furthest, index}
         if stop > reach:
-            reach, furthest = stop, index
+            reach = stop
+            furthest = index
     return found
 
 

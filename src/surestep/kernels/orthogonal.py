@@ -13,7 +13,8 @@ from surestep._torch.tensors import copy_each_
 
 COEFFICIENTS = (3.4445, -4.775, 2.0315)
 # Elements per batch of equal shapes. A CPU's should stay in its cache.
-_CPU_BATCH, _ACCELERATOR_BATCH = 2**19, 2**25
+_CPU_BATCH = 2**19
+_ACCELERATOR_BATCH = 2**25
 # Smaller matrices gain little from bfloat16.
 _BFLOAT16_FROM = 128
 # Beyond this aspect ratio, iterating on the Gram matrix is less work.
@@ -69,14 +70,16 @@ def _normalised_(matrices: Tensor, floors: Tensor) -> Tensor:
 def _iterated(matrices: Tensor, rounds: int, gain: float) -> Tensor:
     """Each round is X ← aX + (bA + cA²)X with A = XXᵀ. The longer side is summed over, whichever it is."""
     short, long = sorted(matrices.shape[1:])
-    is_tall, dtype = matrices.size(1) > short, matrices.dtype
+    is_tall = matrices.size(1) > short
+    dtype = matrices.dtype
     is_narrowed = dtype == torch.float32 and short >= _BFLOAT16_FROM and multiplies_bfloat16(matrices.device)
     matrices = matrices.bfloat16() if is_narrowed else matrices
     # Rounding gives A small negative eigenvalues, which grow with each round until A is formed afresh.
     lengths = itertools.chain([2], itertools.repeat(3)) if long > _GRAM_FROM * short else itertools.repeat(1)
     while rounds:
         rounds -= (length := min(rounds, next(lengths)))
-        gram, factor = matrices.mH @ matrices if is_tall else matrices @ matrices.mH, 1.0 if rounds else gain
+        gram = matrices.mH @ matrices if is_tall else matrices @ matrices.mH
+        factor = 1.0 if rounds else gain
         polynomial, own = _polynomial(gram, length)
         pair = (matrices, polynomial) if is_tall else (polynomial, matrices)
         matrices = torch.baddbmm(matrices, *pair, beta=own * factor, alpha=factor)

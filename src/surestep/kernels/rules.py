@@ -12,7 +12,9 @@ from torch import Tensor
 
 from surestep.kernels.interface import compute_dtype
 
-MASTER, LOW_BITS, GRIDS = "master_weight", "low_bits", "block_grids"
+MASTER = "master_weight"
+LOW_BITS = "low_bits"
+GRIDS = "block_grids"
 
 # A rule that squares gradients limits finite ones to this size, so that Adan's (g + β2·d)² ≤ (3g)² stays finite.
 _GRADIENT_LIMIT = {torch.float64: 2.0**510, torch.float32: 2.0**62}

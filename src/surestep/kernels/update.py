@@ -22,17 +22,20 @@ State = Mapping[str, Tensor]
 
 
 def densified(sparse: Tensor) -> Tensor:
-    dtype, wide = compute_dtype(sparse.dtype), backends.wide_dtype(sparse.device)
+    dtype = compute_dtype(sparse.dtype)
+    wide = backends.wide_dtype(sparse.device)
     if sparse.is_sparse and not sparse.is_coalesced() and dtype.to_real() != wide:
         # Repeated indices may add up past float32. The norm is finite then, so the sum must stay finite too.
-        sparse, limit = sparse.to(torch.promote_types(dtype, wide)).coalesce(), torch.finfo(dtype).max
+        sparse = sparse.to(torch.promote_types(dtype, wide)).coalesce()
+        limit = torch.finfo(dtype).max
         values = layout.writable_values(sparse)
         values.copy_(torch.where(values.isinf(), values, values.clamp(-limit, limit)))
     return sparse.to(dtype).to_dense()
 
 
 def _real_row(param: Tensor, grad: Tensor, state: State) -> tuple[Tensor, Tensor, State]:
-    param, grad = local_shard(param), local_shard(grad)
+    param = local_shard(param)
+    grad = local_shard(grad)
     if grad.layout != torch.strided:
         grad = densified(grad)
     shards = {key: local_shard(value) for key, value in state.items() if isinstance(value, Tensor)}
@@ -53,7 +56,8 @@ def _real_rows(
 
 def _with_own_counters(tensors: list[Tensor]) -> list[int]:
     """Return the indices of enough tensors to reach every version counter."""
-    before, indices = versions(tensors), []
+    before = versions(tensors)
+    indices = []
     for index, tensor in enumerate(tensors):
         if versions([tensor])[0] == before[index]:
             increment_version(tensor)
@@ -86,14 +90,17 @@ class Update:
     def __init__(
         self, rule: Rule, params: Sequence[Tensor], grads: TensorList, states: Sequence[State], foreach: bool = True
     ) -> None:
-        self._rule, self._foreach, self._given_params = rule, foreach, params
+        self._rule = rule
+        self._foreach = foreach
+        self._given_params = params
         self._plain = grads.plain_layout is not None and all(map(layout.is_plain, params))
         self._grad_layout = grads.plain_layout
         self._settings = (len(params), grads.fused, backends.settings())
         rules = [rule.fitted(param.dtype) for param in params]
         if not self._plain:
             params, grads, states = _real_rows(params, grads, states)
-        self._params_match, self._grads_match = layout_check(params), layout_check(grads.tensors)
+        self._params_match = layout_check(params)
+        self._grads_match = layout_check(grads.tensors)
         # Checking five layouts per parameter would cost more than a small update. State whose storage is still alive,
         # at the same address, is the memory that was checked. Weak references let the user free or offload it.
         self._freed: list[object] = []
@@ -152,7 +159,9 @@ class Update:
         self._calls = []
 
     def apply(self, options: Options, verdict: Tensor | None) -> None:
-        calls, self._calls = self._calls, []  # Keep no gradient alive.
+        # Keep no gradient alive.
+        calls = self._calls
+        self._calls = []
         for (part, rule, _, _, counted), params, grads, state in calls:
             local = verdict
             if verdict is not None and verdict.device != part.device:

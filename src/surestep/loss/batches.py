@@ -121,7 +121,8 @@ def list_with_rows(value: Any, rows: int, name: str) -> str | None:
 
 def common_rows(batch: Any) -> int:
     """Return the one length that a batch's tensors share. Scalars and single rows fit any length."""
-    lengths, remedy = set(_lengths(batch)), "split the batch yourself and call step.accumulate(parts)"
+    lengths = set(_lengths(batch))
+    remedy = "split the batch yourself and call step.accumulate(parts)"
     if not lengths:
         raise ValueError(
             "There is no tensor with rows to split into micro-batches. Pass tensors, or dicts, tuples, lists or "
@@ -178,7 +179,8 @@ def split(batch: Batch, parts: int) -> Parts:
 
 def _split_plain(batch: Batch, tensors: list[Tensor], sizes: list[int]) -> Parts:
     edges = list(itertools.accumulate(sizes[:-1]))
-    pieces, count = {id(tensor): tensor.tensor_split(edges) for tensor in tensors}, len(batch.args)
+    pieces = {id(tensor): tensor.tensor_split(edges) for tensor in tensors}
+    count = len(batch.args)
     parts = zip(*(pieces[id(tensor)] for tensor in tensors), strict=True)
     return [
         (Batch(part[:count], dict(zip(batch.kwargs, part[count:], strict=True))), size)

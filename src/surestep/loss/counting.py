@@ -30,12 +30,16 @@ class Counter:
     """`where` is the place of the loss function, and `on_ranks` whether other ranks have rows too."""
 
     def __init__(self, findings: Findings, where: str, *, on_ranks: bool) -> None:
-        self._findings, self.where, self._on_ranks = findings, where, on_ranks
+        self._findings = findings
+        self.where = where
+        self._on_ranks = on_ranks
         self.begin_step([1], None)
 
     def begin_step(self, rows: Sequence[int], doubt: Callable[[], str | None] | None, *, thorough: bool = True) -> None:
         """`doubt` says why these may not be the micro-batches' true rows."""
-        self._alone, self._all_rows, self.doubt = len(rows) == 1 and not self._on_ranks, sum(rows), doubt
+        self._alone = len(rows) == 1 and not self._on_ranks
+        self._all_rows = sum(rows)
+        self.doubt = doubt
         self._thorough = thorough
         self._reason: str | None = None
         self._first_sums: list[int] | None = None
@@ -75,7 +79,8 @@ class Counter:
 
     def _resolve_doubt(self) -> None:
         if self.doubt is not None:
-            self._reason, self.doubt = self.doubt(), None
+            self._reason = self.doubt()
+            self.doubt = None
 
     def _form(self, loss: Tensor, rows: int, fill: Callable[[Form, Tensor], None] | None) -> Form:
         form = Form(max(rows, 1), self._all_rows)

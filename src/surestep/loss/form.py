@@ -47,7 +47,9 @@ class Form:
         return self.means + [targets for _, targets in self.entropies]
 
     def take_over(self, other: "Form") -> None:
-        self.means, self.other_sums, self.problem = other.means, other.other_sums, other.problem
+        self.means = other.means
+        self.other_sums = other.other_sums
+        self.problem = other.problem
         self.hidden = None if other.hidden is None else []
         self.undecided = other.undecided
         self.is_summed = other.is_summed

@@ -13,12 +13,16 @@ from surestep.loss.form import CURVED, HIDDEN, Divisors, Form, is_zero
 _LINEAR = {"Add", "Sub", "Rsub", "Neg", "ToCopy", "Clone", "_DDPSink", "Stack", "View", "Squeeze", "Unsqueeze", "Alias"}
 _SUMS = ("Sum", "Nansum", "Dot")
 _NOT_ROW_BY_ROW = {"LinalgVectorNorm", "Norm", "Max", "Min", "Amax", "Amin", "Var", "Std", "Median", "Logsumexp"}
-_DEPTH, _PENALTY_NODES, _NEARBY = 50, 400, 16
+_DEPTH = 50
+_PENALTY_NODES = 400
+_NEARBY = 16
 
 
 def _only_of_weights(node: Any, size: int) -> bool:
     """Whether these elements are a function of the weights alone, as a penalty's are. Every part has the same."""
-    found, seen, weights = [node], {node}, 0.0
+    found = [node]
+    seen = {node}
+    weights = 0.0
     for each in found:
         ups = [up for up, _ in each.next_functions]
         if hasattr(each, "variable"):
@@ -62,7 +66,8 @@ class _Walk:
         return self._seen.get(node, False)
 
     def _visit(self, node: Any, divisors: Divisors, depth: int) -> bool:
-        kind, inputs = nodes.kind_of(node), nodes.inputs_of(node)
+        kind = nodes.kind_of(node)
+        inputs = nodes.inputs_of(node)
         if (entropy := nodes.mean_cross_entropy(node)) is not None:
             return self._cross_entropy(entropy)
         if hasattr(node, "saved_tensors") and kind != "_DDPSink":

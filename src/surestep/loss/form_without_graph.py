@@ -31,7 +31,8 @@ _LINEAR = {
     "stack",
 }
 _FROM_OUTSIDE = (torch.tensor, torch.as_tensor, torch.asarray, torch.zeros, torch.empty, torch.rand, torch.randn)
-_SUMS, _CURVED = ("sum", "nansum"), ("norm", "vector_norm", "std", "var", "nanmean")
+_SUMS = ("sum", "nansum")
+_CURVED = ("norm", "vector_norm", "std", "var", "nanmean")
 
 
 class _Source(NamedTuple):
@@ -77,13 +78,15 @@ class Reductions(TorchFunctionMode):
         return result
 
     def _reduced(self, func: Any, name: str, args: Any, kwargs: Any) -> list[_Source]:
-        shape, reduction = getattr(args[0], "shape", ()), kwargs.get("reduction")
+        shape = getattr(args[0], "shape", ())
+        reduction = kwargs.get("reduction")
         if (
             func in (functional.cross_entropy, functional.nll_loss)
             and reduction == "mean"
             and not args[1].is_floating_point()
         ):
-            kept, weight = args[1] != kwargs.get("ignore_index", -100), kwargs.get("weight")
+            kept = args[1] != kwargs.get("ignore_index", -100)
+            weight = kwargs.get("weight")
             count = kept.sum() if weight is None else (weight[args[1].long() * kept] * kept).sum()
             return [_Source("entropy", shape, (count, kept.numel()))]
         if reduction == "sum" or (
@@ -98,7 +101,8 @@ class Reductions(TorchFunctionMode):
         return [] if kind is None else [_Source(kind, shape)]
 
     def _derived(self, name: str, args: Any) -> list[_Source]:
-        first, second = self._of(args[0]), self._of(args[1:2])
+        first = self._of(args[0])
+        second = self._of(args[1:2])
         if name in _LINEAR or name in ("radd", "iadd", "sum", "mean"):
             return first + second
         if name in ("mul", "rmul", "imul") and not (first and second):

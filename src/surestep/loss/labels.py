@@ -75,7 +75,9 @@ def counted_labels(output: Any, inputs: Mapping[str, Any], model: Any, findings:
         raise ValueError("The step counts the labels of the whole batch itself. Leave out num_items_in_batch.")
     if _is_named(model, "ForCTC"):
         return None
-    start, end, scores = inputs.get("start_positions"), inputs.get("end_positions"), field(output, "start_logits")
+    start = inputs.get("start_positions")
+    end = inputs.get("end_positions")
+    scores = field(output, "start_logits")
     if isinstance(start, Tensor) and isinstance(end, Tensor) and isinstance(scores, Tensor):
         # An answer past the end of a truncated passage is ignored.
         return ((start < scores.size(1)).sum() + (end < scores.size(1)).sum()) / 2

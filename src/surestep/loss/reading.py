@@ -100,7 +100,8 @@ def _stated(loss: Loss, device: torch.device, *, is_metric: bool = False) -> Par
         raise TypeError(f"A Loss holds a scalar tensor or a number, not {value!r}.")
     elif is_metric and not (value.is_floating_point() or value.is_complex()):
         value = value.to(wide_dtype(value.device))
-    count, is_sum = None if loss.count is None else as_count(loss.count, device), loss.sum is not None
+    count = None if loss.count is None else as_count(loss.count, device)
+    is_sum = loss.sum is not None
     return PartLoss(_scalar(value), count, is_sum, "Loss", is_total=is_sum and count is None)
 
 

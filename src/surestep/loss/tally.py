@@ -20,12 +20,14 @@ WIDTH = 4
 class Tally:
     def __init__(self, device: torch.device, copies: int = 1) -> None:
         """`copies` is how many ranks see the same rows."""
-        self._device, self._copies = device, copies
+        self._device = device
+        self._copies = copies
         self.rows: dict[str, Sums] = {}
 
     def add(self, parts: Mapping[str, PartLoss], counts: Mapping[str, Weight]) -> None:
         for name, part in parts.items():
-            count, value = counts[name], part.value.detach()
+            count = counts[name]
+            value = part.value.detach()
             number = (
                 value.item()
                 if reads_are_free(value.device)

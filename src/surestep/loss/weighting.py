@@ -67,7 +67,9 @@ class Weighting:
         kind = "a sum" if loss.is_total else "(sum, count)" if loss.is_sum and loss.source != "Loss" else "a mean"
         if self._kind not in (None, kind):
             raise ValueError(f"The loss is {self._kind} for one micro-batch and {kind} for another. Choose one.")
-        self._kind, self.count, weight = kind, self.count + count, ratio(count, self.estimate)
+        self._kind = kind
+        self.count = self.count + count
+        weight = ratio(count, self.estimate)
         share = reference.moved(loss.value.detach(), self._device, wide_dtype(self._device))
         factor = ratio(1.0, self.estimate) if loss.is_sum else weight
         if isinstance(count, Tensor):
@@ -93,7 +95,8 @@ def share_of_a_part(scale: Tensor | None, parts: int) -> float:
 
 def backward(terms: Sequence[tuple[PartLoss, Weight, Weight]], scale: Tensor | None, keep_graph: bool) -> None:
     """Run one backward for terms, each with its count and its weight."""
-    values, seeds = [], []
+    values = []
+    seeds = []
     for loss, count, weight in terms:
         if loss.value.requires_grad:
             seed = seed_for(loss, count, weight, scale)

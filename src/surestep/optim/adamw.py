@@ -86,7 +86,8 @@ class AdamW(FusedOptimizer):
 
     def _options(self, group: Group) -> Options:
         beta1, beta2 = map(float, group["betas"])
-        eps, decay = float(group["eps"]), float(group["weight_decay"])
+        eps = float(group["eps"])
+        decay = float(group["weight_decay"])
         return Options(rate_of(group), beta1, beta2, 0.0, eps, decay, bool(group["maximize"]))
 
     def _check(self, group: Group) -> None:
@@ -119,7 +120,8 @@ class AdamW(FusedOptimizer):
             others = [square.sqrt() for square in others]
             first = torch.where(others[0] == 0, 0.0, first / others[0])
         else:
-            first, others = first * others[0], [root.square().clamp(max=torch.finfo(root.dtype).max) for root in others]
+            first = first * others[0]
+            others = [root.square().clamp(max=torch.finfo(root.dtype).max) for root in others]
         kept = {key: value for key, value in state.items() if key not in has.moments}
         return kept | dict(zip(wants.moments, (first, *others), strict=False))
 

@@ -72,7 +72,8 @@ class Adan(FusedOptimizer):
 
     def _options(self, group: Group) -> Options:
         beta1, beta2, beta3 = map(float, group["betas"])
-        eps, decay = float(group["eps"]), float(group["weight_decay"])
+        eps = float(group["eps"])
+        decay = float(group["weight_decay"])
         return Options(rate_of(group), beta1, beta2, beta3, eps, decay, bool(group["no_prox"]))
 
     def _check(self, group: Group) -> None:

@@ -168,7 +168,8 @@ class FusedOptimizer(SkippingOptimizer):
         return Measured(sums, math.inf, getattr(self, "grad_scale", None), None, skipped)
 
     def _planned(self, known: TensorList | None) -> list[Planned]:
-        plan, with_state = [], len(self.state)
+        plan = []
+        with_state = len(self.state)
         try:
             for index, group in enumerate(self.param_groups):
                 plan += self._plan_group(index, group, known)
@@ -235,7 +236,8 @@ class FusedOptimizer(SkippingOptimizer):
                 f"The saved state has {len(saved['param_groups'])} parameter groups, but the optimizer has "
                 f"{len(self.param_groups)}. Build the optimizer as it was when the state was saved."
             )
-        groups, found = [], {}
+        groups = []
+        found = {}
         for saved_group, current in zip(saved["param_groups"], self.param_groups, strict=True):
             groups.append(group := self._matched_group(saved_group, current))
             for key, param in zip(saved_group["params"], current["params"], strict=True):

@@ -101,7 +101,8 @@ class Muon(FusedOptimizer):
         self._stated: set[Tensor] = set()
         self._layout_v1: list[list[Tensor]] = []
         super().__init__(self._groups(models, items) if models else items, defaults)
-        self._copies, self._wrappers = ddp_copies(models), ddp_in(models)
+        self._copies = ddp_copies(models)
+        self._wrappers = ddp_in(models)
 
     def _groups(self, models: list[nn.Module], items: list[Any]) -> list[Group]:
         if not all(isinstance(item, nn.Module | dict) for item in items):
@@ -247,7 +248,8 @@ class Muon(FusedOptimizer):
         return {key: value for key, value in group.items() if key != "eps"}  # torch's floor of the norm.
 
     def _plan_group(self, index: int, group: Group, known: TensorList | None) -> list[Planned]:
-        (matrices, others), options = _divided(group), self._options(group)
+        (matrices, others) = _divided(group)
+        options = self._options(group)
         mean = Options(options.lr, float(group["momentum"]), weight_decay=options.weight_decay)
         plan = self._plan((index, MOMENTUM), MOMENTUM, mean, matrices, group, known)
         if options.weight_decay and not group["decay_vectors"]:
@@ -277,15 +279,18 @@ class Muon(FusedOptimizer):
 
     @torch.no_grad()
     def _directions(self, planned: Planned, verdict: Tensor | None, copies: Copies | None) -> list[Tensor]:
-        params, group = planned.params, planned.group
+        params = planned.params
+        group = planned.group
         grads = [local_shard(g) if g.layout == torch.strided else densified(g) for g in planned.gradients.tensors]
         stacked = bool(group.get("stacked"))
         is_idle = ShardGroups(params).sum_(planned.gradients.square_sums(per_tensor=True).sum(1)) == 0
-        floors, gains = (is_idle * _IDLE_FLOOR).unbind(), [_gain(group, param.shape[stacked:]) for param in params]
+        floors = (is_idle * _IDLE_FLOOR).unbind()
+        gains = [_gain(group, param.shape[stacked:]) for param in params]
 
         def orthogonal(wholes: list[Tensor], at: list[int]) -> list[Tensor]:
             matrices = [(m, i) for whole, i in zip(wholes, at, strict=True) for m in (whole if stacked else [whole])]
-            own_floors, own_gains = [floors[i] for _, i in matrices], [gains[i] for _, i in matrices]
+            own_floors = [floors[i] for _, i in matrices]
+            own_gains = [gains[i] for _, i in matrices]
             orthogonalise_([matrix for matrix, _ in matrices], own_floors, own_gains, group["ns_steps"])
             return wholes
 
@@ -312,7 +317,8 @@ def _divided(group: Group) -> tuple[list[Tensor], list[Tensor]]:
 
 
 def _gain(group: Group, shape: Sequence[int]) -> float:
-    rows, columns = shape[0], max(1, math.prod(shape[1:]))
+    rows = shape[0]
+    columns = max(1, math.prod(shape[1:]))
     if group["adjust_lr_fn"] == "match_rms_adamw":
         return 0.2 * math.sqrt(max(rows, columns))
     return math.sqrt(max(1, rows / columns))

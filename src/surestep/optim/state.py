@@ -91,8 +91,10 @@ def _check_shape(owner: str, key: str, value: Any, param: Tensor) -> None:
 
 def _codes(owner: str, rule: Rule, param: Tensor, state: State) -> State:
     """Return a coded rule's first two moments and their grids. They may be missing, or given as plain numbers."""
-    names, shard = rule.moments[:2], local_shard(param)
-    given, blocks = [state.get(name) for name in names], -(-shard.numel() // CODE_BLOCK)
+    names = rule.moments[:2]
+    shard = local_shard(param)
+    given = [state.get(name) for name in names]
+    blocks = -(-shard.numel() // CODE_BLOCK)
     if all(value is None for value in given):
         return {GRIDS: torch.zeros(blocks, 3, dtype=torch.int16, device=param.device)}
     if GRIDS not in state and all(value is not None and value.is_floating_point() for value in given):

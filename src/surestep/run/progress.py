@@ -9,17 +9,20 @@ from typing import Any
 
 from surestep.guard.core import GuardCore
 
-_BAR_SECONDS, _LINE_SECONDS = 0.1, 30.0
+_BAR_SECONDS = 0.1
+_LINE_SECONDS = 30.0
 
 
 class Progress:
     """It shows the latest step that the host has read, so it never waits for the device."""
 
     def __init__(self, core: GuardCore, *, is_shown: bool) -> None:
-        self._core, self._is_shown = core, is_shown
+        self._core = core
+        self._is_shown = is_shown
         self._bar: Any = None
         self._start: tuple[float, int, float] | None = None
-        self._due, self._shown_steps = 0.0, -1
+        self._due = 0.0
+        self._shown_steps = -1
 
     @contextlib.contextmanager
     def showing(self) -> Iterator[None]:
@@ -39,7 +42,8 @@ class Progress:
 
     def update(self, steps: int | None, share: float | None, *, is_last: bool = False) -> None:
         """`share` is how much of the run is done, if that is known."""
-        core, now = self._core, time.monotonic()
+        core = self._core
+        now = time.monotonic()
         if not self._is_shown or (now < self._due and not is_last):
             return
         # The first step may compile kernels, so rates are taken from its end.
@@ -56,4 +60,5 @@ class Progress:
             self._bar.update(self._task, description=", ".join(parts), total=share and 1, completed=share)
         elif core.steps != self._shown_steps:
             self.say(", ".join(parts))
-        self._due, self._shown_steps = now + (_LINE_SECONDS if self._bar is None else _BAR_SECONDS), core.steps
+        self._due = now + (_LINE_SECONDS if self._bar is None else _BAR_SECONDS)
+        self._shown_steps = core.steps

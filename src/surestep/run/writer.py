@@ -26,7 +26,9 @@ class Writer:
     """Its ranks need a group of their own, since training's collectives go on meanwhile."""
 
     def __init__(self, folder: Path, keep: int, ranks: Ranks) -> None:
-        self._folder, self._keep, self._ranks = folder, keep, ranks
+        self._folder = folder
+        self._keep = keep
+        self._ranks = ranks
         self._thread = ThreadPoolExecutor(1, "surestep-save")
         self._pending: Future[None] | None = None
         self._memory: dict[Any, list[Tensor]] = {}
@@ -36,11 +38,13 @@ class Writer:
 
         It takes over the last copy's memory, since touching new pages can take longer than writing them to a disk.
         """
-        spare, self._memory = self._memory, collections.defaultdict(list)
+        spare = self._memory
+        self._memory = collections.defaultdict(list)
         copies: dict[Any, Tensor] = {}
         memo = {}
         for tensor in tensors_in(state):
-            layout, values = _layout(tensor), tensor.detach()
+            layout = _layout(tensor)
+            values = tensor.detach()
             key = id(tensor) if layout is None else (tensor.device, tensor.data_ptr(), layout)
             if key not in copies:
                 copies[key] = spare[layout].pop().copy_(values) if spare.get(layout) else values.to("cpu", copy=True)
@@ -73,7 +77,8 @@ class Writer:
 
     def wait(self) -> None:
         """Raise what the latest write has raised."""
-        pending, self._pending = self._pending, None
+        pending = self._pending
+        self._pending = None
         if pending is not None:
             pending.result()
 

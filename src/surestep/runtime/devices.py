@@ -91,7 +91,8 @@ def set_accelerator(**accelerator_options: Any) -> "Accelerator | None":
         _logger.warning("Accelerate is not installed, so this is a single-device run. Try `pip install accelerate`.")
         return None
 
-    options, gpus = dict(accelerator_options), _cuda_count()
+    options = dict(accelerator_options)
+    gpus = _cuda_count()
     on_this_node = _from_launcher(_LOCAL_SIZE_VARIABLES, _from_launcher(("LOCAL_RANK",), 0) + 1)
     if 0 < gpus < on_this_node and not options.get("cpu"):
         raise ValueError(

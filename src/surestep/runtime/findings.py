@@ -84,7 +84,8 @@ class Findings:
         self.take_answers({key: flag.item() for key, flag in self.take_questions().items() if not flag.is_meta})
 
     def take_unlogged(self) -> list[dict[str, str]]:
-        unlogged, self._unlogged = self._unlogged, []
+        unlogged = self._unlogged
+        self._unlogged = []
         return unlogged
 
     def tell(self) -> None:
@@ -96,7 +97,8 @@ class Findings:
 
     @contextlib.contextmanager
     def muted(self) -> Iterator[None]:
-        still_open, self._open = self._open, set()
+        still_open = self._open
+        self._open = set()
         try:
             yield
         finally:

@@ -44,7 +44,8 @@ def _numpy_state(module: Any, exact: bool) -> dict[str, Any]:
     generator = module.get_bit_generator()
     if type(generator) is not module.MT19937 or exact:
         return module.get_state(legacy=False)
-    current, (latest, state) = _memory_of(generator).raw, _latest_numpy
+    current = _memory_of(generator).raw
+    (latest, state) = _latest_numpy
     if current != latest or state["has_gauss"]:  # A spare normal value is used up without moving the generator.
         _latest_numpy = current, (state := module.get_state(legacy=False))
     return state

@@ -23,7 +23,9 @@ class Readout:
     def __init__(self, scalars: Mapping[str, Tensor | float], like: Tensor) -> None:
         self._known = {name: value for name, value in scalars.items() if not isinstance(value, Tensor)}
         tensors = {name: value.to(like) for name, value in scalars.items() if isinstance(value, Tensor)}
-        self._names, self._vector, self._copied = list(tensors), torch.stack([*tensors.values()]), None
+        self._names = list(tensors)
+        self._vector = torch.stack([*tensors.values()])
+        self._copied = None
         if (vector := self._vector).is_cuda:
             # A plain read would wait for all that is on the stream by then, the next backward included.
             self._vector = torch.empty(vector.shape, dtype=vector.dtype, device="cpu", pin_memory=True)

@@ -22,13 +22,15 @@ def listing(names: Sequence[str]) -> str:
 
 
 def _users_frame() -> tuple[int, Any]:
-    level, frame = 0, inspect.currentframe()
+    level = 0
+    frame = inspect.currentframe()
     while frame is not None and frame.f_globals.get("__name__", "").partition(".")[0] in (
         "surestep",
         "torch",
         "contextlib",
     ):
-        level, frame = level + 1, frame.f_back
+        level = level + 1
+        frame = frame.f_back
     return level, frame
 
 

@@ -10,7 +10,8 @@ import numpy as np
 from torch import Tensor
 
 # Built-in types first: testing for an abstract one is slow.
-_SEQUENCES, _MAPPINGS = (tuple, list), (dict, Mapping)
+_SEQUENCES = (tuple, list)
+_MAPPINGS = (dict, Mapping)
 
 
 def tensors_in(value: Any, kinds: Any = Tensor) -> Iterator[Any]:

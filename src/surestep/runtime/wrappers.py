@@ -24,7 +24,8 @@ def unwrapped(module: nn.Module) -> nn.Module:
 
 def plain_name(root: nn.Module, name: str) -> str:
     """Return a dotted name under `root` as it would read without wrappers."""
-    kept, module = [], root
+    kept = []
+    module = root
     for part in name.split("."):
         if not isinstance(module, nn.Module) or part != _inner_name(module):
             kept.append(part)

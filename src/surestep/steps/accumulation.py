@@ -83,9 +83,15 @@ class Accumulation:
         device: torch.device,
         keep_graph: bool,
     ) -> None:
-        self._params, self._scale, self._replicas, self._counter = run.params, run.scale, replicas, counter
-        self._device, self._keep_graph = device, keep_graph
-        self._parts, self._all_rows, self._rows_seen = len(rows), sum(rows), 0
+        self._params = run.params
+        self._scale = run.scale
+        self._replicas = replicas
+        self._counter = counter
+        self._device = device
+        self._keep_graph = keep_graph
+        self._parts = len(rows)
+        self._all_rows = sum(rows)
+        self._rows_seen = 0
         needs_sums = len(rows) > 1 and not replicas.fsdp and needs_wide_sums(run.params)
         self._wide = WideGradients(run.params) if needs_sums else None
         self._weightings: dict[str, Weighting] = {}
@@ -114,7 +120,8 @@ class Accumulation:
     ) -> None:
         if terms and ("" in terms) != (self.term_counts is None):
             raise ValueError("loss_fn returned named terms for one micro-batch and one loss for another. Choose one.")
-        on_ranks, weighted = self._replicas.ranks.group is not None, []
+        on_ranks = self._replicas.ranks.group is not None
+        weighted = []
         for name, loss in terms.items():
             count = counts[name]
             weighting = self._weightings.get(name) or self._weightings.setdefault(name, Weighting(self._device))
@@ -163,8 +170,10 @@ class Accumulation:
 
     def _mean_over_ranks(self, count: Weight) -> Weight:
         """The same collective shows whether a mean's size, both in all and per row, differs between the ranks."""
-        ranks, (rows, sizes) = self._replicas.ranks, self._counter.first_means or (0, [])
-        size, per_row = sum(sizes), ratio(sum(sizes), rows)
+        ranks = self._replicas.ranks
+        (rows, sizes) = self._counter.first_means or (0, [])
+        size = sum(sizes)
+        per_row = ratio(sum(sizes), rows)
         known = [0.0 if isinstance(count, Tensor) else count, bool(rows), size, size**2, per_row, per_row**2]
         own = torch.tensor(known, dtype=wide_dtype(self._device), device="cpu")
         own = own.to(self._device, non_blocking=self._device.type == "cuda")
@@ -183,8 +192,10 @@ class Accumulation:
         later: Weight = 1.0
         if self._wide is not None and len(terms) == 1 and (computed is None or self.term_counts is None):
             # The weight is applied in float32, where a small one cannot underflow.
-            ((loss, count, weight),), share = terms, share_of_a_part(self._scale, self._parts)
-            terms, later = [(loss, count, ratio(count, count) * share)], weight / share
+            ((loss, count, weight),) = terms
+            share = share_of_a_part(self._scale, self._parts)
+            terms = [(loss, count, ratio(count, count) * share)]
+            later = weight / share
         if computed is None:
             backward(terms, self._scale, self._keep_graph)
         else:

@@ -84,7 +84,8 @@ class Step(Guarded, FixedOptions):
             raise ValueError(f'precision must be "fp32", "bf16" or "fp16", not {precision!r}.')
         if precision == "fp16" and options.loss_scale is None:
             options = options._replace(loss_scale=DynamicScale())
-        self._precision, self._core = _PRECISIONS[precision], GuardCore(modules, optimizer, rank_layout, fsdp, options)
+        self._precision = _PRECISIONS[precision]
+        self._core = GuardCore(modules, optimizer, rank_layout, fsdp, options)
         if not isinstance(options.rollback, bool):
             raise TypeError(f"A step replays its own batches, so rollback is True or False, not {options.rollback!r}.")
         if options.rollback:
@@ -152,9 +153,11 @@ class Step(Guarded, FixedOptions):
         return explain(self._core, self._precision, self._produce, self._recover)
 
     def _split(self, batch: Batch, count: int) -> Parts:
-        parts, findings = split(batch, count), self._core.findings
+        parts = split(batch, count)
+        findings = self._core.findings
         if len(parts) > 1 and self._core.checks.is_looking and findings.wants("unsplit_list"):
-            rows, named = sum(rows for _, rows in parts), {f"argument {i + 1}": arg for i, arg in enumerate(batch.args)}
+            rows = sum(rows for _, rows in parts)
+            named = {f"argument {i + 1}": arg for i, arg in enumerate(batch.args)}
             for name in filter(
                 None, (list_with_rows(value, rows, name) for name, value in {**named, **batch.kwargs}.items())
             ):
@@ -171,11 +174,13 @@ class Step(Guarded, FixedOptions):
     def _run(self, parts: Parts | Callable[[], Parts]) -> StepReport:
         """Given a function that makes the parts, a batch that it refuses reaches all ranks too."""
         try:
-            made, refusal = parts() if callable(parts) else parts, None
+            made = parts() if callable(parts) else parts
+            refusal = None
         except Exception as error:
             if self._core.ranks.size == 1:
                 raise
-            made, refusal = [], error
+            made = []
+            refusal = error
         return self._core.turns.take(True, self._step, made, refusal)
 
     def _step(self, parts: Parts, refusal: Exception | None) -> StepReport:
@@ -186,8 +191,10 @@ class Step(Guarded, FixedOptions):
         for optimizer in core.optimizers:
             if hasattr(optimizer, "train"):  # A schedule-free optimizer keeps other weights in place for evaluation.
                 optimizer.train()
-        modules, device = all_modules(core.modules), core.device()
-        (trained, others), scale = core.all_parameters(modules), core.judge.loss_scale(device)
+        modules = all_modules(core.modules)
+        device = core.device()
+        (trained, others) = core.all_parameters(modules)
+        scale = core.judge.loss_scale(device)
         params = trained + others
         replay = Replay.of(parts, scale, device, core.steps)
         is_shared = core.ranks.size > 1

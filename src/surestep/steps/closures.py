@@ -81,7 +81,8 @@ def step_by_closure(
     squares: SumOfSquares | None = None,
 ) -> Verdict:
     """Begin every evaluation from `start` and `buffers`. The first one is judged, and its side effects last."""
-    device, inputs = core.device(), list(tensors_in(parts))
+    device = core.device()
+    inputs = list(tensors_in(parts))
     if set(map(id, leaves_behind(inputs))) & set(map(id, core.parameters())):
         raise ValueError(
             "An input was computed from weights that this optimizer moves between its evaluations. Compute it "

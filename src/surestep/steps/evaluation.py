@@ -26,9 +26,12 @@ class Means:
     """Adds up the loss and the metrics of any number of parts. `copies` is how many ranks see the same rows."""
 
     def __init__(self, core: GuardCore, grad: bool, where: str, data_ranks: int, copies: int) -> None:
-        self._core, self._grad, self._device = core, grad, core.device()
+        self._core = core
+        self._grad = grad
+        self._device = core.device()
         self.counter = Counter(core.findings, where, on_ranks=data_ranks > 1)
-        self._losses, self._metrics = Tally(self._device, copies), Tally(self._device, copies)
+        self._losses = Tally(self._device, copies)
+        self._metrics = Tally(self._device, copies)
         self._needs_form = not grad
         self._weight_shapes = {param.shape for param in own_parameters(all_modules(core.modules))}
 
@@ -40,7 +43,9 @@ class Means:
             yield
 
     def add(self, forward: Callable[[], LossResult], batch: Batch, rows: int) -> None:
-        grad, device, reductions = self._grad, self._device, Reductions(self._weight_shapes)
+        grad = self._grad
+        device = self._device
+        reductions = Reductions(self._weight_shapes)
         with _watched(reductions) if self._needs_form else contextlib.nullcontext(), _hinting_at_grad(grad):
             result = forward()
         counts = self.counter.counts(result.terms, batch, rows, device, None if grad else reductions.fill)
@@ -49,7 +54,8 @@ class Means:
         self._needs_form = not grad and any(term.source in ("", "pair") for term in result.terms.values())
 
     def over_all_ranks(self) -> dict[str, float]:
-        core, like = self._core, as_tensor(0.0, self._device)
+        core = self._core
+        like = as_tensor(0.0, self._device)
         terms, others = (
             tally.means(NamedSums(core.ranks, tally.WIDTH).total(each.rows, like))
             for each in (self._losses, self._metrics)

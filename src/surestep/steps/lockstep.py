@@ -14,7 +14,9 @@ from surestep.loss.batches import FILLER, Batch
 
 class Lockstep:
     def __init__(self, failures: Failures, replicas: Replicas) -> None:
-        self._ranks, self._failures, self._replicas = replicas.ranks, failures, replicas
+        self._ranks = replicas.ranks
+        self._failures = failures
+        self._replicas = replicas
         self._held: Held | None = None
 
     def _meet(self, has_more: bool = False, has_none: bool = False) -> bool:

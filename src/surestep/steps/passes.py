@@ -53,8 +53,11 @@ class Passes:
     def __init__(
         self, model: nn.Module, loss_fn: Callable[..., Any] | None, core: GuardCore, replicas: Replicas
     ) -> None:
-        self._model, self._inner, self._loss_fn = model, unwrapped(model), loss_fn
-        self._core, self._replicas = core, replicas
+        self._model = model
+        self._inner = unwrapped(model)
+        self._loss_fn = loss_fn
+        self._core = core
+        self._replicas = replicas
         self.where = place_of(loss_fn or self._inner.forward)
         self._counter = Counter(core.findings, self.where, on_ranks=replicas.data_ranks > 1)
         self._has_terms = False
@@ -101,7 +104,8 @@ class Passes:
     def _forward_part(
         self, run: Pass, used: _Used, index: int, term_counts: Mapping[str, Weight] | None, device: torch.device
     ) -> _Forwarded:
-        (batch, rows), first_node = used[index], next_node_number()
+        (batch, rows) = used[index]
+        first_node = next_node_number()
         if self._graphs is None or not run.may_compile:
             return _Forwarded(first_node, self.forward(batch, device, run.precision))
         counts = (term_counts or {}) if len(used) > 1 or self._on_ranks else None
@@ -173,7 +177,8 @@ class Passes:
 
     def _produce_in_one_piece(self, run: Pass) -> BatchLoss:
         """One part on one process. A bare mean then needs no counting, which would cost a small step 4%."""
-        used, device = {0: run.parts[0]}, self._core.device()
+        used = {0: run.parts[0]}
+        device = self._core.device()
         _, result, computed = forwarded = self._forward_part(run, used, 0, None, device)
         loss = result.terms.get("")
         if loss is None or loss.source or loss.count is not None or result.metrics or self._core.checks.is_looking:
@@ -212,10 +217,14 @@ class Passes:
         self, run: Pass, used: _Used, term_counts: Mapping[str, Weight] | None, forwarded: _Forwarded | None = None
     ) -> BatchLoss:
         """`forwarded` is a lone part whose forward has run."""
-        core, replicas, counter, device = self._core, self._replicas, self._counter, self._core.device()
+        core = self._core
+        replicas = self._replicas
+        counter = self._counter
+        device = self._core.device()
         keep_graph = (len(used) > 1 or core.by_closure) and any(map(has_history, tensors_in(run.parts)))
         accumulation = Accumulation([rows for _, rows in used.values()], run, replicas, counter, device, keep_graph)
-        accumulation.term_counts, tally = term_counts, Tally(device, replicas.ranks.size // replicas.data_ranks)
+        accumulation.term_counts = term_counts
+        tally = Tally(device, replicas.ranks.size // replicas.data_ranks)
         self._begin_counting(list(used.values()))
         for position, (index, (batch, rows)) in enumerate(used.items(), start=1):
             if run.before_part is not None:

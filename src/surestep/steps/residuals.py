@@ -31,7 +31,10 @@ class SumOfSquares:
     def __init__(
         self, model: nn.Module, optimizer: Optimizer, loss_fn: Any, replicas: Replicas, compiles: bool
     ) -> None:
-        self._model, self._optimizer, self._loss_fn, self._ranks = model, optimizer, loss_fn, replicas.ranks
+        self._model = model
+        self._optimizer = optimizer
+        self._loss_fn = loss_fn
+        self._ranks = replicas.ranks
         self._compiler = _compiled if compiles else None
         functools.update_wrapper(self, loss_fn, updated=())  # Its signature says how to unpack a batch.
 

@@ -101,7 +101,9 @@ class TrainStep(Step):
             model, self._core.optimizers[0], loss_fn, self._replicas, precision, bool(compile)
         )
         if self._squares is not None:  # It cuts the rows into chunks, and compiles, by itself.
-            loss_fn, self._micro_batches, compile = self._squares, 1, False
+            loss_fn = self._squares
+            self._micro_batches = 1
+            compile = False
         self._passes = Passes(model, loss_fn, self._core, self._replicas)
         if self._replicas.sharded and self._core.by_closure:
             raise ValueError(f"{type(optimizer).__name__} needs whole parameters, but these are sharded. Use DDP.")

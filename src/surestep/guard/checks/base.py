@@ -27,7 +27,8 @@ class Check:
     needs_every_step = False
 
     def __init__(self, subject: Subject, findings: Findings) -> None:
-        self.subject, self._findings = subject, findings
+        self.subject = subject
+        self._findings = findings
         self.forget_history()
 
     def tell(self, message: str, flag: Tensor | bool = True) -> None:

@@ -16,12 +16,16 @@ from surestep.guard.checks.base import Check
 from surestep.runtime.text import place_of
 from surestep.runtime.wrappers import trained_parameters
 
-_OF_A_PLAIN_ERROR, _NEW_AXES = ("Pow", "Abs", "Sub", "ToCopy"), ("Unsqueeze", "Permute", "T")
+_OF_A_PLAIN_ERROR = ("Pow", "Abs", "Sub", "ToCopy")
+_NEW_AXES = ("Unsqueeze", "Permute", "T")
 _DIFFERENCES = ("Sub", "Rsub", "Expand")
 _NODES = 60
 
-_BLOCK, _BLOCKS_UP = 8, 12
-_JUMP, _CLIMB, _SHARE_OF_PROGRESS = 3, 20, 0.5
+_BLOCK = 8
+_BLOCKS_UP = 12
+_JUMP = 3
+_CLIMB = 20
+_SHARE_OF_PROGRESS = 0.5
 
 
 class Broadcast(Check):
@@ -36,7 +40,8 @@ class Broadcast(Check):
         for node, shape, is_plain in itertools.islice(found, _NODES):
             if node is None or nodes.takes_data(node):
                 continue
-            kind, inputs = nodes.kind_of(node), [each for each in nodes.inputs_of(node) if each[0] is not None]
+            kind = nodes.kind_of(node)
+            inputs = [each for each in nodes.inputs_of(node) if each[0] is not None]
             columns = [up for up, of in inputs if shape and tuple(of) in ((shape[0],), (shape[0], 1), (1, shape[0]))]
             if columns and kind in _DIFFERENCES:
                 if len(inputs) > 1:  # Pairs of predictions are meant.
@@ -98,7 +103,8 @@ class RisenLoss(Check):
         elif not self._levels:
             self._first = level
         else:
-            first, before = self._first, max(list(self._levels)[:3])
+            first = self._first
+            before = max(list(self._levels)[:3])
             jump = max(_JUMP * before, before + _SHARE_OF_PROGRESS * (first - before))
             climb = _CLIMB * first or math.inf
             self._before, self._limit = (before, jump) if jump < climb and before > 0 else (first, climb)

@@ -15,7 +15,9 @@ from surestep.runtime.text import listing, place_of
 from surestep.runtime.wrappers import trained_parameters
 
 _NEVER_AFTER = 190
-_STUCK_AFTER, _SAMPLE, _STUCK_SHARE = 150, 256, 0.1
+_STUCK_AFTER = 150
+_SAMPLE = 256
+_STUCK_SHARE = 0.1
 
 
 class ReplacedLayer(Check):
@@ -26,8 +28,10 @@ class ReplacedLayer(Check):
         self._at_first = {id(param): weakref.ref(param) for param in own_parameters(all_modules(subject.modules))}
 
     def on_gradients(self, step: int, live: Sequence[Tensor]) -> None:
-        owned, trained = own_parameters(all_modules(self.subject.modules)), trained_parameters(self.subject.optimizers)
-        owned_ids, trained_ids = set(map(id, owned)), set(map(id, trained))
+        owned = own_parameters(all_modules(self.subject.modules))
+        trained = trained_parameters(self.subject.optimizers)
+        owned_ids = set(map(id, owned))
+        trained_ids = set(map(id, trained))
         strangers = [param for param in owned if id(param) not in trained_ids and param.grad is not None]
         # Others may be left out on purpose, or be another optimizer's.
         if not any(id(param) not in owned_ids and param.grad is None and param.requires_grad for param in trained):
@@ -82,7 +86,8 @@ class NeverAGradient(Check):
             self._judge(step)
 
     def _judge(self, step: int) -> None:
-        names, state = self.subject.names, [optimizer.state for optimizer in self.subject.optimizers]
+        names = self.subject.names
+        state = [optimizer.state for optimizer in self.subject.optimizers]
         trained = set(map(id, trained_parameters(self.subject.optimizers)))
         never = [
             p
@@ -96,7 +101,8 @@ class NeverAGradient(Check):
                 [p for key, p in self._absences.items() if key not in self._waiting and key in trained]
             )
         }
-        self._waiting, self.needs_every_step = {}, False
+        self._waiting = {}
+        self.needs_every_step = False
         if found := [name for name in names.of(never) if _family(name) not in taking_turns]:
             self.tell(
                 f"These trainable parameters have had no gradient in {step} steps: {listing(found)}. Use them in the "
@@ -115,7 +121,8 @@ class StuckWeights(Check):
 
     def forget_history(self) -> None:
         self._samples: list[tuple[Tensor, Tensor]] | None = None
-        self._due, self._rate = 0, 0.0
+        self._due = 0
+        self._rate = 0.0
 
     def on_gradients(self, step: int, live: Sequence[Tensor]) -> None:
         plain = [each for each in self.subject.optimizers if type(each).__module__.startswith("torch.optim")]
@@ -123,7 +130,8 @@ class StuckWeights(Check):
         rate = rate if isinstance(rate, float | int) else 0.0
         if self._samples is None:
             narrow = [param for param in trained_parameters(plain) if param.dtype.itemsize == 2]
-            self._samples, self._due = [(param, _sample(param).clone()) for param in narrow], step + _STUCK_AFTER
+            self._samples = [(param, _sample(param).clone()) for param in narrow]
+            self._due = step + _STUCK_AFTER
         elif self._samples and step >= self._due and rate <= self._rate:  # A warm-up must be over.
             self._judge(
                 [
@@ -138,7 +146,8 @@ class StuckWeights(Check):
     def _judge(self, samples: Sequence[tuple[Tensor, Tensor]], rate: float) -> None:
         if not samples:
             return
-        self._samples, device = [], samples[0][1].device
+        self._samples = []
+        device = samples[0][1].device
         pushed = moved = torch.zeros((), device=device)
         for param, old in samples:
             has_gradient, weight = _sample(param.grad) != 0, param.numel() / old.numel()  # type: ignore[arg-type]

@@ -13,7 +13,9 @@ from surestep.runtime.flags import Flag, all_of
 from surestep.runtime.readout import reads_are_free
 from surestep.runtime.text import place_of
 
-_ZERO_FOR, _SPIKE, _WINDOW = 100, 30, 20
+_ZERO_FOR = 100
+_SPIKE = 30
+_WINDOW = 20
 
 
 def _rates(subject: Subject) -> list[float | Tensor]:
@@ -101,10 +103,12 @@ class Plateau(Check):
             self.tell(f'ReduceLROnPlateau has mode="max", but gets the training loss, which should fall. {remedy}')
         for row in (row for row in rows if not row["skipped"]):
             if not self._before:
-                self._first_rate, self._first_loss = row["lr"], row["loss"]
+                self._first_rate = row["lr"]
+                self._first_loss = row["loss"]
             (self._after if row["lr"] < self._first_rate / 8 else self._before).append(row["loss"])
         if len(self._after) >= _WINDOW:
-            after, self._after = self._after, []
+            after = self._after
+            self._after = []
             before, now = ([b - a for a, b in itertools.pairwise(losses)] for losses in (self._before, after))
             jitter = statistics.median(map(abs, now))
             turns = sum(a * b < 0 for a, b in itertools.pairwise(now))  # Momentum swings slowly, and noise at once.

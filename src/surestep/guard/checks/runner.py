@@ -53,8 +53,12 @@ _ABOUT_EXACTNESS = ("loss_form", "unsplit_list", "unseen_forward", "replica_drif
 _ACTIONS = ("warn", "raise", None)
 
 # A few steps in a row are looked at out of each period, which is short up to the first number.
-_CLOSE_WATCH, _EARLY_PERIOD, _PERIOD, _IN_A_ROW = 200, 24, 192, 3
-_EARLY_ROWS, _LATER_ROWS = 8, 64
+_CLOSE_WATCH = 200
+_EARLY_PERIOD = 24
+_PERIOD = 192
+_IN_A_ROW = 3
+_EARLY_ROWS = 8
+_LATER_ROWS = 64
 
 
 def actions_for(option: Any) -> dict[str, str | None]:
@@ -78,7 +82,8 @@ class Checks:
         self._findings = findings
         self._checks = [kind(subject, findings) for kind in _CHECKS if findings.wants(kind.name)]
         self._rows: list[Mapping[str, float]] = []
-        self._steps, self._next_turn = 0, 1
+        self._steps = 0
+        self._next_turn = 1
         self.is_looking = True
 
     def _open(self, method: str) -> list[Any]:
@@ -132,9 +137,11 @@ class Checks:
             self._turn()
 
     def _turn(self) -> None:
-        steps, was_looking = self._steps, self.is_looking
+        steps = self._steps
+        was_looking = self.is_looking
         if len(self._rows) >= (_EARLY_ROWS if steps <= _CLOSE_WATCH else _LATER_ROWS):
-            rows, self._rows = self._rows, []
+            rows = self._rows
+            self._rows = []
             for on_rows in self._open("on_rows"):
                 on_rows(rows)
         is_early = steps < _CLOSE_WATCH

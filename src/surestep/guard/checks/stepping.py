@@ -16,7 +16,8 @@ from surestep.guard.report import cause_of
 from surestep.runtime.findings import Findings
 from surestep.runtime.text import place_of
 
-_SKIP_WINDOW, _SKIP_SHARE = 64, 0.6
+_SKIP_WINDOW = 64
+_SKIP_SHARE = 0.6
 _GUARDS_OWN = ("surestep.guard.updater", "surestep.steps.closures")
 
 
@@ -48,7 +49,9 @@ class OptimizerTwice(Check):
 
     def __init__(self, subject: Subject, findings: Findings) -> None:
         super().__init__(subject, findings)
-        self._calls, self._hooks, self._seen = _ForeignCalls(), contextlib.ExitStack(), 0
+        self._calls = _ForeignCalls()
+        self._hooks = contextlib.ExitStack()
+        self._seen = 0
         self._is_hooked = False
         weakref.finalize(self, self._hooks.close)
 
@@ -58,7 +61,8 @@ class OptimizerTwice(Check):
             for optimizer in self.subject.optimizers:
                 with contextlib.suppress(AttributeError):  # Some wrappers never set up torch's hooks.
                     self._hooks.enter_context(optimizer.register_step_pre_hook(self._calls))
-        place, self._calls.place = self._calls.place, None
+        place = self._calls.place
+        self._calls.place = None
         self._seen += place is not None
         if self._seen > 1:  # Once may be a phase of the user's own between two guarded ones.
             self.on_look_away()
@@ -79,7 +83,8 @@ class ManySkips(Check):
         skips = [row for row in rows if row["skipped"]]
         if not self._steps and len(skips) == len(rows) and skips[-1]["scale_can_fall"]:
             return  # A loss scale is searching for its level.
-        self._steps, self._skips = self._steps + len(rows), self._skips + len(skips)
+        self._steps = self._steps + len(rows)
+        self._skips = self._skips + len(skips)
         if self._steps >= _SKIP_WINDOW:
             if self._skips > _SKIP_SHARE * self._steps and skips:
                 self.tell(

@@ -30,7 +30,8 @@ _TIME_TO_HEAL = 40
 _HEADWAY = 50
 _AT_ONCE = 5
 # The run stops at so many in a row, once they have gone on for so many steps.
-_TOO_MANY, _TOO_LONG = 4, 80
+_TOO_MANY = 4
+_TOO_LONG = 80
 # Weights explain a rise of the loss if they account for this share of it.
 _EXPLAINED = 0.2
 _RAISED_RATE = 1.5
@@ -40,7 +41,8 @@ class Rollback:
     """`loss_on` gives the present weights' loss on a step's batch, or a fixed one for None, alike on all ranks."""
 
     def __init__(self, core: GuardCore, loss_on: Callable[[Any], float]) -> None:
-        self._core, self._loss_on = weakref.proxy(core), loss_on
+        self._core = weakref.proxy(core)
+        self._loss_on = loss_on
         self.start_afresh()
 
     def start_afresh(self, saved: Mapping[str, float] | None = None) -> None:
@@ -49,7 +51,8 @@ class Rollback:
             self._trend.load_state_dict(saved)
         self._snapshots: list[Snapshot] = []
         self._batches: collections.deque[Any] = collections.deque(maxlen=_BATCHES)
-        self._lr, self._sees_loss = math.nan, True
+        self._lr = math.nan
+        self._sees_loss = True
         self._next_snapshot = self._in_a_row = 0
         self._ailing_since: int | None = None
         self._first_rollback = self._latest_rollback = -math.inf
@@ -70,12 +73,14 @@ class Rollback:
 
     def note(self, values: Mapping[str, float]) -> None:
         self._trend.note(values)
-        self._lr, self._sees_loss = values["lr"], bool(values["loss_is_known"])
+        self._lr = values["lr"]
+        self._sees_loss = bool(values["loss_is_known"])
         if math.isnan(self._snapshots[-1].lr):
             self._snapshots[-1].lr = self._lr
 
     def after_step(self) -> None:
-        core, trend = self._core, self._trend
+        core = self._core
+        trend = self._trend
         if not self._snapshots or not (trend.is_alarmed or core.counter.is_due() or core.steps >= self._next_snapshot):
             return
         norms = self._unless_ruined()
@@ -110,7 +115,8 @@ class Rollback:
 
     def _take_snapshot(self, buffers: BufferSnapshot, norms: Norms, level: float) -> None:
         """Keep the two newest, and the one with the lowest loss before them, in case damage creeps in."""
-        core, spare = self._core, None
+        core = self._core
+        spare = None
         if len(self._snapshots) == 3:
             spare = self._snapshots.pop(int(self._snapshots[0].level < self._snapshots[1].level))
         self._snapshots.append(Snapshot(core, buffers, norms, level, self._lr, spare))
@@ -134,7 +140,8 @@ class Rollback:
     def _losses(self, batches: Sequence[Any], *, with_present: bool = True) -> tuple[list[float], list[list[float]]]:
         """Return the present weights' losses, and each snapshot's, on the batches that any snapshot can compute."""
         now = [self._loss_on(batch) if with_present else math.inf for batch in batches]
-        older, scalars = [], scalar_buffers(self._core) if with_present else []
+        older = []
+        scalars = scalar_buffers(self._core) if with_present else []
         with weights_kept(self._core):
             for snapshot in self._snapshots:
                 snapshot.show(scalars)
@@ -143,7 +150,8 @@ class Rollback:
         return [now[index] for index in usable], [[row[index] for index in usable] for row in older]
 
     def _degree(self, now: list[float], older: list[list[float]]) -> int:
-        trend, best = self._trend, min(older, key=sum)
+        trend = self._trend
+        best = min(older, key=sum)
         if now and trend.lacks_a_scale and any(map(trend.degree, now, best)):
             trend.take_scale(self._untrained_loss())
         return statistics.median_low(map(trend.degree, now, best)) if now else HARMLESS
@@ -157,14 +165,18 @@ class Rollback:
         return math.inf
 
     def _examine(self) -> None:
-        core, trend, batches = self._core, self._trend, list(self._batches)
+        core = self._core
+        trend = self._trend
+        batches = list(self._batches)
         now, older = self._losses(batches[-1:])  # Most alarms end here.
         if len(batches) > 1 and (not now or self._degree(now, older)):
             now, older = self._losses(batches)
         if not now:  # The batches are bad themselves.
             return trend.drop_alarm(stays_risen=trend.has_risen)
-        degree, best = self._degree(now, older), min(older, key=sum)
-        gap, rise = statistics.median(now) - statistics.median(best), trend.latest - trend.level
+        degree = self._degree(now, older)
+        best = min(older, key=sum)
+        gap = statistics.median(now) - statistics.median(best)
+        rise = trend.latest - trend.level
         # A fixed batch can be forgotten for other data, so the training loss must tell the same story.
         if batches[0] is None and gap < math.inf and not _EXPLAINED * rise <= gap <= rise / _EXPLAINED**2:
             degree = HARMLESS
@@ -200,7 +212,8 @@ class Rollback:
         self._restore(snapshot, reason)
         told = f"At step {core.steps} the weights were damaged. {reason}. Those of step {snapshot.step} are back"
         if self._in_a_row >= _TOO_MANY and core.steps >= self._first_rollback + _TOO_LONG:
-            count, self._in_a_row = self._in_a_row, 0
+            count = self._in_a_row
+            self._in_a_row = 0
             raise DivergenceError(
                 f"{told}, but the damage has now come {count} times in a row. Lower the learning rate, "
                 "or look for what else writes to the weights.",
@@ -215,12 +228,14 @@ class Rollback:
         with torch.no_grad():
             snapshot.restore(core)
         self._trend.go_back(snapshot.level if math.isfinite(snapshot.level) else math.nan)
-        self._latest_rollback, self._ailing_since = core.steps, None
+        self._latest_rollback = core.steps
+        self._ailing_since = None
         self._next_snapshot = core.steps + 2 * _SOON
         core.note_rollback(snapshot.step, reason)
 
 
 def _comparison(now: list[float], older: list[list[float]]) -> str:
-    present, best = statistics.median(now), statistics.median(min(older, key=sum))
+    present = statistics.median(now)
+    best = statistics.median(min(older, key=sum))
     found = f"a loss of {present:.4g}" if math.isfinite(present) else "no finite loss or gradient"
     return f"They gave {found}, where older ones gave {best:.4g}"

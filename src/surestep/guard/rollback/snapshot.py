@@ -72,12 +72,17 @@ class Snapshot:
     def __init__(
         self, core: GuardCore, buffers: BufferSnapshot, norms: Norms, level: float, lr: float, spare: "Snapshot | None"
     ) -> None:
-        self.step, self.level, self.lr = core.counter.steps, level, lr
-        self._buffers, self._norms, self._params = buffers, norms, core.parameters()
+        self.step = core.counter.steps
+        self.level = level
+        self.lr = lr
+        self._buffers = buffers
+        self._norms = norms
+        self._params = core.parameters()
         states = [dict(state) for state in _states(core)]
         tensors = list(tensors_in([value for state in states for entry in state.values() for value in _values(entry)]))
         self.memory: list[Tensor] = _on_host(self._params + tensors, spare.memory if spare else ())
-        self._weights, self._moments = self.memory[: len(self._params)], self.memory[len(self._params) :]
+        self._weights = self.memory[: len(self._params)]
+        self._moments = self.memory[len(self._params) :]
         self._places = [
             (tensor.device, tensor if type(tensor) is not Tensor and is_dtensor(tensor) else None) for tensor in tensors
         ]
@@ -155,7 +160,8 @@ def scalar_buffers(core: GuardCore) -> list[Scalar]:
 def weights_kept(core: GuardCore) -> Iterator[None]:
     """For trying other weights. Afterwards the present weights and buffers are back, bit for bit."""
     params = core.parameters()
-    kept, buffers = _on_host(params, ()), BufferSnapshot(all_modules(core.modules))
+    kept = _on_host(params, ())
+    buffers = BufferSnapshot(all_modules(core.modules))
     try:
         yield
     finally:

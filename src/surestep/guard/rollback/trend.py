@@ -8,7 +8,9 @@ from collections.abc import Mapping
 HARMLESS, MODERATE, SEVERE = range(3)
 # A difference matters from this share of all that the loss has fallen, or of the loss itself if that is more.
 _SHARES = {MODERATE: (0.05, 0.1), SEVERE: (0.5, 0.5)}
-_BLOCK, _HIGH_IN_A_ROW, _OVERFLOWS_IN_A_ROW = 10, 3, 2
+_BLOCK = 10
+_HIGH_IN_A_ROW = 3
+_OVERFLOWS_IN_A_ROW = 2
 # A fresh optimizer often overshoots, and comes back by itself.
 _SETTLING = 2 * _BLOCK
 _NOISES = 2.5
@@ -21,7 +23,8 @@ class Trend:
 
     def __init__(self) -> None:
         self.top = self.level = self.latest = math.nan
-        self._noise, self._count = 0.0, 0
+        self._noise = 0.0
+        self._count = 0
         self._easier: list[float] | None = None  # Top and level from before harder data.
         self._block: list[float] = []
         self._high = self._overflows = self._wary_until = 0
@@ -42,7 +45,8 @@ class Trend:
         return not self._has_scale and self.top - self.level < 3 * abs(self.level)
 
     def take_scale(self, untrained: float) -> None:
-        self.top, self._has_scale = max(self.top, untrained) if math.isfinite(untrained) else self.top, True
+        self.top = max(self.top, untrained) if math.isfinite(untrained) else self.top
+        self._has_scale = True
 
     def margin(self, level: float, degree: int) -> float:
         of_progress, of_loss = _SHARES[degree]
@@ -71,9 +75,11 @@ class Trend:
         self._block.append(loss)
         self._high = self._high + 1 if self._count > _SETTLING and self.is_high(loss) else 0
         if self._high == _HIGH_IN_A_ROW and not self.has_risen:
-            self.is_alarmed, self.latest = True, statistics.median(self._block[-_HIGH_IN_A_ROW:])
+            self.is_alarmed = True
+            self.latest = statistics.median(self._block[-_HIGH_IN_A_ROW:])
         if len(self._block) >= _BLOCK:
-            block, self._block = self._block, []
+            block = self._block
+            self._block = []
             self.note_level(statistics.median(block))
             if not self.has_risen:
                 noise = statistics.median(abs(b - a) for a, b in itertools.pairwise(block))
@@ -92,23 +98,28 @@ class Trend:
         self.is_alarmed |= self.has_risen
         self.level = min(self.level, level)
         if self._easier is not None and level <= self._easier[1] + 0.5 * (self._easier[0] - self._easier[1]):
-            self.top, self._easier = self._easier[0], None
+            self.top = self._easier[0]
+            self._easier = None
 
     def drop_alarm(self, *, stays_risen: bool) -> None:
-        self.is_alarmed, self.has_risen = False, stays_risen
+        self.is_alarmed = False
+        self.has_risen = stays_risen
 
     def accept(self) -> None:
         """The weights are sound, so a risen loss is the data's."""
         if self.latest > self.level:
             if self.latest > self.top:
-                self._easier, self.top = self._easier or [self.top, self.level], self.latest
+                self._easier = self._easier or [self.top, self.level]
+                self.top = self.latest
             self.level = self.latest
         self.is_alarmed = self.has_risen = False
         self._high = 0
 
     def go_back(self, level: float) -> None:
         self.level = self.latest = self.level if math.isnan(level) else max(self.level, level)
-        self._block, self._high, self._overflows = [], 0, 0
+        self._block = []
+        self._high = 0
+        self._overflows = 0
         self._wary_until = self._count + _WARY_STEPS * bool(self._count)
         self.is_alarmed = self.has_risen = False
 
@@ -117,4 +128,5 @@ class Trend:
 
     def load_state_dict(self, state: Mapping[str, float]) -> None:
         self.top, self.level, self._noise = (float(state[key]) for key in ("top", "level", "noise"))
-        self._count, self.latest = int(state["count"]), self.level
+        self._count = int(state["count"])
+        self.latest = self.level

@@ -57,7 +57,8 @@ def assess(sums: Tensor, max_norm: float | Tensor, grad_scale: Tensor | None, fo
     if found_inf is not None:
         found_inf = reference.moved(found_inf, _CPU, torch.float64)
     verdict = torch.empty_like(_VERDICT)
-    scale, flag = _address(grad_scale), _address(found_inf)
+    scale = _address(grad_scale)
+    flag = _address(found_inf)
     loops.assess(sums.data_ptr(), sums.numel() // 3, max_norm, scale, flag, verdict.data_ptr())
     return verdict
 
@@ -72,7 +73,8 @@ class _AddressTable:
     def __call__(self, operands: Operands) -> np.ndarray:
         if operands.table is not None:
             return operands.table
-        addresses, (latest, table) = operands.addresses, self._latest
+        addresses = operands.addresses
+        (latest, table) = self._latest
         if addresses is not latest and addresses != latest:
             table = address_array(addresses, self._filled)
             self._latest = (addresses, table)
@@ -84,7 +86,8 @@ class NumbaKernels:
     """See `Kernels`."""
 
     def __init__(self, dtype: torch.dtype, sizes: Sequence[int]) -> None:
-        self._tag, self._dtype = TAGS[dtype], dtype
+        self._tag = TAGS[dtype]
+        self._dtype = dtype
         self._sums = torch.empty(len(sizes), 3, dtype=torch.float64, device=_CPU)
         self._elements = sum(sizes)
         chunks = [(i, at, min(_CHUNK, size - at)) for i, size in enumerate(sizes) for at in range(0, size, _CHUNK)]
@@ -92,7 +95,8 @@ class NumbaKernels:
         self._values, self._params, self._state = (_AddressTable(np.array(sizes)) for _ in range(3))
 
     def square_sums(self, tensors: Operands, per_tensor: bool) -> Tensor:
-        sums, addresses = torch.empty_like(self._sums if per_tensor else _ONE_ROW), self._values(tensors)
+        sums = torch.empty_like(self._sums if per_tensor else _ONE_ROW)
+        addresses = self._values(tensors)
         run(loops.SQUARE_SUMS, self._elements, self._tag, self._chunks, addresses, sums.data_ptr(), per_tensor)
         return sums
 
@@ -100,15 +104,18 @@ class NumbaKernels:
         run(loops.SCALE, self._elements, self._tag, self._chunks, self._values(tensors), verdict.data_ptr())
 
     def load_rule(self, rule: Rule) -> None:
-        self._loops, self._limits = loops_for(rule, self._dtype), rule.limits(self._dtype)
+        self._loops = loops_for(rule, self._dtype)
+        self._limits = rule.limits(self._dtype)
 
     def update_(
         self, params: Operands, grads: Operands, state: Operands, options: Options, verdict: Tensor | None
     ) -> None:
         lr, beta1, beta2, beta3, eps, weight_decay, flag = options
-        lr_tensor, (least_eps, limit) = None, self._limits
+        lr_tensor = None
+        (least_eps, limit) = self._limits
         if isinstance(lr, Tensor):
-            lr_tensor, lr = lr.to(_CPU, torch.float64), 0.0
+            lr_tensor = lr.to(_CPU, torch.float64)
+            lr = 0.0
         tables = self._params(params), self._values(grads), self._state(state)
         settings = (lr, beta1, beta2, beta3, max(eps, least_eps), weight_decay, float(flag), limit)
         run(self._loops, self._elements * 4, self._chunks, *tables, settings, _address(lr_tensor), _address(verdict))

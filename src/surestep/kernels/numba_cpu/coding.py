@@ -39,7 +39,8 @@ def with_low_bits(weight: float, low_bits: int, dropped: int) -> float:
 @inlined
 def split(weight: float, dropped: int, noise: Any) -> tuple[Any, Any]:
     """Return a bfloat16's bits and the low bits, less the `dropped` lowest."""
-    bits, mask = bits_of(weight) if weight == weight else int32(0x7FC00000), (1 << dropped) - 1
+    bits = bits_of(weight) if weight == weight else int32(0x7FC00000)
+    mask = (1 << dropped) - 1
     bits = int32(bits + int32(noise & mask))
     return uint32(bits + 0x8000) >> 16, bits >> dropped
 
@@ -63,13 +64,19 @@ def encode(signed: Any, positive: Any, noise: Any, size: int, signed_codes: Any,
     start: tuple[Any, Any, Any] = int32(0), uint32(MOST_BITS - 1), int32(0)
     top, below_low, high = start
     for i in range(size):
-        top, high = max(top, int32(signed[i] & 0x7FFFFFFF)), max(high, positive[i])
+        top = max(top, int32(signed[i] & 0x7FFFFFFF))
+        high = max(high, positive[i])
         below_low = min(below_low, uint32(positive[i] - 1))  # A zero wraps around, and is left out.
-    exponent, low, shift = max(((top + 0x1FFFF) >> 23) - 6, 1), np.int64(below_low) + 1, FINEST_SHIFT
+    exponent = max(((top + 0x1FFFF) >> 23) - 6, 1)
+    low = np.int64(below_low) + 1
+    shift = FINEST_SHIFT
     while shift < COARSEST_SHIFT and ((high - 1) >> shift) - (low >> shift) > 253:
         shift += 1
-    inverse, base = float_of(int32((254 - exponent) << 23)), (low >> shift) - 1
-    grid[0], grid[1], grid[2] = exponent, base, shift
+    inverse = float_of(int32((254 - exponent) << 23))
+    base = (low >> shift) - 1
+    grid[0] = exponent
+    grid[1] = base
+    grid[2] = shift
     for i in range(size):
         fraction = (float32(int32((uint32(noise[i]) >> 8) & 0xFF)) + float32(0.5)) * float32(1 / 256)
         signed_codes[i] = int32(np.floor(float_of(signed[i]) * inverse + fraction))

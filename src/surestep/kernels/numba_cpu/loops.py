@@ -49,7 +49,8 @@ def _add_square(total: float, value: float) -> float:
 @compiled()
 def _square_sums(tag: Array, chunks: Array, addresses: Array, partial: Array, start: int, stop: int) -> None:
     for chunk in range(start, stop):
-        values, length = stored_at(tag, addresses[chunks[chunk, 0]], chunks[chunk, 1]), chunks[chunk, 2]
+        values = stored_at(tag, addresses[chunks[chunk, 0]], chunks[chunk, 1])
+        length = chunks[chunk, 2]
         low = mid = high = second = third = fourth = 0.0
         quarter = length // 4
         for i in range(quarter):  # Four streams keep more loads, and more additions, in flight than one.
@@ -62,17 +63,21 @@ def _square_sums(tag: Array, chunks: Array, addresses: Array, partial: Array, st
             mid += np.float64(widen(tag, values[i])) * widen(tag, values[i])
         # Squares of narrower types always fit. A chunk of float64 that doesn't is still in the cache.
         if stored_bits(tag) == 64 and (mid > _UNIT or mid < 1 / _UNIT):
-            factor, total = 1 / _UNIT if mid > _UNIT else _UNIT, 0.0
+            factor = 1 / _UNIT if mid > _UNIT else _UNIT
+            total = 0.0
             for i in range(length):
                 total = _add_square(total, widen(tag, values[i]) * factor)
             low, mid, high = (0.0, 0.0, total) if mid > _UNIT else (total, 0.0, 0.0)
-        partial[chunk, 0], partial[chunk, 1], partial[chunk, 2] = low, mid, high
+        partial[chunk, 0] = low
+        partial[chunk, 1] = mid
+        partial[chunk, 2] = high
 
 
 @compiled()
 def _add_chunks(chunks: Array, partial: Array, sums_address: int, tensors: int, per_tensor: bool) -> None:
     """Either way chunks are added by tensor first, so that both forms give one norm."""
-    rows, sums = np.zeros((tensors, 3)), float64_at(sums_address, 0)
+    rows = np.zeros((tensors, 3))
+    sums = float64_at(sums_address, 0)
     for chunk in range(len(chunks)):
         for column in range(3):
             rows[chunks[chunk, 0], column] += partial[chunk, column]
@@ -85,34 +90,46 @@ def _add_chunks(chunks: Array, partial: Array, sums_address: int, tensors: int, 
 
 @compiled()
 def assess(sums_address: int, rows: int, max_norm: float, scale_address: int, flag_address: int, out: int) -> None:
-    sums, verdict = float64_at(sums_address, 0), float64_at(out, 0)
+    sums = float64_at(sums_address, 0)
+    verdict = float64_at(out, 0)
     low = mid = high = 0.0
     for row in range(rows):
-        low, mid, high = low + sums[3 * row], mid + sums[3 * row + 1], high + sums[3 * row + 2]
+        low = low + sums[3 * row]
+        mid = mid + sums[3 * row + 1]
+        high = high + sums[3 * row + 2]
     finite = math.isfinite(low + mid + high)
     if not finite:
-        root, unit = low + mid + high, 1.0
+        root = low + mid + high
+        unit = 1.0
     elif high > 0:
-        root, unit = math.sqrt(high + mid / _UNIT / _UNIT), _UNIT
+        root = math.sqrt(high + mid / _UNIT / _UNIT)
+        unit = _UNIT
     elif mid > 0:
-        root, unit = math.sqrt(mid + low / _UNIT / _UNIT), 1.0
+        root = math.sqrt(mid + low / _UNIT / _UNIT)
+        unit = 1.0
     else:
-        root, unit = math.sqrt(low), 1 / _UNIT
+        root = math.sqrt(low)
+        unit = 1 / _UNIT
     scale = float64_at(scale_address, 0)[0] if scale_address else 1.0
-    norm, first, second = root / scale * unit, 1 / scale, 1.0
+    norm = root / scale * unit
+    first = 1 / scale
+    second = 1.0
     if norm > max_norm:
         first = max_norm / root / unit
         if not 1 / SINGLE_FACTOR_LIMIT <= first <= SINGLE_FACTOR_LIMIT:
             first = second = math.sqrt(max_norm) / math.sqrt(root) / math.sqrt(unit)
     flagged = flag_address != 0 and float64_at(flag_address, 0)[0] != 0
-    verdict[NORM], verdict[FIRST_FACTOR], verdict[SECOND_FACTOR] = norm, first, second
+    verdict[NORM] = norm
+    verdict[FIRST_FACTOR] = first
+    verdict[SECOND_FACTOR] = second
     verdict[SKIP] = 1.0 if flagged or not finite else 0.0
 
 
 @compiled()
 def _scale(tag: Array, chunks: Array, addresses: Array, verdict_address: int, start: int, stop: int) -> None:
     verdict = float64_at(verdict_address, 0)
-    first, second = computed(tag, verdict[FIRST_FACTOR]), computed(tag, verdict[SECOND_FACTOR])
+    first = computed(tag, verdict[FIRST_FACTOR])
+    second = computed(tag, verdict[SECOND_FACTOR])
     if verdict[SKIP] != 0 or (first == 1 and second == 1):
         return
     for chunk in range(stop - 1, start - 1, -1):  # What the norm read last is still in the cache.

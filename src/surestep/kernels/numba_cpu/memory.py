@@ -24,7 +24,9 @@ TAGS = {
     torch.int8: np.empty(0, np.int8),
     torch.uint8: np.empty(0, np.uint8),
 }
-_I16, _I32, _F32 = ir.IntType(16), ir.IntType(32), ir.FloatType()
+_I16 = ir.IntType(16)
+_I32 = ir.IntType(32)
+_F32 = ir.FloatType()
 
 
 def _computed(tag: Any) -> Any:
@@ -68,7 +70,8 @@ def stored_at(typing: Any, tag: Any, address: Any, offset: Any) -> Any:
 @intrinsic
 def pointers_at(typing: Any, tag: Any, addresses: Any, offset: Any, pattern: Any) -> Any:
     """Return such pointers for the first addresses of an array, as many as the tuple `pattern` has items."""
-    pointer, result = types.CPointer(tag.dtype), types.Tuple([types.CPointer(tag.dtype)] * len(pattern))
+    pointer = types.CPointer(tag.dtype)
+    result = types.Tuple([types.CPointer(tag.dtype)] * len(pattern))
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         table = context.make_array(addresses)(context, builder, args[1]).data

@@ -36,7 +36,8 @@ def adan(weight: float, grad: float, moments: Moments, step: Step) -> Result:
     rate = step.lr / (1.0 if step.flag else 1 + step.lr * step.weight_decay)
     diff = like(grad, 0.0) if step.t == 1 else grad + neg_previous
     ahead = grad + like(grad, step.beta2) * diff
-    mean, mean_diff = _mixed(mean, grad, step.beta1), _mixed(mean_diff, diff, step.beta2)
+    mean = _mixed(mean, grad, step.beta1)
+    mean_diff = _mixed(mean_diff, diff, step.beta2)
     mean_square = _mixed(mean_square, ahead * ahead, step.beta3)
     push = like(grad, rate / step.correction1) * mean + like(grad, rate * step.beta2 / step.correction2) * mean_diff
     change = push / (np.sqrt(mean_square) * like(grad, 1 / np.sqrt(step.correction3)) + like(grad, step.eps))
@@ -77,7 +78,8 @@ def amsgrad(weight: float, grad: float, moments: Moments, step: Step) -> Result:
 @inlined
 def _ratio_and_root(grad: float, moments: Moments, step: Step) -> tuple[float, float]:
     size = abs(grad) if abs(grad) > moments[1] else moments[1]
-    is_large, is_small = size > like(grad, 2.0**50), size < like(grad, 2.0**-40)
+    is_large = size > like(grad, 2.0**50)
+    is_small = size < like(grad, 2.0**-40)
     unit = like(grad, 2.0**-70) if is_large else like(grad, 2.0**90) if is_small else like(grad, 1.0)
     inverse = like(grad, 2.0**70) if is_large else like(grad, 2.0**-90) if is_small else like(grad, 1.0)
     root = moments[1] * unit

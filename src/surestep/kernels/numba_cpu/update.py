@@ -43,7 +43,8 @@ def _clipped(stored: float, first: float, second: float, limit: float) -> float:
 @compiled()
 def _step(settings: Settings, lr_address: int, count: int) -> rules.Step:
     lr, beta1, beta2, beta3, eps, weight_decay, flag, _ = settings
-    first, second = -math.expm1(count * math.log(beta1)), -math.expm1(count * math.log(beta2))
+    first = -math.expm1(count * math.log(beta1))
+    second = -math.expm1(count * math.log(beta2))
     third = -math.expm1(count * math.log(beta3))
     lr = float64_at(lr_address, 0)[0] if lr_address else lr
     return rules.Step(lr, beta1, beta2, beta3, eps, weight_decay, flag != 0, count, first, second, third)
@@ -57,18 +58,23 @@ def _at_count(step: rules.Step, settings: Settings, lr_address: int, count: int)
 @functools.cache
 def loops_for(rule: Rule, dtype: torch.dtype) -> tuple[Any, Any]:
     """Return the serial and the threaded loop. All that they capture is constant, so unused branches are dropped."""
-    name, function = f"{rule.name}_{str(dtype).removeprefix('torch.')}", getattr(rules, rule.name)
-    stored, computing = TAGS[dtype], TAGS[torch.promote_types(dtype, torch.float32)]
-    width, counts, moves, is_coded = (
-        len(slots(rule, dtype)),
-        int(rule.counts_steps),
-        bool(rule.refinement),
-        rule.is_coded,
-    )
-    refinement, plain = rule.refinement_for(dtype), (0,) * (len(rule.moments) - 2 * is_coded)
-    has_master, has_low_bits = refinement == torch.float32, refinement in (torch.int16, torch.int8)
-    refining, dropped = TAGS[refinement or torch.float32], 8 * (refinement == torch.int8)
-    int8, uint8, int16 = TAGS[torch.int8], TAGS[torch.uint8], TAGS[torch.int16]
+    name = f"{rule.name}_{str(dtype).removeprefix('torch.')}"
+    function = getattr(rules, rule.name)
+    stored = TAGS[dtype]
+    computing = TAGS[torch.promote_types(dtype, torch.float32)]
+    width = len(slots(rule, dtype))
+    counts = int(rule.counts_steps)
+    moves = bool(rule.refinement)
+    is_coded = rule.is_coded
+    refinement = rule.refinement_for(dtype)
+    plain = (0,) * (len(rule.moments) - 2 * is_coded)
+    has_master = refinement == torch.float32
+    has_low_bits = refinement in (torch.int16, torch.int8)
+    refining = TAGS[refinement or torch.float32]
+    dropped = 8 * (refinement == torch.int8)
+    int8 = TAGS[torch.int8]
+    uint8 = TAGS[torch.uint8]
+    int16 = TAGS[torch.int16]
 
     @inlined
     def read_weight(weights: Any, refinements: Any, i: int) -> float:
@@ -89,7 +95,8 @@ def loops_for(rule: Rule, dtype: torch.dtype) -> tuple[Any, Any]:
 
     @inlined
     def plain_chunk(weights: Any, grads: Any, own: Array, offset: int, size: int, factors: Any, step: Any) -> None:
-        moments, refinements = pointers_at(computing, own[1:], offset, plain), stored_at(refining, own[-1], offset)
+        moments = pointers_at(computing, own[1:], offset, plain)
+        refinements = stored_at(refining, own[-1], offset)
         for i in range(size):
             grad = _clipped(widen(stored, grads[i]), *factors)
             weight, new = function(read_weight(weights, refinements, i), grad, load_each(moments, i), step)
@@ -98,25 +105,35 @@ def loops_for(rule: Rule, dtype: torch.dtype) -> tuple[Any, Any]:
 
     @inlined
     def coded_chunk(weights: Any, grads: Any, own: Array, offset: int, size: int, factors: Any, step: Any) -> None:
-        moments, refinements = pointers_at(computing, own[3:], offset, plain), stored_at(refining, own[-1], offset)
-        signed, positive, exact, clipped = block_scratch(), block_scratch(), block_scratch(), block_scratch()
+        moments = pointers_at(computing, own[3:], offset, plain)
+        refinements = stored_at(refining, own[-1], offset)
+        signed = block_scratch()
+        positive = block_scratch()
+        exact = block_scratch()
+        clipped = block_scratch()
         noises = block_scratch()
         for start in range(0, size, CODE_BLOCK):
-            at, length = offset + start, min(CODE_BLOCK, size - start)
-            signed_codes, codes = stored_at(int8, own[1], at), stored_at(uint8, own[2], at)
+            at = offset + start
+            length = min(CODE_BLOCK, size - start)
+            signed_codes = stored_at(int8, own[1], at)
+            codes = stored_at(uint8, own[2], at)
             grid = stored_at(int16, own[3 + len(plain)], at // CODE_BLOCK * 3)
-            exponent, base, shift = grid[0], grid[1], grid[2]
+            exponent = grid[0]
+            base = grid[1]
+            shift = grid[2]
             # In one loop, each element would wait on a chain of operations too long for the processor to overlap.
             for j in range(length):
                 first, second = coding.decoded(signed_codes[j], codes[j], exponent, base, shift)
-                signed[j], positive[j] = bits_of(first), bits_of(second)
+                signed[j] = bits_of(first)
+                positive[j] = bits_of(second)
                 clipped[j] = bits_of(_clipped(widen(stored, grads[start + j]), *factors))
                 exact[j] = bits_of(read_weight(weights, refinements, start + j))
             for j in range(length):
                 old = (float_of(signed[j]), float_of(positive[j])) + load_each(moments, start + j)  # noqa: RUF005
                 weight, new = function(float_of(exact[j]), float_of(clipped[j]), old, step)
                 store_each(moments, start + j, new[2:])
-                exact[j], (signed[j], positive[j]) = bits_of(weight), coding.storable(new[0], new[1])
+                exact[j] = bits_of(weight)
+                (signed[j], positive[j]) = coding.storable(new[0], new[1])
             seed = coding.seed_at(at, step.t)
             for j in range(length):
                 noise, seed = coding.random_bits(seed)
@@ -136,10 +153,12 @@ def loops_for(rule: Rule, dtype: torch.dtype) -> tuple[Any, Any]:
         step = _step(settings, lr, int64_at(state[0], 0)[0] + counts)
         # What the norm read last is still in the cache. This also leaves the first layers there for the next forward.
         for chunk in range(run[1] - 1, run[0] - 1, -1):
-            tensor, offset = chunks[chunk, 0], chunks[chunk, 1]
+            tensor = chunks[chunk, 0]
+            offset = chunks[chunk, 1]
             own = state[tensor * width : (tensor + 1) * width]
             step = _at_count(step, settings, lr, int64_at(own[0], 0)[0] + counts)
-            weights, gradients = stored_at(stored, params[tensor], offset), stored_at(stored, grads[tensor], offset)
+            weights = stored_at(stored, params[tensor], offset)
+            gradients = stored_at(stored, grads[tensor], offset)
             update_chunk(weights, gradients, own, offset, chunks[chunk, 2], factors, step)
 
     @compiled(name)

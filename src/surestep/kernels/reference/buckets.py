@@ -82,12 +82,14 @@ def _cut(row: Row, limit: int) -> Iterator[Row]:
 def buckets(rows: Iterable[Row], device: torch.device, *, join: bool = True) -> Iterator[Bucket]:
     """Yield every element once. Without `join`, a bucket holds a piece of one row."""
     limit = bucket_size(device)
-    bucket, filled = Bucket(), 0
+    bucket = Bucket()
+    filled = 0
     for index, row in enumerate(rows):
         for piece in _cut(_in_memory_order(row), limit):
             if filled and (not join or filled + piece[0].numel() > limit):
                 yield bucket
-                bucket, filled = Bucket(), 0
+                bucket = Bucket()
+                filled = 0
             bucket.add(index, piece)
             filled += piece[0].numel()
     if filled:
@@ -96,7 +98,8 @@ def buckets(rows: Iterable[Row], device: torch.device, *, join: bool = True) -> 
 
 def padded_matrices(tensors: Sequence[Tensor], device: torch.device) -> Iterator[tuple[list[int], Tensor]]:
     """Yield every element once, in matrices with a zero-padded piece of one tensor per row, and each row's tensor."""
-    limit, by_width = bucket_size(device), collections.defaultdict(list)
+    limit = bucket_size(device)
+    by_width = collections.defaultdict(list)
     for index, tensor in enumerate(tensors):
         for (piece,) in _cut(_in_memory_order([tensor]), limit):
             by_width[1 << (piece.numel() - 1).bit_length()].append((index, piece))

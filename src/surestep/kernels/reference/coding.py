@@ -21,10 +21,12 @@ from surestep.kernels.interface import CODE_BLOCK
 HASH = (0x1E3779B1, 0x632BE5AB, 0x45D9F3B5)
 # In place of the random bits, these round to the nearest.
 NEAREST = 0x8000_80_80
-LEAST_BITS, MOST_BITS = 1 << 23, 254 << 23
+LEAST_BITS = 1 << 23
+MOST_BITS = 254 << 23
 LARGEST_RATIO = 2.0**100
 # Decoded values are no finer than bfloat16.
-FINEST_SHIFT, COARSEST_SHIFT = 16, 23
+FINEST_SHIFT = 16
+COARSEST_SHIFT = 23
 
 
 def _bits(values: Tensor) -> Tensor:
@@ -75,7 +77,8 @@ def decode(signed: Tensor, positive: Tensor, grids: Tensor) -> tuple[Tensor, Ten
 
 def encode(signed: Tensor, positive: Tensor, noise: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Return the two codes and the grids. A NaN is stored as 0, which spares its neighbours."""
-    size, noise = len(signed), _in_blocks(noise)
+    size = len(signed)
+    noise = _in_blocks(noise)
     signed = _in_blocks(torch.where(signed.abs() < LARGEST_RATIO, signed, 0.0))
     exponent = (((_bits(signed.abs()).amax(1, keepdim=True) + 0x1FFFF) >> 23) - 6).clamp(min=1)
     signed = (signed * _floats((254 - exponent) << 23) + (((noise >> 8) & 0xFF).float() + 0.5) / 256).floor()

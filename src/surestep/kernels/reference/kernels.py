@@ -16,9 +16,11 @@ def _binned_square_sums(values: Tensor, wide: torch.dtype) -> Tensor:
     """Return square sums for each row of a matrix."""
     if wide == torch.float64 and values.dtype != wide:  # These squares can neither overflow nor underflow.
         return torch.nn.functional.pad(values.to(wide).square().sum(1, keepdim=True), (1, 1))
-    values, unit = values.to(wide), BIN_UNIT[wide]
+    values = values.to(wide)
+    unit = BIN_UNIT[wide]
     peak = values.abs().amax(1, keepdim=True)
-    high, low = peak > math.sqrt(unit), peak < 1 / math.sqrt(unit)
+    high = peak > math.sqrt(unit)
+    low = peak < 1 / math.sqrt(unit)
     one = torch.ones_like(peak)
     total = (values * torch.where(high, one / unit, torch.where(low, one * unit, one))).square().sum(1, keepdim=True)
     return torch.where(torch.cat([low, ~(low | high), high], dim=1), total, one * 0)
@@ -28,7 +30,9 @@ class TorchKernels:
     """See `Kernels`. Without `batched`, an update takes one tensor at a time."""
 
     def __init__(self, device: torch.device, wide: torch.dtype, *, batched: bool = True) -> None:
-        self._device, self._wide, self._batched = device, wide, batched
+        self._device = device
+        self._wide = wide
+        self._batched = batched
 
     @torch.no_grad()
     def square_sums(self, tensors: Operands, per_tensor: bool) -> Tensor:

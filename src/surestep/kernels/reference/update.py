@@ -28,13 +28,16 @@ class TorchUpdate:
         verdict: Tensor | None,
         wide: torch.dtype,
     ) -> None:
-        self._rule, self._device, self._dtype = rule, params[0].device, compute_dtype(params[0].dtype)
+        self._rule = rule
+        self._device = params[0].device
+        self._dtype = compute_dtype(params[0].dtype)
         width = len(state) // len(params)
         self._counters, *columns = (list(state[column::width]) for column in range(width))
         self._grids = columns.pop(len(rule.moments)) if rule.is_coded else []
         self._rows = list(zip(params, grads, *columns, strict=True))
         self._counts = torch.stack(self._counters) + rule.counts_steps
-        count, (least_eps, self._limit) = self._counts.to(wide), rule.limits(self._dtype)
+        count = self._counts.to(wide)
+        (least_eps, self._limit) = rule.limits(self._dtype)
         lr = options.lr
         lr = moved(lr.reshape(()), self._device, wide) if isinstance(lr, Tensor) else count.new_full((), lr)
         self._options = options._replace(lr=lr, eps=max(options.eps, least_eps))

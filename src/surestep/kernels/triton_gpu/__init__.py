@@ -65,12 +65,17 @@ class _Scalar:
     """A number or one-element tensor as a kernel takes it: a value, or the address and width of a float."""
 
     def __init__(self, number: float | Tensor | None, device: torch.device, default: float = 0.0) -> None:
-        self._alive, value, address, width = None, default, 0, 0
+        self._alive = None
+        value = default
+        address = 0
+        width = 0
         if isinstance(number, Tensor) and (number.device == device or not number.is_cpu):
             direct = number.device == device and number.dtype in (torch.float32, torch.float64)
             if not (direct and layout.addressable(number)):
                 number = torch.empty((), dtype=torch.float64, device=device).copy_(local_shard(number).reshape(()))
-            self._alive, address, width = number, number.data_ptr(), number.itemsize
+            self._alive = number
+            address = number.data_ptr()
+            width = number.itemsize
         elif isinstance(number, Tensor) and capturing(device):
             raise RuntimeError(f"A CUDA graph cannot follow a learning rate or scale on the CPU. Move it to {device}.")
         elif number is not None:
@@ -80,7 +85,9 @@ class _Scalar:
 
 def assess(sums: Tensor, max_norm: float | Tensor, grad_scale: Tensor | None, found_inf: Tensor | None) -> Tensor:
     device = sums.device
-    limit, scale, flag = _Scalar(max_norm, device), _Scalar(grad_scale, device, 1.0), _Scalar(found_inf, device)
+    limit = _Scalar(max_norm, device)
+    scale = _Scalar(grad_scale, device, 1.0)
+    flag = _Scalar(found_inf, device)
     verdict = torch.empty(4, dtype=torch.float64, device=device)
     scalars = (*limit.arguments, *scale.arguments, *flag.arguments)
     norm.assess(device, 1, sums.data_ptr(), sums.numel() // 3, verdict.data_ptr(), *scalars, **_ASSESS)
@@ -91,7 +98,9 @@ class TritonKernels:
     """See `Kernels`. Scratch memory is taken per call, so that streams, threads and graphs can share one object."""
 
     def __init__(self, device: torch.device, dtype: torch.dtype, sizes: Sequence[int]) -> None:
-        self._device, self._count, self._dtype = device, len(sizes), dtype
+        self._device = device
+        self._count = len(sizes)
+        self._dtype = dtype
         self._streaming, self._updating = _constants(dtype)
         self._chunks = ChunkTable(device, sizes, self._streaming["CHUNK"])
         self._values, self._params, self._state = (AddressTable(device, np.array(sizes)) for _ in range(3))
@@ -100,7 +109,9 @@ class TritonKernels:
         return torch.empty(rows, columns, dtype=torch.float64, device=self._device)
 
     def square_sums(self, tensors: Operands, per_tensor: bool) -> Tensor:
-        values, (_alive, spans, owners), chunks = self._values(tensors), self._chunks(), self._chunks.count
+        values = self._values(tensors)
+        (_alive, spans, owners) = self._chunks()
+        chunks = self._chunks.count
         programs = max(1, chunks if per_tensor else min(chunks, _NORM_PROGRAMS))
         partial = self._empty(programs, 3)
         arguments = (spans, owners, chunks, values.data_ptr(), partial.data_ptr())
@@ -112,12 +123,14 @@ class TritonKernels:
         return sums
 
     def scale_(self, tensors: Operands, verdict: Tensor) -> None:
-        values, (_alive, spans, owners) = self._values(tensors), self._chunks()
+        values = self._values(tensors)
+        (_alive, spans, owners) = self._chunks()
         arguments = (spans, owners, values.data_ptr(), verdict.data_ptr())
         norm.scale(self._device, self._chunks.count, *arguments, **self._streaming)
 
     def load_rule(self, rule: Rule) -> None:
-        self._rule, refinement = rule, rule.refinement_for(self._dtype)
+        self._rule = rule
+        refinement = rule.refinement_for(self._dtype)
         self._updating |= {
             "RULE": getattr(rules, rule.name),
             "MOMENTS": len(rule.moments),
@@ -133,9 +146,11 @@ class TritonKernels:
         tables = self._params(params), self._values(grads), self._state(state)
         params_at, grads_at, state_at = (table.data_ptr() for table in tables)
         _alive, spans, owners = self._chunks()
-        lr, per_step = _Scalar(options.lr, self._device), self._empty(self._count, update.NUMBERS.value)
+        lr = _Scalar(options.lr, self._device)
+        per_step = self._empty(self._count, update.NUMBERS.value)
         outcome = (0 if verdict is None else verdict.data_ptr(), per_step.data_ptr())
-        betas, (least_eps, limit) = (options.beta1, options.beta2, options.beta3), self._rule.limits(self._dtype)
+        betas = (options.beta1, options.beta2, options.beta3)
+        (least_eps, limit) = self._rule.limits(self._dtype)
 
         rows = (state_at, len(state.tensors) // self._count, self._count)
         logs = (math.log(beta) if beta else -math.inf for beta in betas)

@@ -7,8 +7,10 @@ from surestep.kernels.reference import coding
 from surestep.kernels.triton_gpu.memory import read, rounded, write
 
 HASH_POSITION, HASH_COUNT, HASH_MIX = map(tl.constexpr, coding.HASH)
-LEAST_BITS, MOST_BITS = tl.constexpr(coding.LEAST_BITS), tl.constexpr(coding.MOST_BITS)
-FINEST_SHIFT, COARSEST_SHIFT = tl.constexpr(coding.FINEST_SHIFT), tl.constexpr(coding.COARSEST_SHIFT)
+LEAST_BITS = tl.constexpr(coding.LEAST_BITS)
+MOST_BITS = tl.constexpr(coding.MOST_BITS)
+FINEST_SHIFT = tl.constexpr(coding.FINEST_SHIFT)
+COARSEST_SHIFT = tl.constexpr(coding.COARSEST_SHIFT)
 LARGEST_RATIO = tl.constexpr(coding.LARGEST_RATIO)
 
 
@@ -75,7 +77,8 @@ def write_refinement(
 @triton.jit
 def decode(signed: tl.tensor, positive: tl.tensor, grids: tl.tensor, rows: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """`grids` points to each row's grid, and `rows` says which exist."""
-    exponent, base = tl.load(grids, mask=rows, other=0).to(tl.int32), tl.load(grids + 1, mask=rows, other=0)
+    exponent = tl.load(grids, mask=rows, other=0).to(tl.int32)
+    base = tl.load(grids + 1, mask=rows, other=0)
     root = _floats((positive.to(tl.int32) + base) << tl.load(grids + 2, mask=rows, other=0).to(tl.int32))
     return signed.to(tl.float32) * _floats(exponent << 23), tl.where(positive != 0, root, 0.0)
 

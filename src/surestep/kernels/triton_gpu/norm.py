@@ -16,8 +16,10 @@ from surestep.kernels.triton_gpu.memory import locate, read, scalar, write
 UNIT = tl.constexpr(interface.BIN_UNIT[torch.float64])
 ROOT_UNIT = tl.constexpr(interface.BIN_UNIT[torch.float64] ** 0.5)
 SINGLE_FACTOR_LIMIT = tl.constexpr(interface.SINGLE_FACTOR_LIMIT)
-NORM, SKIP = tl.constexpr(interface.NORM), tl.constexpr(interface.SKIP)
-FIRST_FACTOR, SECOND_FACTOR = tl.constexpr(interface.FIRST_FACTOR), tl.constexpr(interface.SECOND_FACTOR)
+NORM = tl.constexpr(interface.NORM)
+SKIP = tl.constexpr(interface.SKIP)
+FIRST_FACTOR = tl.constexpr(interface.FIRST_FACTOR)
+SECOND_FACTOR = tl.constexpr(interface.SECOND_FACTOR)
 
 
 @triton.jit
@@ -25,7 +27,8 @@ def _add_squares(
     low: tl.tensor, mid: tl.tensor, high: tl.tensor, values: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     if values.dtype == tl.float64:
-        is_low, is_high = tl.abs(values) < 1 / ROOT_UNIT, tl.abs(values) > ROOT_UNIT
+        is_low = tl.abs(values) < 1 / ROOT_UNIT
+        is_high = tl.abs(values) > ROOT_UNIT
         values = tl.where(is_low, values * UNIT, tl.where(is_high, values * (1 / UNIT), values))
         square = values * values
         low += tl.where(is_low, square, 0.0)
@@ -51,12 +54,14 @@ def square_sums(
     """Write a row per program. Program p of n takes chunks p, p + n, p + 2n and so on."""
     lanes = tl.arange(0, BLOCK)
     low = tl.full((BLOCK,), 0, tl.float64)
-    mid, high = low, low
+    mid = low
+    high = low
     chunk = tl.program_id(0).to(tl.int64)
     while chunk < chunks:
         tensor, offset, length = locate(spans.to(tl.int64), owners.to(tl.int64), chunk, CHUNK)
         address = tl.load(addresses.to(tl.int64).to(tl.pointer_type(tl.int64)) + tensor)
-        done, whole = length * 0, tl.where(address % 16 == 0, length - length % BLOCK, 0)
+        done = length * 0
+        whole = tl.where(address % 16 == 0, length - length % BLOCK, 0)
         while done < whole:
             values = read(address, offset + done + lanes, None, STORED, True)
             low, mid, high = _add_squares(low, mid, high, values)
@@ -77,10 +82,12 @@ def _add_rows(
     sums: tl.tensor, start: tl.tensor, stop: tl.tensor, BLOCK: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     low = tl.full((BLOCK,), 0, tl.float64)
-    mid, high = low, low
+    mid = low
+    high = low
     while start < stop:
         rows = start + tl.arange(0, BLOCK)
-        at, inside = sums.to(tl.pointer_type(tl.float64)) + 3 * rows, rows < stop
+        at = sums.to(tl.pointer_type(tl.float64)) + 3 * rows
+        inside = rows < stop
         low += tl.load(at, mask=inside, other=0.0)
         mid += tl.load(at + 1, mask=inside, other=0.0)
         high += tl.load(at + 2, mask=inside, other=0.0)
@@ -120,12 +127,14 @@ def assess(
     low, mid, high = _add_rows(sums.to(tl.int64), tl.full((), 0, tl.int64), rows, BLOCK)
     limit = scalar(limit_value, limit_address, limit_width)
     grad_scale = scalar(scale_value, scale_address, scale_width)
-    one, total = tl.full((), 1, tl.float64), low + mid + high
+    one = tl.full((), 1, tl.float64)
+    total = low + mid + high
     finite = total < float("inf")
     square = tl.where(high > 0, high + mid / UNIT / UNIT, tl.where(mid > 0, mid + low / UNIT / UNIT, low))
     root = tl.where(finite, tl.sqrt(square), total)
     unit = tl.where(high > 0, one * UNIT, tl.where(mid > 0, one, one / UNIT))
-    norm, coefficient = root / grad_scale * unit, limit / root / unit
+    norm = root / grad_scale * unit
+    coefficient = limit / root / unit
     clip = (norm > limit) & (limit >= 0)
     single = (coefficient >= 1 / SINGLE_FACTOR_LIMIT) & (coefficient <= SINGLE_FACTOR_LIMIT)
     half = tl.sqrt(limit) / tl.sqrt(root) / tl.sqrt(unit)
@@ -139,7 +148,8 @@ def assess(
 @triton.jit
 def read_verdict(address: tl.tensor, COMPUTED: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Return the two factors and whether to go ahead. The address 0 stands for no verdict."""
-    verdict, given = address.to(tl.int64).to(tl.pointer_type(tl.float64)), address != 0
+    verdict = address.to(tl.int64).to(tl.pointer_type(tl.float64))
+    given = address != 0
     first = tl.load(verdict + FIRST_FACTOR, mask=given, other=1.0).to(COMPUTED)
     second = tl.load(verdict + SECOND_FACTOR, mask=given, other=1.0).to(COMPUTED)
     return first, second, tl.load(verdict + SKIP, mask=given, other=0.0) == 0
@@ -161,12 +171,14 @@ def scale(
         tensor, offset, length = locate(spans.to(tl.int64), owners.to(tl.int64), tl.program_id(0), CHUNK)
         address = tl.load(addresses.to(tl.int64).to(tl.pointer_type(tl.int64)) + tensor)
         lanes = tl.arange(0, BLOCK)
-        done, whole = length * 0, tl.where(address % 16 == 0, length - length % BLOCK, 0)
+        done = length * 0
+        whole = tl.where(address % 16 == 0, length - length % BLOCK, 0)
         while done < whole:
             at = offset + done + lanes
             write(address, at, None, read(address, at, None, STORED, True) * first * second, STORED, True)
             done += BLOCK
         while done < length:
-            at, inside = offset + done + lanes, done + lanes < length
+            at = offset + done + lanes
+            inside = done + lanes < length
             write(address, at, inside, read(address, at, inside, STORED, False) * first * second, STORED, False)
             done += BLOCK

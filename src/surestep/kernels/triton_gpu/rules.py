@@ -29,7 +29,8 @@ def adan(weight: tl.tensor, grad: tl.tensor, moments: tl.tuple, step: tl.tuple) 
     rate = tl.where(no_prox != 0, lr, lr / (1 + lr * weight_decay))
     diff = tl.where(count == 1, 0.0, grad + moments[3])
     ahead = grad + betas[1].to(grad.dtype) * diff
-    mean, mean_diff = _mixed(moments[0], grad, betas[0]), _mixed(moments[1], diff, betas[1])
+    mean = _mixed(moments[0], grad, betas[0])
+    mean_diff = _mixed(moments[1], diff, betas[1])
     mean_square = _mixed(moments[2], ahead * ahead, betas[2])
     push = (rate / corrections[0]).to(grad.dtype) * mean + (rate * betas[1] / corrections[1]).to(grad.dtype) * mean_diff
     change = _divided(push, _root(mean_square) * (1 / tl.sqrt(corrections[2])).to(grad.dtype) + eps.to(grad.dtype))

@@ -83,11 +83,13 @@ class AddressTable:
     """One kernel argument's addresses. Keep the result alive until the launch is queued."""
 
     def __init__(self, device: torch.device, sizes: np.ndarray) -> None:
-        self._device, self._filled = device, sizes > 0
+        self._device = device
+        self._filled = sizes > 0
         self._latest: tuple[list[int], bytes] = ([], b"")
 
     def __call__(self, operands: Operands) -> Tensor:
-        addresses, (latest, content) = operands.addresses, self._latest
+        addresses = operands.addresses
+        (latest, content) = self._latest
         if addresses is not latest and addresses != latest:
             content = address_array(addresses, self._filled).tobytes()
             self._latest = (addresses, content)
@@ -104,7 +106,9 @@ class ChunkTable:
         spans[1:, 0] = counts.cumsum()
         owners = np.repeat(np.arange(len(sizes), dtype=np.int32), counts)
         self.count = len(owners)
-        self._device, self._content, self._owners_at = device, spans.tobytes() + owners.tobytes(), spans.nbytes
+        self._device = device
+        self._content = spans.tobytes() + owners.tobytes()
+        self._owners_at = spans.nbytes
 
     def __call__(self) -> tuple[Tensor, int, int]:
         """Return the table, to keep alive until the launch is queued, and the addresses of its spans and owners."""

@@ -53,7 +53,8 @@ def start(
         tl.debug_barrier()
         tl.store(counters, steps, mask=inside)
 
-        count, row = steps.to(tl.float64), out.to(tl.int64).to(tl.pointer_type(tl.float64)) + tensor * NUMBERS
+        count = steps.to(tl.float64)
+        row = out.to(tl.int64).to(tl.pointer_type(tl.float64)) + tensor * NUMBERS
         tl.store(row, scalar(lr, lr_address, lr_width), mask=inside)
         tl.store(row + 1, count, mask=inside)
         tl.store(row + 2, _bias_correction(count, log_beta1), mask=inside)
@@ -81,14 +82,18 @@ def _update_tile(
     """`addresses` has the weight's and the gradient's, and then the state's but for the step count."""
     if CODED:
         edges = start + tl.arange(0, SIZE // CODE_BLOCK)[:, None] * CODE_BLOCK
-        at, rows = edges + tl.arange(0, CODE_BLOCK)[None, :], edges < stop
+        at = edges + tl.arange(0, CODE_BLOCK)[None, :]
+        rows = edges < stop
         grids = addresses[2 + MOMENTS].to(tl.pointer_type(tl.int16)) + edges // CODE_BLOCK * 3
-        inside, noise = at < stop, random_bits(at, step[5])
+        inside = at < stop
+        noise = random_bits(at, step[5])
         signed = read(addresses[2], at, inside, tl.int8, WHOLE)
         moments = decode(signed, read(addresses[3], at, inside, tl.uint8, WHOLE), grids, rows)
     else:
         at = start + tl.arange(0, SIZE)
-        inside, noise, moments = at < stop, at, ()
+        inside = at < stop
+        noise = at
+        moments = ()
     for index in tl.static_range(2 * CODED, MOMENTS):
         moments = moments + (read(addresses[2 + index], at, inside, COMPUTED, WHOLE),)  # noqa: RUF005
     refinements = addresses[1 + MOMENTS + CODED + (REFINEMENT > 0)]
@@ -151,14 +156,14 @@ def update(
             addresses, any_bits = addresses + (address,), any_bits | address  # type: ignore[assignment]  # noqa: RUF005
 
         row = per_step.to(tl.int64).to(tl.pointer_type(tl.float64)) + tensor * NUMBERS
-        betas, corrections = (
-            (_wide(beta1), _wide(beta2), _wide(beta3)),
-            (tl.load(row + 2), tl.load(row + 3), tl.load(row + 4)),
-        )
+        betas = (_wide(beta1), _wide(beta2), _wide(beta3))
+        corrections = (tl.load(row + 2), tl.load(row + 3), tl.load(row + 4))
         step = (tl.load(row), betas, _wide(eps), _wide(weight_decay), _wide(flag), tl.load(row + 1), corrections)
-        factors, stop = (first, second, _wide(limit).to(COMPUTED)), offset + length
+        factors = (first, second, _wide(limit).to(COMPUTED))
+        stop = offset + length
 
-        done, whole = length * 0, tl.where(any_bits % 16 == 0, length - length % BLOCK, 0)
+        done = length * 0
+        whole = tl.where(any_bits % 16 == 0, length - length % BLOCK, 0)
         # fmt: off
         while done < whole:
             _update_tile(addresses, factors, step, offset + done, stop,

@@ -135,7 +135,8 @@ class Solver(torch.optim.Optimizer):
         # torch counts the iteration that finds nothing, and DeepXDE's loop ends when only that one is counted.
         iterations = result.iterations or int(result.status in ("converged", "stalled"))
         counts = {"n_iter": state["n_iter"] + iterations, "func_evals": state["func_evals"] + result.evaluations}
-        self.state[self._params[0]], self.result = state | counts, result
+        self.state[self._params[0]] = state | counts
+        self.result = result
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load a copy of a saved state, at the precision it was saved in. If it does not fit, change nothing."""

@@ -51,8 +51,10 @@ class BoundedHistory(History):
 
     def learn(self, pair: Pair) -> None:
         self._store(pair)
-        count, row = self.count, self._newest
-        moves, changes = self.moves[:count], self.changes[:count]
+        count = self.count
+        row = self._newest
+        moves = self.moves[:count]
+        changes = self.changes[:count]
         self.cross[row, :count] = dot_rows(changes, pair.s)
         self.cross[:count, row] = dot_rows(moves, pair.y)
         self.cross[row, row] = pair.sy
@@ -118,8 +120,10 @@ class BoundedHistory(History):
         """
         # Summed from the far end, the speed suffers no cancellation when a few variables hold most of the gradient.
         later_gradient = gradient.index_fill(0, columns, 0)
-        speed, velocity = widen(later_gradient.square().sum()), -self._times(later_gradient)
-        ends, slopes = widen(ends), widen(gradient[columns])
+        speed = widen(later_gradient.square().sum())
+        velocity = -self._times(later_gradient)
+        ends = widen(ends)
+        slopes = widen(gradient[columns])
         blocks = [slice(start, start + _BLOCK_COLUMNS) for start in range(0, len(columns), _BLOCK_COLUMNS)]
         velocities_after = [velocity]
         for block in blocks[:0:-1]:
@@ -157,7 +161,8 @@ class BoundedHistory(History):
             self._last_free = None
             return whole
         if free_count <= max(changed_count, _FEW_COLUMNS):  # Summing afresh is cheap, and free of cancellation.
-            was_free, gram = torch.zeros_like(free), torch.zeros_like(whole)
+            was_free = torch.zeros_like(free)
+            gram = torch.zeros_like(whole)
         for columns in (free != was_free).nonzero()[:, 0].split(_BLOCK_COLUMNS):
             block = self._columns(columns)
             gram = gram.addmm(block.T * (2 * widen(free[columns]) - 1), block)

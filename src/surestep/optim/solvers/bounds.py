@@ -31,7 +31,8 @@ def checked_bounds(bounds: Any, parameters: Sequence[Tensor]) -> Bounds | None:
                     f"bounds of shape {tuple(bound.shape)} do not broadcast to a parameter of shape "
                     f"{tuple(parameter.shape)}. Give each parameter its own group, with its own bounds."
                 )
-    lowest, highest = _exact(low, -math.inf), _exact(high, math.inf)
+    lowest = _exact(low, -math.inf)
+    highest = _exact(high, math.inf)
     if not ((lowest <= highest) & (lowest < math.inf) & (highest > -math.inf)).all():
         raise ValueError(f"bounds leave no feasible point: they need low <= high and no NaN, but got {bounds!r}.")
     return low, high
@@ -64,13 +65,16 @@ def _exact(bound: Bound, default: float) -> Tensor:
 def limits(parameter: Tensor, bounds: Bounds | None) -> tuple[Tensor, Tensor]:
     """The bounds in the parameter's dtype, rounded inwards so that they hold exactly."""
     given_low, given_high = bounds or (None, None)
-    exact_low, exact_high = _exact(given_low, -math.inf), _exact(given_high, math.inf)
-    nearest_low, nearest_high = exact_low.to(parameter.dtype.to_real()), exact_high.to(parameter.dtype.to_real())
+    exact_low = _exact(given_low, -math.inf)
+    exact_high = _exact(given_high, math.inf)
+    nearest_low = exact_low.to(parameter.dtype.to_real())
+    nearest_high = exact_high.to(parameter.dtype.to_real())
     infinity = nearest_low.new_tensor(math.inf)
     low = torch.where(nearest_low.double() < exact_low, nearest_low.nextafter(infinity), nearest_low)
     high = torch.where(nearest_high.double() > exact_high, nearest_high.nextafter(-infinity), nearest_high)
     empty = low > high  # As for low = high = 0.1 in float32: the nearest value is the best there is.
-    low, high = torch.where(empty, nearest_low, low), torch.where(empty, nearest_low, high)
+    low = torch.where(empty, nearest_low, low)
+    high = torch.where(empty, nearest_low, high)
     return low.to(parameter.device), high.to(parameter.device)
 
 
@@ -84,12 +88,15 @@ class Box:
                 for p in view.parameters
             )
 
-        self.low, self.high = side(0), side(1)
+        self.low = side(0)
+        self.high = side(1)
         if view.units is not None:
             self.rescale(view.units)
 
     def rescale(self, units: Tensor) -> None:
-        low, high = self.low / units, self.high / units  # Exact, unless a tiny bound underflows.
+        # Exact, unless a tiny bound underflows.
+        low = self.low / units
+        high = self.high / units
         self.low = torch.where(low * units < self.low, low.nextafter(high), low)
         self.high = torch.where(high * units > self.high, high.nextafter(low), high)
 

@@ -30,8 +30,10 @@ class Pair:
     @classmethod
     def of(cls, move: Tensor, change: Tensor) -> "Pair":
         """Overwrites its arguments."""
-        s_size, y_size = largest(move), largest(change)
-        s, y = move.div_(s_size), change.div_(y_size)
+        s_size = largest(move)
+        y_size = largest(change)
+        s = move.div_(s_size)
+        y = change.div_(y_size)
         return cls(s, y, *torch.stack([s_size, y_size, s.dot(s), s.dot(y), y.dot(y)]).tolist())
 
     @property

@@ -26,7 +26,8 @@ _SMALL_BOX = 100
 _WORTH_RESCALING = 4
 _WORTH_RESCALING_EARLY = 1000
 # So many iterations in a row that each gain less than this share of the loss suggest bad units.
-_CRAWL_ITERATIONS, _CRAWL = 20, 1e-5
+_CRAWL_ITERATIONS = 20
+_CRAWL = 1e-5
 
 
 @dataclass(frozen=True)
@@ -93,7 +94,8 @@ class Descent:
         self._options = options
         self._carry = carry
         self._ceiling = start.loss
-        self._lowest_loss, self._lowest_steepness = start.loss, start.steepness
+        self._lowest_loss = start.loss
+        self._lowest_steepness = start.steepness
         self._idle = 0
         self._loss_changed = start.steepness != carry.last_steepness
         self.limit = Limit(start.loss) if self._loss_changed or start.loss != limit.loss else limit
@@ -127,7 +129,8 @@ class Descent:
 
     def _plain(self) -> tuple[Tensor, Tensor]:
         """The free gradient and the position, in the caller's units."""
-        point, units = self.point, self._objective.view.units
+        point = self.point
+        units = self._objective.view.units
         if units is None:
             return point.free_gradient, point.position
         return point.free_gradient / units, point.position * units
@@ -139,7 +142,8 @@ class Descent:
 
     def _iterate(self) -> Stop | None:
         """Search along the model's direction or, once that has failed, along the gradient."""
-        carry, tolerance = self._carry, self._options.tolerance_change
+        carry = self._carry
+        tolerance = self._options.tolerance_change
         self._model.use_unit(self.point.unit)
         steepest = carry.restarting or self._model.empty
         across = steepest and not carry.restarting and self._in_small_box()
@@ -148,7 +152,8 @@ class Descent:
         if line.descends:
             if tolerance is not None and self._expected_decrease(line, steepest) < tolerance:
                 if self._loss_changed and not (steepest or self.iterations):  # The model is of another loss.
-                    carry.restarting, carry.untried = True, None
+                    carry.restarting = True
+                    carry.untried = None
                     return None
                 return Status.CONVERGED, "The directional derivative is within tolerance_change."
             search: Callable[[Line, float], Found] = strong_wolfe if self._options.line_search else backtrack
@@ -175,7 +180,9 @@ class Descent:
         return bool((box.high - box.low).max() <= _SMALL_BOX * largest(self.point.position).clamp(min=1))
 
     def _line(self, steepest: bool, across: bool) -> Line:
-        point, box, stretch = self.point, self._objective.box, self._options.stretch
+        point = self.point
+        box = self._objective.box
+        stretch = self._options.stretch
         with self._objective.exact_arithmetic():
             gradient = point.free_gradient.clone() if point.unit == 1 else point.free_gradient * (1 / point.unit)
             if stretch is not None:
@@ -208,7 +215,9 @@ class Descent:
         return (minimum.for_tolerance_grad(*self._plain()) / unit).square().sum().item() * unit * unit
 
     def _pair(self, after: Point) -> Pair:
-        before, box, stretch = self.point, self._objective.box, self._options.stretch
+        before = self.point
+        box = self._objective.box
+        stretch = self._options.stretch
         move = after.position - before.position
         if before.unit == 1:
             change = after.gradient - before.gradient
@@ -222,10 +231,12 @@ class Descent:
         return Pair.of(move, change)
 
     def _accept(self, trial: Trial, line: Line, pair: Pair, steepest: bool) -> Stop | None:
-        before, after = self.point, trial.point
+        before = self.point
+        after = trial.point
         self.point = after
         self.iterations += 1
-        self._carry.restarting, self._carry.last_steepness = False, after.steepness
+        self._carry.restarting = False
+        self._carry.last_steepness = after.steepness
         progressed = after.loss < self._lowest_loss or after.steepness < self._lowest_steepness
         self._idle = 0 if progressed else self._idle + 1
         self._lowest_loss = min(self._lowest_loss, after.loss)
@@ -282,14 +293,19 @@ class Descent:
         limit.crawled = limit.crawled + 1 if gain < _CRAWL * abs(self.point.loss) else 0
         if limit.crawled >= limit.patience:
             limit.survey = Survey.begin(self._objective, self.point)
-            limit.crawled, limit.patience = 0, 2 * limit.patience
+            limit.crawled = 0
+            limit.patience = 2 * limit.patience
 
     def _reach_the_limit(self) -> None:
-        self.limit.survey, self.limit.is_reached = Survey.begin(self._objective, self.point), True
+        self.limit.survey = Survey.begin(self._objective, self.point)
+        self.limit.is_reached = True
 
     def _examine(self) -> Stop | None:
         """Make one probe of the survey, or act on what it has found."""
-        objective, point, limit, survey = self._objective, self.point, self.limit, self.limit.survey
+        objective = self._objective
+        point = self.point
+        limit = self.limit
+        survey = self.limit.survey
         assert survey is not None
         if not survey.is_measured:
             survey.probe(objective, point)
@@ -305,12 +321,15 @@ class Descent:
                 self.iterations += 1
                 self._start_over(lower)
             return None
-        limit.survey, limit.verdict = None, survey.verdict(objective, point, limit.first_loss)
+        limit.survey = None
+        limit.verdict = survey.verdict(objective, point, limit.first_loss)
         return self._named(limit.verdict)
 
     def _rescale(self, survey: Survey) -> bool:
         """Change to the survey's units, unless they are much the same, or the last change brought nothing."""
-        objective, point, before = self._objective, self.point, self.limit.rescaled_at
+        objective = self._objective
+        point = self.point
+        before = self.limit.rescaled_at
         noise = minimum.rounding(point.loss, survey.extent(point), objective.eps) ** 2
         if point.steepness == 0 or (before is not None and before - point.loss <= noise):
             return False
@@ -319,13 +338,20 @@ class Descent:
             return False
         self._options = replace(self._options, stretch=None)
         self._start_over(objective.rescale(point, units))
-        self.limit.rescaled_at, self._carry.untried = point.loss, distance or None
+        self.limit.rescaled_at = point.loss
+        self._carry.untried = distance or None
         return True
 
     def _start_over(self, point: Point) -> None:
-        self.point, self._idle, self.limit.survey, self.limit.is_reached = point, 0, None, False
-        self._lowest_loss, self._lowest_steepness = point.loss, point.steepness
-        self._carry.restarting, self._carry.untried, self._carry.last_steepness = True, None, point.steepness
+        self.point = point
+        self._idle = 0
+        self.limit.survey = None
+        self.limit.is_reached = False
+        self._lowest_loss = point.loss
+        self._lowest_steepness = point.steepness
+        self._carry.restarting = True
+        self._carry.untried = None
+        self._carry.last_steepness = point.steepness
         self._model.forget()
 
     def _named(self, verdict: str) -> Stop:

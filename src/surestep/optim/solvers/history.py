@@ -70,7 +70,9 @@ class History(Curvature):
             self._extend_inverse(dot_rows(self.moves[: self.count], self._column_due.y), self._column_due)
 
     def direction(self, gradient: Tensor, room: tuple[Tensor, Tensor] | None) -> Tensor:
-        moves, changes, inverse = self.moves[: self.count], self.changes[: self.count], self._inverse_in_use
+        moves = self.moves[: self.count]
+        changes = self.changes[: self.count]
+        inverse = self._inverse_in_use
         products = dot_rows(moves, gradient)
         self._derive_column(products)
         self._last_products = products, self.unit
@@ -130,7 +132,8 @@ class History(Curvature):
 
     def _extend_inverse(self, column: Tensor, pair: Pair) -> None:
         """Give R⁻¹ the newest pair, whose column of R is S·y. Dropping the oldest only clears its row."""
-        inverse, row = self._inverse_in_use, self._newest
+        inverse = self._inverse_in_use
+        row = self._newest
         inverse[row].zero_()
         inverse[:, row] = torch.addmv(column, inverse, column, beta=0, alpha=-1 / pair.sy)
         inverse[row, row] = 1 / pair.sy

@@ -100,7 +100,8 @@ class LBFGS(QuasiNewton, torch.optim.LBFGS):  # Frameworks test for torch's, to 
             return super()._adopt(state)
         view = FlatView(self._params)
         like = view.read().detach()
-        moves, changes = state.get("old_stps") or [], state.get("old_dirs") or []
+        moves = state.get("old_stps") or []
+        changes = state.get("old_dirs") or []
         if any(move.shape != like.shape for move in moves):
             raise ValueError(
                 f"This state dict is for {len(moves[0])} variables, but the optimizer has {len(like)}. "

@@ -25,7 +25,8 @@ def strong_wolfe(line: Line, step: float) -> Found:
     """Find a step that lowers the loss and flattens its slope, or failing that the lowest one seen."""
     low = line.origin  # the best trial so far
     high: Trial | None = None  # a minimum lies between it and `low`
-    growth, floor = 4.0, 0.1
+    growth = 4.0
+    floor = 0.1
     width = math.inf
     trials_in_noise = approaches = 0
     untried = None

@@ -27,10 +27,14 @@ def sweep(matrix: Tensor, vector: Tensor, coefficients: Tensor | None, dot: bool
 
 @compiled(fastmath={"reassoc", "contract"})
 def _add_panel(matrix: Array, part: Array, coefficients: Array, start: int) -> None:
-    last, stop, zero = len(matrix) - 1, start + len(part), part.dtype.type(0)
+    last = len(matrix) - 1
+    stop = start + len(part)
+    zero = part.dtype.type(0)
     for row in range(0, len(matrix), 4):  # Four streams at a time. Past the end, the last row repeats.
-        a, b = matrix[row, start:stop], matrix[min(row + 1, last), start:stop]
-        c, d = matrix[min(row + 2, last), start:stop], matrix[min(row + 3, last), start:stop]
+        a = matrix[row, start:stop]
+        b = matrix[min(row + 1, last), start:stop]
+        c = matrix[min(row + 2, last), start:stop]
+        d = matrix[min(row + 3, last), start:stop]
         of_a = coefficients[row]
         of_b = coefficients[row + 1] if row + 1 <= last else zero
         of_c = coefficients[row + 2] if row + 2 <= last else zero
@@ -43,8 +47,10 @@ def _add_panel(matrix: Array, part: Array, coefficients: Array, start: int) -> N
 def _dot_panel(matrix: Array, part: Array, sums: Array, start: int) -> None:
     stop = start + len(part)
     for row in range(len(matrix) - 1, -1, -4):  # Backwards, because the last rows read are the likeliest in cache.
-        a, b = matrix[row, start:stop], matrix[max(row - 1, 0), start:stop]
-        c, d = matrix[max(row - 2, 0), start:stop], matrix[max(row - 3, 0), start:stop]
+        a = matrix[row, start:stop]
+        b = matrix[max(row - 1, 0), start:stop]
+        c = matrix[max(row - 2, 0), start:stop]
+        d = matrix[max(row - 3, 0), start:stop]
         with_a = with_b = with_c = with_d = part.dtype.type(0)
         for i in range(len(part)):
             with_a += part[i] * a[i]
@@ -62,7 +68,8 @@ def _share(addresses: tuple[int, int, int], columns: int, dot: bool, sums: Array
     matrix = numba.carray(stored_at(sums, addresses[0], 0), (rows, columns))
     vector = numba.carray(stored_at(sums, addresses[1], 0), columns)
     coefficients = numba.carray(stored_at(sums, addresses[2], 0), rows)
-    width, last = _PANEL_BYTES // sums.itemsize, columns * (worker + 1) // workers
+    width = _PANEL_BYTES // sums.itemsize
+    last = columns * (worker + 1) // workers
     starts = np.arange(columns * worker // workers, last, width)
     # A sweep that only reads follows one that added the same rows, whose end may still be in cache.
     for start in starts[:: 1 if addresses[2] else -1]:

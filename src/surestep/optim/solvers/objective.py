@@ -56,7 +56,8 @@ class Objective:
         self.view = view
         self.box = box
         self.budget = budget
-        self.loss_dtype, self.eps = loss_dtype, view.resolution(loss_dtype)
+        self.loss_dtype = loss_dtype
+        self.eps = view.resolution(loss_dtype)
         # The optimizer's own matrix products need IEEE float32 even where the closure is left unprotected.
         self.exact_arithmetic: Callable[[], AbstractContextManager[None]] = nullcontext if protected else full_precision
         self.evaluations = 1
@@ -164,7 +165,8 @@ class Line:
             self.noise = self._in_own_units(objective.noise(start.loss))
 
     def at(self, step: float) -> Trial:
-        start, box = self.origin.point, self.objective.box
+        start = self.origin.point
+        box = self.objective.box
         factor = step * self._length
         position = torch.add(start.position, self._direction, alpha=factor)
         if box is not None:  # Rounding must neither cross a bound nor stop just short of it.

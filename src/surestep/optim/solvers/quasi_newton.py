@@ -38,7 +38,8 @@ class QuasiNewton(Solver):
 
     def _maximize(self, closure: Callable[[], Any], protected: bool) -> Any:
         """Minimize the negative, and show the caller their own signs."""
-        negated, earlier_result = False, self.result
+        negated = False
+        earlier_result = self.result
 
         def set_negated(wanted: bool) -> None:
             nonlocal negated
@@ -100,7 +101,8 @@ class QuasiNewton(Solver):
                 evaluate_trial, view, box, budget=self._budget, loss_dtype=loss_dtype, protected=protected
             )
             if math.isfinite(loss) and "draws" not in state and replicas.mean(float(bool(draws))):
-                loss, state = warn_if_random(loss, evaluate, objective.eps), state | {"draws": True}
+                loss = warn_if_random(loss, evaluate, objective.eps)
+                state = state | {"draws": True}
                 objective.evaluations += 1
             start = objective.start(loss)
             require_finite({"loss": loss, "gradient": start.steepness, "weights": largest(start.position).item()})
@@ -113,7 +115,8 @@ class QuasiNewton(Solver):
     ) -> None:
         carry = from_stored(Carry, {key: value for key, value in state.get("carry", {}).items() if key in Carry.KEYS})
         descent = Descent(objective, model, start, options, carry, Limit.from_stored(state.get("limit", {})))
-        status, message = Status.INTERRUPTED, "The step was interrupted by an exception."
+        status = Status.INTERRUPTED
+        message = "The step was interrupted by an exception."
         try:
             status, message = descent.run()
         finally:

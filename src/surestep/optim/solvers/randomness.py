@@ -13,10 +13,12 @@ class Draws:
     """Whether torch's, NumPy's or Python's global random stream has moved since this was made."""
 
     def __init__(self, device: torch.device) -> None:
-        self._device, self._before = device, RandomState.capture(device)
+        self._device = device
+        self._before = RandomState.capture(device)
 
     def __bool__(self) -> bool:
-        before, now = self._before, RandomState.capture(self._device)
+        before = self._before
+        now = RandomState.capture(self._device)
         pairs = [(before.cpu, now.cpu), *((old, now.accelerators[key]) for key, old in before.accelerators.items())]
         moved = any(not torch.equal(old, new) for old, new in pairs)
         numpy_moved = before.numpy is not now.numpy and str(before.numpy) != str(now.numpy)

@@ -21,7 +21,8 @@ _ROUNDS = 8
 _WIDTH_SLACK = 8  # A probe serves if its effect is within this factor of the aim.
 _WIDTH_CHANGE = 1e4  # at most, in a round
 # Against the bend along an axis: what the probes can tell from 0, and what a smaller one is taken for.
-_LEAST_KNOWN_BEND, _SUSPECTED_BEND = 1e-5, 1e-10
+_LEAST_KNOWN_BEND = 1e-5
+_SUSPECTED_BEND = 1e-10
 _MOST_CANCELLING = 1e6  # Beyond this extent, over the root of the loss, rounding hides a valley's slope.
 _NO_IMAGE = 2048  # More variables may be pixels, whose faint gradients are no matter of units.
 
@@ -75,7 +76,8 @@ class Survey:
             inwards = torch.where(box.high - point.position > point.position - box.low, 1, -1)
             move = torch.where(crosses, inwards * move.abs(), move)
         probed = objective.at(point.position + move)
-        move, change = probed.position - point.position, probed.gradient - point.gradient
+        move = probed.position - point.position
+        change = probed.gradient - point.gradient
         roots = (change.abs() / 2).sqrt() / move.abs().sqrt()
         if self.hessian is not None:  # In a group, the sign may be the neighbours' doing.
             roots *= change.sign() * move.sign()
@@ -88,7 +90,9 @@ class Survey:
 
     def _next_round(self, objective: Objective, point: Point) -> None:
         """Each probe should change the loss alike: by far more than rounding, and no further."""
-        failed, self.roots, self.rounds = self.roots.isnan(), self.roots.nan_to_num(0), self.rounds + 1
+        failed = self.roots.isnan()
+        self.roots = self.roots.nan_to_num(0)
+        self.rounds = self.rounds + 1
         aim = _relative_width(objective) * (self.extent(point) + math.sqrt(abs(point.loss)))
         effects = self.roots.abs() * self.widths
         change = (aim / effects).nan_to_num_(_WIDTH_CHANGE).clamp_(1 / _WIDTH_CHANGE, _WIDTH_CHANGE)
@@ -101,7 +105,8 @@ class Survey:
         if len(again) > _ONE_BY_ONE:  # A wide probe has spoilt its neighbours' readings.
             again |= (_WIDTH_SLACK * widths < self.widths).any()
         if self.rounds < _ROUNDS:
-            self.widths, self.pending = torch.where(again, widths, self.widths), again.to(widths)
+            self.widths = torch.where(again, widths, self.widths)
+            self.pending = again.to(widths)
         elif len(again) <= _ONE_BY_ONE:  # No width serves where a narrow probe shows nothing, and a wide one an edge.
             self.on_plateau = bool((again & self.flat(point) & (point.gradient.abs() * sizes < aim * aim)).any())
 
@@ -134,7 +139,9 @@ class Survey:
         """Return "minimum", or why this is not known to be one: "plateau", "valley" or "precision"."""
         if self.on_plateau or self._bends_down(objective, point):
             return "plateau"
-        extent, root, first_size = self.extent(point), math.sqrt(abs(point.loss)), math.sqrt(abs(first_loss))
+        extent = self.extent(point)
+        root = math.sqrt(abs(point.loss))
+        first_size = math.sqrt(abs(first_loss))
         limit = minimum.near_enough(point.loss, extent, objective.eps, first_size)
         is_level = largest(self.distances(point)).item() <= limit
         is_exact = root <= minimum.MARGIN * minimum.near_enough(0, extent, objective.eps, math.inf)
@@ -170,7 +177,8 @@ class Survey:
 
 def suggests_mixed_units(point: Point) -> bool:
     """Whether the gradient's components differ far more than their products with the position, which have no units."""
-    slopes, sizes = point.gradient.abs().log_(), point.position.abs().log_()
+    slopes = point.gradient.abs().log_()
+    sizes = point.position.abs().log_()
     if len(slopes) <= _NO_IMAGE and not point.position.any():  # The gradient is the only hint.
         slopes = slopes[slopes.isfinite()]
         return len(slopes) > 1 and slopes.std().item() > math.log(1000)

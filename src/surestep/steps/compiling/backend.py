@@ -13,7 +13,8 @@ from surestep.steps.compiling.graph import Graph, Mailbox, inductor_options
 from surestep.steps.compiling.notices import MOST_GRAPHS, Notices
 
 # So many graphs that differ only in their constants, each soon replaced, mean that there will be no end of them.
-_TWINS, _SHORT_LIFE = 2, 100
+_TWINS = 2
+_SHORT_LIFE = 100
 _NUMBER = re.compile(r"-?\b\d[\d.]*(e[+-]?\d+)?")
 
 
@@ -21,9 +22,11 @@ class Backend:
     """Dynamo keeps this for as long as the graphs, so it holds nothing of the step."""
 
     def __init__(self, notices: Notices, cuda_graphs: bool) -> None:
-        self._notices, self._cuda_graphs = notices, cuda_graphs
+        self._notices = notices
+        self._cuda_graphs = cuda_graphs
         self.function = compiler.with_own_cache(traced.graph)
-        self.box, self.device = Mailbox(), torch.device("cpu")
+        self.box = Mailbox()
+        self.device = torch.device("cpu")
         self.varying: set[str] = set()
         self._graphs: list[tuple[Any, Graph]] = []
 

@@ -37,7 +37,8 @@ class Computed(NamedTuple):
         """Give a term the form that it had when the graph was checked, with this micro-batch's counts."""
         assert self.graph.forms is not None
         index = next(index for index, term in enumerate(self.loss.terms.values()) if term.value is value)
-        checked, (_, counts, targets) = self.graph.forms[index], self.results[PER_TERM * index :][:PER_TERM]
+        checked = self.graph.forms[index]
+        (_, counts, targets) = self.results[PER_TERM * index :][:PER_TERM]
         form.take_over(checked)
         if checked.entropies and counts is not None and targets is not None:
             form.entropies = list(zip(counts, targets.shape[1:], strict=True))
@@ -53,7 +54,8 @@ class Computed(NamedTuple):
             raise RuntimeError(NOT_TRAINABLE)
         if isinstance(factor, Tensor) or not factor:  # The mean of nothing is NaN, and must add nothing.
             moved = ((leaf, grad, torch.as_tensor(factor).to(grad.device)) for leaf, grad in pairs)
-            pairs, factor = [(leaf, torch.where(by == 0, 0, grad * by).to(grad.dtype)) for leaf, grad, by in moved], 1.0
+            pairs = [(leaf, torch.where(by == 0, 0, grad * by).to(grad.dtype)) for leaf, grad, by in moved]
+            factor = 1.0
         if any(leaf.grad_fn or has_hooks(leaf) for leaf, _ in pairs):
             leaves, grads = zip(*pairs, strict=True)
             torch.autograd.backward(leaves, grads if is_one(factor) else [grad * factor for grad in grads], keep_graph)

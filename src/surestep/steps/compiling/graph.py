@@ -27,7 +27,8 @@ class Unchecked(Exception):
     """Leaves Dynamo's code before it has repeated the loss function's writes to Python objects."""
 
     def __init__(self, graph: "Graph", inputs: Sequence[Any]) -> None:
-        self.graph, self.inputs = graph, inputs
+        self.graph = graph
+        self.inputs = inputs
 
 
 @dataclasses.dataclass
@@ -40,7 +41,8 @@ class Mailbox:
 def _add_backward(module: fx.GraphModule, leaves: Sequence[int]) -> int:
     """Let the graph return all that `differentiate` gives for these inputs. Return how many outputs it had."""
     graph = module.graph
-    inputs, (output,) = graph.find_nodes(op="placeholder"), graph.find_nodes(op="output")
+    inputs = graph.find_nodes(op="placeholder")
+    (output,) = graph.find_nodes(op="output")
     (call,) = graph.find_nodes(op="call_function", target=traced.differentiate)
     call.args = (*call.args[:-1], [inputs[index] for index in leaves])
     with graph.inserting_before(output):
@@ -72,7 +74,8 @@ class Graph:
 
     def __init__(self, module: fx.GraphModule, inputs: Sequence[Any], options: dict[str, Any], box: Mailbox) -> None:
         self._leaves = [index for index, item in enumerate(inputs) if isinstance(item, Tensor) and item.requires_grad]
-        self._outputs, self._box = _add_backward(module, self._leaves), box
+        self._outputs = _add_backward(module, self._leaves)
+        self._box = box
         options = options | compiler.cacheable(traced.differentiate)
         self._compiled: Callable[..., Any] = compiler.inductor(module, inputs, options)
         self.calls = 0
@@ -91,7 +94,8 @@ class Graph:
 
     def _run_and_copy(self, inputs: Sequence[Any]) -> Results:
         results = self._compiled(*inputs)[self._outputs :]
-        leaves, tensors = self.leaves(inputs), [item for item in (*inputs, *results) if isinstance(item, Tensor)]
+        leaves = self.leaves(inputs)
+        tensors = [item for item in (*inputs, *results) if isinstance(item, Tensor)]
         users = collections.Counter(map(_memory, tensors))
         self._to_copy = [
             index
@@ -110,7 +114,8 @@ class Graph:
     def __call__(self, *inputs: Any) -> Any:
         if self.forms is None:
             raise Unchecked(self, inputs)
-        outputs, leaves = self._compiled(*inputs), self.leaves(inputs)
+        outputs = self._compiled(*inputs)
+        leaves = self.leaves(inputs)
         self.calls += 1
         self._box.latest = self, leaves, self._with_own_gradients(outputs[self._outputs :], leaves)
         return outputs[: self._outputs]

@@ -15,7 +15,9 @@ class Notices:
     """`where` is the place of the loss function."""
 
     def __init__(self, findings: Findings, where: str, *, is_first_rank: bool) -> None:
-        self._findings, self._where, self._is_silent = findings, where, not is_first_rank
+        self._findings = findings
+        self._where = where
+        self._is_silent = not is_first_rank
 
     def compiling(self, what: str) -> None:
         if not self._is_silent and self._findings.wants("compile"):

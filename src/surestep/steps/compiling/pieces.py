@@ -37,7 +37,9 @@ def _with_gradients(run: Callable[..., Any], inputs: Sequence[Any]) -> Results:
 
 class _Piece:
     def __init__(self, module: fx.GraphModule, inputs: Sequence[Any], notices: Notices, device: torch.device) -> None:
-        self._eager, self._notices, self._device = module, notices, device
+        self._eager = module
+        self._notices = notices
+        self._device = device
         self._compiled: Callable[..., Any] | None = None
         self._is_checked = False
         try:
@@ -84,7 +86,8 @@ class Pieces:
     """The loss function stays uncompiled, so that its form can be seen."""
 
     def __init__(self, model: nn.Module, notices: Notices, device: torch.device) -> None:
-        self._notices, announced = notices, False
+        self._notices = notices
+        announced = False
 
         def backend(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
             nonlocal announced

@@ -72,10 +72,14 @@ def _terms(result: Any) -> dict[str, Loss]:
 
 def arguments(result: Any, scale: Tensor | None, whole: Whole | None) -> tuple[Any, ...]:
     """Return those of `differentiate` but the last, in types that a graph can hold."""
-    terms, rows, ranks = _terms(result), None, None
+    terms = _terms(result)
+    rows = None
+    ranks = None
     totals: list[Tensor | None] = [None for _ in terms]
     if whole is not None and "" not in terms:
-        totals, rows, ranks = [whole.counts.get(name) for name in terms], whole.rows, whole.ranks
+        totals = [whole.counts.get(name) for name in terms]
+        rows = whole.rows
+        ranks = whole.ranks
     flat = [(loss.mean if loss.sum is None else loss.sum, loss.count, loss.sum is not None) for loss in terms.values()]
     return flat, totals, rows, ranks, scale
 
@@ -113,7 +117,8 @@ def differentiate(
     A lone loss is differentiated as a mean, and weighted afterwards. Named terms get their weights here.
     """
     found: list[Tensor | None] = []
-    values, seeds = [], []
+    values = []
+    seeds = []
     for (value, count, is_sum), total in zip(terms, totals, strict=True):
         if not (isinstance(value, Tensor) and value.requires_grad and leaves):
             found += [None] * PER_TERM
@@ -121,7 +126,8 @@ def differentiate(
         found += [value.detach(), *(_entropies(value) if count is None and not is_sum else (None, None))]
         if rows is not None and total is None:
             continue
-        is_total, loss = is_sum and count is None, PartLoss(value, None, is_sum)
+        is_total = is_sum and count is None
+        loss = PartLoss(value, None, is_sum)
         own = 1.0 if is_total else _wide(count, value) if count is not None else 1.0 if rows is None else rows
         weight = ranks if is_total and ranks is not None else ratio(own, own if total is None else total)
         if len(terms) > 1 or total is not None:

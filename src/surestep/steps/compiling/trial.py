@@ -14,7 +14,8 @@ from surestep.runtime.random_state import RandomState
 
 Results = Sequence[Tensor | None]
 
-_NUDGE, _NOISES = 2, 10
+_NUDGE = 2
+_NOISES = 10
 
 
 def _norm(tensor: Tensor | None) -> float:
@@ -37,7 +38,8 @@ def _epsilon(tensor: Tensor) -> float:
     """The coarsest rounding that may have gone into a tensor."""
     if not (tensor.is_floating_point() or tensor.is_complex()):
         return 0.0
-    own, kind = torch.finfo(tensor.dtype).eps, tensor.device.type
+    own = torch.finfo(tensor.dtype).eps
+    kind = tensor.device.type
     if tensor.dtype != torch.float32:
         return own
     if torch.is_autocast_enabled(kind):
@@ -57,7 +59,8 @@ class Trial:
     """
 
     def __init__(self, run: Callable[..., Results], inputs: Sequence[Any], device: torch.device) -> None:
-        self._inputs, self._device = inputs, device
+        self._inputs = inputs
+        self._device = device
         self.results, self.inputs_as_left, self._written = self._on_copies(run, nudge=False)
         nudged, nudged_inputs, _ = self._on_copies(run, nudge=True)
         pairs = zip(_listed(self.results, self.inputs_as_left), _listed(nudged, nudged_inputs), strict=True)
@@ -84,9 +87,11 @@ class Trial:
         eager results show nothing. `written` are the inputs as eager execution left them."""
         if not 0 < sum(map(_norm, expected)) < math.inf:
             return None
-        found, worst = _listed(self.results, self.inputs_as_left), 0.0
+        found = _listed(self.results, self.inputs_as_left)
+        worst = 0.0
         for ours, theirs, noise in zip(found, _listed(expected, written), self._noises, strict=True):
-            size, gap = _norm(theirs), _distance(ours, theirs)
+            size = _norm(theirs)
+            gap = _distance(ours, theirs)
             allowed = 0.0 if theirs is None else math.sqrt(_epsilon(theirs)) * size
             if gap and not gap <= allowed + _NOISES * (noise if math.isfinite(noise) else 0.0):
                 worst = max(worst, gap / size if size and math.isfinite(gap) else math.inf)

@@ -37,7 +37,10 @@ class WholeGraphs:
     def __init__(
         self, model: nn.Module, loss_fn: Callable[..., Any] | None, notices: Notices, ranks: int, cuda_graphs: bool
     ) -> None:
-        self._model, self._loss_fn, self._notices, self._ranks = model, loss_fn, notices, ranks
+        self._model = model
+        self._loss_fn = loss_fn
+        self._notices = notices
+        self._ranks = ranks
         self._backend = backend = Backend(notices, cuda_graphs)
         self._cached = compiler.from_cache(backend.function)
         self._compiling = torch.compile(backend.function, backend=backend, fullgraph=True)
@@ -52,7 +55,8 @@ class WholeGraphs:
         """Without a `Computed`, the loss has its autograd graph, and backward is still to run."""
         if self._is_off:
             return read(self._eagerly(part)), None
-        (scale, whole, share), switched = self._weights(part), self._switch_on(part)
+        (scale, whole, share) = self._weights(part)
+        switched = self._switch_on(part)
         try:
             result = self._cached(self._loss_fn, self._model, *part.batch, scale, whole)
         except traced.NoGraph:
@@ -92,7 +96,8 @@ class WholeGraphs:
     def _collected(self, result: Any, read: Callable[[Any], LossResult], share: float) -> tuple[LossResult, Computed]:
         box = self._backend.box
         assert box.latest is not None
-        (graph, leaves, results), box.latest = box.latest, None
+        (graph, leaves, results) = box.latest
+        box.latest = None
         if graph.counts_labels and (counts := results[1]) is not None:
             result["loss"] = Loss(mean=result["loss"], count=counts[0])
         loss = read(result)
@@ -139,7 +144,8 @@ class WholeGraphs:
         if isinstance(trial, Exception):
             self.switch_off(trial)
             return loss, None
-        (scale, whole, share), leaves = self._weights(part), graph.leaves(inputs)
+        (scale, whole, share) = self._weights(part)
+        leaves = graph.leaves(inputs)
         with compiler.without_hooks(leaves):
             expected = traced.differentiate(*traced.arguments(result, scale, whole), leaves)
         difference = trial.disagreement(expected, inputs)

@@ -13,7 +13,8 @@ from surestep._torch.module_copies import children_of, own_tensors, tree_copy
 from surestep.loss.labels import field, pretrained_model
 from surestep.steps.pipeline.blocks import intercepted
 
-_ROWS, _TOKENS = 2, 4
+_ROWS = 2
+_TOKENS = 4
 
 
 class CannotCut(Exception):
@@ -61,7 +62,8 @@ def weightless(model: nn.Module) -> Iterator[tuple[nn.Module, DryRun]]:
     """Yield a copy of the model that runs on the CPU at next to no cost, wherever the weights are."""
     run = DryRun()
     with torch.device("cpu"), torch.no_grad(), torch.random.fork_rng(devices=[]):
-        twin, configs = tree_copy(model, run.hollow), dict[int, Any]()
+        twin = tree_copy(model, run.hollow)
+        configs = dict[int, Any]()
         for module in twin.modules():
             if "config" in vars(module):
                 module.config = copy.deepcopy(module.config, configs)
@@ -94,7 +96,8 @@ def anatomy_of(model: nn.Module) -> Anatomy:
 
 def _trace(model: nn.Module, path: str, run: DryRun) -> Anatomy:
     """A value's sources are the paths of pieces, and k for block k and the hidden state at boundary k."""
-    blocks, named = list(children_of(model.get_submodule(path)).values()), pieces(model, path)
+    blocks = list(children_of(model.get_submodule(path)).values())
+    named = pieces(model, path)
     for source, piece in (*named.items(), *enumerate(blocks)):
         for tensor in tensors_of(piece):
             run.mark(tensor, [source])

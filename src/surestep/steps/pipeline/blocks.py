@@ -20,7 +20,8 @@ class _Proxy:
     """Models choose a block's mask by its attributes or its class, so both show through."""
 
     def __init__(self, block: nn.Module, call: Callable[..., Any]) -> None:
-        self._block, self._call = block, call
+        self._block = block
+        self._call = call
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self._call(args, kwargs)

@@ -17,7 +17,8 @@ _UNEVEN = "This rank has {} batches to evaluate than its pipeline's first. Give 
 
 def _in_lockstep(batches: Iterator[Parts], runner: Runner, mishap: Mishap) -> Iterator[tuple[Parts, bool]]:
     """Yield each batch, and whether it counts. Replicas plan together, so one that has run out repeats its last."""
-    planner, last = runner.planner, None
+    planner = runner.planner
+    last = None
     while True:
         try:
             parts = next(batches, None)
@@ -43,7 +44,8 @@ def evaluate(
 ) -> dict[str, float]:
     core.fsdp.reshard()
     means = Means(core, grad, runner.where, runner.data_ranks, runner.topology.replicas // runner.data_ranks)
-    mishap, first_part = runner.mishap(is_shared=False), list[tuple[Batch, int]]()
+    mishap = runner.mishap(is_shared=False)
+    first_part = list[tuple[Batch, int]]()
     means.counter.begin_step([0, 0], None)
 
     def book(all_rows: list[int], forward: Callable[[], LossResult], batch: Batch, part: int) -> None:

@@ -24,17 +24,26 @@ class StageLosses:
     def __init__(
         self, core: GuardCore, topology: Topology, plan: Plan, scale: Tensor | None, counter: Counter, data_ranks: int
     ) -> None:
-        self._core, self._topology, self._plan, self._scale = core, topology, plan, scale
-        self._counter, self._data_ranks, self._device = counter, data_ranks, core.device()
-        self._weighting, self._tally = Weighting(self._device), Tally(self._device, topology.replicas // data_ranks)
+        self._core = core
+        self._topology = topology
+        self._plan = plan
+        self._scale = scale
+        self._counter = counter
+        self._data_ranks = data_ranks
+        self._device = core.device()
+        self._weighting = Weighting(self._device)
+        self._tally = Tally(self._device, topology.replicas // data_ranks)
         self._has_averaged = False
         self._term_names: set[frozenset[str]] = set()
         counter.begin_step(plan.rows, None, thorough=core.checks.is_looking)
 
     def weighted(self, forward: Callable[[], LossResult], batch: Batch, part: int) -> Tensor:
         """Run and book a micro-batch, and return a float32 value with the gradient that it should add."""
-        first_node, result = next_node_number(), forward()
-        core, weighting, rows = self._core, self._weighting, self._plan.rows[part]
+        first_node = next_node_number()
+        result = forward()
+        core = self._core
+        weighting = self._weighting
+        rows = self._plan.rows[part]
         counts = self._counter.counts(result.terms, batch, rows, self._device)
         if result.metrics:
             self._tally.add(result.metrics, self._counter.metric_counts(result, counts, batch, rows, self._device))
@@ -61,12 +70,14 @@ class StageLosses:
 
     def total(self) -> BatchLoss:
         # The verdict takes the mean over all ranks, of which only the last stage's have a loss.
-        weighting, stages = self._weighting, self._topology.pipeline.size
+        weighting = self._weighting
+        stages = self._topology.pipeline.size
         count = ratio(weighting.count * stages, weighting.estimate)
         return BatchLoss(weighting.loss * stages, count, relative=True, metrics=self._tally.rows)
 
     def _as_one(self, result: LossResult, counts: list[Weight], rows: int) -> tuple[PartLoss, Weight]:
-        plan, terms = self._plan, list(result.terms.values())
+        plan = self._plan
+        terms = list(result.terms.values())
         if not terms:
             raise ValueError("In a pipeline, every micro-batch needs a term. Return one with a count of 0.")
         if all(term.is_total for term in terms):  # As a mean over counts that add up to 1.

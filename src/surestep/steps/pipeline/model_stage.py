@@ -45,14 +45,19 @@ class ModelStage(nn.Module):
 
     def __init__(self, model: nn.Module, anatomy: Anatomy, start: int | None, stop: int | None) -> None:
         super().__init__()
-        self._path, self._lengths, self._start, self._stop = anatomy.path, anatomy.lengths, start, stop
-        self.training, whole = model.training, tree_copy(model)
+        self._path = anatomy.path
+        self._lengths = anatomy.lengths
+        self._start = start
+        self._stop = stop
+        self.training = model.training
+        whole = tree_copy(model)
         # The modules and names under which the forward finds zeros in the place of the first stage's weights.
         self._zeroed: list[tuple[nn.Module, str, Tensor]] = []
         for path, piece in pieces(whole, anatomy.path).items():
             if (stop if path in anatomy.after else start) is not None:
                 self._leave_out(whole, path, piece, is_run=path in anatomy.before)
-        blocks, own = children_of(model.get_submodule(anatomy.path)), range(len(anatomy.lengths))[start:stop]
+        blocks = children_of(model.get_submodule(anatomy.path))
+        own = range(len(anatomy.lengths))[start:stop]
         kept = nn.Sequential(OrderedDict((str(index), blocks[str(index)]) for index in own))
         kept.training = model.training
         whole.set_submodule(anatomy.path, kept)
@@ -93,7 +98,8 @@ class ModelStage(nn.Module):
         def call(index: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             if index not in self._others:
                 return blocks[index](*args, **kwargs)
-            passed, length = hidden_state(args, kwargs), self._lengths[index]
+            passed = hidden_state(args, kwargs)
+            length = self._lengths[index]
             return passed if length is None else (passed, *[None] * (length - 1))
 
         def at_boundary(number: int, found: Tensor) -> Tensor:

@@ -29,7 +29,9 @@ class Mishap:
     """A rank's first error in a pass. `joined` are the ranks with which its stages make collectives of their own."""
 
     def __init__(self, failures: Failures, is_shared: bool, joined: Sequence[Ranks]) -> None:
-        self._failures, self._is_shared, self._joined = failures, is_shared, joined
+        self._failures = failures
+        self._is_shared = is_shared
+        self._joined = joined
         self.error: Exception | None = None
         self.position = 0
         self.has_halted = False  # From then on, the stages run no more, and send zeros.
@@ -37,7 +39,8 @@ class Mishap:
     def note(self, error: Exception, position: int = -1) -> None:
         """For an error outside the stages. The lowest `position` of any rank is the cause: others may stem from it."""
         if self.error is None:
-            self.error, self.position = error, position
+            self.error = error
+            self.position = position
             if self._is_shared:
                 self._failures.hold(error, position)
         self.has_halted |= not self._joined
@@ -73,8 +76,13 @@ class StagePass:
     def __init__(
         self, calls: Calls, parts: Parts, plan: Plan, mishap: Mishap, device: torch.device, split_backward: bool
     ) -> None:
-        self._calls, self._parts, self._plan, self._mishap, self._device = calls, parts, plan, mishap, device
-        self._split_backward, self._last = split_backward, len(plan.boundaries)
+        self._calls = calls
+        self._parts = parts
+        self._plan = plan
+        self._mishap = mishap
+        self._device = device
+        self._split_backward = split_backward
+        self._last = len(plan.boundaries)
         self.wires = tuple(wire.wire_for(boundary, always_flat=split_backward) for boundary in plan.boundaries)
 
     def forward(self, stage: int, part: int, arrived: Sequence[Tensor]) -> Any:
@@ -94,7 +102,8 @@ class StagePass:
         return zeros[0] if stage == self._last else zeros
 
     def _forward(self, stage: int, part: int, arrived: Sequence[Tensor], outputs: list[Any]) -> Any:
-        calls, boundaries = self._calls, self._plan.boundaries
+        calls = self._calls
+        boundaries = self._plan.boundaries
         if calls.training is not None and calls.training.before_part is not None:
             calls.training.before_part(part)
         batch = self._parts[part if part < len(self._parts) else 0][0]

@@ -69,7 +69,9 @@ class Planner:
     """
 
     def __init__(self, topology: Topology, stages: int, are_joined: bool) -> None:
-        self._topology, self._stages, self._are_joined = topology, stages, are_joined
+        self._topology = topology
+        self._stages = stages
+        self._are_joined = are_joined
         self.host = topology.everyone.on_host()
         self._own_hosts = topology.pipeline.on_host() if topology.copies else self.host
         self.announcer = Announcer(self.host, topology.pipeline)
@@ -81,7 +83,8 @@ class Planner:
 
         The first rank's batch decides, so that the ranks keep step even if the others' batches are wrong.
         """
-        topology, pipeline = self._topology, self._topology.pipeline
+        topology = self._topology
+        pipeline = self._topology.pipeline
         outline = tuple((rows, specs_of(list(inputs_in(batch)))) for batch, rows in parts)
         is_sound = bool(parts)
         if is_sound and pipeline.rank == 0 and not all(specs for _, specs in outline):
@@ -95,7 +98,8 @@ class Planner:
             fail(ValueError(_OTHER_BATCH.format(pipeline.members[0])))
         is_last = pipeline.rank == pipeline.size - 1
         targets = sum(_likely_count(t) for batch, _ in parts if is_last for t in list(tensors_in(batch.kwargs))[:1])
-        shapes, own = self._shapes.get((key, variant)), outline if is_sound else None
+        shapes = self._shapes.get((key, variant))
+        own = outline if is_sound else None
         sums = self._add_up(own, shapes is None, targets) if topology.copies else None
         if sums.failures if sums else not may_start:
             return None
@@ -124,7 +128,8 @@ class Planner:
 
     def _add_up(self, own: Outline | None, is_new: bool, targets: int) -> _Sums:
         leading = own if own and self._topology.pipeline.rank == 0 else ()
-        rows, count = sum(rows for rows, _ in leading), len(leading)
+        rows = sum(rows for rows, _ in leading)
+        count = len(leading)
         most = self._most_parts
         numbers = _Sums(own is None, is_new, rows, _last_inputs(leading), targets, count > most, 0 < count == most)
         sums = _Sums(*self.host.total(torch.tensor(numbers, dtype=torch.int64, device="cpu")).tolist())
@@ -133,7 +138,8 @@ class Planner:
         return sums
 
     def _probed(self, own: Outline | None, probe: Probe) -> _Shapes | None:
-        pipeline, hosts = self._topology.pipeline, self._own_hosts
+        pipeline = self._topology.pipeline
+        hosts = self._own_hosts
         places = [hosts.members.index(member) for member in pipeline.members]
         if None in (outlines := hosts.gather(own)) or not (outline := outlines[places[0]]):
             return None

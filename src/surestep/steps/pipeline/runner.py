@@ -45,8 +45,13 @@ class Runner:
         keywords: Keywords,
         arguments: Callable[[], Any],
     ) -> None:
-        self._core, self.topology, self._stages, self._schedule = core, topology, stages, schedule
-        self._loss_fn, self._keywords, self._arguments = loss_fn, keywords, arguments
+        self._core = core
+        self.topology = topology
+        self._stages = stages
+        self._schedule = schedule
+        self._loss_fn = loss_fn
+        self._keywords = keywords
+        self._arguments = arguments
         end = unwrapped(stages[max(stages)])
         self._end = end.whole if isinstance(end, ModelStage) else end
         self.where = place_of(loss_fn or self._end.forward)
@@ -88,7 +93,8 @@ class Runner:
         training: Training | None = None,
     ) -> None:
         """Without `training`, only forward runs."""
-        device, schedule = self._core.device(), None if training is None else self._schedule
+        device = self._core.device()
+        schedule = None if training is None else self._schedule
         stage, loss = (functools.partial(call, device, precision) for call in (self._call_stage, self._read_loss))
         calls = Calls(stage, loss, book, training)
         stage_pass = StagePass(calls, parts, plan, mishap, device, split_backward=schedule == "zero-bubble")
@@ -142,7 +148,8 @@ class Runner:
         device = self._core.device()
 
         def attempt(integer: int) -> wire.Specs:
-            buffers, random = BufferSnapshot(all_modules(self._core.modules)), RandomState.capture(device)
+            buffers = BufferSnapshot(all_modules(self._core.modules))
+            random = RandomState.capture(device)
             try:
                 received = wire.constants(specs, device, integer)
                 output = self._call_stage(device, precision, index, received, map_tensors(Tensor.clone, batch))

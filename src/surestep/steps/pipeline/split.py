@@ -72,7 +72,8 @@ def split_model(model: nn.Module, stages: int) -> list[nn.Module]:
 
 def _split_language_model(model: nn.Module, stages: int) -> list[nn.Module]:
     anatomy = anatomy_of(model)
-    named, blocks = pieces(model, anatomy.path), list(children_of(model.get_submodule(anatomy.path)).values())
+    named = pieces(model, anatomy.path)
+    blocks = list(children_of(model.get_submodule(anatomy.path)).values())
     first, last = (sum(_cost(named[path]) for path in end) for end in (anatomy.before, anatomy.after))
     if stages > len(blocks) + 2:
         raise ValueError(
@@ -129,7 +130,8 @@ def split_sequential(model: nn.Sequential, stages: int) -> list[nn.Sequential]:
 
 def names_of_each(model: nn.Module) -> dict[str, list[str]]:
     """Return for each name in the model's state all the names of that tensor."""
-    state, by_id = model.state_dict(keep_vars=True), collections.defaultdict(list)
+    state = model.state_dict(keep_vars=True)
+    by_id = collections.defaultdict(list)
     for name, value in state.items():
         by_id[id(value)].append(name)
     return {name: by_id[id(value)] for name, value in state.items()}
@@ -142,9 +144,11 @@ def fingerprints(params: Iterable[Tensor]) -> set[tuple[int, ...]]:
 
 def _mark(stages: Sequence[nn.Module], model: nn.Module) -> None:
     """Tell the stages what only the whole model shows."""
-    first_names, whole_names = {id(param): name for name, param in model.named_parameters()}, names_of_each(model)
+    first_names = {id(param): name for name, param in model.named_parameters()}
+    whole_names = names_of_each(model)
     holders = collections.Counter(id(param) for stage in stages for param in stage.parameters())
-    ends, everywhere = ends_of([roles_in(stage).outline for stage in stages]), fingerprints(model.parameters())
+    ends = ends_of([roles_in(stage).outline for stage in stages])
+    everywhere = fingerprints(model.parameters())
     for number, (stage, is_end) in enumerate(zip(stages, ends, strict=True)):
         setattr(stage, ENDS_MODEL, is_end)
         setattr(stage, PLACE, (number, len(stages), everywhere))
@@ -158,7 +162,8 @@ def _balanced_edges(costs: list[int], parts: int) -> list[int]:
     before = [0, *itertools.accumulate(costs)]
     best: dict[int, tuple[float, list[int]]] = {0: (0, [0])}
     for _ in range(parts):
-        previous, best = best, {}
+        previous = best
+        best = {}
         for (start, (total, edges)), stop in itertools.product(previous.items(), range(1, len(costs) + 1)):
             candidate = total + (before[stop] - before[start]) ** 2
             if start < stop and candidate <= best.get(stop, (math.inf,))[0]:

@@ -92,9 +92,11 @@ class PipelineStep(Step):
             raise TypeError(f"loss_fn must be a function of the last stage's output and the target, not {loss_fn!r}.")
         self._schedule = schedule
         self._micro_batches = whole_number("micro_batches", micro_batches)
-        self._shards, self._in_model_order = FsdpModules(modules), model_order(modules)
+        self._shards = FsdpModules(modules)
+        self._in_model_order = model_order(modules)
         self._topology = topology = Topology(mesh, device_of(modules))
-        everyone, pipeline = topology.everyone, topology.pipeline
+        everyone = topology.everyone
+        pipeline = topology.pipeline
         options = GuardOptions(
             max_grad_norm, loss_scale, scheduler, spike_threshold, max_skips, local_norm, log, checks, ema, rollback
         )
@@ -213,7 +215,9 @@ class PipelineStep(Step):
             return self._run_stages(run, refusal)
 
     def _run_stages(self, run: Pass, refusal: Exception | None) -> BatchLoss:
-        core, runner, (parts, params, scale, precision, *_) = self._core, self._runner, run
+        core = self._core
+        runner = self._runner
+        (parts, params, scale, precision, *_) = run
         mishap = runner.mishap(run.is_shared)
         if refusal is not None:
             mishap.note(refusal)

@@ -38,7 +38,8 @@ def load_weights(
     modules = list(map(unwrapped, modules))
     if any(is_dtensor(param) for module in modules for param in module.parameters()):
         raise ValueError("These stages are sharded already. Load the weights first, and then call fully_shard.")
-    target, path = torch.device("cpu" if device is None else device), Path(path).expanduser()
+    target = torch.device("cpu" if device is None else device)
+    path = Path(path).expanduser()
     if target.type == "meta":
         raise ValueError("The meta device holds no values. Give the device to train on.")
     whole = modules[0].whole if isinstance(modules[0], ModelStage) else modules[0]

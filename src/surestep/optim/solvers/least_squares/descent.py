@@ -31,7 +31,8 @@ class _Pace(NamedTuple):
 
 
 # A bold move can throw a curve's parameter onto a plateau. A network has others to spare, and dear Jacobians.
-_FOR_FITS, _FOR_NETWORKS = _Pace(0.75, 0.01, 0), _Pace(3.0, 1 / 3, 8)
+_FOR_FITS = _Pace(0.75, 0.01, 0)
+_FOR_NETWORKS = _Pace(3.0, 1 / 3, 8)
 
 
 class Options(NamedTuple):
@@ -59,15 +60,21 @@ class Trust:
     }
 
     def start_over(self) -> None:
-        self.damping, self.growth, self.resort, self.on_plateau = _FIRST_DAMPING, 2.0, 0, False
+        self.damping = _FIRST_DAMPING
+        self.growth = 2.0
+        self.resort = 0
+        self.on_plateau = False
 
 
 class Descent:
     """One step's run from `start`. `point` is the last accepted point at all times."""
 
     def __init__(self, problem: Problem, start: Point, options: Options, trust: Trust) -> None:
-        self.point, self.iterations = start, 0
-        self._problem, self._options, self._trust = problem, options, trust
+        self.point = start
+        self.iterations = 0
+        self._problem = problem
+        self._options = options
+        self._trust = trust
         self.eps = problem.view.resolution(problem.latest.dtype)
         self._limits = None if problem.box is None else (widen(problem.box.low), widen(problem.box.high))
         self._is_network = sum(parameter.dim() > 1 for parameter in problem.view.parameters) > 1
@@ -95,7 +102,8 @@ class Descent:
 
     def _free(self) -> Tensor:
         """The variables that no bound holds back."""
-        position, gradient = self.point.position, self.point.gradient
+        position = self.point.position
+        gradient = self.point.gradient
         assert gradient is not None
         if self._limits is None:
             return torch.ones_like(position, dtype=torch.bool)
@@ -108,7 +116,9 @@ class Descent:
 
     def _iterate(self) -> Stop | None:
         """Try one damping."""
-        point, linear, trust = self.point, self.point.linear, self._trust
+        point = self.point
+        linear = self.point.linear
+        trust = self._trust
         assert linear is not None
         extent = torch.linalg.vector_norm(linear.norms * point.position).item()
         trust.first_extent = trust.first_extent or extent + math.sqrt(point.loss)
@@ -119,7 +129,8 @@ class Descent:
             return self._at_the_limit(linear, extent)
         units = self._units(linear).masked_fill_(~self._free() | (linear.norms == 0), 0)
         noise = minimum.rounding(point.loss, extent, self.eps) ** 2
-        planned, is_spent = self._plan(linear, units), trust.damping > 1 / _LEAST_DAMPING
+        planned = self._plan(linear, units)
+        is_spent = trust.damping > 1 / _LEAST_DAMPING
         if planned is not None:
             expected = linear.decrease(planned.move)
             target = self._target(planned, units, self.eps * extent) if expected > 0 else None
@@ -132,14 +143,18 @@ class Descent:
                     return self._stop_for_change(point)
             is_spent |= is_still or abs(expected) <= noise
         if is_spent:  # More damping is of no use. Unsuitable units, or a damping that began too high, may be why.
-            trust.resort, trust.damping, trust.growth = trust.resort + 1, self.eps**2, 16.0
+            trust.resort = trust.resort + 1
+            trust.damping = self.eps**2
+            trust.growth = 16.0
         else:
-            trust.damping, trust.growth = trust.damping * trust.growth, min(2 * trust.growth, 16)
+            trust.damping = trust.damping * trust.growth
+            trust.growth = min(2 * trust.growth, 16)
         return None
 
     def _try_axis(self, linear: Linear) -> None:
         """At the very start, set an amplitude that is far too small, before the others distort to make up for it."""
-        point, axis = self.point, self._trust.axes_tried
+        point = self.point
+        axis = self._trust.axes_tried
         self._trust.axes_tried += 1
         move = torch.zeros_like(point.position)
         move[axis] = -linear.gradient[axis] / linear.norms[axis] / linear.norms[axis]
@@ -151,7 +166,8 @@ class Descent:
 
     def _units(self, linear: Linear) -> Tensor:
         """The moves that are damped alike, and change the residuals by about 1 at most."""
-        trust, norms = self._trust, linear.norms
+        trust = self._trust
+        norms = linear.norms
         if trust.resort:
             return (1 / norms).nan_to_num_(posinf=0)
         if self._is_network:  # The weights of one tensor share their units, and any of them may pass through 0.
@@ -168,7 +184,8 @@ class Descent:
 
     def _plan(self, linear: Linear, units: Tensor) -> Damped | None:
         """The damped move. Variables that would cross a bound stop on it, and the others make up for that."""
-        damped, position = linear.damped(units, self._trust.damping), self.point.position
+        damped = linear.damped(units, self._trust.damping)
+        position = self.point.position
         if damped is None or self._limits is None:
             return damped
         down, up = (limit - position for limit in self._limits)
@@ -185,7 +202,9 @@ class Descent:
 
     def _target(self, planned: Damped, units: Tensor, resolution: float) -> Tensor | None:
         """Where the move ends if it follows the residuals' curve. None if that bends too much to be followed."""
-        point, problem, move = self.point, self._problem, planned.move
+        point = self.point
+        problem = self._problem
+        move = planned.move
         assert point.linear is not None
         is_clear = torch.linalg.vector_norm(point.linear.norms * move) > 1e4 * resolution
         if is_clear and self._can_bend():
@@ -203,7 +222,8 @@ class Descent:
 
     def _corrected(self, trial: Point, planned: Damped, expected: float) -> Point:
         """Steer a trial towards the residuals that the model expected. That needs no new Jacobian or factor."""
-        point, problem = self.point, self._problem
+        point = self.point
+        problem = self._problem
         for _ in range(self._pace.corrections):
             gap = trial.loss - (point.loss - expected)
             if not (0.2 * expected < gap < 1e6 * point.loss and trial.counts == point.counts and self._can_bend()):
@@ -237,7 +257,8 @@ class Descent:
 
     def _accept(self, trial: Point, agreement: float) -> None:
         """`agreement` is the fall in the loss, over what the model expected."""
-        self.point, trust = trial, self._trust
+        self.point = trial
+        trust = self._trust
         self.iterations += 1
         if trust.resort > 1:
             trust.damping = _FIRST_DAMPING
@@ -246,10 +267,13 @@ class Descent:
             trust.damping = max(trust.damping * shrink, _LEAST_DAMPING)
         elif agreement < 0.25:
             trust.damping *= 2
-        trust.growth, trust.resort, trust.on_plateau = 2.0, 0, False
+        trust.growth = 2.0
+        trust.resort = 0
+        trust.on_plateau = False
 
     def _stop_for_change(self, before: Point) -> Stop | None:
-        tolerance, after = self._options.tolerance_change, self.point
+        tolerance = self._options.tolerance_change
+        after = self.point
         if tolerance is not None and (
             before.loss - after.loss <= tolerance
             or minimum.moved_within(tolerance, after.position - before.position, after.position)
@@ -259,7 +283,10 @@ class Descent:
 
     def _at_the_limit(self, linear: Linear, extent: float) -> Stop | None:
         """Make one trial beyond a plateau or, if none is left, say where the descent has ended."""
-        point, trust, free, root = self.point, self._trust, self._free(), math.sqrt(self.point.loss)
+        point = self.point
+        trust = self._trust
+        free = self._free()
+        root = math.sqrt(self.point.loss)
         is_exact = root <= minimum.near_enough(0, extent, self.eps, trust.first_extent)
         distances = torch.where(linear.norms > 0, self._free_gradient() / linear.norms, 0).abs_()
         settled = distances <= minimum.near_enough(point.loss, extent, self.eps, trust.first_extent)
@@ -280,7 +307,8 @@ class Descent:
         return minimum.stalled(self.eps == minimum.EPS, "draws no random numbers")
 
     def _try_beyond_plateau(self, flat: Tensor, extent: float) -> None:
-        point, trust = self.point, self._trust
+        point = self.point
+        trust = self._trust
         target = minimum.beyond_plateau(point.position, flat, trust.resort - 2)
         trust.resort += 1
         trial = self._problem.at(target if self._limits is None else target.clamp_(*self._limits))

@@ -72,7 +72,8 @@ def _stacked(product: Callable[[Tensor], Tensor], like: Tensor, width: int, view
         try:
             rows = vectorized(product, units) if batched else None
         except RuntimeError:  # A custom backward may not run under vmap.
-            rows, batched = None, False
+            rows = None
+            batched = False
         result[start : start + passes] = torch.stack([product(unit) for unit in units]) if rows is None else rows
     return result
 
@@ -86,7 +87,8 @@ def vectorized(function: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
 def mismatch(jacobian: Tensor, residuals: Tensor, view: FlatView) -> float:
     """How far, relative to its size, a column of `jacobian` is from what autograd says of the residuals."""
     weights = torch.arange(1, len(residuals) + 1, device=residuals.device).mul(2.4).sin().to(residuals.dtype)
-    expected, jacobian = widen(pulled_back(residuals, weights, view)), widen(jacobian)
+    expected = widen(pulled_back(residuals, weights, view))
+    jacobian = widen(jacobian)
     sizes = jacobian.abs().sum(0)
     # A column that cancels to nothing holds only rounding, which its tensor's other columns measure.
     floors = torch.cat([part.max().expand(len(part)) for part in sizes.split(view.sizes)]) * torch.finfo(view.dtype).eps

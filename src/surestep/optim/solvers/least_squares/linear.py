@@ -53,8 +53,10 @@ class Rows(Linear):
     """J and r themselves, or their triangular factor."""
 
     def __init__(self, matrix: Tensor, residuals: Tensor) -> None:
-        self._matrix, self._residuals = matrix, residuals
-        self.gradient, self.norms = residuals @ matrix, _column_norms(matrix)
+        self._matrix = matrix
+        self._residuals = residuals
+        self.gradient = residuals @ matrix
+        self.norms = _column_norms(matrix)
         self._outer: tuple[Tensor, Tensor] | None = None  # the units, and the scaled J·Jᵀ
 
     def gram_times(self, move: Tensor) -> Tensor:
@@ -67,7 +69,8 @@ class Rows(Linear):
     def damped(self, units: Tensor, damping: float) -> Damped | None:
         if len(units) > FEW_VARIABLES:
             return self._damped_by_rows(units, damping)
-        size, ridge = len(units), torch.where(units == 0, 1, torch.full_like(units, damping**0.5)).diag()
+        size = len(units)
+        ridge = torch.where(units == 0, 1, torch.full_like(units, damping**0.5)).diag()
         top = torch.column_stack([self._matrix * units, self._residuals])
         # Heavy rows go first, or QR loses the light ones.
         stacked = torch.cat([top, torch.nn.functional.pad(ridge, (0, 1))][:: 1 if damping < 1 else -1])
@@ -102,7 +105,9 @@ class Gram(Linear):
 
     def __init__(self, lower: Tensor, gradient: Tensor) -> None:
         lower.tril_()
-        self._gram, self.gradient, self.norms = lower.add_(lower.tril(-1).T), gradient, lower.diagonal().sqrt()
+        self._gram = lower.add_(lower.tril(-1).T)
+        self.gradient = gradient
+        self.norms = lower.diagonal().sqrt()
 
     def gram_times(self, move: Tensor) -> Tensor:
         return self._gram @ move
@@ -138,7 +143,8 @@ def linearize(chunks: Iterable[Tensor], residuals: Tensor, size: int, counts: li
         if kept:
             torch.cat(list(map(torch.column_stack, pairs)), out=table.split(counts)[ranks.rank])
         ranks.sum_(table)
-        linear, kept = Rows(table[:, :size], table[:, size]), [table.split(counts)[ranks.rank][:, :size]]
+        linear = Rows(table[:, :size], table[:, size])
+        kept = [table.split(counts)[ranks.rank][:, :size]]
     else:
         table = ranks.sum_(ranks.together(lambda: _gram_and_gradient(pairs, residuals, size)))
         linear = Gram(table[:size], table[size])
@@ -170,7 +176,8 @@ def _gram_and_gradient(pairs: Iterable[tuple[Tensor, Tensor]], like: Tensor, siz
 
 def require_memory(count: int, whole_count: int, size: int, device: torch.device) -> None:
     """For `count` residuals, of which `whole_count` come as one tensor. Two models are alive at a time."""
-    side, kept = min(count, size), count if _keeps_jacobian(count, size) else 0
+    side = min(count, size)
+    kept = count if _keeps_jacobian(count, size) else 0
     least = 8 * (2 * side * size + 3 * side * side + 2 * kept * size)
     purpose = f"LevenbergMarquardt needs the Jacobian of {count:,} residuals by {size:,} parameters"
     require_room(least, device, purpose, "Use fewer residuals in each step, or LBFGS on their sum of squares.")

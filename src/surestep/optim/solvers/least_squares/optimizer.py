@@ -95,22 +95,27 @@ class LevenbergMarquardt(Solver):
     def _step(self, closure: Callable[[], Any], protected: bool) -> Tensor:
         if not (moving := self._moving()):
             raise ValueError("LevenbergMarquardt has nothing to move: each parameter is frozen, or has lr=0.")
-        bounds, replicas, group = self._limits(dict.fromkeys(moving, 1.0)), ReplicaFinder(moving), self.param_groups[0]
+        bounds = self._limits(dict.fromkeys(moving, 1.0))
+        replicas = ReplicaFinder(moving)
+        group = self.param_groups[0]
         if isinstance(closure, StepClosure):
             replicas.ranks = closure.ranks
         self._records.begin_step(closure.compile if isinstance(closure, StepClosure) else None)
         with replicas.watching(bypass=True):
             with projected(bounds):
                 problem, start, state = self._start(closure, moving, bounds, replicas)
-            loss, trust = start.loss, Trust(torch.zeros_like(start.position))
+            loss = start.loss
+            trust = Trust(torch.zeros_like(start.position))
             if "trust" in state:
                 trust = from_stored(Trust, map_tensors(lambda tensor: tensor.to(trust.peaks), state["trust"]))
                 if trust.resort and state["last_loss"] != loss:
                     trust.start_over()
             options = Options(group["max_iter"], group["tolerance_grad"], group["tolerance_change"])
-            descent, self._fit = Descent(problem, start, options, trust), None
+            descent = Descent(problem, start, options, trust)
+            self._fit = None
             del start  # With it goes its Jacobian, once there is a better point.
-            status, message = Status.INTERRUPTED, "The step was interrupted by an exception."
+            status = Status.INTERRUPTED
+            message = "The step was interrupted by an exception."
             try:
                 status, message = descent.run()
             finally:
@@ -125,9 +130,14 @@ class LevenbergMarquardt(Solver):
         self, closure: Callable[[], Any], moving: list[Tensor], bounds: Limits, replicas: ReplicaFinder
     ) -> tuple[Problem, Point, dict[str, Any]]:
         draws = Draws(moving[0].device)
-        returned, view = torch.enable_grad()(closure)(), FlatView(moving)  # The call may fill in a lazy module.
-        first, state, position = Residuals(returned, view), self._state_for(view), widen(view.read())
-        values, box = first.values, Box(view, bounds) if bounds else None
+        # The call may fill in a lazy module.
+        returned = torch.enable_grad()(closure)()
+        view = FlatView(moving)
+        first = Residuals(returned, view)
+        state = self._state_for(view)
+        position = widen(view.read())
+        values = first.values
+        box = Box(view, bounds) if bounds else None
         ranks = replicas.ranks  # Only now, since a PerRow has just run its model.
         problem = Problem(closure, view, box, ranks, self._records, self.back_away_from, self._budget, first)
         start = problem.measure(position, values)
@@ -161,7 +171,8 @@ class LevenbergMarquardt(Solver):
             absolute_sigma: The residuals were divided by their true standard deviations. Otherwise, the noise is
                 estimated from them.
         """
-        fit, moving = self._fit, self._moving()
+        fit = self._fit
+        moving = self._moving()
         if fit is None or not moving or not torch.equal(widen(FlatView(moving).read()).to(fit.position), fit.position):
             raise RuntimeError(
                 "covariance() needs the Jacobian at these weights, and no step has left it. Take steps until the "

@@ -32,7 +32,8 @@ class PerRow:
                 f"PerRow's tensors differ in their first dimension ({sorted(lengths)}). Let the function capture those "
                 "that are not per row."
             )
-        self.function, self.tensors = function, tensors
+        self.function = function
+        self.tensors = tensors
 
 
 def leaves(returned: Any, kinds: Any, expected: str) -> list[Any]:
@@ -78,7 +79,8 @@ def take(block: PerRow, rows: slice | Tensor, parameters: Sequence[Tensor]) -> l
 @torch.enable_grad()
 def evaluate(function: Callable[..., Any], tensors: Sequence[Tensor]) -> Tensor:
     """The real residuals, as a matrix with a row for each row of the tensors."""
-    rows, outputs = len(tensors[0]), leaves(function(*tensors), Tensor, "PerRow's function must return a tensor")
+    rows = len(tensors[0])
+    outputs = leaves(function(*tensors), Tensor, "PerRow's function must return a tensor")
     if not outputs or any(rows > 1 and output.shape[:1] != (rows,) for output in outputs):
         raise ValueError(
             f"PerRow's function got {rows} rows, but returned shapes {[tuple(output.shape) for output in outputs]}. "

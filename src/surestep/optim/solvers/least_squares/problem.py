@@ -91,7 +91,8 @@ class Problem:
 
     def bend(self, point: Point, near: Point) -> tuple[Tensor, float]:
         """Jᵀ times what the linear model misses of the residuals at `near`, and the norm of that. May evaluate."""
-        linear, move = point.linear, near.position - point.position
+        linear = point.linear
+        move = near.position - point.position
         assert linear is not None
         missed = near.values - point.values
         if linear.own_rows is None:

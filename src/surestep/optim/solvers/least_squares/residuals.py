@@ -65,7 +65,8 @@ class Residuals:
 
     def pulled_back(self, weights: Tensor) -> Tensor:
         """Jᵀ·weights, without forming J."""
-        total, start = widen(torch.zeros(sum(self._view.sizes), device=self._view.device)), 0
+        total = widen(torch.zeros(sum(self._view.sizes), device=self._view.device))
+        start = 0
         for piece in (piece for block in self._blocks for piece in self._pieces(block)):
             own = narrow(weights[start : start + len(piece)], piece.device, piece.dtype)
             total += widen(pulled_back(piece, own, self._view))
@@ -74,7 +75,8 @@ class Residuals:
 
     def jacobian_chunks(self, records: RowJacobians) -> Iterator[Tensor]:
         """J's rows, in the order of `values`."""
-        view, size = self._view, sum(self._view.sizes)
+        view = self._view
+        size = sum(self._view.sizes)
         for index, (block, values) in enumerate(zip(self._blocks, self._values, strict=True)):
             if not len(values):
                 continue
@@ -85,7 +87,8 @@ class Residuals:
             self._require_separate_rows(block, values.view(-1, width))
             is_recorded = row_count(block) >= 4 and width <= min(_WIDEST_RECORDED_ROW, size // _VARIABLES_PER_PASS)
             for rows in chunks(row_count(block), min(_FORWARD_ROWS * 4, max(512, _CHUNK_ELEMENTS // size) // width)):
-                residuals, chunk = self._of_rows(block, rows), None
+                residuals = self._of_rows(block, rows)
+                chunk = None
                 if is_recorded:
                     chunk = records.replay(index, block.function, take(block, rows, view.parameters), residuals, view)
                 yield widen(jacobian_of(residuals, view) if chunk is None else chunk)
