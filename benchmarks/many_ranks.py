@@ -20,7 +20,7 @@ from torch.utils._pytree import tree_leaves
 
 import surestep
 from benchmarks.timing import duration, print_table
-from surestep.guard.core import GuardCore
+from surestep.engine.engine import Engine
 
 LAYOUTS = ("DDP", "DDP, Guard", "FSDP2", "HSDP", "pipeline", "pipeline, new shapes")
 SIZES, STEPS = (16, 1024), 96
@@ -93,7 +93,7 @@ def traffic_of(step, steps: int = 24) -> Traffic:
 
 def seconds_of(step) -> tuple[float, float]:
     """Return the medians of the whole step, and of the verdict with its collective."""
-    whole, verdicts, measure = [], [], GuardCore.measure
+    whole, verdicts, measure = [], [], Engine.measure
 
     def timed(times, function, *arguments):
         start = time.perf_counter()
@@ -101,7 +101,7 @@ def seconds_of(step) -> tuple[float, float]:
         times.append(time.perf_counter() - start)
         return result
 
-    with mock.patch.object(GuardCore, "measure", lambda *arguments: timed(verdicts, measure, *arguments)):
+    with mock.patch.object(Engine, "measure", lambda *arguments: timed(verdicts, measure, *arguments)):
         for _ in range(STEPS):
             timed(whole, step)
     return statistics.median(whole), statistics.median(verdicts)

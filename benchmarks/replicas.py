@@ -14,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 from benchmarks.launch import launch, race, timed
 from benchmarks.step import MODELS, by_hand, guarded
 from benchmarks.timing import duration, print_table
-from surestep.guard.drift import Drift
+from surestep.plugins.drift import Drift
 
 UNITS = 4
 CYCLE = 192  # Steps in which every weight is compared once.

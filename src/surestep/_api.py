@@ -1,12 +1,12 @@
 """The public names. Importing them loads torch, so the package does that on first use."""
 
 import surestep.compat as compat
+from surestep.engine.divergence import DivergenceError
+from surestep.engine.report import StepReport
+from surestep.engine.scales import AdaptiveScale, DynamicScale, FixedScale
 from surestep.gradients.clip import clip_grad_norm_
 from surestep.gradients.guard import NonFiniteGradGuard, raise_nonfinite_gradient_norm
-from surestep.guard.divergence import DivergenceError
 from surestep.guard.guard import Guard
-from surestep.guard.report import StepReport
-from surestep.guard.scales import AdaptiveScale, DynamicScale, FixedScale
 from surestep.loss.stated import Loss
 from surestep.optim.adamw import AdamW
 from surestep.optim.adan import Adan

@@ -13,8 +13,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 from surestep import AdamW, Guard, PipelineStep, TrainingWarning, TrainStep, split_sequential
 from surestep._torch.tensors import local_shard
-from surestep.distributed import meetings, ranks
-from surestep.guard import drift
+from surestep.distributed import ranks, store_barrier
+from surestep.plugins import drift
 from tests.ranks import common
 from tests.ranks.common import language_model, mesh, on_model, row_loss, text, wrapped
 from tests.support.tensors import assert_identical
@@ -157,7 +157,7 @@ def a_forgotten_ddp_is_told():
 
 def a_call_on_the_first_rank_alone_is_told():
     _, step, train = built("ddp")
-    with mock.patch.object(meetings, "_PATIENCE", 0.2):
+    with mock.patch.object(store_barrier, "_PATIENCE", 0.2):
         for method in step.save, step.load, step.save:
             if dist.get_rank() == 0:
                 with pytest.raises(RuntimeError, match=f"Only rank 0 called {method.__name__}.*Every rank must"):

@@ -14,7 +14,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 from surestep import LBFGS, AdamW, DynamicScale, Guard, Loss, Muon, TrainStep
-from surestep.distributed import failures, itinerary
+from surestep.distributed import collective_trace, failures
 from surestep.runtime.trees import tensors_in
 from tests.ranks import common
 from tests.ranks.common import mesh, on_gpu, whole
@@ -244,7 +244,7 @@ def none_waits_where_one_cannot_keep_up(first_steps):
     with (
         mock.patch.object(failures, "training_groups", lambda: [group]),  # Later scenarios need the others.
         mock.patch.object(failures, "_FOR_COMPANY", 0.3),
-        mock.patch.object(itinerary, "FOR_AN_ANSWER", 0.3),
+        mock.patch.object(collective_trace, "FOR_AN_ANSWER", 0.3),
     ):
         for fault in ("after" if dist.get_rank() == 1 else None), None:
             with pytest.raises(RuntimeError, match="Rank 1 failed with Refused: code 7 after the model"):

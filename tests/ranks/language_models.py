@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import nn
 
 from surestep import Loss, PipelineStep, TrainingWarning, TrainStep, load_weights, split_model
-from surestep.guard import drift
+from surestep.plugins import drift
 from tests.ranks import common
 from tests.ranks.common import adan, mesh, wrapped
 from tests.ranks.disagreements import flip_a_bit

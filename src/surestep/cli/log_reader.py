@@ -13,8 +13,8 @@ import numpy as np
 
 from surestep.cli.errors import CommandError
 from surestep.cli.log_extras import NUMBER, Extras, Series, WrongType
+from surestep.engine.report import SCALARS
 from surestep.guard.log import FORMAT_VERSION
-from surestep.guard.report import SCALARS
 
 _COLUMNS = ("step", *SCALARS, "max_grad_norm")
 _REQUIRED = frozenset(("step", "loss", "skipped"))

@@ -18,8 +18,7 @@ from surestep.diagnose.replay import Pass, Produce, copied, observed
 from surestep.distributed.dtensors import placed_like
 from surestep.distributed.ranks import Ranks
 from surestep.distributed.replicas import Replicas
-from surestep.guard.buffers import BufferSnapshot
-from surestep.guard.core import GuardCore, clear_gradients
+from surestep.engine.engine import Engine, clear_gradients
 from surestep.guard.sandbox import sandbox
 from surestep.kernels import reference
 from surestep.loss.batches import Batch, Parts, common_rows, take_rows, with_rows
@@ -28,6 +27,7 @@ from surestep.runtime.precision import full_precision
 from surestep.runtime.random_state import RandomState
 from surestep.runtime.text import listing, warn
 from surestep.runtime.trees import map_tensors, tensors_in
+from surestep.snapshot.module_state import ModuleState
 
 _GROUPS = 3
 _SPLIT = (
@@ -53,11 +53,11 @@ _NOT_FINITE = "The gradient of {names} is not finite on this batch, so nothing c
 
 
 class _Auditor:
-    def __init__(self, core: GuardCore, produce: Produce) -> None:
+    def __init__(self, core: Engine, produce: Produce) -> None:
         self._core = core
         self._produce = produce
         self._device = core.device()
-        self._buffers = BufferSnapshot(all_modules(core.modules), with_weights=True)
+        self._buffers = ModuleState(all_modules(core.modules), with_weights=True)
         trained, others = core.all_parameters(all_modules(core.modules))
         self._trained = [param for param in trained if param.requires_grad]
         self._params = trained + others
@@ -81,7 +81,7 @@ class _Auditor:
         self._rewind()
         for root in self._core.modules:
             root.eval()
-        self._buffers = BufferSnapshot(all_modules(self._core.modules), with_weights=True)
+        self._buffers = ModuleState(all_modules(self._core.modules), with_weights=True)
 
     def gradient(self, parts: Parts, scale: float | None = None) -> list[Tensor | None]:
         """Every part starts from the same buffers and random state."""
@@ -163,7 +163,7 @@ def _samples(batch: Batch, micro_batches: int, ranks: Ranks) -> list[tuple[Batch
 
 
 def audit(
-    core: GuardCore,
+    core: Engine,
     replicas: Replicas,
     produce: Produce,
     recover: Callable[[], None],

@@ -13,8 +13,8 @@ from surestep._torch.modules import all_modules
 from surestep._torch.tensors import versions
 from surestep.diagnose.replay import Produce, Replayer
 from surestep.diagnose.tracer import Origin, Tracer, most_suspect
-from surestep.guard.core import GuardCore
-from surestep.guard.explanation import Explanation
+from surestep.engine.engine import Engine
+from surestep.engine.explanation import Explanation
 from surestep.runtime.trees import map_tensors, tensors_in
 
 _INPUT = "<input>"
@@ -126,9 +126,7 @@ def _earliest(findings: Sequence[tuple[Origin | None, int]]) -> int | None:
 
 
 @torch.inference_mode(False)
-def explain(
-    core: GuardCore, precision: torch.dtype | None, produce: Produce, recover: Callable[[], None]
-) -> Explanation:
+def explain(core: Engine, precision: torch.dtype | None, produce: Produce, recover: Callable[[], None]) -> Explanation:
     if (overflow := core.overflow) is None:
         return Explanation()
     core.fsdp.reshard()

@@ -10,13 +10,13 @@ from torch import Tensor, nn
 
 from surestep._torch.modules import all_modules
 from surestep._torch.tensors import versions
-from surestep.guard.buffers import BufferSnapshot
-from surestep.guard.core import GuardCore
+from surestep.engine.engine import Engine
 from surestep.guard.sandbox import sandbox
 from surestep.loss.batches import Batch, Parts, plain_tensors, repacked
 from surestep.loss.weighting import BatchLoss
 from surestep.runtime.random_state import RandomState
 from surestep.runtime.trees import map_tensors, tensors_in
+from surestep.snapshot.module_state import ModuleState
 
 
 class Pass(NamedTuple):
@@ -27,7 +27,7 @@ class Pass(NamedTuple):
     scale: Tensor | None
     precision: torch.dtype | None
     # The state that it starts from.
-    buffers: BufferSnapshot
+    buffers: ModuleState
     random: RandomState
     before_part: Callable[[int], None] | None = None
     may_compile: bool = False  # A replay is observed, so it runs eagerly.
@@ -67,7 +67,7 @@ class Replay(NamedTuple):
         params: Sequence[Tensor],
         scale: Tensor | None,
         precision: torch.dtype | None,
-        buffers: BufferSnapshot,
+        buffers: ModuleState,
     ) -> Pass:
         """Return a pass that draws the step's random numbers."""
         return Pass(parts, params, scale, precision, buffers, self.random, step=self.step)
@@ -82,7 +82,7 @@ def copied(tensor: Tensor) -> Tensor:
 
 
 @contextlib.contextmanager
-def observed(core: GuardCore) -> Iterator[None]:
+def observed(core: Engine) -> Iterator[None]:
     """Run eagerly, and backward on this thread. On an accelerator's own, it could not be matched with forward."""
     with (
         torch.compiler.set_stance("force_eager"),
@@ -96,7 +96,7 @@ def observed(core: GuardCore) -> Iterator[None]:
 class Replayer(NamedTuple):
     """A step's guard, its ways to run a batch and to recover from an exception, and what to run."""
 
-    core: GuardCore
+    core: Engine
     precision: torch.dtype | None
     produce: Produce
     recover: Callable[[], None]
@@ -111,8 +111,8 @@ class Replayer(NamedTuple):
             self.replay.random.restore(self.core.device())
             yield
 
-    def snapshot(self) -> BufferSnapshot:
-        return BufferSnapshot(all_modules(self.core.modules))
+    def snapshot(self) -> ModuleState:
+        return ModuleState(all_modules(self.core.modules))
 
     def loss(self) -> float:
         """Return the batch's loss under the present weights, or inf if that or its unscaled gradient is not finite."""

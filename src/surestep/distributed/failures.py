@@ -17,8 +17,8 @@ from typing import Any, NamedTuple
 import torch
 
 from surestep._torch.groups import is_lost_connection
-from surestep.distributed.meetings import Meeting
 from surestep.distributed.ranks import Ranks, backends_of, training_groups
+from surestep.distributed.store_barrier import StoreBarrier
 from surestep.runtime.text import listing, printable
 
 # Seconds that a failed rank waits, on top of a few steps' time: for the others to fail too, to answer a roll call, and
@@ -73,8 +73,8 @@ class Failures:
     def require_company(self, place: object = "") -> None:
         """For a rank that cannot keep up. All is well if every rank has failed at the same `place`."""
         assert self.held is not None
-        meeting = Meeting(self._ranks, f"failure/{place}")
-        if not meeting.wait(_FOR_COMPANY + self._step_seconds) and meeting.call_off():
+        barrier = StoreBarrier(self._ranks, f"failure/{place}")
+        if not barrier.wait(_FOR_COMPANY + self._step_seconds) and barrier.call_off():
             raise self.give_up(self.held.error)
         self.is_known = True
 

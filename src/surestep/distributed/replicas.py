@@ -31,9 +31,9 @@ from surestep._torch.fsdp import fsdp_sharded_states, fsdp_unreduced_gradients
 from surestep._torch.modules import all_modules
 from surestep._torch.tensors import is_dtensor
 from surestep.distributed import stand_ins
+from surestep.distributed.collective_trace import CollectiveTrace, Stop
 from surestep.distributed.dtensors import device_of
 from surestep.distributed.fsdp import FsdpModules
-from surestep.distributed.itinerary import Itinerary, Stop
 from surestep.distributed.ranks import Copies, RankLayout, Ranks, world_size
 from surestep.runtime.trees import map_tensors
 from surestep.runtime.wrappers import trained_parameters
@@ -124,13 +124,13 @@ class Replicas:
         wrappers = list(self._ddp)
         self._reduction = functools.cache(stand_ins.reduction)
         has_strangers = self.data_ranks < self.ranks.size or any(isinstance(m, nn.SyncBatchNorm) for m in modules)
-        self.itinerary = Itinerary(self.ranks, lambda: sum(map(ddp_sorting_collectives, wrappers)), has_strangers)
+        self.trace = CollectiveTrace(self.ranks, lambda: sum(map(ddp_sorting_collectives, wrappers)), has_strangers)
 
     def set_out(self, params: Sequence[Tensor], kind: Hashable) -> None:
         """Begin a step's pass on several ranks. Besides `kind`, its collectives depend on what is trained."""
         self._rewind_ddp()
         stand_ins.watch(self._ddp, self.fsdp)
-        self.itinerary.begin((kind, bytes(param.requires_grad for param in params)), may_ask=True)
+        self.trace.begin((kind, bytes(param.requires_grad for param in params)), may_ask=True)
 
     def set_out_in_own_loop(self, optimizers: Sequence[Any], before_forward: bool) -> None:
         """No roll is called, since one rank may run a forward alone. A validation changes what the next one sends."""
@@ -138,11 +138,11 @@ class Replicas:
             return
         stand_ins.watch(self._ddp, self.fsdp)
         trained = bytes(param.requires_grad for param in trained_parameters(optimizers))
-        self.itinerary.begin((self._as_left(), trained), may_ask=False, is_whole=before_forward)
+        self.trace.begin((self._as_left(), trained), may_ask=False, is_whole=before_forward)
 
     def set_out_to_evaluate(self) -> None:
         stand_ins.watch(self._ddp, self.fsdp)
-        self.itinerary.begin(("evaluate", self._as_left(), torch.is_grad_enabled()), may_ask=True)
+        self.trace.begin(("evaluate", self._as_left(), torch.is_grad_enabled()), may_ask=True)
 
     def _as_left(self) -> Hashable:
         return *map(ddp_will_broadcast, self._ddp), *(
@@ -158,13 +158,13 @@ class Replicas:
     def total(self, vector: Tensor) -> Tensor:
         ranks = self.ranks
         stop = Stop(("total", len(vector)), lambda _: ranks.total(torch.zeros_like(vector)))
-        return self.itinerary.visit(stop, lambda: ranks.total(vector))
+        return self.trace.visit(stop, lambda: ranks.total(vector))
 
     def backward(self, action: Callable[[], _Result]) -> _Result:
         """Run a backward, in which DDP reduces if its latest forward was outside `no_sync`."""
         if not (armed := tuple(ddp for ddp in self._ddp if ddp.require_forward_param_sync is True)):
             return action()
-        return self.itinerary.visit(self._reduction(armed), action)
+        return self.trace.visit(self._reduction(armed), action)
 
     @functools.cached_property
     def data_ranks(self) -> int:
@@ -285,7 +285,7 @@ class Replicas:
             return
         if trainable := self._in_model_order(param for param in loose if param.requires_grad):
             average = functools.partial(ranks.sum_gradients_, trainable, divisor=ranks.size)
-            self.itinerary.visit(stand_ins.averaging(trainable, average), average)
+            self.trace.visit(stand_ins.averaging(trainable, average), average)
 
     def focus_on(self, trained: Sequence[Tensor]) -> None:
         """Leave alone the DDP wrappers that train none of these. A generator's backward may be pending."""
@@ -318,7 +318,7 @@ class Replicas:
             ddp_expect_forward(ddp)
 
     def recover(self) -> None:
-        self.itinerary.close()
+        self.trace.close()
         for ddp in self._ddp:
             ddp_reset(ddp)
         self.shards.reset()

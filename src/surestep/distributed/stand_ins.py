@@ -1,4 +1,4 @@
-"""DDP's and FSDP2's collectives as stops of an itinerary, each with a stand-in that sends zeros."""
+"""DDP's and FSDP2's collectives as stops of a trace, each with a stand-in that sends zeros."""
 
 import functools
 import weakref
@@ -16,7 +16,7 @@ from surestep._torch.ddp import (
     ddp_watch_broadcasts,
 )
 from surestep._torch.fsdp import fsdp_watch_collectives
-from surestep.distributed.itinerary import Stop, passing
+from surestep.distributed.collective_trace import Stop, passing
 from surestep.distributed.ranks import Ranks
 from surestep.runtime.eager import eager
 

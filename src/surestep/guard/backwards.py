@@ -6,9 +6,9 @@ from torch import Tensor
 
 from surestep._torch.modules import all_modules
 from surestep.distributed.replicas import Replicas
-from surestep.guard.core import GuardCore
+from surestep.engine.engine import Engine
+from surestep.loss.metrics import MetricAccumulator
 from surestep.loss.reading import LossResult, PartLoss
-from surestep.loss.tally import Tally
 from surestep.loss.weighting import BatchLoss, Weighting, backward, backward_alone, mute_if_empty, rescale_
 from surestep.loss.weights import Weight, as_tensor, is_one, ratio
 from surestep.runtime.text import place_of
@@ -19,11 +19,11 @@ _ONE_CALL = "Pass all of it to one guard.backward, or let TrainStep run the micr
 class Backwards:
     """Bare tensors and sums add up. A `Loss` that is a mean is weighted by its count, over the calls and the ranks."""
 
-    def __init__(self, core: GuardCore, replicas: Replicas) -> None:
+    def __init__(self, core: Engine, replicas: Replicas) -> None:
         self._core = core
         self._replicas = replicas
         self._device = core.device()
-        self._tally = Tally(self._device, core.ranks.size // replicas.data_ranks)
+        self._tally = MetricAccumulator(self._device, core.ranks.size // replicas.data_ranks)
         self._mean: Weighting | None = None
         self._mean_name: str | None = None
         self._added_loss: Tensor | None = None
@@ -60,9 +60,9 @@ class Backwards:
             )
         totals: Mapping[str, Weight] = {}
         if result.is_named and self._calls == 1:
-            counted = Tally(self._device)
+            counted = MetricAccumulator(self._device)
             counted.add(means, counts)
-            totals = self._core.term_counts(counted, self._replicas.itinerary)
+            totals = self._core.term_counts(counted, self._replicas.trace)
         weighted = []
         if len(totals) > 1 or (totals and len(means) < len(result.terms)):
             self._has_several_means = True

@@ -12,11 +12,11 @@ from torch import nn
 from surestep._torch.ddp import running_ddp
 from surestep._torch.flags import compiling_backward_without_autocast
 from surestep._torch.modules import all_modules, is_compiled
-from surestep.guard.buffers import current_values
-from surestep.guard.core import GuardCore
-from surestep.guard.tripwire import Tripwire
+from surestep.engine.engine import Engine
+from surestep.guard.forward_pre_hook import ForwardPreHook
 from surestep.kernels import TensorList
 from surestep.runtime.text import listing
+from surestep.snapshot.module_state import current_values
 
 _UNSEEN = (
     "The guard did not see this step's forward begin, so it cannot undo what that did to {}. Call guard.begin() before "
@@ -27,13 +27,13 @@ _UNSEEN = (
 class Beginning:
     """A step begins when a module first runs with gradients. Where that cannot be seen, it begins as the last ended."""
 
-    def __init__(self, core: GuardCore, on_open: Callable[[bool], None]) -> None:
+    def __init__(self, core: Engine, on_open: Callable[[bool], None]) -> None:
         """`on_open` is told whether the forward is still to come."""
         self._on_open = on_open
         self.is_training = False
         self._core = core
         self.modules = all_modules(core.modules)
-        self._tripwire = Tripwire(self._on_forward)
+        self._tripwire = ForwardPreHook(self._on_forward)
         self._misses_forwards = self._roots_suffice = self._ran_without_gradients = False
         self._is_compiled = any(map(is_compiled, self.modules))
         self._flags = contextlib.ExitStack()
@@ -57,8 +57,8 @@ class Beginning:
             if has_gradients
             else not (core.step.is_open or self._ran_without_gradients)
         )
-        if is_news and not core.turns.is_mine():
-            core.turns.take(True, self._note_forward, module, has_gradients)
+        if is_news and not core.lock.is_mine():
+            core.lock.run(True, self._note_forward, module, has_gradients)
 
     def _note_forward(self, module: nn.Module, has_gradients: bool) -> None:
         core = self._core
@@ -117,7 +117,7 @@ class Beginning:
             self.open(before_forward=False)
 
 
-def tell_of_unseen_writes(core: GuardCore) -> None:
+def tell_of_unseen_writes(core: Engine) -> None:
     """Tell of a buffer that was spoiled before any module ran, as by a method of the model's own."""
     if not core.findings.wants("unseen_forward"):
         return

@@ -3,7 +3,7 @@
 import inspect
 from typing import Any
 
-from surestep.guard.options import GuardOptions
+from surestep.engine.options import GuardOptions
 
 
 class FixedOptions:

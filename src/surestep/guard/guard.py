@@ -14,27 +14,27 @@ from torch.optim import Optimizer
 from surestep._torch.modules import own_parameters
 from surestep._torch.tensors import versions
 from surestep.distributed.replicas import Replicas
+from surestep.engine.engine import Engine, clear_gradients
+from surestep.engine.explanation import Explanation
+from surestep.engine.options import GuardOptions
+from surestep.engine.report import StepReport
+from surestep.engine.scales import LossScale
+from surestep.engine.statistics import Statistics, Verdict
 from surestep.guard.backwards import Backwards
+from surestep.guard.base import Guarded
 from surestep.guard.beginning import Beginning, tell_of_unseen_writes
-from surestep.guard.core import GuardCore, clear_gradients
-from surestep.guard.explanation import Explanation
 from surestep.guard.fixed_options import FixedOptions
-from surestep.guard.guarded import Guarded
 from surestep.guard.log import LogTarget
-from surestep.guard.measurement import Measurement, Verdict
-from surestep.guard.options import GuardOptions
-from surestep.guard.report import StepReport
-from surestep.guard.rollback.fixed_batch import ask_function
-from surestep.guard.saved_sorting import sorted_as_saved
-from surestep.guard.scales import LossScale
 from surestep.loss.reading import PartLoss, read_result
 from surestep.loss.stated import Loss
 from surestep.loss.weighting import BatchLoss
 from surestep.loss.weights import as_tensor
+from surestep.plugins.rollback.fixed_batch import ask_function
 from surestep.runtime.arguments import one_or_many
 from surestep.runtime.eager import eager
 from surestep.runtime.interrupts import uninterrupted
 from surestep.runtime.text import place_of, warn
+from surestep.saving.saved_sorting import sorted_as_saved
 
 
 def _with_its_context(error: BaseException | None) -> Iterator[BaseException]:
@@ -89,7 +89,7 @@ class Guard(Guarded, FixedOptions):
             max_grad_norm, loss_scale, scheduler, spike_threshold, max_skips, local_norm, log, checks, ema
         )
         prefixes = [f"{index}." for index in range(len(roots))] if len(roots) > 1 else None  # As in a ModuleList.
-        self._core = core = GuardCore(roots, optimizer, self._replicas.layout, self._replicas.shards, options, prefixes)
+        self._core = core = Engine(roots, optimizer, self._replicas.layout, self._replicas.shards, options, prefixes)
         if core.by_closure:
             raise TypeError(
                 f"{type(core.optimizers[0]).__name__} evaluates the loss itself, which a Guard cannot. Use TrainStep."
@@ -118,7 +118,7 @@ class Guard(Guarded, FixedOptions):
 
     def begin(self) -> None:
         """Clear the gradients and note the buffers. Otherwise a step begins when a module first runs with gradients."""
-        self._core.turns.take(True, self._begin)
+        self._core.lock.run(True, self._begin)
 
     def _begin(self) -> None:
         self._core.fsdp.reshard()
@@ -131,7 +131,7 @@ class Guard(Guarded, FixedOptions):
 
         On several ranks, those that did not give it up skip it too, and their `step` raises.
         """
-        self._core.turns.take(True, self._give_up, sys.exc_info()[1])
+        self._core.lock.run(True, self._give_up, sys.exc_info()[1])
 
     def _give_up(self, error: BaseException | None) -> None:
         ended_by = self._ended_by
@@ -154,7 +154,7 @@ class Guard(Guarded, FixedOptions):
                 return
             if not core.step.is_open:
                 self._beginning.open(before_forward=True)
-            replicas.itinerary.keep_up(error, core.failures, replicas.sort_buckets_if_due)
+            replicas.trace.keep_up(error, core.failures, replicas.sort_buckets_if_due)
             replicas.recover()
             trained, others = core.all_parameters(self._beginning.modules)
             self._backwards = None
@@ -180,7 +180,7 @@ class Guard(Guarded, FixedOptions):
         Bare tensors add up over a step's calls. A `Loss` is weighted by its count over the calls and the ranks, and a
         dict may hold terms or metrics.
         """
-        self._core.turns.take(True, self._backward, loss, retain_graph)
+        self._core.lock.run(True, self._backward, loss, retain_graph)
 
     def _backward(self, loss: Any, retain_graph: bool) -> None:
         core = self._core
@@ -241,7 +241,7 @@ class Guard(Guarded, FixedOptions):
     @eager
     def step(self) -> StepReport:
         """Judge the gradients, clip, update or skip, step the schedulers, and clear the gradients."""
-        return self._core.turns.take(True, self._step)
+        return self._core.lock.run(True, self._step)
 
     def _step(self) -> StepReport:
         core = self._core
@@ -256,7 +256,7 @@ class Guard(Guarded, FixedOptions):
             if scale is not None:
                 self._watch_scaled_gradients()
             self._replicas.finish_own_loop(trained + others, self._has_synced)
-            self._replicas.itinerary.end()
+            self._replicas.trace.end()
             loss = (
                 BatchLoss(as_tensor(math.nan, device), 1.0, is_known=False)
                 if self._backwards is None
@@ -273,13 +273,13 @@ class Guard(Guarded, FixedOptions):
         core.end_step(self._explain)
         return verdict.report
 
-    def _measure(self, loss: BatchLoss, trained: list[Tensor]) -> Measurement:
+    def _measure(self, loss: BatchLoss, trained: list[Tensor]) -> Statistics:
         core = self._core
         assert core.step.buffers is not None
         core.settle()  # The device has this step's work queued, so the host may wait for the one before.
         core.stop_if_due(self._explain)
         # A loss that gathers all ranks' rows, as a contrastive one does, is the same everywhere.
-        shows_rows = loss.is_known and self._replicas.data_ranks > 1 and not self._replicas.itinerary.has_strangers
+        shows_rows = loss.is_known and self._replicas.data_ranks > 1 and not self._replicas.trace.has_strangers
         scale = core.judge.loss_scale(core.device())
         return core.measure(loss, trained, scale, core.step.buffers, lambda: [loss.loss] * shows_rows)
 

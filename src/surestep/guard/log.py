@@ -6,8 +6,8 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import IO, Any
 
-from surestep.guard.log_file import LogFile
-from surestep.guard.report import SCALARS, metrics_in, outcome_in
+from surestep.engine.report import SCALARS, metrics_in, outcome_in
+from surestep.plugins.log_file import LogFile
 
 FORMAT_VERSION = 1
 

@@ -4,13 +4,13 @@ import contextlib
 from collections.abc import Callable, Iterator
 
 from surestep._torch.modules import all_modules, own_parameters
-from surestep.guard.buffers import BufferSnapshot
-from surestep.guard.core import GuardCore, clear_gradients
+from surestep.engine.engine import Engine, clear_gradients
 from surestep.runtime.random_state import RandomState
+from surestep.snapshot.module_state import ModuleState
 
 
 @contextlib.contextmanager
-def sandbox(core: GuardCore, recover: Callable[[], None]) -> Iterator[None]:
+def sandbox(core: Engine, recover: Callable[[], None]) -> Iterator[None]:
     """Start without gradients, and put back gradients, buffers, attributes, modes and random streams."""
     device = core.device()
     modules = all_modules(core.modules)
@@ -20,7 +20,7 @@ def sandbox(core: GuardCore, recover: Callable[[], None]) -> Iterator[None]:
     if core.ranks.group is not None:  # They may be views of DDP's buckets, which a replay fills.
         grads = [grad if grad is None else grad.clone() for grad in grads]
     random = RandomState.capture(device, exact=True)
-    buffers = BufferSnapshot(modules, with_weights=True, all_attributes=True)
+    buffers = ModuleState(modules, with_weights=True, all_attributes=True)
     try:
         clear_gradients(leaves)
         yield

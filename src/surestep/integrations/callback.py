@@ -16,19 +16,19 @@ from surestep._torch.tensors import is_dtensor
 from surestep.distributed.dtensors import device_of, whole
 from surestep.distributed.fsdp import FsdpModules
 from surestep.distributed.ranks import ALONE, Copies, RankLayout, Ranks
-from surestep.guard.average import NOT_SAVED
-from surestep.guard.buffers import BufferSnapshot
-from surestep.guard.core import GuardCore, clear_gradients
-from surestep.guard.explanation import CAUSES
-from surestep.guard.options import GuardOptions
-from surestep.guard.report import StepReport, with_changes
-from surestep.guard.rollback.fixed_batch import ask_function, check_function
+from surestep.engine.engine import Engine, clear_gradients
+from surestep.engine.explanation import CAUSES
+from surestep.engine.options import GuardOptions
+from surestep.engine.report import StepReport, with_changes
 from surestep.integrations.script import Script
 from surestep.kernels import layout, reference
 from surestep.loss.reading import LossResult, PartLoss
 from surestep.loss.weighting import BatchLoss
 from surestep.loss.weights import as_tensor
+from surestep.plugins.ema import NOT_SAVED
+from surestep.plugins.rollback.fixed_batch import ask_function, check_function
 from surestep.runtime.text import warn
+from surestep.snapshot.module_state import ModuleState
 
 _FORMAT_VERSION = 1
 _FRAMEWORKS_OWN = {"loss_scale": "scales the loss", "scheduler": "steps the scheduler"}
@@ -85,7 +85,7 @@ class FrameworkGuard:
         limit = clip_limit if clip_limit is not None and clip_limit > 0 else None
         chosen = GuardOptions(**{"max_grad_norm": limit, **options})
         layout = RankLayout(ranks, copies=Copies(ranks, frozenset(map(id, reduced_by_ddp(model)))))
-        self._core = GuardCore([model], optimizer, layout, FsdpModules(()), chosen)
+        self._core = Engine([model], optimizer, layout, FsdpModules(()), chosen)
         if self._core.by_closure:
             raise cannot_guard(
                 f"{type(optimizer).__name__}, which evaluates the loss itself", "Use surestep.TrainStep."
@@ -215,7 +215,7 @@ class FrameworkGuard:
         if noted is None or (only_if_spoiled and not noted.is_spoiled()):
             yield
             return
-        advanced = BufferSnapshot(all_modules(self._core.modules))
+        advanced = ModuleState(all_modules(self._core.modules))
         try:
             noted.restore()
             yield

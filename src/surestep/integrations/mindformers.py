@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from surestep.guard.scales import LossScale, as_scale
+from surestep.engine.scales import LossScale, as_scale
 from surestep.loss.batches import Batch
 from surestep.runtime.wrappers import unwrapped
 from surestep.steps.pipeline.step import PipelineStep

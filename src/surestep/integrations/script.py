@@ -12,11 +12,11 @@ from torch.optim import Optimizer
 
 from surestep.checkpoint.matching import State
 from surestep.checkpoint.names import Names
-from surestep.guard.configuration import Configuration, flags_to_save
-from surestep.guard.core import GuardCore
-from surestep.guard.resuming import Resumption
-from surestep.guard.saved_sorting import note_sorting
-from surestep.guard.schedules import Schedule
+from surestep.engine.engine import Engine
+from surestep.engine.schedules import Schedule
+from surestep.saving.configuration import Configuration, flags_to_save
+from surestep.saving.resuming import Resumption
+from surestep.saving.saved_sorting import note_sorting
 
 FORMAT_VERSION = 1
 
@@ -30,7 +30,7 @@ class Script:
         self.optimizer = optimizer
         self._saved = saved
         self._model = model
-        self._core: GuardCore | None = None
+        self._core: Engine | None = None
         self._names = Names([model], [optimizer], None)
         schedules = []
         for scheduler in schedulers:
@@ -61,7 +61,7 @@ class Script:
         for functions, count in self._functions:  # A LambdaLR loads only into as many as it has saved.
             functions += functions[-1:] * (len(groups) - count)
 
-    def start(self, core: GuardCore) -> None:
+    def start(self, core: Engine) -> None:
         """Call it once the framework has loaded, and the script has frozen what it freezes."""
         self._core = core
         for functions, count in self._functions:

@@ -22,7 +22,7 @@ from surestep.optim.loading import load_uncast
 from surestep.optim.state import State
 from surestep.runtime.arguments import check_range
 from surestep.runtime.eager import eager
-from surestep.runtime.interrupts import Turns, uninterrupted
+from surestep.runtime.interrupts import StepLock, uninterrupted
 
 FORMAT_VERSION = 1
 
@@ -91,7 +91,7 @@ class FusedOptimizer(SkippingOptimizer):
 
     def _forget(self) -> None:
         self._updates: dict[object, Update] = {}
-        self._turns = Turns()
+        self._lock = StepLock()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -129,7 +129,7 @@ class FusedOptimizer(SkippingOptimizer):
             with torch.enable_grad():
                 loss = closure()
 
-        self._turns.take(True, self._step, measured)
+        self._lock.run(True, self._step, measured)
         return loss
 
     def validate(self) -> None:

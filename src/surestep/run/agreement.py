@@ -3,7 +3,7 @@
 from typing import NamedTuple, TypeVar
 
 from surestep.distributed.votes import Votes
-from surestep.guard.core import GuardCore
+from surestep.engine.engine import Engine
 from surestep.run.stopping import Interrupted, StopRequest
 
 _Item = TypeVar("_Item")
@@ -26,7 +26,7 @@ class Vote(NamedTuple):
 
 
 class Agreement:
-    def __init__(self, core: GuardCore, stop: StopRequest) -> None:
+    def __init__(self, core: Engine, stop: StopRequest) -> None:
         self._link = core.run
         self._votes = Votes(core.run.group_for("votes", core.ranks))
         self._stop = stop

@@ -15,13 +15,13 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from surestep._torch.modules import all_modules, own_parameters
 from surestep.checkpoint.matching import State
-from surestep.guard.buffers import BufferSnapshot
-from surestep.guard.configuration import comparable
-from surestep.guard.core import GuardCore
-from surestep.guard.guarded import Guarded
+from surestep.engine.engine import Engine
+from surestep.guard.base import Guarded
 from surestep.run.position import Position
 from surestep.runtime.random_state import RandomState
 from surestep.runtime.trees import copied, tensors_in
+from surestep.saving.configuration import comparable
+from surestep.snapshot.module_state import ModuleState
 
 _LEAVES = (Tensor, np.ndarray, str, int, float)
 # A state with more values or elements than this is not copied at every step.
@@ -38,7 +38,7 @@ def _is_small(state: Any) -> bool:
 
 
 class Boundary:
-    def __init__(self, core: GuardCore, position: Position, stateful: Mapping[str, Any]) -> None:
+    def __init__(self, core: Engine, position: Position, stateful: Mapping[str, Any]) -> None:
         self._core = core
         self._position = position
         self._stateful = stateful
@@ -120,12 +120,12 @@ def with_modes(modes: Mapping[nn.Module, bool]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def without_open_step(core: GuardCore) -> Iterator[None]:
+def without_open_step(core: Engine) -> Iterator[None]:
     """Show the buffers as they were before a Guard's unfinished step, which the user may still finish."""
     if not core.step.is_open or core.step.buffers is None:
         yield
         return
-    advanced = BufferSnapshot(all_modules(core.modules))
+    advanced = ModuleState(all_modules(core.modules))
     try:
         core.step.buffers.restore()
         yield

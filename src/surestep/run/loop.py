@@ -6,7 +6,7 @@ from collections.abc import Generator, Iterator
 from typing import Any
 
 from surestep.checkpoint.matching import State
-from surestep.guard.core import GuardCore
+from surestep.engine.engine import Engine
 from surestep.guard.guard import Guard
 from surestep.run import resuming
 from surestep.run.agreement import Agreement, Vote
@@ -25,7 +25,7 @@ _MOST_BATCHES_IN_A_STEP = 100_000
 
 
 class Loop:
-    def __init__(self, settings: Settings, core: GuardCore, position: Position | None) -> None:
+    def __init__(self, settings: Settings, core: Engine, position: Position | None) -> None:
         self._settings = settings
         self._core = core
         self.position = position

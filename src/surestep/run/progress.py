@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from surestep.guard.core import GuardCore
+from surestep.engine.engine import Engine
 
 _BAR_SECONDS = 0.1
 _LINE_SECONDS = 30.0
@@ -16,7 +16,7 @@ _LINE_SECONDS = 30.0
 class Progress:
     """It shows the latest step that the host has read, so it never waits for the device."""
 
-    def __init__(self, core: GuardCore, *, is_shown: bool) -> None:
+    def __init__(self, core: Engine, *, is_shown: bool) -> None:
         self._core = core
         self._is_shown = is_shown
         self._bar: Any = None

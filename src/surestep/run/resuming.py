@@ -9,14 +9,14 @@ from torch.optim.lr_scheduler import LRScheduler
 from surestep.checkpoint import location, run_folder
 from surestep.checkpoint.frozen import InitialWeights
 from surestep.checkpoint.matching import State, unless_malformed
-from surestep.guard.configuration import Configuration
-from surestep.guard.core import GuardCore
-from surestep.guard.schedules import Schedule
+from surestep.engine.engine import Engine
+from surestep.engine.schedules import Schedule
 from surestep.run.folder import has_best, set_aside
 from surestep.run.position import Position
 from surestep.run.settings import Settings
 from surestep.runtime.random_state import RandomState
 from surestep.runtime.text import listing, printable
+from surestep.saving.configuration import Configuration
 
 FORMAT_VERSION = 2
 
@@ -30,7 +30,7 @@ class Start(NamedTuple):
     went_back_to: int | None = None  # The step whose checkpoint the script loads before its loop.
 
 
-def start(settings: Settings, core: GuardCore, position: Position | None) -> Start:
+def start(settings: Settings, core: Engine, position: Position | None) -> Start:
     """`position` is where the same Run's last loop ended, if it can go on from there."""
     folder = settings.folder
     link = core.run
@@ -59,7 +59,7 @@ def start(settings: Settings, core: GuardCore, position: Position | None) -> Sta
     return found
 
 
-def _note_configuration(settings: Settings, core: GuardCore) -> None:
+def _note_configuration(settings: Settings, core: Engine) -> None:
     """The script may have gone on setting things up after it built the step."""
     given = [schedule.inner for schedule in core.schedules.all]
     schedules = list(core.schedules.all)
@@ -73,7 +73,7 @@ def _note_configuration(settings: Settings, core: GuardCore) -> None:
         core.initial_weights = InitialWeights(core.names)
 
 
-def _resume(settings: Settings, core: GuardCore, found: Start, *, is_current: bool) -> Start:
+def _resume(settings: Settings, core: Engine, found: Start, *, is_current: bool) -> Start:
     ranks = core.ranks
     core.fsdp.reshard()
     state, path, damaged = location.load(settings.folder, core.names, ranks, only_weights=is_current)
@@ -108,7 +108,7 @@ def _resume(settings: Settings, core: GuardCore, found: Start, *, is_current: bo
     return found
 
 
-def _latest_own_part(settings: Settings, core: GuardCore) -> State:
+def _latest_own_part(settings: Settings, core: Engine) -> State:
     """A checkpoint that `step.save` wrote after a loop goes on from where that loop left the data."""
     own = [entry for entry in location.candidates(settings.folder, core.ranks) if entry.path != settings.folder]
     return location.load(own[0].path, core.names, core.ranks, only_weights=True).state["run"] if own else {}

@@ -10,8 +10,8 @@ from typing import Any
 
 from surestep.checkpoint import location
 from surestep.checkpoint.storable import REMEDY, unstorable_in
+from surestep.guard.base import Guarded
 from surestep.guard.fixed_options import FixedOptions
-from surestep.guard.guarded import Guarded
 from surestep.run.loop import Loop
 from surestep.run.settings import Settings
 from surestep.run.validation import Validation

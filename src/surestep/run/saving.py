@@ -7,18 +7,18 @@ from pathlib import Path
 from surestep.checkpoint import run_folder
 from surestep.checkpoint.matching import State
 from surestep.checkpoint.storable import REMEDY, unstorable_in
-from surestep.guard.core import GuardCore
-from surestep.guard.state import collect, tell_of_nan
-from surestep.guard.unsaved import tell_of_unsaved_schedulers
+from surestep.engine.engine import Engine
 from surestep.run.boundary import Boundary, with_modes, without_open_step
 from surestep.run.position import Position, stored
 from surestep.run.resuming import FORMAT_VERSION, Start
 from surestep.run.settings import Settings
 from surestep.run.writer import Writer
+from surestep.saving.state import collect, tell_of_nan
+from surestep.saving.unsaved import tell_of_unsaved_schedulers
 
 
 class Saver:
-    def __init__(self, settings: Settings, core: GuardCore, start: Start, boundary: Boundary) -> None:
+    def __init__(self, settings: Settings, core: Engine, start: Start, boundary: Boundary) -> None:
         self._settings = settings
         self._core = core
         self._boundary = boundary

@@ -4,7 +4,7 @@ import datetime
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from surestep.guard.guarded import Guarded
+from surestep.guard.base import Guarded
 from surestep.run.validation import Validation
 
 

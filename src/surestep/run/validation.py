@@ -11,7 +11,7 @@ from torch import Tensor
 from surestep._torch.modules import all_modules
 from surestep.checkpoint.matching import State
 from surestep.distributed.dtensors import whole
-from surestep.guard.core import GuardCore
+from surestep.engine.engine import Engine
 from surestep.run.loaders import samplers_on_their_device
 from surestep.runtime.arguments import whole_number
 from surestep.runtime.random_state import RandomState
@@ -56,7 +56,7 @@ class Validation:
             self.step = step
         return step // self._every > (self.step or 0) // self._every
 
-    def measure(self, core: GuardCore, generators: Sequence[torch.Generator]) -> Figures | None:
+    def measure(self, core: Engine, generators: Sequence[torch.Generator]) -> Figures | None:
         """Call the user's function in evaluation mode. Training goes on as it would have without the call."""
         assert self.function is not None
         device = core.device()

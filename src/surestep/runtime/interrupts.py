@@ -68,7 +68,7 @@ def uninterrupted(function: Callable[_Arguments, _Result]) -> Callable[_Argument
     return wrapper
 
 
-class Turns:
+class StepLock:
     """Lets one call at a time work on some state. Calls wait for one that reads; no call waits for one that trains."""
 
     def __init__(self) -> None:
@@ -76,12 +76,12 @@ class Turns:
         self._taken: tuple[int, bool] | None = None  # By which thread, and whether it trains.
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Turns, ()
+        return StepLock, ()
 
     def is_mine(self) -> bool:
         return (taken := self._taken) is not None and taken[0] == threading.get_ident()
 
-    def take(self, trains: bool, function: Callable[..., _Result], /, *args: Any, **kwargs: Any) -> _Result:
+    def run(self, trains: bool, function: Callable[..., _Result], /, *args: Any, **kwargs: Any) -> _Result:
         thread = threading.get_ident()
         if (taken := self._taken) is not None and (taken[1] or taken[0] == thread):
             caller = "a signal handler or a hook" if taken[0] == thread else "another thread"

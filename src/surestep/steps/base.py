@@ -14,24 +14,24 @@ from surestep._torch.modules import all_modules
 from surestep._torch.tensors import is_dtensor
 from surestep.diagnose.explain import explain
 from surestep.diagnose.replay import Pass, Replay, Replayer
+from surestep.distributed.collective_trace import PeerFailed
 from surestep.distributed.fsdp import FsdpModules
-from surestep.distributed.itinerary import CalledOff
 from surestep.distributed.ranks import RankLayout
-from surestep.guard.core import GuardCore, clear_gradients
-from surestep.guard.explanation import Explanation
+from surestep.engine.engine import Engine, clear_gradients
+from surestep.engine.explanation import Explanation
+from surestep.engine.options import GuardOptions
+from surestep.engine.report import StepReport
+from surestep.engine.scales import DynamicScale
+from surestep.engine.statistics import Statistics
+from surestep.guard.base import Guarded
 from surestep.guard.fixed_options import FixedOptions
-from surestep.guard.guarded import Guarded
-from surestep.guard.measurement import Measurement
-from surestep.guard.options import GuardOptions
-from surestep.guard.report import StepReport
-from surestep.guard.rollback.keeper import Rollback
-from surestep.guard.saved_sorting import sorted_as_saved
-from surestep.guard.scales import DynamicScale
 from surestep.loss.batches import Batch, Parts, list_with_rows, split
 from surestep.loss.weighting import BatchLoss
+from surestep.plugins.rollback.keeper import Rollback
 from surestep.runtime.arguments import whole_number
 from surestep.runtime.eager import eager
 from surestep.runtime.trees import tensors_in
+from surestep.saving.saved_sorting import sorted_as_saved
 from surestep.steps.closures import step_by_closure
 from surestep.steps.residuals import SumOfSquares
 
@@ -85,7 +85,7 @@ class Step(Guarded, FixedOptions):
         if precision == "fp16" and options.loss_scale is None:
             options = options._replace(loss_scale=DynamicScale())
         self._precision = _PRECISIONS[precision]
-        self._core = GuardCore(modules, optimizer, rank_layout, fsdp, options)
+        self._core = Engine(modules, optimizer, rank_layout, fsdp, options)
         if not isinstance(options.rollback, bool):
             raise TypeError(f"A step replays its own batches, so rollback is True or False, not {options.rollback!r}.")
         if options.rollback:
@@ -125,7 +125,7 @@ class Step(Guarded, FixedOptions):
                     loss = self._produce(run)
                 if not run.is_shared or core.failures.held is None:
                     return loss
-            except CalledOff:
+            except PeerFailed:
                 core.failures.is_known = True
             except Exception as error:
                 if not run.is_shared:
@@ -181,7 +181,7 @@ class Step(Guarded, FixedOptions):
                 raise
             made = []
             refusal = error
-        return self._core.turns.take(True, self._step, made, refusal)
+        return self._core.lock.run(True, self._step, made, refusal)
 
     def _step(self, parts: Parts, refusal: Exception | None) -> StepReport:
         core = self._core
@@ -199,7 +199,7 @@ class Step(Guarded, FixedOptions):
         replay = Replay.of(parts, scale, device, core.steps)
         is_shared = core.ranks.size > 1
 
-        def evaluate(batch: Parts) -> Measurement:
+        def evaluate(batch: Parts) -> Statistics:
             clear_gradients(params)
             run = Pass(
                 batch, params, scale, self._precision, buffers, replay.random, None, True, is_shared, replay.step

@@ -13,10 +13,9 @@ from surestep._torch.autograd import leaves_behind
 from surestep._torch.modules import all_modules
 from surestep._torch.tensors import versions
 from surestep.diagnose.replay import Replay
-from surestep.guard.buffers import BufferSnapshot
-from surestep.guard.core import GuardCore
-from surestep.guard.measurement import Measurement, Verdict
-from surestep.guard.report import with_changes, with_outcome
+from surestep.engine.engine import Engine
+from surestep.engine.report import with_changes, with_outcome
+from surestep.engine.statistics import Statistics, Verdict
 from surestep.loss.batches import Parts, repacked
 from surestep.loss.weighting import NOT_TRAINABLE
 from surestep.optim.solvers.base import Solver
@@ -24,6 +23,7 @@ from surestep.runtime.interrupts import uninterrupted
 from surestep.runtime.random_state import RandomState
 from surestep.runtime.trees import tensors_in
 from surestep.runtime.wrappers import trained_parameters
+from surestep.snapshot.module_state import ModuleState
 from surestep.steps.residuals import SumOfSquares
 
 
@@ -72,12 +72,12 @@ def _marks_a_bad_trial(error: Exception, optimizer: torch.optim.Optimizer) -> bo
 
 
 def step_by_closure(
-    core: GuardCore,
-    evaluate: Callable[[Parts], Measurement],
+    core: Engine,
+    evaluate: Callable[[Parts], Statistics],
     parts: Parts,
     others: Sequence[Tensor],
     start: Replay,
-    buffers: BufferSnapshot,
+    buffers: ModuleState,
     squares: SumOfSquares | None = None,
 ) -> Verdict:
     """Begin every evaluation from `start` and `buffers`. The first one is judged, and its side effects last."""
@@ -90,7 +90,7 @@ def step_by_closure(
         )
     optimizer = core.optimizers[0]
     backup = _Backup(optimizer)
-    first: list[tuple[Verdict, BufferSnapshot, RandomState]] = []
+    first: list[tuple[Verdict, ModuleState, RandomState]] = []
 
     def rewound() -> Parts:
         buffers.restore()
@@ -112,9 +112,7 @@ def step_by_closure(
                 "Clone the tensor first, or turn off inplace=True in the first layer."
             )
         if not first:
-            first.append(
-                (core.decide(measured), BufferSnapshot(all_modules(core.modules)), RandomState.capture(device))
-            )
+            first.append((core.decide(measured), ModuleState(all_modules(core.modules)), RandomState.capture(device)))
             if first[0][0].report.skipped:
                 raise _Skip
         if measured.divisor is not None:

@@ -10,14 +10,14 @@ import torch
 from surestep._torch.modules import all_modules, own_parameters
 from surestep.distributed.named_sums import NamedSums
 from surestep.distributed.replicas import Replicas
-from surestep.guard.core import GuardCore
+from surestep.engine.engine import Engine
 from surestep.guard.sandbox import sandbox
-from surestep.loss import tally
+from surestep.loss import metrics as metric_sums
 from surestep.loss.batches import Batch, Parts, doubt_about_rows, is_empty, repacked
 from surestep.loss.counting import Counter
 from surestep.loss.form_without_graph import Reductions
+from surestep.loss.metrics import MetricAccumulator
 from surestep.loss.reading import LossResult
-from surestep.loss.tally import Tally
 from surestep.loss.weights import as_tensor
 from surestep.steps.lockstep import Lockstep
 
@@ -25,13 +25,13 @@ from surestep.steps.lockstep import Lockstep
 class Means:
     """Adds up the loss and the metrics of any number of parts. `copies` is how many ranks see the same rows."""
 
-    def __init__(self, core: GuardCore, grad: bool, where: str, data_ranks: int, copies: int) -> None:
+    def __init__(self, core: Engine, grad: bool, where: str, data_ranks: int, copies: int) -> None:
         self._core = core
         self._grad = grad
         self._device = core.device()
         self.counter = Counter(core.findings, where, on_ranks=data_ranks > 1)
-        self._losses = Tally(self._device, copies)
-        self._metrics = Tally(self._device, copies)
+        self._losses = MetricAccumulator(self._device, copies)
+        self._metrics = MetricAccumulator(self._device, copies)
         self._needs_form = not grad
         self._weight_shapes = {param.shape for param in own_parameters(all_modules(core.modules))}
 
@@ -57,7 +57,7 @@ class Means:
         core = self._core
         like = as_tensor(0.0, self._device)
         terms, others = (
-            tally.means(NamedSums(core.ranks, tally.WIDTH).total(each.rows, like))
+            metric_sums.means(NamedSums(core.ranks, tally.WIDTH).total(each.rows, like))
             for each in (self._losses, self._metrics)
         )
         if not terms:
@@ -68,7 +68,7 @@ class Means:
 
 
 def evaluate(
-    core: GuardCore,
+    core: Engine,
     replicas: Replicas,
     forward: Callable[[Batch], LossResult],
     parts: Iterator[tuple[Batch, int]],

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator
 
 import torch
 
+from surestep.distributed.collective_trace import PeerFailed
 from surestep.distributed.failures import Failures, Held
-from surestep.distributed.itinerary import CalledOff
 from surestep.distributed.replicas import Replicas
 from surestep.loss.batches import FILLER, Batch
 
@@ -39,7 +39,7 @@ class Lockstep:
             with self._holding():
                 for each in parts:
                     add(*each)
-            if self._held is not None and self._replicas.itinerary.has_strangers:
+            if self._held is not None and self._replicas.trace.has_strangers:
                 self._failures.hold(self._held.error)
                 self._failures.require_company("evaluate")
             self._meet()
@@ -61,13 +61,13 @@ class Lockstep:
             self._held = self._held or Held(error, 0)
 
     def _add_sharded(self, add: Callable[[], None]) -> None:
-        itinerary = self._replicas.itinerary
+        trace = self._replicas.trace
         try:
             self._replicas.set_out_to_evaluate()
             add()
-            itinerary.end()
-        except CalledOff:
-            itinerary.close()
+            trace.end()
+        except PeerFailed:
+            trace.close()
         except Exception as error:
-            itinerary.keep_up(error, self._failures)
+            trace.keep_up(error, self._failures)
             self._held = self._failures.held

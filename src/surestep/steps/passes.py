@@ -13,17 +13,17 @@ from surestep._torch.autograd import has_history, next_node_number
 from surestep._torch.modules import all_modules
 from surestep.diagnose.replay import Pass
 from surestep.distributed.replicas import Replicas
-from surestep.guard.buffers import BufferSnapshot
-from surestep.guard.core import GuardCore, clear_gradients
+from surestep.engine.engine import Engine, clear_gradients
 from surestep.loss.batches import Batch, Parts, doubt_about_rows, is_empty, repacked
 from surestep.loss.counting import Counter
+from surestep.loss.metrics import MetricAccumulator
 from surestep.loss.reading import Call, LossResult, read_result
-from surestep.loss.tally import Tally
 from surestep.loss.weighting import BatchLoss, backward_alone, wide_copy
 from surestep.loss.weights import Weight
 from surestep.runtime.text import place_of
 from surestep.runtime.trees import tensors_in
 from surestep.runtime.wrappers import unwrapped
+from surestep.snapshot.module_state import ModuleState
 from surestep.steps.accumulation import Accumulation
 from surestep.steps.base import autocast
 from surestep.steps.compiling.notices import MustRunEagerly, Notices
@@ -50,9 +50,7 @@ class _Forwarded(NamedTuple):
 
 
 class Passes:
-    def __init__(
-        self, model: nn.Module, loss_fn: Callable[..., Any] | None, core: GuardCore, replicas: Replicas
-    ) -> None:
+    def __init__(self, model: nn.Module, loss_fn: Callable[..., Any] | None, core: Engine, replicas: Replicas) -> None:
         self._model = model
         self._inner = unwrapped(model)
         self._loss_fn = loss_fn
@@ -123,7 +121,7 @@ class Passes:
             return self._compiled_or_not(run)
         self.set_out(run, len(run.parts))
         loss = self._compiled_or_not(run)
-        self._replicas.itinerary.end()
+        self._replicas.trace.end()
         return loss
 
     def _compiled_or_not(self, run: Pass) -> BatchLoss:
@@ -137,7 +135,7 @@ class Passes:
             if not self._on_ranks:
                 return self._produce(run)
             with self._replicas.bypassed():
-                return self._produce(run._replace(buffers=BufferSnapshot(all_modules(self._core.modules))))
+                return self._produce(run._replace(buffers=ModuleState(all_modules(self._core.modules))))
         except MustRunEagerly as stop:
             error = stop.__cause__ or stop
             if self._on_ranks and self._graphs is not None:  # The other ranks have gone on.
@@ -161,7 +159,7 @@ class Passes:
         if not self._counts_first(run, used):
             return self._accumulate(run, used, None)
         if has_broadcast:
-            run = run._replace(buffers=BufferSnapshot(all_modules(self._core.modules), with_weights=True))
+            run = run._replace(buffers=ModuleState(all_modules(self._core.modules), with_weights=True))
         spare = repacked(list(used.values()))
         if not self._has_terms:
             with contextlib.suppress(_HasTerms):
@@ -196,7 +194,7 @@ class Passes:
     def _count_terms(self, run: Pass, used: _Used) -> Mapping[str, Weight] | None:
         """Run all parts forward only to count. Return None if the loss has no named terms after all."""
         device = self._core.device()
-        tally = Tally(device)
+        tally = MetricAccumulator(device)
         self._begin_counting(list(used.values()))
         with self._replicas.without_backward():
             for index, (batch, rows) in used.items():
@@ -211,7 +209,7 @@ class Passes:
                 )
                 del result, computed  # The graph goes with them.
         run.rewind(device)
-        return self._core.term_counts(tally, self._replicas.itinerary) if self._has_terms else None
+        return self._core.term_counts(tally, self._replicas.trace) if self._has_terms else None
 
     def _accumulate(
         self, run: Pass, used: _Used, term_counts: Mapping[str, Weight] | None, forwarded: _Forwarded | None = None
@@ -224,7 +222,7 @@ class Passes:
         keep_graph = (len(used) > 1 or core.by_closure) and any(map(has_history, tensors_in(run.parts)))
         accumulation = Accumulation([rows for _, rows in used.values()], run, replicas, counter, device, keep_graph)
         accumulation.term_counts = term_counts
-        tally = Tally(device, replicas.ranks.size // replicas.data_ranks)
+        tally = MetricAccumulator(device, replicas.ranks.size // replicas.data_ranks)
         self._begin_counting(list(used.values()))
         for position, (index, (batch, rows)) in enumerate(used.items(), start=1):
             if run.before_part is not None:
@@ -237,8 +235,8 @@ class Passes:
                 if result.is_named and term_counts is None and position == 1:
                     if self._counts_first(run, used):
                         raise _HasTerms
-                    (counted := Tally(device)).add(result.terms, counts)
-                    accumulation.term_counts = core.term_counts(counted, replicas.itinerary)
+                    (counted := MetricAccumulator(device)).add(result.terms, counts)
+                    accumulation.term_counts = core.term_counts(counted, replicas.trace)
                 if core.checks.is_looking:
                     core.checks.look_at_loss(result, self.where)
                 accumulation.add(result.terms, counts, rows, first_node, computed, last=position == len(used))

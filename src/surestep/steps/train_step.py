@@ -11,10 +11,10 @@ from torch.optim import Optimizer
 from surestep.diagnose.audit import audit
 from surestep.diagnose.replay import Pass
 from surestep.distributed.replicas import Replicas
+from surestep.engine.options import GuardOptions
+from surestep.engine.report import StepReport
+from surestep.engine.scales import LossScale
 from surestep.guard.log import LogTarget
-from surestep.guard.options import GuardOptions
-from surestep.guard.report import StepReport
-from surestep.guard.scales import LossScale
 from surestep.loss.batches import FILLER, Batch, Parts, as_batch, with_rows
 from surestep.loss.weighting import BatchLoss
 from surestep.runtime.arguments import whole_number
@@ -157,7 +157,7 @@ class TrainStep(Step):
     def _keep_up(self, run: Pass, error: Exception) -> None:
         if not run.parts:
             self._passes.set_out(run, self._parts_expected)
-        self._replicas.itinerary.keep_up(error, self._core.failures)
+        self._replicas.trace.keep_up(error, self._core.failures)
 
     @torch.inference_mode(False)
     def audit(self, /, *args: Any, **kwargs: Any) -> list[str]:
@@ -167,9 +167,7 @@ class TrainStep(Step):
         """
         batch = self._batch(args, kwargs)
         parts = self._micro_batches if self._squares is None else None
-        return self._core.turns.take(
-            False, audit, self._core, self._replicas, self._produce, self._recover, batch, parts
-        )
+        return self._core.lock.run(False, audit, self._core, self._replicas, self._produce, self._recover, batch, parts)
 
     @torch.inference_mode(False)
     def evaluate(self, batches: Iterable[Any], *, grad: bool = False) -> dict[str, float]:
@@ -183,7 +181,7 @@ class TrainStep(Step):
             raise TypeError("evaluate takes an iterable of batches. For one batch, pass a list that holds it.")
         forward = functools.partial(self._passes.forward, device=self._core.device(), precision=self._precision)
         parts = self._evaluated_parts(batches)
-        return self._core.turns.take(
+        return self._core.lock.run(
             False, evaluate, self._core, self._replicas, forward, parts, grad, self._passes.where
         )
 

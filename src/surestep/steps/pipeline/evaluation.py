@@ -5,17 +5,17 @@ from collections.abc import Callable, Iterator
 
 import torch
 
-from surestep.guard.core import GuardCore
+from surestep.engine.engine import Engine
 from surestep.loss.batches import FILLER, Batch, Parts, doubt_about_rows
 from surestep.loss.reading import LossResult
 from surestep.steps.evaluation import Means
-from surestep.steps.pipeline.passes import Mishap
+from surestep.steps.pipeline.passes import StageError
 from surestep.steps.pipeline.runner import Runner
 
 _UNEVEN = "This rank has {} batches to evaluate than its pipeline's first. Give all ranks of a pipeline the same."
 
 
-def _in_lockstep(batches: Iterator[Parts], runner: Runner, mishap: Mishap) -> Iterator[tuple[Parts, bool]]:
+def _in_lockstep(batches: Iterator[Parts], runner: Runner, stage_error: StageError) -> Iterator[tuple[Parts, bool]]:
     """Yield each batch, and whether it counts. Replicas plan together, so one that has run out repeats its last."""
     planner = runner.planner
     last = None
@@ -24,27 +24,27 @@ def _in_lockstep(batches: Iterator[Parts], runner: Runner, mishap: Mishap) -> It
             parts = next(batches, None)
         except Exception as error:
             parts = None
-            mishap.note(error)
+            stage_error.note(error)
         first_has_more, *_ = planner.announcer.announce((parts is not None, 0, 0))
         if first_has_more != (parts is not None):
-            mishap.note(ValueError(_UNEVEN.format("fewer" if first_has_more else "more")), 2**30)
+            stage_error.note(ValueError(_UNEVEN.format("fewer" if first_has_more else "more")), 2**30)
         last = parts or last
         any_has_more = planner.host.largest(parts is not None)
         planner.announcer.finish()
         if any_has_more and last is None:
-            mishap.note(ValueError("Every rank needs at least one batch to evaluate. Give each its share."), 2**30)
-        runner.raise_on_all(mishap)
+            stage_error.note(ValueError("Every rank needs at least one batch to evaluate. Give each its share."), 2**30)
+        runner.raise_on_all(stage_error)
         if not any_has_more or last is None:
             return
         yield last, parts is not None
 
 
 def evaluate(
-    core: GuardCore, runner: Runner, precision: torch.dtype | None, batches: Iterator[Parts], grad: bool
+    core: Engine, runner: Runner, precision: torch.dtype | None, batches: Iterator[Parts], grad: bool
 ) -> dict[str, float]:
     core.fsdp.reshard()
     means = Means(core, grad, runner.where, runner.data_ranks, runner.topology.replicas // runner.data_ranks)
-    mishap = runner.mishap(is_shared=False)
+    stage_error = runner.stage_error(is_shared=False)
     first_part = list[tuple[Batch, int]]()
     means.counter.begin_step([0, 0], None)
 
@@ -54,11 +54,11 @@ def evaluate(
         means.add(forward, batch, all_rows[part])
 
     with means.evaluating(core.fsdp.reset):
-        for parts, counts in _in_lockstep(batches, runner, mishap):
-            if (plan := runner.plan(parts, precision, mishap)) is None:
-                runner.raise_on_all(mishap)
+        for parts, counts in _in_lockstep(batches, runner, stage_error):
+            if (plan := runner.plan(parts, precision, stage_error)) is None:
+                runner.raise_on_all(stage_error)
             else:
                 rows = [rows if counts else FILLER for rows in plan.rows]
-                runner.run(parts, plan, precision, mishap, functools.partial(book, rows))
+                runner.run(parts, plan, precision, stage_error, functools.partial(book, rows))
                 core.fsdp.reset()
     return means.over_all_ranks()

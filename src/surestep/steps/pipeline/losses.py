@@ -10,11 +10,11 @@ from torch import Tensor
 
 from surestep._torch.autograd import next_node_number
 from surestep.distributed.stages import Topology
-from surestep.guard.core import GuardCore
+from surestep.engine.engine import Engine
 from surestep.loss.batches import Batch
 from surestep.loss.counting import Counter
+from surestep.loss.metrics import MetricAccumulator
 from surestep.loss.reading import LossResult, PartLoss
-from surestep.loss.tally import Tally
 from surestep.loss.weighting import BatchLoss, Weighting, mute_if_empty, seed_for
 from surestep.loss.weights import Weight, as_tensor, ratio
 from surestep.steps.pipeline.planner import Plan
@@ -22,7 +22,7 @@ from surestep.steps.pipeline.planner import Plan
 
 class StageLosses:
     def __init__(
-        self, core: GuardCore, topology: Topology, plan: Plan, scale: Tensor | None, counter: Counter, data_ranks: int
+        self, core: Engine, topology: Topology, plan: Plan, scale: Tensor | None, counter: Counter, data_ranks: int
     ) -> None:
         self._core = core
         self._topology = topology
@@ -32,7 +32,7 @@ class StageLosses:
         self._data_ranks = data_ranks
         self._device = core.device()
         self._weighting = Weighting(self._device)
-        self._tally = Tally(self._device, topology.replicas // data_ranks)
+        self._tally = MetricAccumulator(self._device, topology.replicas // data_ranks)
         self._has_averaged = False
         self._term_names: set[frozenset[str]] = set()
         counter.begin_step(plan.rows, None, thorough=core.checks.is_looking)

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from surestep.distributed.failures import Failures
-from surestep.distributed.meetings import Meeting
 from surestep.distributed.ranks import Ranks
+from surestep.distributed.store_barrier import StoreBarrier
 from surestep.loss.batches import Batch, Parts
 from surestep.loss.reading import LossResult
 from surestep.runtime.trees import tensors_in
@@ -25,7 +25,7 @@ class Disconnected(BaseException):
     """Takes its cause past the engine, which would wrap it."""
 
 
-class Mishap:
+class StageError:
     """A rank's first error in a pass. `joined` are the ranks with which its stages make collectives of their own."""
 
     def __init__(self, failures: Failures, is_shared: bool, joined: Sequence[Ranks]) -> None:
@@ -50,8 +50,8 @@ class Mishap:
         self.note(error, position)
         self.has_halted = True
         for ranks in self._joined:
-            meeting = Meeting(ranks, f"stage/{position}/{part}")
-            if not meeting.wait(_SECONDS_FOR_REPLICAS) and meeting.call_off():
+            barrier = StoreBarrier(ranks, f"stage/{position}/{part}")
+            if not barrier.wait(_SECONDS_FOR_REPLICAS) and barrier.call_off():
                 raise Disconnected from self._failures.give_up(error)
 
 
@@ -74,12 +74,18 @@ class StagePass:
     """The engine's callbacks."""
 
     def __init__(
-        self, calls: Calls, parts: Parts, plan: Plan, mishap: Mishap, device: torch.device, split_backward: bool
+        self,
+        calls: Calls,
+        parts: Parts,
+        plan: Plan,
+        stage_error: StageError,
+        device: torch.device,
+        split_backward: bool,
     ) -> None:
         self._calls = calls
         self._parts = parts
         self._plan = plan
-        self._mishap = mishap
+        self._mishap = stage_error
         self._device = device
         self._split_backward = split_backward
         self._last = len(plan.boundaries)

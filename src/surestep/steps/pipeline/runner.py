@@ -11,25 +11,25 @@ from surestep._torch.modules import all_modules
 from surestep._torch.tensors import is_dtensor
 from surestep.distributed.failures import Held
 from surestep.distributed.stages import Topology
-from surestep.guard.buffers import BufferSnapshot
-from surestep.guard.core import GuardCore
+from surestep.engine.engine import Engine
 from surestep.loss.batches import Batch, Parts
 from surestep.loss.reading import Call, LossResult, read_result
 from surestep.runtime.random_state import RandomState
 from surestep.runtime.text import place_of
 from surestep.runtime.trees import map_tensors
 from surestep.runtime.wrappers import unwrapped
+from surestep.snapshot.module_state import ModuleState
 from surestep.steps.base import autocast
 from surestep.steps.pipeline import wire
 from surestep.steps.pipeline.keywords import Keywords
 from surestep.steps.pipeline.model_stage import ModelStage
-from surestep.steps.pipeline.passes import Book, Calls, Disconnected, Mishap, StagePass, Training
+from surestep.steps.pipeline.passes import Book, Calls, Disconnected, StageError, StagePass, Training
 from surestep.steps.pipeline.planner import Plan, Planner
 
 if TYPE_CHECKING:
-    from surestep.steps.pipeline.engine import Engine
+    from surestep.steps.pipeline.torch_schedule import TorchSchedule
 
-_ENGINES_KEPT = 4
+_SCHEDULES_KEPT = 4
 
 
 class Runner:
@@ -37,7 +37,7 @@ class Runner:
 
     def __init__(
         self,
-        core: GuardCore,
+        core: Engine,
         topology: Topology,
         stages: dict[int, nn.Module],
         schedule: str,
@@ -60,25 +60,25 @@ class Runner:
         has_collectives = is_sharded or any(isinstance(m, nn.SyncBatchNorm) for m in all_modules(core.modules))
         self._joined = topology.copies if has_collectives else []
         self.planner = Planner(topology, len(stages) * topology.pipeline.size, bool(self._joined))
-        self._engines: dict[Any, Engine] = {}
+        self._schedules: dict[Any, TorchSchedule] = {}
         self.has_disconnected = False
 
-    def mishap(self, is_shared: bool) -> Mishap:
-        return Mishap(self._core.failures, is_shared, self._joined)
+    def stage_error(self, is_shared: bool) -> StageError:
+        return StageError(self._core.failures, is_shared, self._joined)
 
-    def raise_on_all(self, mishap: Mishap) -> None:
+    def raise_on_all(self, stage_error: StageError) -> None:
         """For a pass that no verdict follows. If any rank has failed, all raise."""
-        if self.planner.host.total(torch.tensor([mishap.error is not None], dtype=torch.int64, device="cpu")):
-            held = None if mishap.error is None else Held(mishap.error, mishap.position)
+        if self.planner.host.total(torch.tensor([stage_error.error is not None], dtype=torch.int64, device="cpu")):
+            held = None if stage_error.error is None else Held(stage_error.error, stage_error.position)
             raise self._core.failures.exchange(held, "Nothing has changed.")
 
-    def plan(self, parts: Parts, precision: torch.dtype | None, mishap: Mishap) -> Plan | None:
+    def plan(self, parts: Parts, precision: torch.dtype | None, stage_error: StageError) -> Plan | None:
         """Return None if some rank has failed, and all know of it."""
-        probe = functools.partial(self._probe, parts, precision, mishap)
+        probe = functools.partial(self._probe, parts, precision, stage_error)
         try:
-            plan = self.planner.plan(parts, precision, probe, mishap.note)
+            plan = self.planner.plan(parts, precision, probe, stage_error.note)
         except Disconnected as stop:
-            raise self._cause_of(stop) from mishap.error
+            raise self._cause_of(stop) from stage_error.error
         if plan is None:
             self.planner.announcer.finish()
         return plan
@@ -88,7 +88,7 @@ class Runner:
         parts: Parts,
         plan: Plan,
         precision: torch.dtype | None,
-        mishap: Mishap,
+        stage_error: StageError,
         book: Book,
         training: Training | None = None,
     ) -> None:
@@ -97,14 +97,14 @@ class Runner:
         schedule = None if training is None else self._schedule
         stage, loss = (functools.partial(call, device, precision) for call in (self._call_stage, self._read_loss))
         calls = Calls(stage, loss, book, training)
-        stage_pass = StagePass(calls, parts, plan, mishap, device, split_backward=schedule == "zero-bubble")
-        engine = self._engine(stage_pass.wires, len(plan.rows), schedule)
+        stage_pass = StagePass(calls, parts, plan, stage_error, device, split_backward=schedule == "zero-bubble")
+        torch_schedule = self._torch_schedule(stage_pass.wires, len(plan.rows), schedule)
         try:
-            engine.run(stage_pass)
+            torch_schedule.run(stage_pass)
         except BaseException as error:
-            self._engines.clear()
+            self._schedules.clear()
             if isinstance(error, Disconnected):
-                raise self._cause_of(error) from mishap.error
+                raise self._cause_of(error) from stage_error.error
             raise
         self.planner.announcer.finish()
 
@@ -133,14 +133,19 @@ class Runner:
         return read_result(output, device, self._core.findings, call)
 
     def _probe(
-        self, parts: Parts, precision: torch.dtype | None, mishap: Mishap, index: int, received: dict[int, wire.Specs]
+        self,
+        parts: Parts,
+        precision: torch.dtype | None,
+        stage_error: StageError,
+        index: int,
+        received: dict[int, wire.Specs],
     ) -> dict[int, wire.Specs] | None:
         sent = {}
         for part, specs in received.items():
             try:
                 sent[part] = self._specs_sent(index, specs, parts[part if part < len(parts) else 0][0], precision)
             except Exception as error:
-                mishap.note_inside(error, index, part)
+                stage_error.note_inside(error, index, part)
                 return None
         return sent
 
@@ -148,7 +153,7 @@ class Runner:
         device = self._core.device()
 
         def attempt(integer: int) -> wire.Specs:
-            buffers = BufferSnapshot(all_modules(self._core.modules))
+            buffers = ModuleState(all_modules(self._core.modules))
             random = RandomState.capture(device)
             try:
                 received = wire.constants(specs, device, integer)
@@ -166,16 +171,20 @@ class Runner:
         except (RuntimeError, ValueError, AssertionError):
             return attempt(1)  # but lengths must be positive.
 
-    def _engine(self, wires: tuple[wire.Specs, ...], micro_batches: int, schedule: str | None) -> "Engine":
-        # Every rank of a pipeline keeps the same engines, since they are built together.
+    def _torch_schedule(
+        self, wires: tuple[wire.Specs, ...], micro_batches: int, schedule: str | None
+    ) -> "TorchSchedule":
+        # Every rank of a pipeline keeps the same schedules, since they are built together.
         key = wires, micro_batches, schedule
-        if (found := self._engines.pop(key, None)) is None:
-            from surestep.steps.pipeline.engine import Engine
+        if (found := self._schedules.pop(key, None)) is None:
+            from surestep.steps.pipeline.torch_schedule import TorchSchedule
 
-            found = Engine(self._stages, wires, micro_batches, schedule, self.topology.pipeline, self._core.device())
-        self._engines[key] = found
-        if len(self._engines) > _ENGINES_KEPT:
-            del self._engines[next(iter(self._engines))]
+            found = TorchSchedule(
+                self._stages, wires, micro_batches, schedule, self.topology.pipeline, self._core.device()
+            )
+        self._schedules[key] = found
+        if len(self._schedules) > _SCHEDULES_KEPT:
+            del self._schedules[next(iter(self._schedules))]
         return found
 
 

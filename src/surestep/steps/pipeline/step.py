@@ -12,17 +12,17 @@ from torch.optim import Optimizer
 from surestep._torch.ddp import ddp_broadcast_buffers
 from surestep._torch.tensors import is_dtensor
 from surestep.diagnose.replay import Pass
+from surestep.distributed.collective_trace import PeerFailed
 from surestep.distributed.dtensors import device_of
 from surestep.distributed.fsdp import FsdpModules
-from surestep.distributed.itinerary import CalledOff
 from surestep.distributed.ranks import Copies, RankLayout
 from surestep.distributed.replicas import ddp_modules, model_order
 from surestep.distributed.stages import Topology
 from surestep.distributed.ties import Ties
+from surestep.engine.options import GuardOptions
+from surestep.engine.report import StepReport
+from surestep.engine.scales import LossScale
 from surestep.guard.log import LogTarget
-from surestep.guard.options import GuardOptions
-from surestep.guard.report import StepReport
-from surestep.guard.scales import LossScale
 from surestep.loss.batches import Batch, Parts, with_rows
 from surestep.loss.counting import Counter
 from surestep.loss.weighting import BatchLoss
@@ -200,7 +200,7 @@ class PipelineStep(Step):
             raise TypeError("evaluate takes an iterable of batches. For one batch, pass a list that holds it.")
         split = (self._parts_of(self._keywords.from_item(item)) for item in batches)
         parts = self._streams.for_each(split, self._core.device())
-        return self._core.turns.take(False, evaluate, self._core, self._runner, self._precision, parts, grad)
+        return self._core.lock.run(False, evaluate, self._core, self._runner, self._precision, parts, grad)
 
     def _arguments(self, index: int, received: tuple[Tensor, ...], batch: Batch) -> tuple[Any, ...]:
         if index == 0:
@@ -218,13 +218,13 @@ class PipelineStep(Step):
         core = self._core
         runner = self._runner
         (parts, params, scale, precision, *_) = run
-        mishap = runner.mishap(run.is_shared)
+        stage_error = runner.stage_error(run.is_shared)
         if refusal is not None:
-            mishap.note(refusal)
-        if (plan := runner.plan(parts, precision, mishap)) is None:
+            stage_error.note(refusal)
+        if (plan := runner.plan(parts, precision, stage_error)) is None:
             if run.is_shared:
-                raise CalledOff
-            runner.raise_on_all(mishap)
+                raise PeerFailed
+            runner.raise_on_all(stage_error)
             raise AssertionError("There is a plan unless a rank has failed.")
         sums_here = len(plan.rows) > 1 and not self._shards.modules
         wide = WideGradients(params) if sums_here and needs_wide_sums(params) else None
@@ -239,7 +239,12 @@ class PipelineStep(Step):
         for ddp in self._ddp:
             ddp_broadcast_buffers(ddp)
         runner.run(
-            parts, plan, precision, mishap, losses.weighted, Training(run.before_part, losses.keep_up, after_backward)
+            parts,
+            plan,
+            precision,
+            stage_error,
+            losses.weighted,
+            Training(run.before_part, losses.keep_up, after_backward),
         )
         if wide is not None:
             wide.release()
@@ -248,10 +253,10 @@ class PipelineStep(Step):
         try:
             self._ties.sum_gradients_()
         except ValueError as error:
-            mishap.note(error, 2 * self._last + 2)
+            stage_error.note(error, 2 * self._last + 2)
         self._shards.reshard()
         if not run.is_shared:
-            runner.raise_on_all(mishap)
+            runner.raise_on_all(stage_error)
         return losses.total()
 
     def _keep_up(self, run: Pass, error: Exception) -> None:
@@ -262,7 +267,7 @@ class PipelineStep(Step):
         try:
             with torch.enable_grad():
                 self._produce(run, error)
-        except CalledOff:
+        except PeerFailed:
             self._core.failures.is_known = True
 
     def _restore(self, loaded: dict[str, Any], only_weights: bool = False) -> None:

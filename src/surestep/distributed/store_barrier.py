@@ -1,0 +1,75 @@
+"""Finds out whether all ranks have come to one place. It asks the group's store, so it pairs with no collective."""
+
+import itertools
+import time
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+from surestep.distributed.ranks import Ranks
+from surestep.runtime.text import warn
+
+# Seconds.
+_LONGEST_PAUSE = 0.1
+_PATIENCE = 30.0
+_numbers: "weakref.WeakKeyDictionary[Any, dict[str, Iterator[int]]]" = weakref.WeakKeyDictionary()
+
+
+class StoreBarrier:
+    """This rank's arrival at the next barrier for an `occasion`."""
+
+    def __init__(self, ranks: Ranks, occasion: str) -> None:
+        self._outcome = "all" if ranks.size == 1 or ranks.is_fake else None
+        if self._outcome is None:
+            self._store = ranks.group.get_group_store()
+            for number in _numbers.setdefault(ranks.group, {}).setdefault(occasion, itertools.count()):
+                self._key = f"surestep/{occasion}/{number}"
+                if self._decide("") != "called off":  # Another rank may have waited at this one in vain.
+                    break
+            if self._store.add(f"{self._key}/present", 1) >= ranks.size:
+                self._decide("all")
+
+    def _decide(self, outcome: str) -> str | None:
+        """The first outcome that any rank gives holds for all. An empty one only asks."""
+        if outcome or self._store.check([self._key]):
+            self._outcome = self._store.compare_set(self._key, "", outcome).decode()
+        else:
+            self._outcome = None
+        return self._outcome
+
+    @property
+    def is_called_off(self) -> bool:
+        return self._outcome == "called off"
+
+    def present(self) -> int:
+        return self._store.add(f"{self._key}/present", 0)
+
+    def wait(self, seconds: float) -> bool:
+        """Return whether all have come."""
+        start = time.monotonic()
+        while self._outcome is None and self._decide("") is None and (waited := time.monotonic() - start) < seconds:
+            time.sleep(min(0.0005 + waited / 10, _LONGEST_PAUSE))
+        return self._outcome == "all"
+
+    def call_off(self) -> bool:
+        """Return False if all have come after all."""
+        return (self._outcome or self._decide("called off")) != "all"
+
+
+def require_all_ranks(ranks: Ranks, method: str) -> None:
+    """A call under `if rank == 0:` would hang. Other ranks often wait for a first one that validates, so they go on."""
+    barrier = StoreBarrier(ranks, method)
+    advice = f"Every rank must call {method}, so take it out of any `if rank == 0:`."
+    if barrier.wait(_PATIENCE):
+        return
+    if ranks.rank == 0 and barrier.present() == 1:
+        barrier.call_off()
+    elif barrier.wait(_PATIENCE):
+        return
+    if barrier.is_called_off:
+        raise RuntimeError(
+            f"Only rank {ranks.members[0]} called {method} within {_PATIENCE:g} s, so it did nothing. {advice} If the "
+            "others are only slow, call torch.distributed.barrier() first."
+        )
+    if not barrier.wait(0):
+        warn(f"Only {barrier.present()} of {ranks.size} ranks have called {method}, and they are waiting. {advice}")

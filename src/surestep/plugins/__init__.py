@@ -1,0 +1,1 @@
+"""What runs beside the engine and owns its state: the average, rollback, the log, spikes and the checks."""

@@ -1,0 +1,120 @@
+"""Learning rates that cannot be meant."""
+
+import collections
+import itertools
+import math
+import statistics
+from collections.abc import Mapping, Sequence
+
+from torch import Tensor
+
+from surestep.plugins.checks.base import Check, Subject
+from surestep.runtime.flags import Flag, all_of
+from surestep.runtime.readout import reads_are_free
+from surestep.runtime.text import place_of
+
+_ZERO_FOR = 100
+_SPIKE = 30
+_WINDOW = 20
+
+
+def _rates(subject: Subject) -> list[float | Tensor]:
+    """Return the groups' rates. One that the host would wait for stays a tensor."""
+    rates = (group.get("lr") for optimizer in subject.optimizers for group in optimizer.param_groups)
+    return [
+        rate.detach().reshape(()) if isinstance(rate, Tensor) and not reads_are_free(rate.device) else float(rate)
+        for rate in rates
+        if rate is not None
+    ]
+
+
+class ZeroRate(Check):
+    name = "zero_lr"
+    _updates = 0
+    _was_zero: Flag = True  # In all of those updates, where only the device knows.
+
+    def on_rows(self, rows: Sequence[Mapping[str, float]]) -> None:
+        is_zero = not any(row["lr"] for row in rows) and all_of(
+            [self._was_zero, *(rate == 0 for rate in _rates(self.subject))]
+        )
+        self._was_zero = True if is_zero is False else is_zero
+        self._updates = 0 if is_zero is False else self._updates + sum(not row["skipped"] for row in rows)
+        if self._updates >= _ZERO_FOR:
+            self.tell(
+                f"The learning rate has been 0 for {self._updates} steps (at {place_of()}), so nothing trains. Set lr, "
+                "pass a warm-up as scheduler= so that it is stepped, or end the run with its schedule.",
+                is_zero,
+            )
+            self._updates = 0
+            self._was_zero = True
+
+
+class NegativeRate(Check):
+    name = "negative_lr"
+
+    def on_rows(self, rows: Sequence[Mapping[str, float]]) -> None:
+        # The last row's rate was used. A schedule that only ends below zero does no harm.
+        used = rows[-1]["lr"]
+        for rate in _rates(self.subject) if used > 0 else [used]:
+            if (is_negative := rate < -1e-15) is not False:
+                amount = "negative" if isinstance(rate, Tensor) else f"{rate:.3g}"
+                self.tell(
+                    f"The learning rate is {amount} (at {place_of()}), so the loss is being maximized. The schedule "
+                    "has run past its end: give it the run's true length, or clamp it with max(0, ...).",
+                    is_negative,
+                )
+
+
+class RateSpike(Check):
+    name = "lr_spike"
+
+    def forget_history(self) -> None:
+        self._last: list[float] = []
+
+    def on_rows(self, rows: Sequence[Mapping[str, float]]) -> None:
+        rates = self._last + [row["lr"] for row in rows if not row["skipped"]]
+        rates = rates if self._last else rates[1:2] + rates  # The first update has one neighbour.
+        self._last = rates[-2:]
+        if not rates or max(rates) <= _SPIKE * min(rates):
+            return
+        for before, rate, after in zip(rates, rates[1:], rates[2:], strict=False):
+            if rate > _SPIKE * max(before, after) and min(before, after) > 0:
+                self.tell(
+                    f"One update ran at lr={rate:.3g}, between {before:.3g} and {after:.3g} (at {place_of()}). It may "
+                    "have damaged the weights: mend the schedule, and load a checkpoint from before it."
+                )
+
+
+class Plateau(Check):
+    """A loss that jitters as much after the rate has fallen does so because of the batches."""
+
+    name = "plateau"
+
+    def forget_history(self) -> None:
+        self._before: collections.deque[float] = collections.deque(maxlen=_WINDOW)
+        self._after: list[float] = []
+        self._first_rate = self._first_loss = math.nan
+
+    def on_rows(self, rows: Sequence[Mapping[str, float]]) -> None:
+        if not self.subject.schedules.wants_loss:
+            return
+        remedy = "Leave it out of scheduler=, and call its step(validation_loss) yourself once an epoch."
+        if any(schedule.wants_a_maximum for schedule in self.subject.schedules.all):
+            self.tell(f'ReduceLROnPlateau has mode="max", but gets the training loss, which should fall. {remedy}')
+        for row in (row for row in rows if not row["skipped"]):
+            if not self._before:
+                self._first_rate = row["lr"]
+                self._first_loss = row["loss"]
+            (self._after if row["lr"] < self._first_rate / 8 else self._before).append(row["loss"])
+        if len(self._after) >= _WINDOW:
+            after = self._after
+            self._after = []
+            before, now = ([b - a for a, b in itertools.pairwise(losses)] for losses in (self._before, after))
+            jitter = statistics.median(map(abs, now))
+            turns = sum(a * b < 0 for a, b in itertools.pairwise(now))  # Momentum swings slowly, and noise at once.
+            is_noise = turns >= 0.4 * len(now) and jitter > 1e-6 * abs(self._first_loss)
+            if is_noise and before and jitter > 0.3 * statistics.median(map(abs, before)):
+                self.tell(
+                    f"ReduceLROnPlateau gets each step's loss, which varies with the batch, and has cut the rate from "
+                    f"{self._first_rate:.3g} to {rows[-1]['lr']:.3g} on that noise. {remedy}"
+                )

@@ -1,0 +1,154 @@
+"""Runs the checks: closely at first, and then so seldom that they cost nothing."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from surestep._torch.tensors import versions
+from surestep.loss.batches import Parts
+from surestep.loss.reading import LossResult
+from surestep.plugins.checks.base import Check, Subject
+from surestep.plugins.checks.losses import Broadcast, RisenLoss
+from surestep.plugins.checks.modes import EvalMode
+from surestep.plugins.checks.parameters import NeverAGradient, NoGradient, ReplacedLayer, StuckWeights
+from surestep.plugins.checks.rates import NegativeRate, Plateau, RateSpike, ZeroRate
+from surestep.plugins.checks.stepping import ManySkips, OptimizerTwice, SchedulerTwice
+from surestep.runtime.findings import Findings
+from surestep.runtime.text import place_of
+from surestep.runtime.trees import tensors_in
+
+_CHECKS: tuple[type[Check], ...] = (
+    ReplacedLayer,
+    NoGradient,
+    NeverAGradient,
+    StuckWeights,
+    EvalMode,
+    Broadcast,
+    RisenLoss,
+    ZeroRate,
+    NegativeRate,
+    RateSpike,
+    Plateau,
+    SchedulerTwice,
+    OptimizerTwice,
+    ManySkips,
+)
+# The last ones are found where the batch is split, the loss is read, and so on.
+NAMES = (
+    *(check.name for check in _CHECKS),
+    "batch_written",
+    "loss_form",
+    "unsplit_list",
+    "foreign_gradient",
+    "unseen_forward",
+    "no_log",
+    "no_ddp",
+    "same_batch",
+    "replica_drift",
+    "compile",
+)
+_ABOUT_EXACTNESS = ("loss_form", "unsplit_list", "unseen_forward", "replica_drift")
+_ACTIONS = ("warn", "raise", None)
+
+# A few steps in a row are looked at out of each period, which is short up to the first number.
+_CLOSE_WATCH = 200
+_EARLY_PERIOD = 24
+_PERIOD = 192
+_IN_A_ROW = 3
+_EARLY_ROWS = 8
+_LATER_ROWS = 64
+
+
+def actions_for(option: Any) -> dict[str, str | None]:
+    named = option if isinstance(option, Mapping) else {}
+    if unknown := [name for name in named if name not in NAMES]:
+        raise ValueError(f"checks has no check called {unknown[0]!r}. There are: {', '.join(NAMES)}.")
+    if not all(
+        action is None or action in _ACTIONS[:2] for action in (named.values() if option is named else [option])
+    ):
+        raise ValueError(f'checks must be "warn", "raise", None, or a dict of those by check, not {option!r}.')
+    # Without the checks, a result that is not exact is still told.
+    actions = {
+        name: named.get(name, "warn") if option is named else option or ("warn" if name in _ABOUT_EXACTNESS else None)
+        for name in NAMES
+    }
+    return actions | {"compile": named.get("compile", "warn")}  # It is no mistake, and must not cost a run.
+
+
+class Checks:
+    def __init__(self, subject: Subject, findings: Findings) -> None:
+        self._findings = findings
+        self._checks = [kind(subject, findings) for kind in _CHECKS if findings.wants(kind.name)]
+        self._rows: list[Mapping[str, float]] = []
+        self._steps = 0
+        self._next_turn = 1
+        self.is_looking = True
+
+    def _open(self, method: str) -> list[Any]:
+        return [
+            getattr(check, method)
+            for check in self._checks
+            if method in vars(type(check)) and self._findings.wants(check.name)
+        ]
+
+    def forget_history(self) -> None:
+        self._rows = []
+        for forget in self._open("forget_history"):
+            forget()
+
+    def look_now(self) -> None:
+        """Look at the next step, out of turn."""
+        self.is_looking = True
+        self._next_turn = self._steps + 1
+
+    def look_at_loss(self, result: LossResult, where: str | None) -> None:
+        for on_loss, term in itertools.product(self._open("on_loss"), result.terms.values()):
+            on_loss(term.value, where or place_of())
+
+    def look_at_batch(self, parts: Parts, versions_before: Sequence[int]) -> None:
+        tensors = list(tensors_in(parts))
+        for tensor, before, now in zip(tensors, versions_before, versions(tensors), strict=True):
+            if before != now:
+                named = (
+                    (name, value)
+                    for (args, kwargs), _ in parts
+                    for name, value in (*enumerate(args, start=1), *kwargs.items())
+                )
+                name = next(name for name, value in named if any(found is tensor for found in tensors_in(value)))
+                self._findings.add(
+                    "batch_written",
+                    f"The model or loss_fn wrote to argument {name!r} of the batch, so your data changes on every pass "
+                    "over it. Clone it first, write x = x + y for x += y, or turn off inplace=True in the first layer.",
+                )
+
+    def look_at_gradients(self, live: Sequence[Tensor]) -> None:
+        for on_gradients in self._open("on_gradients"):
+            on_gradients(self._steps + 1, live)
+
+    def note(self, values: Mapping[str, float]) -> None:
+        """Take in a booked step. This is all that most steps pay."""
+        self._steps += 1
+        self._rows.append(values)
+        if self._findings.has_asked:
+            self._findings.take_answers(values)
+        if self._steps >= self._next_turn:
+            self._turn()
+
+    def _turn(self) -> None:
+        steps = self._steps
+        was_looking = self.is_looking
+        if len(self._rows) >= (_EARLY_ROWS if steps <= _CLOSE_WATCH else _LATER_ROWS):
+            rows = self._rows
+            self._rows = []
+            for on_rows in self._open("on_rows"):
+                on_rows(rows)
+        is_early = steps < _CLOSE_WATCH
+        is_needed = is_early and any(check.needs_every_step for check in self._checks)
+        self.is_looking = is_needed or steps % (_EARLY_PERIOD if is_early else _PERIOD) < _IN_A_ROW
+        if was_looking and not self.is_looking:
+            for on_look_away in self._open("on_look_away"):
+                on_look_away()
+        until_look = _PERIOD - steps % _PERIOD
+        self._next_turn = steps + (1 if self.is_looking or is_early else min(until_look, _LATER_ROWS - len(self._rows)))

@@ -1,0 +1,95 @@
+"""Steps that are taken twice, or hardly at all."""
+
+import contextlib
+import inspect
+import itertools
+import traceback
+import weakref
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from surestep.engine.explanation import CAUSES
+from surestep.engine.report import cause_of
+from surestep.plugins.checks.base import Check, Subject
+from surestep.runtime.findings import Findings
+from surestep.runtime.text import place_of
+
+_SKIP_WINDOW = 64
+_SKIP_SHARE = 0.6
+_GUARDS_OWN = ("surestep.engine.updater", "surestep.steps.closures")
+
+
+class SchedulerTwice(Check):
+    name = "scheduler_twice"
+
+    def on_rows(self, rows: Sequence[Mapping[str, float]]) -> None:
+        for schedule in self.subject.schedules.all:
+            if schedule.foreign_steps > 1:  # Once may be a state that was loaded.
+                self.tell(
+                    f"{schedule.name} is stepped by your code too, so the schedule runs ahead. Remove your "
+                    f"scheduler.step() near {place_of()}, or leave the scheduler out of scheduler=."
+                )
+
+
+class _ForeignCalls:
+    """A step hook. It holds nothing of the guard, which the optimizer must not keep alive."""
+
+    place: str | None = None
+
+    def __call__(self, *_: Any) -> None:
+        frames = traceback.walk_stack(inspect.currentframe())
+        if not any(frame.f_globals.get("__name__") in _GUARDS_OWN for frame, _ in itertools.islice(frames, 12)):
+            self.place = place_of()
+
+
+class OptimizerTwice(Check):
+    name = "optimizer_twice"
+
+    def __init__(self, subject: Subject, findings: Findings) -> None:
+        super().__init__(subject, findings)
+        self._calls = _ForeignCalls()
+        self._hooks = contextlib.ExitStack()
+        self._seen = 0
+        self._is_hooked = False
+        weakref.finalize(self, self._hooks.close)
+
+    def on_gradients(self, step: int, live: Sequence[Tensor]) -> None:
+        if not self._is_hooked:
+            self._is_hooked = True
+            for optimizer in self.subject.optimizers:
+                with contextlib.suppress(AttributeError):  # Some wrappers never set up torch's hooks.
+                    self._hooks.enter_context(optimizer.register_step_pre_hook(self._calls))
+        place = self._calls.place
+        self._calls.place = None
+        self._seen += place is not None
+        if self._seen > 1:  # Once may be a phase of the user's own between two guarded ones.
+            self.on_look_away()
+            self.tell(f"The optimizer is also stepped by your code ({place}), unguarded. Remove that optimizer.step().")
+
+    def on_look_away(self) -> None:
+        self._is_hooked = False
+        self._hooks.close()
+
+
+class ManySkips(Check):
+    name = "many_skips"
+
+    def forget_history(self) -> None:
+        self._steps = self._skips = 0
+
+    def on_rows(self, rows: Sequence[Mapping[str, float]]) -> None:
+        skips = [row for row in rows if row["skipped"]]
+        if not self._steps and len(skips) == len(rows) and skips[-1]["scale_can_fall"]:
+            return  # A loss scale is searching for its level.
+        self._steps = self._steps + len(rows)
+        self._skips = self._skips + len(skips)
+        if self._steps >= _SKIP_WINDOW:
+            if self._skips > _SKIP_SHARE * self._steps and skips:
+                self.tell(
+                    f"{self._skips} of the last {self._steps} steps were skipped (at {place_of()}), the latest because "
+                    f"{CAUSES[cause_of(skips[-1]) or 'gradient']}. Call explain() and check the data, or raise "
+                    "spike_threshold."
+                )
+            self.forget_history()

@@ -1,0 +1,176 @@
+"""An exponential moving average of the trained weights and the buffers, which can stand in for them."""
+
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from surestep._torch.modules import all_modules
+from surestep._torch.tensors import local_shard
+from surestep.checkpoint.matching import mismatch
+from surestep.checkpoint.names import Names
+from surestep.distributed.dtensors import sharded_like
+from surestep.kernels import TensorList, Update, compute_dtype
+from surestep.kernels.rules import AVERAGE, Options
+from surestep.optim import state as states
+from surestep.plugins.moving_buffers import MovingBuffers, Slot, is_always_followed
+from surestep.runtime.interrupts import uninterrupted
+from surestep.snapshot.copies import same_bits
+from surestep.snapshot.module_state import ModuleState
+
+FORMAT_VERSION = 1
+NOT_SAVED = "The checkpoint has no average of the weights, so the average starts at the loaded ones."
+
+_OWNER = "The average"
+# The average of one dummy value. Its count of updates is on the device, which alone knows of a skip in time.
+_CLOCK = "clock"
+_WARMED_UP = 2**40  # Updates.
+
+States = dict[Any, states.State]  # By parameter, by a buffer's slot, and the clock's.
+
+
+class Average:
+    """Σ βᵗ⁻ᵏθₖ / Σ βᵗ⁻ᵏ over the applied updates. A tensor needs none for as long as it has not moved."""
+
+    def __init__(self, decay: float, roots: Sequence[nn.Module], device: torch.device) -> None:
+        self._options = Options(0.0, float(decay))
+        self._roots = roots
+        self._buffers = MovingBuffers(roots)
+        self._dummy = torch.zeros(1, dtype=torch.float32, device=device)
+        self.states = self._with_clock(0)
+        self._update: Update | None = None
+        self.is_swapped_in = False
+
+    def _with_clock(self, updates: int) -> States:
+        return {_CLOCK: states.loaded(_OWNER, (AVERAGE,), self._dummy, {"step": updates})}
+
+    def _start(self, key: Tensor | Slot, tensor: Tensor, value: Tensor) -> None:
+        """It has had this value at all updates so far."""
+        so_far = {"step": self.states[_CLOCK]["step"], "average": value}
+        self.states[key] = states.loaded(_OWNER, (AVERAGE,), tensor, so_far)
+
+    def include(self, params: Sequence[Tensor], noted: ModuleState) -> None:
+        """Do all that can fail before the weights move. `noted` has the buffers as the step found them."""
+        for param in params:
+            if param.requires_grad and param not in self.states:
+                self._start(param, param, param)
+        self._buffers.note_step(noted)
+        self.include_buffers()
+        self._bound(self._followed()).unbind()
+
+    def include_buffers(self) -> None:
+        """Follow those that have moved since the latest step began, while their earlier values are still known."""
+        for slot, tensor, before in self._buffers.newcomers(self.states):
+            self._start(slot, tensor, before)
+
+    def _followed(self) -> dict[Any, Tensor]:
+        """Return the live tensor behind each average. A buffer may be gone, or have another shape."""
+        found: dict[Any, Tensor] = {key: key for key in self.states if isinstance(key, Tensor)}
+        for slot, tensor in self._buffers.present().items():
+            if slot in self.states and self.states[slot]["average"].shape == tensor.shape:
+                found[slot] = tensor.detach() if tensor.requires_grad else tensor
+        return found
+
+    def _bound(self, followed: Mapping[Any, Tensor]) -> Update:
+        tensors = [*followed.values(), self._dummy]
+        found = [self.states[key] for key in (*followed, _CLOCK)]
+        listed = TensorList(tensors)  # The rule reads no gradient.
+        if self._update is None or not self._update.rebind(AVERAGE, tensors, listed, found):
+            for tensor, state in zip(tensors, found, strict=True):
+                states.prepare(_OWNER, AVERAGE, tensor, state, None)
+            self._update = Update(AVERAGE, tensors, listed, found)
+        return self._update
+
+    def update(self, skipping: Tensor | None) -> None:
+        """`skipping` is a verdict that may say skip. A step that gave a buffer a new shape has none."""
+        followed = self._followed()
+        if skipping is None:
+            lapsed = {key for key in self.states if isinstance(key, tuple) and key not in followed}
+            for slot in lapsed:
+                del self.states[slot]
+            for slot, tensor in self._buffers.present().items():
+                if slot not in followed and (slot in lapsed or is_always_followed(tensor)):
+                    self._start(slot, tensor, tensor)
+                    followed[slot] = tensor.detach()
+        self._bound(followed).apply(self._options, skipping)
+
+    def tensors(self, names: Names) -> dict[str, Tensor]:
+        """Return the weights' averages by name."""
+        return {
+            name: self.states[param]["average"] if param in self.states else _widened(param)
+            for name, param in names.trained().items()
+            if param.requires_grad or param in self.states
+        }
+
+    def state_dict(self, names: Names) -> dict[str, Any]:
+        """Return two entries of a checkpoint: the finished averages by name, and what it takes to go on with them."""
+        followed = self._followed()
+        buffers = {name: self.states[slot]["average"] for name, slot in self._slots(names).items() if slot in followed}
+        updates = self.states[_CLOCK]["step"]
+        own = {"version": FORMAT_VERSION, "updates": 0 if updates.is_meta else int(updates), "buffers": list(buffers)}
+        return {"average": self.tensors(names) | buffers, "average_state": own}
+
+    def _slots(self, names: Names) -> dict[str, Slot]:
+        """Return the buffers by their names in the state dict. One may have several."""
+        slots = {id(tensor): slot for slot, tensor in self._buffers.present().items()}
+        named = names.model_state(keep_vars=True).items() if slots else ()
+        return {name: slots[id(value)] for name, value in named if id(value) in slots}
+
+    def matched(self, checkpoint: Mapping[str, Any], names: Names) -> States:
+        """Return what `take` needs to go on from a `state_dict`. Without one, the average starts afresh."""
+        saved = checkpoint.get("average", {})
+        # An average without a count has had the share of a warmed-up one in all its updates.
+        own = checkpoint.get("average_state", {"version": 1, "updates": _WARMED_UP if saved else 0})
+        if own["version"] > FORMAT_VERSION:
+            raise ValueError(f"The saved average has the newer version {own['version']}. Upgrade surestep.")
+        if type(updates := own["updates"]) is not int or not 0 <= updates < 2**62:
+            raise mismatch(f"its average counts {updates!r} updates")
+        found = self._with_clock(updates)
+        for name, param in names.trained().items():
+            if name in saved:
+                if getattr(saved[name], "shape", None) != param.shape:
+                    raise mismatch(f"the average of {name} has another shape")
+                state = {"step": updates, "average": sharded_like(saved[name], param)}
+                found[param] = states.loaded(_OWNER, (AVERAGE,), param, state)
+        present = self._buffers.present()
+        for name, slot in self._slots(names).items():
+            if name in saved:  # A buffer may take another shape as it loads.
+                like = saved[name].to(present[slot])
+                found[slot] = states.loaded(_OWNER, (AVERAGE,), like, {"step": updates, "average": saved[name]})
+        return found
+
+    def take(self, matched: States) -> None:
+        self.states = self._with_clock(0) | matched
+        self._buffers.start_afresh()
+
+    @contextlib.contextmanager
+    def swapped_in(self) -> Iterator[None]:
+        """What the block does to the buffers is undone too."""
+        buffers = ModuleState(all_modules(self._roots))
+        with contextlib.ExitStack() as stack:
+            stack.callback(buffers.restore)
+            if not self.is_swapped_in:
+                followed = self._followed()
+                weights = [key for key in followed if isinstance(key, Tensor)]
+                kept = [local_shard(param).detach().clone() for param in weights]
+                stack.callback(self._fill, weights, kept, is_average=False)
+                averages = [local_shard(self.states[key]["average"]) for key in followed]
+                self._fill(list(followed.values()), averages, is_average=True)
+            yield
+
+    @uninterrupted
+    def _fill(self, tensors: Sequence[Tensor], values: Sequence[Tensor], *, is_average: bool) -> None:
+        for tensor, value in zip(tensors, values, strict=True):
+            target = local_shard(tensor).data  # That leaves the version counters alone.
+            # A constant buffer may be a read-only file mapping.
+            may_be_constant = target.is_cpu and not isinstance(tensor, nn.Parameter) and not target.is_complex()
+            if not (may_be_constant and same_bits(target, value.to(target.dtype))):
+                target.copy_(value)
+        self.is_swapped_in = is_average
+        torch.clear_autocast_cache()
+
+
+def _widened(param: Tensor) -> Tensor:
+    return param.detach().to(compute_dtype(param.dtype), copy=True)

@@ -1,0 +1,1 @@
+"""A step's state dict: collecting it, and resuming from it."""

@@ -1,0 +1,1 @@
+"""Copies of what a pass may change, and the way back to them."""
