@@ -11,7 +11,6 @@ import time
 from pathlib import Path
 
 from benchmarks.timing import duration, print_table
-from surestep.guard.log import StepLog
 
 ROWS = 1_000_000
 ROUNDS = 3
@@ -21,7 +20,7 @@ def write_log(path: Path) -> None:
     """A run with full-length numbers and a skip in 200 steps, killed in mid-row and resumed nine times."""
     draw, step = random.Random(0), 0
     for _ in range(10):
-        log, step = StepLog(path), max(step - 1000, 0)
+        lines, step = [], max(step - 1000, 0)
         for _ in range(ROWS // 10):
             step += 1
             cause = draw.choice(["loss", "gradient", "spike"]) if draw.random() < 0.005 else None
@@ -35,9 +34,10 @@ def write_log(path: Path) -> None:
                 "lr": 1e-3 * min(step / 10_000, 1 - step / ROWS),
                 "grad_norm": math.nan if overflow else draw.lognormvariate(3 if cause else -0.5, 0.3),
             }
-            log.write(step, row, cause, 1.0)
+            row |= {"cause": cause, "max_grad_norm": 1.0, "optimizer": "AdamW", "version": 1}
+            lines.append(json.dumps(row).replace("NaN", "null") + "\n")
         with path.open("a") as file:
-            file.write(json.dumps(row)[:40])
+            file.write("".join(lines) + json.dumps(row)[:40] + "\n")
 
 
 def seconds(*arguments: str) -> float:

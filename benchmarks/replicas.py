@@ -14,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 from benchmarks.launch import launch, race, timed
 from benchmarks.step import MODELS, by_hand, guarded
 from benchmarks.timing import duration, print_table
-from surestep.plugins.drift import Drift
+from surestep.plugins.drift import ReplicaDrift
 
 UNITS = 4
 CYCLE = 192  # Steps in which every weight is compared once.
@@ -47,7 +47,8 @@ def share_of_the_checksum(step) -> float:
 
         return call
 
-    with mock.patch.multiple(Drift, note_for_verdict=measured(Drift.note_for_verdict), note=measured(Drift.note)):
+    methods = {name: measured(getattr(ReplicaDrift, name)) for name in ("contribute", "on_record")}
+    with mock.patch.multiple(ReplicaDrift, **methods):
         seconds = timed(step, CYCLE)
     return sum(spent) / CYCLE / seconds
 

@@ -143,7 +143,7 @@ def test_a_step_waits_for_a_save_in_another_thread(tmp_path):
                 started.append(pool.submit(step, *batch))
                 assert concurrent.futures.wait(started, 0.2).not_done
 
-        with step._core.modules[0].register_state_dict_pre_hook(start_a_step):
+        with step._training.modules[0].register_state_dict_pre_hook(start_a_step):
             step.save(tmp_path / "checkpoint")
         assert not started[0].result(60).skipped
     assert (torch.load(tmp_path / "checkpoint", weights_only=True)["counters"]["steps"], step.steps) == (0, 1)
@@ -174,7 +174,7 @@ def test_a_torn_state_is_neither_trained_nor_saved(own_loop, error, tmp_path):
 @pytest.mark.parametrize(("moment", "steps"), [("pre", 1), ("post", 2)])
 def test_an_error_in_a_step_hook_tears_nothing(device, name, moment, steps):
     step, clean, batch = build(name), build(name), batches(1)[0]
-    register = getattr(step._core.optimizers[0], f"register_step_{moment}_hook")
+    register = getattr(step._training.optimizers[0], f"register_step_{moment}_hook")
     with register(lambda *_: 1 / 0), pytest.raises(ZeroDivisionError):
         step(*batch)
     for each in (step, *[clean] * steps):

@@ -108,7 +108,7 @@ def eight_bits_resume_bit_for_bit(how):
 
 def moments(step):
     """Return the decoded moments and the averages, whole and by name."""
-    optimizer = step._core.optimizers[0]
+    optimizer = step._training.optimizers[0]
     (wide := AdamW(optimizer.param_groups[0]["params"])).load_state_dict(optimizer.state_dict())
     wide.param_groups[0].update(state_bits=32, lr=0.0, betas=(1 - 1e-12, 1 - 1e-12))
     for param in wide.param_groups[0]["params"]:

@@ -177,7 +177,7 @@ def validation_and_a_changed_script_resume(how):
         for n in (looping := Run(step, range(4), folder, steps=20, **options)):
             if step.steps == 1:
                 vectors = [p for p in nn.ModuleList(modules).parameters() if p.dim() == 1]
-                step._core.optimizers[0].add_param_group({"params": vectors, "lr": 0.01})
+                step._training.optimizers[0].add_param_group({"params": vectors, "lr": 0.01})
             train(n)
             if step.steps == leave_at:
                 break
@@ -198,8 +198,9 @@ def validation_and_a_changed_script_resume(how):
     assert main(["export", str(folder / "best"), output]) == 0
     exported = safetensors.torch.load_file(output)
     assert_identical(
-        [exported[name] for name in step._core.names.of([*modules[0].parameters()])], [p.detach() for p in averages[4]]
+        [exported[name] for name in step._training.names.of([*modules[0].parameters()])],
+        [p.detach() for p in averages[4]],
     )
     with pytest.warns(UserWarning, match="lr from 0.02 to 0.05"):
         step = run(folder, lr=0.05)[1]
-    assert [group["lr"] for group in step._core.optimizers[0].param_groups] == [0.05, 0.01]
+    assert [group["lr"] for group in step._training.optimizers[0].param_groups] == [0.05, 0.01]

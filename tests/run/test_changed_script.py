@@ -289,11 +289,11 @@ def test_a_layer_that_the_script_now_freezes_stays_frozen(tmp_path):
 
 def test_a_checkpoint_from_a_validation_has_the_modes_of_training():
     _, step = build()
-    step._core.modules[0][1].eval()
-    trained(step, 1)._core.modules[0].eval()
+    step._training.modules[0][1].eval()
+    trained(step, 1)._training.modules[0].eval()
     _, resumed = build()
     resumed.load_state_dict(step.state_dict())
-    assert [module.training for module in resumed._core.modules[0]] == [True, False, True, True, True]
+    assert [module.training for module in resumed._training.modules[0]] == [True, False, True, True, True]
 
 
 @pytest.mark.parametrize("with_run", [False, True])

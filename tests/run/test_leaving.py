@@ -46,7 +46,7 @@ def leave(folder, loader, way, at):
             torch.rand(())
             fail()
         if now == "error inside":
-            step._core.modules[0][-1].register_forward_hook(fail)  # After dropout and BatchNorm have run.
+            step._training.modules[0][-1].register_forward_hook(fail)  # After dropout and BatchNorm have run.
         if now.startswith("signal"):
             os.kill(os.getpid(), signal.SIGTERM)
         step(*batch)
@@ -256,7 +256,7 @@ def test_a_scheduler_that_has_not_followed_the_step_is_not_saved_behind_it(tmp_p
 @pytest.mark.parametrize("is_before", [False, True])
 def test_a_mode_that_was_meant_for_a_moment_is_not_saved(tmp_path, is_before):
     step, data = start("list")
-    (model,) = step._core.modules
+    (model,) = step._training.modules
     with pytest.raises(Failure):
         for batch in Run(step, data, tmp_path, progress=False):
             if not (is_before and step.steps == 2):
@@ -264,7 +264,7 @@ def test_a_mode_that_was_meant_for_a_moment_is_not_saved(tmp_path, is_before):
             if step.steps == 2 and model[3].training and (not is_before or batch is data[2]):
                 model[3].eval()
                 model[0].requires_grad_(not is_before)
-                step._core.optimizers[0].param_groups[0]["weight_decay"] *= 1 + is_before
+                step._training.optimizers[0].param_groups[0]["weight_decay"] *= 1 + is_before
                 fail()
     assert_identical(train(tmp_path, "list"), train(tmp_path / "whole", "list"))
 

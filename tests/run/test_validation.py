@@ -86,7 +86,7 @@ def test_a_kill_after_a_new_best_resumes_from_it(tmp_path, loader):
 )
 def test_it_runs_after_each_epoch_and_changes_no_bit_of_training(tmp_path, loader, limits, expected):
     step, data = start(loader)
-    (model,) = step._core.modules
+    (model,) = step._training.modules
     seen = []
 
     def validate():
@@ -132,7 +132,7 @@ def test_the_export_of_the_best_has_the_weights_that_were_validated(tmp_path):
             return step.evaluate(data)["loss"]
 
     run = finish(Run(step, data, tmp_path, epochs=3, validate=validate, progress=False), step)
-    (model,) = step._core.modules
+    (model,) = step._training.modules
     model.load_state_dict(exported(tmp_path / "best"))
     assert step.evaluate(data)["loss"] == run.best[1]
     model.load_state_dict(exported(tmp_path / "best", "--no-average"))

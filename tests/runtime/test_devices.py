@@ -104,7 +104,7 @@ def test_changed_defaults_do_not_matter(tmp_path, name, dtype):
         return (
             repr(reports),
             step.explain(),
-            surestep.clip_grad_norm_(step._core.modules[0].parameters(), 0.1, norm_type=3).item(),
+            surestep.clip_grad_norm_(step._training.modules[0].parameters(), 0.1, norm_type=3).item(),
         )
 
     good = batches(1)[0]

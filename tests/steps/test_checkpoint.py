@@ -234,16 +234,18 @@ def test_reordered_groups_keep_their_own_schedules(path):
 
     trained(make([1, 4])).save(path)
     (resumed := make([4, 1])).load(path)
-    assert [group["lr"] for group in trained(resumed)._core.optimizers[0].param_groups] == pytest.approx([5e-5, 0.05])
+    assert [group["lr"] for group in trained(resumed)._training.optimizers[0].param_groups] == pytest.approx(
+        [5e-5, 0.05]
+    )
 
 
 def test_an_optimizers_own_entries_are_kept(path):
     step, resumed = trained(full("SGD")), full("SGD")
-    step._core.optimizers[0].state["count"] = 7
+    step._training.optimizers[0].state["count"] = 7
     step.save(path)
     with torch.inference_mode():
         resumed.load(path)
-    assert trained(resumed)._core.optimizers[0].state["count"] == 7
+    assert trained(resumed)._training.optimizers[0].state["count"] == 7
 
 
 class Picky(nn.Linear):
@@ -277,7 +279,7 @@ def test_a_modules_own_loading_code_may_resize_or_refuse(path):
 
 def test_a_buffer_that_torch_cannot_load_changes_nothing():
     step = build("Adan")
-    step._core.modules[0].register_buffer("expanded", torch.ones(1).expand(3))
+    step._training.modules[0].register_buffer("expanded", torch.ones(1).expand(3))
     first = copy.deepcopy(step.state_dict())
     step(*batches(1)[0])
     before = lasting_state(step)

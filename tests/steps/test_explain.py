@@ -72,7 +72,7 @@ def test_bad_input(poison):
 
 def test_a_bad_weight():
     step = around()
-    nn.init.constant_(step._core.modules[0].last.weight, math.nan)
+    nn.init.constant_(step._training.modules[0].last.weight, math.nan)
     found = explained(step, column(1))
     assert (found.module, found.bad_state, found.bad_input) == ("last", "last.weight", False)
 
@@ -131,7 +131,7 @@ def test_it_changes_nothing_and_says_when_things_moved(device):
     step(x, y * 1e30)
 
     def everything():
-        model = step._core.modules[0]
+        model = step._training.modules[0]
         return copy.deepcopy((step.state_dict(), [p.grad for p in model.parameters()], model.training, x))
 
     before = everything()
@@ -152,8 +152,8 @@ def test_values_from_outside_the_batchs_tensors():
 
 
 def test_zero_times_a_mask_is_blamed_on_the_product():
-    step = around(lambda x: x + step._core.modules[0].mask, lambda x: (x.exp() * x).sum(1, keepdim=True))
-    step._core.modules[0].register_buffer("mask", torch.tensor([0, -math.inf]))
+    step = around(lambda x: x + step._training.modules[0].mask, lambda x: (x.exp() * x).sum(1, keepdim=True))
+    step._training.modules[0].register_buffer("mask", torch.tensor([0, -math.inf]))
     found = explained(step, column(1))
     assert (found.module, found.operation, found.bad_state) == ("block.1", "mul", None)
 
@@ -164,12 +164,12 @@ def test_the_earliest_micro_batch_is_named():
 
 
 def test_the_replay_has_the_steps_mode_whatever_came_since(device):
-    step = around(lambda x: x * (math.nan if step._core.modules[0].training else 1))
+    step = around(lambda x: x * (math.nan if step._training.modules[0].training else 1))
     step(column(1))
-    step._core.modules[0].eval().last.weight.detach().add_(1)
+    step._training.modules[0].eval().last.weight.detach().add_(1)
     with torch.inference_mode():
         found = step.explain()
-    assert (found.module, found.weights_moved, step._core.modules[0].training) == ("block.0", True, False)
+    assert (found.module, found.weights_moved, step._training.modules[0].training) == ("block.0", True, False)
 
 
 def slope_by_backward(model, x):

@@ -101,7 +101,7 @@ def test_an_interruption_leaves_no_trace(device, name, error, place):
             raise error
 
     step(*first)
-    layer = step._core.modules[0][0 if place == "backward" else 4]
+    layer = step._training.modules[0][0 if place == "backward" else 4]
     register = layer.weight.register_hook if place == "backward" else layer.register_forward_hook
     with register(interrupt), pytest.raises(error):
         step(*second)
@@ -140,7 +140,7 @@ def test_scripted_models_and_renormalising_embeddings(device):
 def test_a_skip_does_not_write_to_a_read_only_buffer(tmp_path):
     np.save(tmp_path / "table.npy", np.array([1, math.nan]))
     weight, step = one_weight()
-    step._core.modules[0].register_buffer("table", torch.from_numpy(np.load(tmp_path / "table.npy", mmap_mode="r")))
+    step._training.modules[0].register_buffer("table", torch.from_numpy(np.load(tmp_path / "table.npy", mmap_mode="r")))
     assert (step(column(math.nan)).skipped, weight) == (True, 1)
 
 
@@ -150,7 +150,7 @@ def test_a_float8_buffer_that_turns_non_finite(device, tmp_path):
         return model(x).mean()
 
     _, step = one_weight(loss_fn)
-    step._core.modules[0].register_buffer("cache", None)
+    step._training.modules[0].register_buffer("cache", None)
     skipped = [bool(step(column(1), column(value)).skipped) for value in (math.nan, -math.inf, math.inf)]
     assert skipped == [True, False, True]
     step.save(tmp_path / "with-a-mask")
@@ -165,15 +165,15 @@ def test_a_sparse_buffer_is_restored(device, write):
         return model(x).mean()
 
     _, step = one_weight(loss_fn)
-    step._core.modules[0].register_buffer("table", torch.tensor([0.0, 3.0]).to_sparse())
+    step._training.modules[0].register_buffer("table", torch.tensor([0.0, 3.0]).to_sparse())
     assert step(column(math.nan)).skipped
-    assert step._core.modules[0].table.to_dense().tolist() == [0, 3]
+    assert step._training.modules[0].table.to_dense().tolist() == [0, 3]
 
 
 def test_meta_and_nested_buffers_are_passed_over(device):
     _, step = one_weight()
-    step._core.modules[0].register_buffer("meta", torch.ones(2, device="meta"))
-    step._core.modules[0].register_buffer(
+    step._training.modules[0].register_buffer("meta", torch.ones(2, device="meta"))
+    step._training.modules[0].register_buffer(
         "nested", torch.nested.nested_tensor([torch.ones(1), torch.ones(2)], layout=torch.jagged)
     )
     assert [bool(step(column(value)).skipped) for value in (math.nan, 1)] == [True, False]

@@ -119,7 +119,7 @@ def test_the_tighter_of_two_limits_holds():
             make=lambda p, adans=adans: Adan(p, max_grad_norm=adans), max_grad_norm=ours, loss_scale=8
         )
         assert step(column(5)).grad_norm == 5
-        assert step._core.optimizers[0].state[weight]["neg_pre_grad"].item() == pytest.approx(-1)
+        assert step._training.optimizers[0].state[weight]["neg_pre_grad"].item() == pytest.approx(-1)
 
 
 def test_a_fixed_spike_threshold(device):
@@ -262,7 +262,7 @@ def test_the_step_works_without_float64(like_mps):
     model = network()
     options = {"loss_scale": DynamicScale(), "spike_threshold": "auto", "local_norm": True, "micro_batches": 2}
     step = TrainStep(model, Adan(model.parameters()), lambda m, x, y: mse(m, x, y) * 1e25, **options)
-    step._core.judge.scale.update(False)
+    step._training.scale.update(False)
     reports = [step(*batch) for batch in batches(2)]
     assert not reports[1].skipped
     assert 1e24 < reports[1].grad_norm < 1e27

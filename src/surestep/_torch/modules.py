@@ -44,6 +44,12 @@ def buffer_tables(modules: Sequence[nn.Module]) -> dict[int, dict[str, Tensor | 
 
 
 @_feature
+def parameter_table(module: nn.Module) -> dict[str, Any]:
+    """Return a module's own live table of parameters."""
+    return module._parameters
+
+
+@_feature
 def pre_hook_tables(modules: Sequence[nn.Module]) -> list[Any]:
     """Return each module's live table of forward pre-hooks. Writing to them is 20 times faster than registering."""
     tables = [module._forward_pre_hooks for module in modules]

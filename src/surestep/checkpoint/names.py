@@ -1,5 +1,6 @@
 """The names under which a step's tensors appear in errors and checkpoints."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch.optim import Optimizer
 from surestep._torch.modules import load_state
 from surestep.distributed.ranks import Ranks
 from surestep.kernels import layout
+from surestep.kernels.tensor_list import non_finite
 from surestep.runtime.wrappers import plain_name, trained_parameters
 
 # In the name of a tensor that an optimizer trains beside the model.
@@ -28,6 +30,7 @@ class Names:
         self._outside_prefix = ""
         # A tied parameter goes by its first name in the whole model, which may be another rank's.
         self.aliases: dict[int, str] = {}
+        self._first_names: dict[Tensor, str] = {}
         tensors = self.tensors()
         if lazy := [name for name, tensor in tensors.items() if nn.parameter.is_lazy(tensor)]:
             raise ValueError(f"{lazy[0]} is not initialised yet. Run the model once before building the step.")
@@ -38,11 +41,28 @@ class Names:
                 "The optimizer holds none of the model's parameters. Build it from this model, after moving or "
                 "sharding the model."
             )
+        self._note_first_names()
         self._began_infinite = {
             id(tensor): layout.holds_more_than_a_mask(tensor)
             for tensor in tensors.values()
             if tensor.is_floating_point() and not (tensor.requires_grad or tensor.is_nested)
         }
+
+    def _note_first_names(self) -> None:
+        trained = set(map(id, trained_parameters(self._optimizers)))
+        self._first_names = {tensor: name for name, tensor in self._owned() if id(tensor) in trained}
+
+    def replaced(self) -> dict[int, str]:
+        """Return the optimizers' parameters in whose place the model now has another, by their ids, with its name."""
+        owned = dict(self._owned())
+        ids = set(map(id, owned.values()))
+        return {id(param): name for param, name in self._first_names.items() if id(param) not in ids and name in owned}
+
+    def parameters_with_nan(self) -> list[str]:
+        """The host waits."""
+        params = {name: tensor for name, tensor in self.tensors().items() if isinstance(tensor, nn.Parameter)}
+        suspects = itertools.compress(params.items(), non_finite(list(params.values())))
+        return [name for name, param in suspects if layout.comparable_values(param).isnan().any()]
 
     def tell_stages_apart(self, indices: Sequence[int], pipeline: Ranks) -> None:
         """Prefix all names with their stage if two stages use the same one, which would mix them in a checkpoint."""
@@ -50,6 +70,7 @@ class Names:
         keys = [key for found in pipeline.gather(own) for key in found]
         if len(set(keys)) < len(keys):
             self.prefixes = [f"stage{index}." for index in indices]
+        self._note_first_names()
         self._outside_prefix = f"stage{indices[0]}." if pipeline.size > 1 else ""
 
     def modules(self) -> dict[nn.Module, str]:
@@ -81,6 +102,9 @@ class Names:
         """Return what the optimizer trains beside the model, such as a PDE's unknown coefficient."""
         owned = {id(param) for module in self._modules for param in module.parameters()}
         outside = [param for param in trained_parameters(self._optimizers) if id(param) not in owned]
+        if outside and self._first_names:
+            replaced = self.replaced()
+            outside = [param for param in outside if id(param) not in replaced]
         return {f"{self._outside_prefix}{OUTSIDE} {index}>": param for index, param in enumerate(outside)}
 
     def tensors(self) -> dict[str, Tensor]:
@@ -88,6 +112,8 @@ class Names:
 
     def of(self, params: Sequence[Tensor]) -> list[str]:
         names = {id(tensor): name for name, tensor in reversed(self.tensors().items())} | self.aliases
+        if not names.keys() >= set(map(id, params)):
+            names |= self.replaced()
         return [names[id(param)] for param in params]
 
     def model_state(self, *, keep_vars: bool = False) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 import copy
 import itertools
 import random
-from collections.abc import Callable, Sequence, Sized
+from collections.abc import Sequence, Sized
 from typing import Any
 
 import numpy as np
@@ -17,17 +17,15 @@ from surestep.diagnose.neutral import NoBatchStatistics, NoNoise
 from surestep.diagnose.replay import Pass, Produce, copied, observed
 from surestep.distributed.dtensors import placed_like
 from surestep.distributed.ranks import Ranks
-from surestep.distributed.replicas import Replicas
-from surestep.engine.engine import Engine, clear_gradients
-from surestep.guard.sandbox import sandbox
+from surestep.engine.state import TrainingState, clear_gradients
 from surestep.kernels import reference
 from surestep.loss.batches import Batch, Parts, common_rows, take_rows, with_rows
 from surestep.loss.weights import as_tensor
 from surestep.runtime.precision import full_precision
-from surestep.runtime.random_state import RandomState
 from surestep.runtime.text import listing, warn
 from surestep.runtime.trees import map_tensors, tensors_in
-from surestep.snapshot.module_state import ModuleState
+from surestep.snapshot.snapshot import Snapshot
+from surestep.snapshot.training import RandomStreams
 
 _GROUPS = 3
 _SPLIT = (
@@ -53,42 +51,44 @@ _NOT_FINITE = "The gradient of {names} is not finite on this batch, so nothing c
 
 
 class _Auditor:
-    def __init__(self, core: Engine, produce: Produce) -> None:
-        self._core = core
+    def __init__(self, training: TrainingState, produce: Produce, start: Snapshot) -> None:
+        self._training = training
         self._produce = produce
-        self._device = core.device()
-        self._buffers = ModuleState(all_modules(core.modules), with_weights=True)
-        trained, others = core.all_parameters(all_modules(core.modules))
+        self._device = training.device()
+        trained, others = training.all_parameters()
         self._trained = [param for param in trained if param.requires_grad]
         self._params = trained + others
-        self._random = RandomState.capture(self._device, exact=True)
+        self._start = start
+        self._start_here()
         # Rounding in another order stays far below this, and a wrong weight far above.
         self._tolerance = max((torch.finfo(param.dtype).eps for param in self._trained), default=0.0) ** 0.45
 
+    def _start_here(self) -> None:
+        self._start = self._start.of_now(RandomStreams.now(self._device, exact=True))
+
     def _rewind(self, _: int = 0) -> None:
-        self._buffers.restore()
-        self._random.restore(self._device)
+        self._start.restore()
 
     def noise_in(self, parts: Parts) -> list[str]:
         """Say whether the gradient depends on the seed even without torch's draws."""
         first = self.neutral_gradient(parts)
         self._rewind()
         torch.rand(1, device="cpu"), torch.rand(1, device=self._device), random.random(), np.random.rand(1)
-        self._random = RandomState.capture(self._device, exact=True)
+        self._start_here()
         return self.compare(first, self.neutral_gradient(parts), _NOISY)
 
     def evaluate(self) -> None:
         self._rewind()
-        for root in self._core.modules:
+        for root in self._training.modules:
             root.eval()
-        self._buffers = ModuleState(all_modules(self._core.modules), with_weights=True)
+        self._start_here()
 
     def gradient(self, parts: Parts, scale: float | None = None) -> list[Tensor | None]:
         """Every part starts from the same buffers and random state."""
         clear_gradients(self._params)
         factor = None if scale is None else as_tensor(scale, self._device)
         parts = [(_with_own_objects(batch), rows) for batch, rows in map_tensors(_own_copy, parts)]
-        self._produce(Pass(parts, self._params, factor, None, self._buffers, self._random, self._rewind))
+        self._produce(Pass(parts, self._params, factor, None, self._start, self._rewind))
         grads = [None if param.grad is None else local_shard(placed_like(param.grad, param)) for param in self._trained]
         return [grad if grad is None else grad / (scale or 1) for grad in grads]
 
@@ -107,7 +107,7 @@ class _Auditor:
         for first, second in zip(expected, found, strict=True):
             a, b = (zero.to(torch.float32) if grad is None else grad.to_dense() for grad in (first, second))
             rows += [_norm(each, zero) ** 2 for each in (a - b, a, b)]
-        errors, *sizes = self._core.ranks.sum_(torch.stack(rows or [zero] * 3)).view(-1, 3).sqrt().unbind(1)
+        errors, *sizes = self._training.ranks.sum_(torch.stack(rows or [zero] * 3)).view(-1, 3).sqrt().unbind(1)
         size = torch.maximum(*sizes)
         is_bad = ~(errors <= self._tolerance * (sizes[0] + sizes[0].norm() / 30))
         if not sizes[0].isfinite().all():
@@ -115,7 +115,7 @@ class _Auditor:
             fault = _NOT_FINITE
         if not is_bad.any():
             return []
-        names = self._core.names.of(list(itertools.compress(self._trained, is_bad.tolist())))
+        names = self._training.names.of(list(itertools.compress(self._trained, is_bad.tolist())))
         return [fault.format(names=listing(names), error=float((errors / size).nan_to_num(1.0)[is_bad].max()))]
 
 
@@ -163,23 +163,21 @@ def _samples(batch: Batch, micro_batches: int, ranks: Ranks) -> list[tuple[Batch
 
 
 def audit(
-    core: Engine,
-    replicas: Replicas,
+    training: TrainingState,
     produce: Produce,
-    recover: Callable[[], None],
     batch: Batch,
     micro_batches: int | None,
 ) -> list[str]:
     """`micro_batches` is None for a step that can never split a batch."""
-    core.fsdp.reshard()
-    samples = _samples(batch, micro_batches or 1, core.ranks)
+    training.strategy.shards.reshard()
+    samples = _samples(batch, micro_batches or 1, training.ranks)
     whole = with_rows([samples[0][0]])
-    with sandbox(core, recover), observed(core), full_precision():
-        for module in all_modules(core.modules):
+    with training.sandbox() as start, observed(training), full_precision():
+        for module in all_modules(training.modules):
             if isinstance(module, nn.SyncBatchNorm):
                 module.eval()
-        replicas.share_buffers()  # Otherwise a pass's first part would get other buffers than its second.
-        auditor = _Auditor(core, produce)
+        training.strategy.share_buffers()  # Otherwise a pass's first part would get other buffers than its second.
+        auditor = _Auditor(training, produce, start)
         watcher = NoNoise(only_watches=True)
         try:
             with watcher, NoBatchStatistics():
@@ -188,15 +186,15 @@ def audit(
             watcher.put_generators_back()
         if faults:
             return faults  # Every other comparison would show that noise again.
-        if core.judge.scale is not None:
-            scale = 16.0 if any(param.dtype == torch.float16 for param in core.parameters()) else 1024.0
+        if training.scale is not None:
+            scale = 16.0 if any(param.dtype == torch.float16 for param in training.parameters()) else 1024.0
             faults += auditor.compare(auditor.neutral_gradient(whole), auditor.neutral_gradient(whole, scale), _SCALE)
         if micro_batches is None:
             return faults
         try:
             split = _split_faults(auditor, samples)
         except (RuntimeError, ValueError, IndexError) as error:
-            if micro_batches > 1 or core.ranks.size > 1:
+            if micro_batches > 1 or training.ranks.size > 1:
                 raise
             split = []
             warn(f"The audit could not measure splitting, which this step does not do either: {error}")

@@ -9,13 +9,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from surestep._torch.modules import all_modules
 from surestep._torch.tensors import versions
 from surestep.diagnose.replay import Produce, Replayer
 from surestep.diagnose.tracer import Origin, Tracer, most_suspect
-from surestep.engine.engine import Engine
 from surestep.engine.explanation import Explanation
+from surestep.engine.state import TrainingState
+from surestep.engine.suspects import Overflow
 from surestep.runtime.trees import map_tensors, tensors_in
+from surestep.snapshot.snapshot import Snapshot
 
 _INPUT = "<input>"
 
@@ -23,27 +24,26 @@ _INPUT = "<input>"
 def _trace(step: Replayer) -> tuple[bool, Origin | None]:
     parts = step.replay.copied_parts()
     scale = step.replay.scale
-    named = step.core.names.tensors()
+    named = step.training.names.tensors()
     masks = [name for name, tensor in named.items() if not tensor.requires_grad]
     tracer = Tracer([*named.items(), *((_INPUT, tensor) for tensor in tensors_in(parts))], masks)
-    names = step.core.names.modules()
-    with step.sandbox():
-        buffers = step.snapshot()
-        params, others = step.core.all_parameters(all_modules(step.core.modules))
+    names = step.training.names.modules()
+    with step.sandbox() as start:
+        params, others = step.training.all_parameters()
+        run = step.as_pass(parts, params + others, scale, start)
         with tracer.watching(names):
-            run = step.replay.as_pass(parts, params + others, scale, step.precision, buffers)
             produced = step.produce(run._replace(before_part=tracer.begin_micro_batch))
         origin = tracer.origin_of(produced.loss) if not produced.loss.isfinite() else None
-        measured = step.core.measure(produced, params, scale, buffers)
-        if origin is None and (spoiled := measured.suspects.spoiled_buffers(step.core.names)):
+        measured = step.measure(run, produced, params)
+        if origin is None and (spoiled := measured.suspects.spoiled_buffers(step.training.names)):
             (buffer, *_) = spoiled  # Batch norm writes its statistics where no trace can see.
             fallback = Origin(0, 0, buffer.rpartition(".")[0], f"the update of '{buffer}'", "forward", None, None)
-            origin = (tracer.origin_of(step.core.names.tensors()[buffer]) if buffer in named else None) or fallback
+            origin = (tracer.origin_of(step.training.names.tensors()[buffer]) if buffer in named else None) or fallback
         bad = (param.grad for param in measured.suspects.bad_parameters() if param.grad is not None)
         later = most_suspect(map(tracer.origin_of, bad))
         if origin is None or (later is not None and later.order < origin.order and later.phase == "backward"):
             origin = later  # An earlier micro-batch's backward comes before this one's forward.
-        if origin is None or (origin.source == "" and step.core.ranks.group is not None):
+        if origin is None or (origin.source == "" and step.training.ranks.group is not None):
             origin = tracer.first_fault or origin
         if origin is not None and _is_the_scale_itself(origin, scale) and produced.loss.isfinite():
             origin = origin._replace(operation="the cast of the loss scale to float16", phase="backward")
@@ -75,33 +75,35 @@ def _is_finite(step: Replayer, scale: Tensor | None, dtype: torch.dtype | None) 
             return tensor
         return tensor.detach().to(torch.promote_types(tensor.dtype, dtype)).requires_grad_(tensor.requires_grad)
 
-    holder = _Holder(step.core.modules)
+    holder = _Holder(step.training.modules)
     copies = {}
     parts = step.replay.copied_parts()
     state = dict((*holder.named_parameters(), *holder.named_buffers()))
-    if dtype is not None and step.core.ranks.group is None:  # Wrappers for many ranks own their tensors.
+    if dtype is not None and step.training.ranks.group is None:  # Wrappers for many ranks own their tensors.
         copies = {id(tensor): widened(tensor) for tensor in state.values()}
         parts = map_tensors(widened, parts)
-    params, others = (
-        [copies.get(id(p), p) for p in some] for some in step.core.all_parameters(all_modules(step.core.modules))
-    )
+    params, others = ([copies.get(id(p), p) for p in some] for some in step.training.all_parameters())
 
-    def run() -> bool:
-        buffers = step.snapshot()
-        precision = step.precision if dtype is None else None
-        produced = step.produce(step.replay.as_pass(parts, params + others, scale, precision, buffers))
-        return not step.core.measure(produced, params, scale, buffers).overflowed()
+    def run(start: Snapshot) -> bool:
+        replayed = step.as_pass(parts, params + others, scale, start)
+        if dtype is not None:
+            replayed = replayed._replace(precision=None)
+        return not step.measure(replayed, step.produce(replayed), params).overflowed()
 
-    plain = dtype is not None and torch.amp.is_autocast_available(kind := step.core.device().type)
-    with step.sandbox(), torch.autocast(kind, enabled=False) if plain else contextlib.nullcontext():
+    plain = dtype is not None and torch.amp.is_autocast_available(kind := step.training.device().type)
+    with step.sandbox() as start, torch.autocast(kind, enabled=False) if plain else contextlib.nullcontext():
         swaps = {name: copies[id(tensor)] for name, tensor in state.items() if copies}
-        return bool(torch.func.functional_call(holder, swaps, (run,)))
+        return bool(torch.func.functional_call(holder, swaps, (lambda: run(start),)))
 
 
 def _precision_cure(step: Replayer) -> tuple[bool | None, str | None]:
-    narrowest = min(param.dtype.to_real().itemsize for param in step.core.parameters()) if step.core.parameters() else 4
-    ladder = [torch.float32] if step.precision is not None or (narrowest < 4 and step.core.ranks.group is None) else []
-    if step.core.ranks.group is None and narrowest < 8:
+    narrowest = (
+        min(param.dtype.to_real().itemsize for param in step.training.parameters()) if step.training.parameters() else 4
+    )
+    ladder = (
+        [torch.float32] if step.precision is not None or (narrowest < 4 and step.training.ranks.group is None) else []
+    )
+    if step.training.ranks.group is None and narrowest < 8:
         ladder.append(torch.float64)
     cures = False if narrowest == 8 else None
     for dtype in ladder:
@@ -110,7 +112,7 @@ def _precision_cure(step: Replayer) -> tuple[bool | None, str | None]:
                 return True, str(dtype).removeprefix("torch.")
             cures = False
         except (RuntimeError, TypeError):  # The model, or the device, is tied to a dtype.
-            if step.core.ranks.group is not None:
+            if step.training.ranks.group is not None:
                 raise
     return cures, None
 
@@ -126,25 +128,27 @@ def _earliest(findings: Sequence[tuple[Origin | None, int]]) -> int | None:
 
 
 @torch.inference_mode(False)
-def explain(core: Engine, precision: torch.dtype | None, produce: Produce, recover: Callable[[], None]) -> Explanation:
-    if (overflow := core.overflow) is None:
+def explain(
+    training: TrainingState, overflow: Overflow | None, precision: torch.dtype | None, produce: Produce
+) -> Explanation:
+    if overflow is None:
         return Explanation()
-    core.fsdp.reshard()
-    step = Replayer(core, precision, produce, recover, overflow.replay, overflow.modes)
+    training.strategy.shards.reshard()
+    step = Replayer(training, precision, produce, overflow.replay, overflow.modes)
     parts, _, scale, batch_versions, _ = step.replay
     result = Explanation(
         step=overflow.step,
-        weights_moved=core.counter.updates != overflow.updates
-        or versions(core.parameters()) != overflow.weight_versions,
+        weights_moved=training.counter.updates != overflow.updates
+        or versions(training.parameters()) != overflow.weight_versions,
         batch_changed=versions(list(tensors_in(parts))) != batch_versions,
     )
     reproduced, origin = _trace(step)
     if not reproduced:
         return result
-    findings = core.ranks.gather((origin, core.rank_layout.stage))
+    findings = training.ranks.gather((origin, training.strategy.layout.stage))
     rank = _earliest(findings)
     origin = None if rank is None else findings[rank][0]
-    result = dataclasses.replace(result, reproduced=True, rank=None if core.ranks.group is None else rank)
+    result = dataclasses.replace(result, reproduced=True, rank=None if training.ranks.group is None else rank)
     if origin is not None:
         where = {key: getattr(origin, key) for key in ("module", "operation", "phase", "micro_batch")}
         bad_input = origin.source == _INPUT or (origin.source == "" and _has_bad_array(parts))

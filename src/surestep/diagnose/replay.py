@@ -2,21 +2,20 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from surestep._torch.modules import all_modules
 from surestep._torch.tensors import versions
-from surestep.engine.engine import Engine
-from surestep.guard.sandbox import sandbox
+from surestep.engine.state import TrainingState
+from surestep.engine.statistics import Statistics
 from surestep.loss.batches import Batch, Parts, plain_tensors, repacked
 from surestep.loss.weighting import BatchLoss
-from surestep.runtime.random_state import RandomState
 from surestep.runtime.trees import map_tensors, tensors_in
-from surestep.snapshot.module_state import ModuleState
+from surestep.snapshot.snapshot import Snapshot
+from surestep.snapshot.training import RandomStreams
 
 
 class Pass(NamedTuple):
@@ -26,17 +25,12 @@ class Pass(NamedTuple):
     params: Sequence[Tensor]
     scale: Tensor | None
     precision: torch.dtype | None
-    # The state that it starts from.
-    buffers: ModuleState
-    random: RandomState
+    start: Snapshot  # Restoring it lets the pass run again.
     before_part: Callable[[int], None] | None = None
     may_compile: bool = False  # A replay is observed, so it runs eagerly.
     is_shared: bool = False  # On several ranks, an error goes to the verdict. A replay has none.
     step: int = 0  # How many came before. A pipeline's stages are seeded by it.
-
-    def rewind(self, device: torch.device) -> None:
-        self.buffers.restore()
-        self.random.restore(device)
+    refusal: Exception | None = None  # Why this rank could not split its batch, and has no micro-batches.
 
 
 Produce = Callable[[Pass], BatchLoss]
@@ -46,31 +40,20 @@ class Replay(NamedTuple):
     """All that a step's forward and backward depended on, besides the model's tensors."""
 
     parts: Parts
-    random: RandomState
+    random: RandomStreams
     scale: Tensor | None
     batch_versions: list[int]
     step: int
 
     @classmethod
     def of(cls, parts: Parts, scale: Tensor | None, device: torch.device, step: int) -> "Replay":
-        random = RandomState.capture(device)
+        random = RandomStreams.now(device)
         if len(parts) == 1 and not (batch := parts[0][0]).kwargs and set(map(type, batch.args)) == {Tensor}:
             return cls(parts, random, scale, versions(batch.args), step)  # Usual, and twice as fast.
         if all(found := [plain_tensors(batch) for batch, _ in parts]):
             parts = [(Batch(tuple(args), dict(kwargs)), rows) for (args, kwargs), rows in parts]
             return cls(parts, random, scale, versions([t for own in found for t in own or ()]), step)
         return cls(repacked(parts), random, scale, versions(list(tensors_in(parts))), step)
-
-    def as_pass(
-        self,
-        parts: Parts,
-        params: Sequence[Tensor],
-        scale: Tensor | None,
-        precision: torch.dtype | None,
-        buffers: ModuleState,
-    ) -> Pass:
-        """Return a pass that draws the step's random numbers."""
-        return Pass(parts, params, scale, precision, buffers, self.random, step=self.step)
 
     def copied_parts(self) -> Parts:
         return map_tensors(copied, self.parts)
@@ -82,43 +65,45 @@ def copied(tensor: Tensor) -> Tensor:
 
 
 @contextlib.contextmanager
-def observed(core: Engine) -> Iterator[None]:
+def observed(training: TrainingState) -> Iterator[None]:
     """Run eagerly, and backward on this thread. On an accelerator's own, it could not be matched with forward."""
     with (
         torch.compiler.set_stance("force_eager"),
         torch.autograd.set_multithreading_enabled(False),
         torch.enable_grad(),
-        core.findings.muted(),
+        training.findings.muted(),
     ):
         yield
 
 
 class Replayer(NamedTuple):
-    """A step's guard, its ways to run a batch and to recover from an exception, and what to run."""
+    """Runs one step's batch again, in the `modes` that its modules had."""
 
-    core: Engine
+    training: TrainingState
     precision: torch.dtype | None
     produce: Produce
-    recover: Callable[[], None]
     replay: Replay
-    modes: Sequence[bool]
+    modes: Mapping[nn.Module, bool]
 
     @contextlib.contextmanager
-    def sandbox(self) -> Iterator[None]:
-        with sandbox(self.core, self.recover), observed(self.core):
-            for module, mode in zip(all_modules(self.core.modules), self.modes, strict=False):
+    def sandbox(self) -> Iterator[Snapshot]:
+        with self.training.sandbox() as start, observed(self.training):
+            for module, mode in self.modes.items():
                 module.training = mode
-            self.replay.random.restore(self.core.device())
-            yield
+            self.replay.random.restore()
+            yield start
 
-    def snapshot(self) -> ModuleState:
-        return ModuleState(all_modules(self.core.modules))
+    def as_pass(self, parts: Parts, params: Sequence[Tensor], scale: Tensor | None, start: Snapshot) -> Pass:
+        """Return a pass that begins as the modules are now, and draws the step's random numbers."""
+        return Pass(parts, params, scale, self.precision, start.of_now(self.replay.random), step=self.replay.step)
+
+    def measure(self, run: Pass, loss: BatchLoss, trained: Sequence[Tensor]) -> Statistics:
+        return Statistics(self.training, loss, trained, run.scale, run.start)
 
     def loss(self) -> float:
         """Return the batch's loss under the present weights, or inf if that or its unscaled gradient is not finite."""
-        with self.sandbox():
-            buffers = self.snapshot()
-            (params, others) = self.core.all_parameters(all_modules(self.core.modules))
-            run = self.replay.as_pass(self.replay.copied_parts(), params + others, None, self.precision, buffers)
-            measured = self.core.measure(self.produce(run), params, None, buffers)
-            return float(measured.loss) if (measured.loss + measured.sums.sum()).isfinite() else math.inf
+        with self.sandbox() as start:
+            trained, others = self.training.all_parameters()
+            run = self.as_pass(self.replay.copied_parts(), trained + others, None, start)
+            found = self.measure(run, self.produce(run), trained)
+            return float(found.loss) if (found.loss + found.sums.sum()).isfinite() else math.inf

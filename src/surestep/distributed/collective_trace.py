@@ -117,7 +117,7 @@ class CollectiveTrace:
     def close(self) -> None:
         self.is_open = False
 
-    def keep_up(self, error: Exception, failures: Failures, first: Callable[[], None] = lambda: None) -> None:
+    def keep_up(self, error: Exception, failures: Failures, first: Callable[[], None] | None = None) -> None:
         """Hold the error, and bring this rank to the verdict together with the others. `first` precedes any stop."""
         self.close()
         here = self._count()
@@ -133,9 +133,12 @@ class CollectiveTrace:
             failures.hold(error, len(made))
             return failures.require_company(f"{len(made)}/{here - self._start}/{is_inside}")
         hold = functools.partial(failures.hold, error, len(made))
-        hold(FOR_AN_ANSWER) if self._asks else hold()
+        if self._asks:
+            hold(FOR_AN_ANSWER)
+        else:
+            hold()
         with failures.keeping_up():
-            if not made:
+            if not made and first is not None:
                 first()
             for call, done in calls:
                 assert call is not None

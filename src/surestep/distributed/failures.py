@@ -51,6 +51,7 @@ class Failures:
         self._ranks = ranks
         self.held: Held | None = None
         self.is_known = False  # To the hosts of all ranks, ahead of the verdict.
+        self.has_given_up = False
         self._watchdog: threading.Timer | None = None
         self._last_verdict: float | None = None
         self._step_seconds = 0.0
@@ -80,6 +81,7 @@ class Failures:
 
     def give_up(self, error: Exception) -> Exception:
         """Close the connections, and return the error to raise. The first rank to do so leaves its own for the rest."""
+        self.has_given_up = True
         cause = error if self.held is None else self.held.error
         own = "" if is_lost_connection(cause) else f"Rank {self._ranks.global_rank} failed with {_described(cause)}"
         with contextlib.suppress(RuntimeError):  # The store may have gone with its rank.
@@ -119,13 +121,18 @@ class Failures:
         self.is_known = False
         return held
 
-    def postpone(self, held: Held) -> None:
-        """The other hosts have yet to read the flag, and no next call may come."""
-        logging.getLogger("surestep").warning(
-            "Rank %d failed with %s\nThe step is skipped, and all ranks will raise this in their next call.",
-            self._ranks.global_rank,
-            _described(held.error),
-        )
+    def postpone(self) -> Held | None:
+        """Like `release`, where the other hosts have yet to read the flag. No next call may come, so log the error."""
+        if (held := self.release()) is not None:
+            logging.getLogger("surestep").warning(
+                "Rank %d failed with %s\nThe step is skipped, and all ranks will raise this in their next call.",
+                self._ranks.global_rank,
+                _described(held.error),
+            )
+        return held
+
+    def note_known(self) -> None:
+        self.is_known = True
 
     def exchange(self, held: Held | None, outcome: str) -> Exception:
         """Return what to raise. It has one type on all ranks, so that all take the same `except` branch."""

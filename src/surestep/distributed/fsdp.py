@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from surestep._torch.fsdp import (
     fsdp_check_names,
@@ -48,6 +48,10 @@ class FsdpModules:
                         warnings.warn(_AMBIGUOUS, stacklevel=1)
                 self._trainable[id(shard)] = shard.requires_grad
             module.reshard()
+
+    def gathered(self) -> list[Tensor]:
+        """Return the whole copies that stand in for shards now. Their memory is freed when they are dropped."""
+        return [copy for module in self.modules for _, copy in fsdp_shards_and_copies(module) if copy is not None]
 
     def data_ranks(self) -> int:
         return max(map(fsdp_ranks, self.modules), default=1)

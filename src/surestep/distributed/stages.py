@@ -4,7 +4,6 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from surestep._torch.tensors import is_dtensor
 from surestep.distributed.ranks import Ranks, world_size
@@ -47,12 +46,6 @@ class Topology:
                     f"A stage is sharded over {param.device_mesh.size()} ranks, but the mesh gives each stage "
                     f'{self.replicas}. Pass a mesh with "pp" and "dp" dimensions, and shard over mesh["dp"].'
                 )
-
-    def average_(self, params: Sequence[Tensor]) -> None:
-        """Average the gradients that FSDP2 has not. DDP's own reduction misses schedules that split backward."""
-        if whole := [param for param in params if param.requires_grad and not is_dtensor(param)]:
-            for ranks in self.copies:
-                ranks.sum_gradients_(whole, divisor=ranks.size)
 
 
 class Announcer:

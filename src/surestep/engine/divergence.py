@@ -53,7 +53,10 @@ class Streak:
 
     KEYS: ClassVar = {key: key for key in ("first_step", "cause", "names", "length", "counted", "overflowed")}
 
-    def error(self, max_skips: int | None, names: Sequence[str], explanation: Explanation | None) -> DivergenceError:
+    def error(
+        self, max_skips: int | None, names: Sequence[str], spoiled: Sequence[str], explanation: Explanation | None
+    ) -> DivergenceError:
+        """`names` are those involved in the first bad step, and `spoiled` the parameters that hold NaN now."""
         if self.cause == "weights":
             message = (
                 f"The update of step {self.first_step} made these weights non-finite, and they are lost: "
@@ -71,5 +74,8 @@ class Streak:
             lines.append(str(explanation))
         if self.cause in _REMEDIES:
             lines.append(_REMEDIES[self.cause])
-        lines.append("The weights are those from before these steps.")
+        if spoiled:
+            lines.append(f"These weights hold NaN, which no update put there: {listing(spoiled)}. Load a checkpoint.")
+        else:
+            lines.append("The weights are those from before these steps.")
         return DivergenceError("\n".join(lines), self.first_step, self.cause, names, explanation)

@@ -1,67 +1,40 @@
-"""The guard behind every loop. It is told when a step begins and when the gradients are ready."""
+"""The sequence of a step. Its callers only produce the gradients, between `begin` and `finish`."""
 
-import contextlib
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from surestep._torch.groups import is_lost_connection
 from surestep._torch.modules import all_modules, own_parameters
 from surestep._torch.tensors import is_dtensor, versions
-from surestep.checkpoint.frozen import InitialWeights
-from surestep.checkpoint.names import Names
-from surestep.distributed.collective_trace import CollectiveTrace, Stop
-from surestep.distributed.dtensors import compute_device
-from surestep.distributed.failures import Failures, Held
-from surestep.distributed.fsdp import FsdpModules
+from surestep.distributed.collective_trace import PeerFailed
 from surestep.distributed.named_sums import NamedSums
-from surestep.distributed.ranks import RankLayout
 from surestep.distributed.stand_ins import fill_gradients
 from surestep.engine.explanation import Explanation
-from surestep.engine.open_step import OpenStep
-from surestep.engine.optimizers import checked_optimizers, needs_closure, refuse_shared_parameters
-from surestep.engine.options import GuardOptions
-from surestep.engine.report import (
-    cause_of,
-    read_now,
-    start_reading,
-)
-from surestep.engine.scales import DynamicScale, FixedScale
-from surestep.engine.schedules import Schedules
-from surestep.engine.skips import SkipCounter
-from surestep.engine.statistics import Statistics, Verdict
-from surestep.engine.suspects import Suspects
+from surestep.engine.plugin import Hooks, Plugin, Produced, Rewind
+from surestep.engine.record import RecordInTransit, StepRecord
+from surestep.engine.report import StepReport
+from surestep.engine.scales import DynamicScale
+from surestep.engine.state import TrainingState, clear_gradients
+from surestep.engine.statistics import Statistics
+from surestep.engine.suspects import Overflow
 from surestep.engine.unmanaged import UnmanagedParameters
 from surestep.engine.updater import Updater
-from surestep.engine.verdict import Judge
+from surestep.engine.verdict import Verdict, decide, learning_rate
 from surestep.engine.weights import WeightWatch
-from surestep.kernels import reference
-from surestep.kernels.backends import wide_dtype
-from surestep.loss import metrics as metric_sums
-from surestep.loss.metrics import MetricAccumulator
+from surestep.loss.metrics import WIDTH
 from surestep.loss.weighting import BatchLoss
-from surestep.loss.weights import Weight, as_tensor
-from surestep.plugins.checks.base import Subject
-from surestep.plugins.checks.runner import Checks, actions_for
-from surestep.plugins.drift import Drift, Replica
-from surestep.plugins.ema import Average
-from surestep.plugins.same_batch import Evidence, SameBatch, tell_if_left_out
-from surestep.plugins.step_logger import Journal
-from surestep.runtime.arguments import one_or_many
-from surestep.runtime.findings import Findings
+from surestep.loss.weights import as_tensor
 from surestep.runtime.interrupts import StepLock, uninterrupted
-from surestep.runtime.readout import Readout, reads_are_free
-from surestep.runtime.wrappers import trained_parameters
-from surestep.saving.configuration import Configuration
-from surestep.saving.run_link import RunLink
-from surestep.snapshot.module_state import ModuleState
+from surestep.runtime.readout import reads_are_free
+from surestep.runtime.text import warn
+from surestep.snapshot.snapshot import Snapshot
+from surestep.snapshot.writes import Comparison
 
-if TYPE_CHECKING:
-    from surestep.plugins.rollback.keeper import Rollback
-
+_Plugin = TypeVar("_Plugin", bound=Plugin)
 
 _SKIPPED = "The step was skipped on all ranks, and nothing has changed."
 _SKIPPED_EARLIER = (
@@ -69,424 +42,392 @@ _SKIPPED_EARLIER = (
 )
 
 
-class Overflow(NamedTuple):
-    """A step as it was left, in case it overflowed. `replay` is whatever its caller needs to run it again."""
-
-    step: int
-    updates: int
-    weight_versions: list[int]
-    modes: list[bool]
-    suspects: Suspects
-    replay: Any
-    cause: str | None = None
-
-
 class _Unread(NamedTuple):
     """A step that the device has applied or skipped, while the host does not know which."""
 
-    readout: Readout
+    record: RecordInTransit
     as_left: Overflow
+    comparison: Comparison | None
     ids_with_state: set[int]
-    held: Held | None
+    held: Any  # This rank's error in it, if any.
 
 
 class Engine:
-    """A step is `begin`, the caller's forward and backward, `measure`, `decide` and `conclude`; or else `discard`."""
+    """A step is `begin`, the caller's forward and backward, and `finish`; after an exception, `abort`.
+
+    Args:
+        training: What is trained.
+        plugins: In the order in which they are called.
+        explain: A method of the caller's that replays the latest overflow, if it can.
+        on_close: A method of the caller's, to be called as each step ends, while signals wait.
+    """
 
     def __init__(
         self,
-        modules: Sequence[nn.Module],
-        optimizer: Any,
-        rank_layout: RankLayout,
-        fsdp: FsdpModules,
-        options: GuardOptions,
-        prefixes: list[str] | None = None,
+        training: TrainingState,
+        plugins: Sequence[Plugin],
+        *,
+        explain: Callable[[], Explanation] | None = None,
+        on_close: Callable[[], None] | None = None,
     ) -> None:
-        self.modules = modules
-        self.rank_layout = rank_layout
-        self.ranks = rank_layout.ranks
-        self.fsdp = fsdp
-        self.optimizers = checked_optimizers(optimizer)
-        self.by_closure = needs_closure(self.optimizers[0])
-        self.schedules = Schedules(options.scheduler, self.optimizers)
-        options.check()
-        # Accelerate's own scaler is bypassed along with its wrapper, so ours takes over.
-        if options.loss_scale is None and any(
-            getattr(each, "scaler", None) is not None for each in one_or_many(optimizer)
-        ):
-            options = options._replace(loss_scale=DynamicScale())
-        if self.by_closure:
-            options = options._replace(max_grad_norm=None)
-        self.names = Names(modules, self.optimizers, prefixes)
-        refuse_shared_parameters(self.optimizers, self.names)
-        self.findings = Findings(actions_for(options.checks))
-        self.judge = Judge(modules, self.optimizers, options, self.findings)
-        self.counter = SkipCounter(options.max_skips, self.names)
-        self.updater = Updater(self.optimizers, self.judge.max_norm)
-        self.checks = Checks(
-            Subject(modules, self.optimizers, self.schedules, self.names, self.by_closure), self.findings
-        )
-        self.step = OpenStep(modules, self.optimizers, with_weights=not self.by_closure)
+        self.training = training
+        self.plugins = plugins
         self.lock = StepLock()
-        self.bystanders = UnmanagedParameters()
-        self.failures = Failures(self.ranks)
-        self._same_batch = SameBatch(self.findings)
-        self._drift = Drift(
-            Replica(modules, self.optimizers, self.names, self.judge, self.counter), fsdp, self.findings
-        )
-        tell_if_left_out(rank_layout, self.findings)
+        self.updater = Updater(training.optimizers, training.max_norm)
+        self.unmanaged = UnmanagedParameters()
         self.overflow: Overflow | None = None
-        self.after_overflow: Callable[[Engine], None] | None = None  # It is called once the host knows of one.
-        self.average = None if options.ema is None else Average(options.ema, modules, self.device())
-        if self.average is not None:
-            self.step.before_new_copies = self.average.include_buffers
-        self.rollback: Rollback | None = None  # The caller sets it, since only it can run the model.
-        fixed_scale = self.judge.scale.minimum if isinstance(self.judge.scale, FixedScale) else None
-        own = {"max_grad_norm": options.max_grad_norm, "ema": options.ema, "loss_scale": fixed_scale}
-        self.configurations = {"built": Configuration(self.optimizers, self.schedules.all, self.names, own)}
-        self.initial_weights = InitialWeights(self.names)
-        self.has_searched_schedulers = False
-        self.has_log = options.log is not None
-        self.run = RunLink()
         self.stopped_at: int | None = None  # The step of the latest `DivergenceError`.
-        self.latest_modes: dict[nn.Module, bool] = {}  # Those in which the latest step was trained.
         self.latest_loss = math.nan
-        self.ever_trained: set[int] = set()  # Parameters' ids.
-        self._weights = WeightWatch(self.parameters())
-        self._journal = Journal(options.log, self.ranks.rank, self.findings, self.judge.max_norm, self.optimizers)
-        self._metric_names, self._term_names = (NamedSums(self.ranks, metric_sums.WIDTH) for _ in range(2))
-        self._has_judged = False
+        self.latest_modes: dict[nn.Module, bool] = {}  # Those in which the latest step was trained.
+        self._hooks = Hooks(plugins)
+        # The caller owns the engine, and a cycle would keep their memory past its last use.
+        self._explain = explain and weakref.WeakMethod(explain)
+        self._on_close = on_close and weakref.WeakMethod(on_close)
+        self._weights = WeightWatch(training.parameters())
+        self._metric_names = NamedSums(training.ranks, WIDTH)
+        self._ever_trained: set[int] = set()  # Parameters' ids.
+        self._is_first = True
         self._unread: _Unread | None = None
 
-    @property
-    def steps(self) -> int:
-        return self.counter.steps + (self._unread is not None)
+    # The sequence.
 
-    def parameters(self) -> list[Tensor]:
-        return trained_parameters(self.optimizers)
+    def begin(self, modules: Sequence[nn.Module], *, may_compare: bool = True) -> Snapshot:
+        """Open a step, and note what its forward may write. `modules` are all those under the roots."""
+        start = self.take_snapshot(modules, may_compare=may_compare)
+        self.training.step.open()
+        return start
 
-    def all_parameters(self, modules: Sequence[nn.Module]) -> tuple[list[Tensor], list[Tensor]]:
-        """Return the optimizers' parameters, and these modules' others that are trainable or hold a gradient."""
-        trained = self.parameters()
-        known = set(map(id, trained))
-        if known.issuperset(map(id, owned := own_parameters(modules))):
-            return trained, []
-        others = {id(param): param for param in owned if id(param) not in known}
-        return trained, [param for param in others.values() if param.requires_grad or param.grad is not None]
+    def finish(self, produced: Produced) -> StepReport:
+        """Take the step whose scaled gradients are in `.grad`, or skip it."""
+        report = self.conclude(self.judge(produced))
+        self.end_step()
+        return report
 
-    def device(self) -> torch.device:
-        for optimizer in self.optimizers:
-            for group in optimizer.param_groups:
-                if group["params"]:
-                    return compute_device(group["params"][0])
-        # A pipeline stage may have nothing to train.
-        return next(map(compute_device, self.names.tensors().values()), self.ranks.device)
+    def judge(self, produced: Produced) -> Verdict:
+        """The first half of `finish`, which changes nothing. A solver runs between the two."""
+        comparison = self.training.step.end_comparison()
+        statistics = self.measure(produced)
+        self._ever_trained.update(map(id, statistics.live))
+        for plugin in self._hooks["before_update"]:
+            plugin.before_update(produced, statistics.live)
+        # The first step waits once on several ranks, to learn the names of the metrics.
+        metrics = statistics.metrics(may_wait=statistics.host_loss is not None or self._is_first)
+        self._is_first = False
+        verdict = decide(self.training, produced, statistics, metrics, self._hooks["veto"])
+        return verdict if comparison is None else verdict._replace(comparison=comparison)
+
+    def measure(self, produced: Produced) -> Statistics:
+        """Read the gradients once, and agree with the other ranks. Raise the error of any that has failed."""
+        training = self.training
+        assert training.step.start is not None
+        self.flush()  # The device has this step's work queued, so the host may wait for the one before.
+        if training.counter.is_due() and not self._hooks["repair"]:  # A repair may yet mend the cause.
+            self._stop()
+        contributors = self._hooks["contribute"] if training.ranks.size > 1 else ()
+        loss = produced.loss
+        statistics = Statistics(
+            training,
+            loss,
+            produced.trained,
+            training.loss_scale(loss.loss.device),
+            training.step.start,
+            metric_names=self._metric_names,
+            lr=learning_rate(training, loss.loss) if training.strategy.layout.stages > 1 else None,
+            lost_weights=self._weights.lost(),
+            contributions={plugin.name: plugin.contribute(produced) for plugin in contributors},
+        )
+        if training.ranks.size > 1 and not statistics.loss.is_meta:
+            self._raise_if_a_rank_failed(statistics)
+        return statistics
+
+    @uninterrupted
+    def conclude(self, verdict: Verdict) -> StepReport:
+        """The second half of `finish`: update or skip, and close the step."""
+        training = self.training
+        assert training.step.start is not None
+        start = training.step.start.forward
+        record = verdict.record
+        report = StepReport(record, verdict.statistics.loss, verdict.local_norms)
+        self.latest_modes = {module: module.training for module in start.modules}
+        self._note_unmanaged(verdict.produced)
+
+        # Where the host does not wait, the device undoes the forward or not, and the update skips itself.
+        skipping = report.skipped if self._is_left_to_the_device(verdict) else None
+        ids_with_state = set() if skipping is None else self.updater.ids_with_state()
+        if skipping is not None:
+            start.restore_if(skipping)
+        elif verdict.statistics.host_loss is None:
+            record = RecordInTransit(record, report.loss).read()
+        is_skipped = skipping is None and bool(record.skipped)
+        hook_error = None
+        if is_skipped:
+            start.restore()
+        else:
+            hook_error, record = self._update(verdict, record, skipping)
+
+        if isinstance(training.scale, DynamicScale):
+            training.scale.update(report.overflow, report.skipped)
+        for plugin in self._hooks["after_update"]:
+            plugin.after_update(report, is_skipped if skipping is None else skipping)
+        torch.clear_autocast_cache()  # An enclosing autocast would go on using casts of the old weights.
+        self._close()
+
+        if skipping is None:
+            self._record(record, self._as_left(verdict) if is_skipped else None, verdict.comparison)
+        else:
+            held = training.strategy.failures.postpone()
+            in_transit = RecordInTransit(record, report.loss)
+            self._unread = _Unread(in_transit, self._as_left(verdict), verdict.comparison, ids_with_state, held)
+            training.counter.expect_one()
+        if hook_error is not None:
+            raise hook_error
+        return report
+
+    def flush(self) -> None:
+        """Record the step that the host has not read yet, if there is one."""
+        if self._unread is not None:
+            self._record_unread(self._unread, self._unread.record.read())
+
+    def end_step(self) -> None:
+        """Do what may raise or take long, now that the state is whole."""
+        if self._hooks["repair"]:
+            self.repair(is_saving=False)
+        if self.training.counter.is_due():
+            self._stop()
+        self.training.findings.tell()
+
+    @uninterrupted
+    def abort(self) -> None:
+        """Give up the open step, if there is one, without a trace."""
+        training = self.training
+        training.strategy.failures.release()
+        if training.step.is_open and training.step.start is not None:
+            training.step.start.restore()
+            clear_gradients(own_parameters(all_modules(training.modules)) + training.parameters())
+            self._close()
+
+    def loss_after(self, error: BaseException | None, params: Sequence[Tensor]) -> BatchLoss:
+        """Take an error in forward or backward to the other ranks. Return what this one brings to the verdict.
+
+        `error` is None if the caller has held it already. One that concerns no other rank is raised.
+        """
+        strategy = self.training.strategy
+        try:
+            if isinstance(error, PeerFailed):
+                strategy.failures.note_known()
+            elif isinstance(error, Exception) and strategy.ranks.size > 1:
+                strategy.on_error(error)
+            elif error is not None:
+                raise error
+        finally:
+            strategy.recover()
+        clear_gradients(params)
+        device = self.training.device()
+        if not (strategy.failures.is_known or reads_are_free(device)):
+            # The others will run an update that skips itself, and Muon's has collectives.
+            ever = self._ever_trained
+            fill_gradients([p for p in params if p.requires_grad and (id(p) in ever or not is_dtensor(p))])
+        return BatchLoss(as_tensor(0.0, device), 0.0)
+
+    # Its parts.
+
+    def take_snapshot(self, modules: Sequence[nn.Module], *, may_compare: bool = False) -> Snapshot:
+        """Note the state that the open or the next step goes back to."""
+        for plugin in self._hooks["before_snapshot"]:
+            plugin.before_snapshot()
+        return self.training.step.take_snapshot(modules, may_compare=may_compare)
+
+    def _raise_if_a_rank_failed(self, statistics: Statistics) -> None:
+        """The hosts of all ranks must raise together, so where some do not wait, they do it in the next call."""
+        failures = self.training.strategy.failures
+        failures.note_verdict()
+        all_wait = failures.is_known or self.training.by_closure or self._is_first or not self._may_be_late(statistics)
+        count = float(statistics.failures) if all_wait or failures.held else 0
+        if count and (all_wait or count == self.training.ranks.size):
+            raise failures.exchange(failures.release(), _SKIPPED)
+
+    def _may_be_late(self, statistics: Statistics) -> bool:
+        """Weights that are offloaded to the host are updated by it, so it must know the verdict."""
+        if statistics.host_loss is not None:
+            return False
+        held_on = next((param.device for param in statistics.live), statistics.loss.device)
+        return not reads_are_free(held_on) and self.updater.skips_on_device()
+
+    def _is_left_to_the_device(self, verdict: Verdict) -> bool:
+        training = self.training
+        # Solvers read every loss, and frameworks must know whether to step their schedulers.
+        if training.by_closure or verdict.produced.scaled_by is not None or not self._may_be_late(verdict.statistics):
+            return False
+        if reads_are_free(verdict.factors.device):
+            return False
+        assert training.step.start is not None
+        if not training.step.start.forward.needs_the_host():
+            return True
+        if verdict.record.has_failed:  # Another rank's host may not be waiting, and all must raise together.
+            training.step.start.restore()
+            return True
+        return False
+
+    def _note_unmanaged(self, produced: Produced) -> None:
+        step = self.training.step
+        # One plain backward may serve another guard too, which will judge its own part.
+        is_shared = bool(produced.others) and not produced.loss.is_known and step.has_company()
+        self.unmanaged.note(produced.others and step.unclaimed(produced.others), is_shared)
+
+    def _update(
+        self, verdict: Verdict, record: StepRecord, skipping: Tensor | None
+    ) -> tuple[BaseException | None, StepRecord]:
+        """Return an error from an optimizer's hook, to be raised once the step is complete, and the final record."""
+        training = self.training
+        self.unmanaged.unscale(verdict.statistics.divisor, skipping)
+        if training.by_closure:  # It has stepped already.
+            return None, record
+        hook_error = self.updater.apply(verdict.statistics, verdict.factors, skipping, training.strategy.layout.copies)
+        lost = self._weights.note_update(verdict.statistics.live if self.updater.may_lose_weights() else (), skipping)
+        # Ranks that hold other weights learn of it together, in the next verdict.
+        if skipping is not None and lost is not None and not self._holds_a_share():
+            record = record._replace(loses_weights=lost)
+        return hook_error, record
+
+    def _holds_a_share(self) -> bool:
+        """Whether other ranks hold other weights."""
+        training = self.training
+        is_split = training.strategy.layout.stages > 1
+        return training.ranks.size > 1 and (is_split or any(map(is_dtensor, training.parameters())))
+
+    def _close(self) -> None:
+        self.training.step.close()
+        if self._on_close is not None and (on_close := self._on_close()) is not None:
+            on_close()
+
+    def _as_left(self, verdict: Verdict) -> Overflow:
+        counter = self.training.counter
+        return Overflow(
+            step=counter.steps + 1,
+            updates=counter.updates,
+            weight_versions=versions(verdict.produced.trained),
+            modes=self.latest_modes,
+            suspects=verdict.statistics.suspects,
+            replay=verdict.produced.replay,
+        )
+
+    @uninterrupted
+    def _record_unread(self, unread: _Unread, record: StepRecord) -> None:
+        self._unread = None
+        self.training.counter.expect_none()
+        if record.skipped:
+            self.updater.drop_state(keep=unread.ids_with_state)  # A skipped first step must not leave any.
+        if record.has_failed:
+            self.unmanaged.drop_after_skip()
+            for plugin in self._hooks["on_failure"]:
+                plugin.on_failure()
+            raise self.training.strategy.failures.exchange(unread.held, _SKIPPED_EARLIER)
+        self._record(record, unread.as_left if record.skipped else None, unread.comparison)
+
+    def _record(self, record: StepRecord, skipped: Overflow | None, comparison: Comparison | None) -> None:
+        """Count a step that the host has read, tell the plug-ins, and step the schedulers."""
+        training = self.training
+        training.counter.count(record, skipped and skipped.suspects)
+        if skipped is not None:
+            self.unmanaged.drop_after_skip()
+            if record.overflow:
+                self.overflow = skipped._replace(cause=record.cause)
+        if record.has_new_names:
+            self._metric_names.exchange_names()
+        if record.answers:
+            training.findings.take_answers(record.answers)
+        training.writes.count_step(skipped is not None)
+        if comparison is not None:
+            training.learn_from(comparison, is_undone=skipped is not None)
+        self.latest_loss = record.loss
+        for plugin in self._hooks["on_record"]:
+            plugin.on_record(record)
+        if skipped is None:
+            training.schedules.step(training.counter.updates, record.loss)
+
+    def _stop(self) -> None:
+        training = self.training
+        self.abort()
+        self.stopped_at = training.steps
+        streak = training.counter.end_streak()  # Whoever catches the error may go on, or save.
+        culprits = training.names.of(self._weights.take_culprits()) if streak.cause == "weights" else streak.names
+        names = training.ranks.union(culprits)
+        spoiled = training.ranks.union(training.names.parameters_with_nan())
+        try:
+            explanation = self.explain() if streak.overflowed else None
+        except Exception as failure:  # The stop matters more than its explanation.
+            raise streak.error(training.counter.max_skips, names, spoiled, None) from failure
+        raise streak.error(training.counter.max_skips, names, spoiled, explanation)
+
+    # Between steps.
+
+    def plugin(self, kind: type[_Plugin]) -> _Plugin | None:
+        return next((plugin for plugin in self.plugins if isinstance(plugin, kind)), None)
+
+    def require_plugin(self, kind: type[_Plugin]) -> _Plugin:
+        """For those that every engine has."""
+        found = self.plugin(kind)
+        assert found is not None
+        return found
 
     def require_whole_state(self) -> None:
         """Raise unless the weights in place may be trained or saved."""
         self.updater.refuse_torn_state()
-        self.refuse_averaged()
+        self.require_own_weights()
 
-    def refuse_averaged(self) -> None:
-        if self.average is not None and self.average.is_swapped_in:
-            raise RuntimeError(
-                "The average stands in for the weights, so nothing can be trained, saved or loaded. Do that after the "
-                "`with averaged():` block. For the average's values alone, copy model.state_dict() inside it."
-            )
+    def require_own_weights(self) -> None:
+        for plugin in self._hooks["obstacle"]:
+            if (obstacle := plugin.obstacle()) is not None:
+                raise RuntimeError(obstacle)
 
-    @contextlib.contextmanager
-    def averaged(self) -> Iterator[None]:
-        if self.average is None:
-            raise RuntimeError("There is no average of the weights. Pass its decay, as in ema=0.999.")
-        with contextlib.ExitStack() as stack:
-            self.lock.run(False, self.fsdp.reshard)
-            stack.enter_context(self.average.swapped_in())
-            stack.callback(self.fsdp.reshard)  # FSDP2's whole copies would keep the average.
-            yield
+    def check(self) -> None:
+        """Flush, and look at the latest update's weights, for which no next step may come."""
+        training = self.training
+        self.flush()
+        training.findings.answer_now()
+        flag = self._weights.lost()
+        is_lost = flag is not None and not flag.is_meta and bool(flag)
+        if training.ranks.largest(int(is_lost)) if self._holds_a_share() else is_lost:
+            training.counter.note_lost_weights(training.counter.steps)
+        self.end_step()
 
-    def begin(self, modules: Sequence[nn.Module]) -> ModuleState:
-        """Open a step. `modules` are all those under the roots."""
-        buffers = self.step.note_buffers(modules)
-        self.step.is_open = True
-        return buffers
+    def repair(self, *, is_saving: bool) -> None:
+        if self.training.step.is_open or self.updater.torn_by or any(p.obstacle() for p in self._hooks["obstacle"]):
+            return
+        for plugin in self._hooks["repair"]:
+            if plugin.wants_repair(is_saving):
+                self.flush()
+                if (rewind := plugin.repair(is_saving)) is not None:
+                    self._after_rewind(rewind)
+                    if rewind.stops:
+                        raise rewind.notice
+                    warn(rewind.notice)
 
     @uninterrupted
-    def discard(self) -> None:
-        """Give up the open step, if there is one, without a trace."""
-        self.failures.release()
-        if self.step.is_open and self.step.buffers is not None:
-            self.step.buffers.restore()
-            clear_gradients(own_parameters(all_modules(self.modules)) + self.parameters())
-            self.step.close()
-
-    def start_afresh(self, rollback_state: Mapping[str, float] | None = None) -> None:
-        """Forget all that a loaded state has outdated."""
-        if self.rollback is not None:
-            self.rollback.start_afresh(rollback_state)
-        self.overflow = self.updater.torn_by = None
-        self.latest_modes = {}
-        self._drift.start_afresh()
-        self._weights.forget()
-        self.checks.forget_history()
-        self.step.close()
-
-    def note_rollback(self, to_step: int, reason: str) -> None:
+    def _after_rewind(self, rewind: Rewind) -> None:
         self.overflow = None
         self._weights.forget()
-        self.checks.forget_history()
-        self.counter.forgive()
-        if self.step.buffers is not None:
-            self.step.note_buffers(all_modules(self.modules))
-        self._journal.write_rollback(self.steps, to_step, reason)
+        self.training.counter.forgive()
+        if self.training.step.start is not None:
+            self.take_snapshot(all_modules(self.training.modules))
+        for plugin in self._hooks["on_rewind"]:
+            plugin.on_rewind(rewind)
 
-    def term_counts(self, counted: MetricAccumulator, itinerary: CollectiveTrace) -> dict[str, Weight]:
-        """Return each term's count over the whole batch, as the mean over the ranks."""
-        names = self._term_names
-        like = as_tensor(0.0, self.device())
-        stop = Stop("terms", lambda _: names.total({}, like))
-        totals = itinerary.visit(stop, lambda: names.total(counted.rows, like))
-        return {name: count / self.ranks.size for name, (_, count, _, _) in totals.items()}
+    def after_load(self, *, with_optimizers: bool) -> None:
+        """Forget all that a loaded state has outdated."""
+        self.overflow = None
+        self.latest_modes = {}
+        self._weights.forget()
+        self.training.step.close()
+        if with_optimizers:
+            self.updater.mend()
+            self._ever_trained |= self.updater.ids_with_state()
 
-    def measure(
-        self,
-        batch: BatchLoss,
-        params: Sequence[Tensor],
-        scale: Tensor | None,
-        buffers: ModuleState,
-        evidence: Evidence | None = None,
-    ) -> Statistics:
-        """`evidence` is for ranks that should each have rows of their own."""
-        judge = self.judge
-        spread = self.rank_layout
-        if self.average is not None and buffers is self.step.buffers:  # Not in a replay.
-            self.average.include(params, buffers)
-        lr = judge.lr(batch.loss) if spread.stages > 1 else None
-        local = bool(judge.local_norm)
-        lost = self._weights.lost()
-        names = self._metric_names
-        notes: dict[str, Weight] = {}
-        if self.ranks.size > 1:
-            notes["failed"] = float(self.failures.held is not None)
-            notes["drift"] = self._drift.note_for_verdict(spread, batch.loss)
-            notes["rows"] = self._same_batch.note_for_verdict(evidence, spread, batch.loss)
-        try:
-            return Statistics(
-                batch, params, scale, judge.may_grow(batch), buffers, spread, local, lr, lost, names, notes
-            )
-        except RuntimeError as error:
-            if self.ranks.size > 1 and is_lost_connection(error):
-                raise self.failures.give_up(error)  # noqa: B904
-            raise
-
-    def without_a_loss(self, params: Sequence[Tensor]) -> BatchLoss:
-        """Return what a rank that has failed brings to the verdict."""
-        clear_gradients(params)
-        if not (self.failures.is_known or reads_are_free(self.device())):
-            # The others will run an update that skips itself, and Muon's has collectives.
-            fill_gradients([p for p in params if p.requires_grad and (id(p) in self.ever_trained or not is_dtensor(p))])
-        return BatchLoss(as_tensor(0.0, self.device()), 0.0)
-
-    def failure_in(self, measured: Statistics) -> Exception | None:
-        """Return some rank's error, to be raised, if the hosts of all ranks can know of it by now."""
-        if self.ranks.size == 1 or measured.loss.is_meta:
-            return None
-        failures = self.failures
-        failures.note_verdict()
-        all_wait = failures.is_known or self.by_closure or not self._has_judged or not self._may_be_late(measured)
-        count = float(measured.notes["failed"]) if all_wait or failures.held else 0
-        if count and (all_wait or count == self.ranks.size):
-            return failures.exchange(failures.release(), _SKIPPED)
-        return None
-
-    def _may_be_late(self, measured: Statistics) -> bool:
-        """Weights that are offloaded to the host are updated by it, so it must know the verdict."""
-        held_on = next((param.device for param in measured.live), measured.loss.device)
-        return measured.host_loss is None and not reads_are_free(held_on) and self.updater.skips_on_device()
-
-    def decide(self, measured: Statistics) -> Verdict:
-        self.ever_trained.update(map(id, measured.live))
-        if self.checks.is_looking:
-            self.checks.look_at_gradients(measured.live)
-        # The first step waits once on several ranks, to learn the names of the metrics.
-        metrics = measured.metrics(may_wait=measured.host_loss is not None or not self._has_judged)
-        self._has_judged = True
-        return self.judge.verdict(measured, metrics)
-
-    @uninterrupted
-    def conclude(self, verdict: Verdict, others: Sequence[Tensor], replay: Any = None, *, wait: bool = False) -> None:
-        """Update or skip, and book the step. A closure optimizer has stepped already.
-
-        `others` are the parameters outside the optimizers. With `wait`, the host learns the verdict now.
-        """
-        assert self.step.buffers is not None
-        measured = verdict.measured
-        buffers = self.step.buffers
-        self.latest_modes = {module: module.training for module in all_modules(self.modules)}
-        may_be_late = not (wait or reads_are_free(verdict.factors.device)) and self._may_be_late(measured)
-        on_device = may_be_late and not buffers.reshaped()
-        if may_be_late and not on_device and float(measured.notes.get("failed", 0)):
-            buffers.restore()  # They may have kept their shapes on another rank, whose host does not wait.
-            on_device = True
-        if self.rollback is not None:
-            self.rollback.before_update(replay)
-        # One plain backward may serve another guard too, which will judge its own part.
-        is_shared = bool(others) and not verdict.measured.loss_is_known and self.step.has_company()
-        self.bystanders.note(others and self.step.unclaimed(others), is_shared)
-        hook_error = (self._conclude_on_device if on_device else self._conclude_on_host)(verdict, buffers, replay)
-        if hook_error is not None:
-            raise hook_error
-
-    def _conclude_on_host(self, verdict: Verdict, buffers: ModuleState, replay: Any) -> BaseException | None:
-        values = read_now(verdict.report)
-        hook_error = None
-        if values["skipped"]:
-            buffers.restore()
-        else:
-            self.bystanders.unscale(verdict.measured.divisor, None)
-            if not self.by_closure:
-                hook_error = self.updater.apply(verdict, None, self.rank_layout.copies)
-                self._watch_weights(verdict, None)
-            if self.average is not None:
-                self.average.update(None)
-        self._adapt_and_close(verdict)
-        self._book(values, self._as_left(verdict, replay) if values["skipped"] else None)
-        return hook_error
-
-    def _conclude_on_device(self, verdict: Verdict, buffers: ModuleState, replay: Any) -> BaseException | None:
-        skipped = verdict.report.skipped
-        ids_with_state = self.updater.ids_with_state()
-        buffers.restore_if(skipped)
-        self.bystanders.unscale(verdict.measured.divisor, skipped)
-        hook_error = self.updater.apply(verdict, skipped, self.rank_layout.copies)
-        lost = self._watch_weights(verdict, skipped)
-        if self.average is not None:
-            self.average.update(reference.skipping(skipped.to(verdict.factors.dtype)))
-        # Ranks that hold other weights learn of it together, in the next verdict.
-        more = {} if lost is None or self._holds_a_share() else {"loses_weights": lost}
-        self._adapt_and_close(verdict)
-        if (held := self.failures.release()) is not None:
-            self.failures.postpone(held)
-        readout = start_reading(verdict.report, **more)
-        self._unread = _Unread(readout, self._as_left(verdict, replay), ids_with_state, held)
-        return hook_error
-
-    def _watch_weights(self, verdict: Verdict, skipped: Tensor | None) -> Tensor | None:
-        return self._weights.note_update(verdict.measured.live if self.updater.may_lose_weights() else (), skipped)
-
-    def _holds_a_share(self) -> bool:
-        """Whether other ranks hold other weights."""
-        return self.ranks.size > 1 and (self.rank_layout.stages > 1 or any(map(is_dtensor, self.parameters())))
-
-    def _adapt_and_close(self, verdict: Verdict) -> None:
-        self.judge.adapt(verdict.report)
-        torch.clear_autocast_cache()  # An enclosing autocast would go on using casts of the old weights.
-        self.step.close()
-
-    def _as_left(self, verdict: Verdict, replay: Any) -> Overflow:
-        counter = self.counter
-        suspects = verdict.measured.suspects
-        modes = list(self.latest_modes.values())
-        return Overflow(counter.steps + 1, counter.updates, versions(self.parameters()), modes, suspects, replay)
-
-    def settle(self) -> None:
-        """Book the step that the host has not read yet, if there is one."""
-        if self._unread is not None:
-            self._book_unread(self._unread, self._unread.readout.values())
-
-    @uninterrupted
-    def _book_unread(self, unread: _Unread, values: dict[str, float]) -> None:
-        self._unread = None
-        if values["skipped"]:
-            self.updater.drop_state(keep=unread.ids_with_state)  # A skipped first step must not leave any.
-        if values.get("failed"):
-            self.bystanders.drop_after_skip()
-            if self.rollback is not None:
-                self.rollback.forget_latest_batch()
-            raise self.failures.exchange(unread.held, _SKIPPED_EARLIER)
-        self._book(values, unread.as_left)
-
-    def _book(self, values: dict[str, float], as_left: Overflow | None) -> None:
-        """For an applied step, `as_left` may be None."""
-        cause = cause_of(values)
-        self.counter.count(cause, values, as_left and as_left.suspects)
-        if cause is not None and as_left is not None:
-            self.bystanders.drop_after_skip()
-            if values["overflow"]:
-                self.overflow = as_left._replace(cause=cause)
-                if self.after_overflow is not None:
-                    self.after_overflow(self)
-        if values.get("loses_weights"):
-            self.counter.note_lost_weights(self.counter.steps)
-        if values.get("has_new_names"):
-            self._metric_names.exchange_names()
-        if "drift" in values:
-            dtype = wide_dtype(self.device())
-            self._same_batch.note(values["rows"], cause is not None, dtype)
-            self._drift.note(values["drift"], self.rank_layout, dtype)
-        self.checks.note(values)
-        self.latest_loss = values["loss"]
-        if self.rollback is not None:
-            self.rollback.note(values)
-        try:
-            if cause is None:
-                self.schedules.step(self.counter.updates, values["loss"])
-        finally:  # The step was taken, even if its schedule has run out.
-            self._journal.write_step(self.counter.steps, values, cause)
-
-    def record(self, values: Mapping[str, Any]) -> None:
-        self._journal.add_record(values)
-        if self._unread is None and not self.lock.is_mine():  # Otherwise they wait for their step's row.
-            self._journal.write_records(self.counter.steps)
-
-    def end_step(self, explain: Callable[[], Explanation]) -> None:
-        if self.rollback is not None and self.may_roll_back():
-            self.rollback.after_step()
-        if self.counter.is_due():
-            self._stop(explain)
-        self.findings.tell()
-
-    def may_roll_back(self) -> bool:
-        return not (self.step.is_open or self.updater.torn_by or (self.average and self.average.is_swapped_in))
-
-    def check(self, explain: Callable[[], Explanation]) -> None:
-        """Settle, and look at the latest update's weights, for which no next step may come."""
-        self.settle()
-        self.findings.answer_now()
-        lost = (flag := self._weights.lost()) is not None and not flag.is_meta and bool(flag)
-        if self.ranks.largest(int(lost)) if self._holds_a_share() else lost:
-            self.counter.note_lost_weights(self.counter.steps)
-        self.end_step(explain)
-
-    def replicas_differ(self) -> bool:
-        """Compare them for a save, and tell of a difference."""
-        return self.ranks.size > 1 and self._drift.before_save(self.rank_layout, as_tensor(0.0, self.device()))
-
-    def stop_if_due(self, explain: Callable[[], Explanation]) -> None:
-        """A rollback, at the step's end, may yet mend the cause."""
-        if self.counter.is_due() and self.rollback is None:
-            self._stop(explain)
-
-    def _stop(self, explain: Callable[[], Explanation]) -> None:
-        self.discard()
-        self.stopped_at = self.steps
-        streak = self.counter.end_streak()  # Whoever catches the error may go on, or save.
-        names = self.ranks.union(
-            self.names.of(self._weights.take_culprits()) if streak.cause == "weights" else streak.names
-        )
-        try:
-            explanation = explain() if streak.overflowed else None
-        except Exception as failure:  # The stop matters more than its explanation.
-            raise streak.error(self.counter.max_skips, names, None) from failure
-        raise streak.error(self.counter.max_skips, names, explanation)
-
-    def what_was_non_finite(self) -> Explanation:
-        """Explain the latest overflow without a replay."""
+    def explain(self) -> Explanation:
+        """Explain the latest overflow: by the caller's replay, or else by naming what was non-finite."""
+        if self._explain is not None and (replay := self._explain()) is not None:
+            return replay()
         if (overflow := self.overflow) is None or overflow.cause is None:
             return Explanation()
-        culprits = self.ranks.union(overflow.suspects.culprits(overflow.cause, self.names))
+        culprits = self.training.ranks.union(overflow.suspects.culprits(overflow.cause, self.training.names))
         return Explanation(overflow.step, cause=overflow.cause, parameters=tuple(culprits))
-
-
-def clear_gradients(params: Sequence[Tensor]) -> None:
-    for param in params:
-        param.grad = None

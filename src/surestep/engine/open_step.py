@@ -1,28 +1,35 @@
 """A step between its beginning and its end, and what it owes to other guards' steps on the same modules."""
 
+import contextlib
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from typing import Any
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from surestep._torch.modules import all_modules
 from surestep.runtime.wrappers import trained_parameters
 from surestep.snapshot.copies import TensorCopies
 from surestep.snapshot.module_state import ModuleState
+from surestep.snapshot.snapshot import Snapshot
+from surestep.snapshot.writes import Comparison, ForwardWrites
 
 # The steps that may stay open while other guards step, as a GAN's do.
 _listening: dict[int, "weakref.ref[OpenStep]"] = {}
 
 
 class OpenStep:
-    def __init__(self, roots: Sequence[nn.Module], optimizers: Sequence[Optimizer], with_weights: bool) -> None:
+    def __init__(self, roots: Sequence[nn.Module], optimizers: Sequence[Optimizer], writes: ForwardWrites) -> None:
         self._roots = roots
         self.optimizers = optimizers
-        self._with_weights = with_weights
-        self.buffers: ModuleState | None = None  # As the step found them, or as the next one will.
+        self._writes = writes
+        self.start: Snapshot | None = None  # The modules as the step found them, or as the next one will.
+        self.comparison: Comparison | None = None
         self._spare: TensorCopies | None = None
-        self.before_new_copies: Callable[[], None] | None = None  # They overwrite those of the last step.
+        self._hook = contextlib.ExitStack()
+        weakref.finalize(self, self._hook.close)
         self.is_open = False
         self.has_own_gradients = False  # From `guard.backward`.
         self.saw_another_step = False  # One that had its own gradients, and ended while this one was open.
@@ -35,26 +42,56 @@ class OpenStep:
     def _others(self) -> list["OpenStep"]:
         return [other for found in tuple(_listening.values()) if (other := found()) is not None and other is not self]
 
-    def note_buffers(self, modules: Sequence[nn.Module]) -> ModuleState:
-        """`modules` are all those under the roots."""
-        if self.before_new_copies is not None:
-            self.before_new_copies()
-        self.buffers = ModuleState(modules, with_weights=self._with_weights, spare=self._spare)
-        self._spare = self.buffers.copies
-        return self.buffers
+    def take_snapshot(self, modules: Sequence[nn.Module], *, may_compare: bool) -> Snapshot:
+        """`modules` are all those under the roots. `may_compare` says that nothing but forward will write to them."""
+        self._drop_comparison()
+        if may_compare and self._writes.is_due:
+            self.comparison = self._writes.compare(modules, trained_parameters(self.optimizers))
+            self._hook.enter_context(register_optimizer_step_post_hook(_weakly(self._note_other_optimizer)))
+            self.start = Snapshot(ModuleState(modules, self.comparison.tracked, spare=self._spare))
+            self._spare = None  # The provisional copies go with the step.
+        else:
+            self.start = Snapshot(ModuleState(modules, self._writes.tracked(), spare=self._spare))
+            self._spare = self.start.forward.copies
+        return self.start
 
-    def give_away_buffers(self) -> ModuleState:
-        """Return the step's snapshot, whose memory the next step will then leave alone."""
-        assert self.buffers is not None
-        self._spare = None
-        return self.buffers
+    def _note_other_optimizer(self, optimizer: Optimizer) -> None:
+        """What it has trained in the middle of this step, as a GAN's critic, is not ours to undo."""
+        if self.comparison is not None and self.start is not None:
+            params = trained_parameters([optimizer])
+            self.comparison.leave_out(params)
+            self.start.forward.retake_values(params)
+
+    def restart_comparison(self) -> None:
+        """The latest forward may have been a trial, after which the script loaded other weights."""
+        if self.comparison is not None and self.start is not None:
+            self.comparison.restart()
+            self.start.forward.retake_values(self.comparison.tensors)
+
+    def end_comparison(self) -> Comparison | None:
+        if (comparison := self.comparison) is not None:
+            self._drop_comparison()
+            comparison.end()
+        return comparison
+
+    def _drop_comparison(self) -> None:
+        if self.comparison is not None:
+            self.comparison = None
+            self._hook.close()
+
+    def open(self) -> None:
+        self.is_open = True
+
+    def claim_gradients(self) -> None:
+        self.has_own_gradients = True
 
     def close(self) -> None:
         for other in self._others() if _listening else ():
             other.saw_another_step |= other.is_open and self.has_own_gradients
-            if other.buffers is not None:
-                other.buffers.retake(all_modules(self._roots))
-        self.buffers = None
+            if other.start is not None:
+                other.start.forward.retake(all_modules(self._roots))
+        self._drop_comparison()
+        self.start = None
         self.is_open = self.has_own_gradients = self.saw_another_step = False
 
     def has_company(self) -> bool:
@@ -65,3 +102,14 @@ class OpenStep:
         waiting = [each for other in self._others() if other.has_own_gradients for each in other.optimizers]
         claimed = set(map(id, trained_parameters(waiting)))
         return [param for param in params if id(param) not in claimed]
+
+
+def _weakly(method: Any) -> Any:
+    """A step that is never finished must not keep its model alive through torch's table of hooks."""
+    reference = weakref.WeakMethod(method)
+
+    def hook(optimizer: Optimizer, *_: Any) -> None:
+        if (call := reference()) is not None:
+            call(optimizer)
+
+    return hook

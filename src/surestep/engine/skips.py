@@ -1,10 +1,10 @@
 """Counts steps and skips, and knows when too many came in a row."""
 
-from collections.abc import Mapping
 from typing import Any
 
 from surestep.checkpoint.names import Names
 from surestep.engine.divergence import Streak
+from surestep.engine.record import StepRecord
 from surestep.engine.suspects import Suspects
 from surestep.runtime.records import as_stored, from_stored
 
@@ -13,6 +13,7 @@ class SkipCounter:
     def __init__(self, max_skips: int | None, names: Names) -> None:
         self.max_skips = max_skips
         self.steps = self.skips = 0
+        self.unread = 0  # A step that the device has taken, and the host not yet counted.
         self._names = names
         self._streak: Streak | None = None
         self._suspects: Suspects | None = None
@@ -21,10 +22,18 @@ class SkipCounter:
     def updates(self) -> int:
         return self.steps - self.skips
 
-    def count(self, cause: str | None, values: Mapping[str, float], suspects: Suspects | None) -> None:
+    def expect_one(self) -> None:
+        self.unread = 1
+
+    def expect_none(self) -> None:
+        self.unread = 0
+
+    def count(self, record: StepRecord, suspects: Suspects | None) -> None:
         self.steps += 1
-        if cause is None:
+        if (cause := record.cause) is None:
             self._streak = self._suspects = None
+            if record.loses_weights:
+                self.note_lost_weights(self.steps)
             return
         self.skips += 1
         if cause == "weights":
@@ -33,9 +42,9 @@ class SkipCounter:
             self._streak = Streak(self.steps, cause, [])
             self._suspects = suspects
         self._streak.length += 1
-        self._streak.overflowed |= bool(values["overflow"])
+        self._streak.overflowed |= bool(record.overflow)
         # A scale above its floor is still searching for its level.
-        self._streak.counted += not (values["overflow"] and values["scale_can_fall"])
+        self._streak.counted += not (record.overflow and record.scale_can_fall)
 
     def note_lost_weights(self, step: int) -> None:
         self._streak = Streak(step, "weights", [])

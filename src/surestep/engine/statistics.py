@@ -1,8 +1,7 @@
 """One read of the gradients, and one small sum over ranks, give all that the verdict needs."""
 
 import math
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -11,8 +10,8 @@ import surestep.kernels as kernels
 from surestep._torch.tensors import norm_of_each
 from surestep.distributed.dtensors import placed_like, shard_count
 from surestep.distributed.named_sums import NamedSums
-from surestep.distributed.ranks import RankLayout
-from surestep.engine.report import StepReport
+from surestep.distributed.strategies.base import Strategy
+from surestep.engine.state import TrainingState
 from surestep.engine.suspects import Suspects
 from surestep.kernels import layout, reference
 from surestep.loss import metrics as metric_sums
@@ -20,7 +19,7 @@ from surestep.loss.weighting import BatchLoss
 from surestep.loss.weights import Weight, as_tensor
 from surestep.runtime.constants import constant
 from surestep.runtime.readout import reads_are_free
-from surestep.snapshot.module_state import ModuleState
+from surestep.snapshot.snapshot import Snapshot
 
 # The root of a sum of such powers exceeds their maximum by a quarter at most, on 1,024 ranks.
 _LIKE_A_MAXIMUM = 32
@@ -37,6 +36,13 @@ def _fullness(grads: Sequence[Tensor], like: Tensor) -> Tensor:
     return (torch.stack(peaks) / constant(limits, like.device, like.dtype)).amax()
 
 
+def _may_grow(training: TrainingState, batch: BatchLoss) -> bool:
+    """Whether the divisor could be below 1, so that unscaling could make a finite gradient overflow."""
+    if training.scale is not None and training.scale.minimum < 1:
+        return True
+    return batch.relative and training.max_norm == math.inf
+
+
 def _vector(values: Sequence[Weight], like: Tensor) -> Tensor:
     if reads_are_free(like.device):
         return torch.tensor(list(map(float, values)), dtype=like.dtype, device=like.device)
@@ -50,25 +56,25 @@ def _unless_zero(value: Weight, device: torch.device) -> Tensor | None:
 class Statistics:
     """The loss, the count and the gradients' square sums, the same on every rank.
 
-    `divisor` is what the stored gradients must be divided by, and `may_grow` says that it could be below 1. `notes`
-    are further numbers to add up over the ranks.
+    `divisor` is what the stored gradients must be divided by. `start` is the snapshot from before the forward, and
+    `contributions` are further numbers to add up over the ranks. A replay needs none of the keywords.
     """
 
     def __init__(
         self,
+        training: TrainingState,
         batch: BatchLoss,
         params: Sequence[Tensor],
         scale: Tensor | None,
-        may_grow: bool,
-        buffers: ModuleState,
-        rank_layout: RankLayout,
-        per_parameter: bool,
-        lr: Tensor | None,
-        lost_weights: Tensor | None,
-        metric_names: NamedSums,
-        notes: Mapping[str, Weight],
+        start: Snapshot,
+        *,
+        metric_names: NamedSums | None = None,
+        lr: Weight | None = None,
+        lost_weights: Tensor | None = None,
+        contributions: dict[str, Weight] | None = None,
     ) -> None:
-        self.notes = dict(notes)
+        self.contributions = contributions or {}
+        self.failures: Weight = 0.0  # How many ranks have raised an error.
         self.lr = lr
         self.loss_is_known = batch.is_known
         self.loss = batch.loss
@@ -76,26 +82,26 @@ class Statistics:
         self.divisor = scale
         self._params = params
         self._metric_rows = batch.metrics
-        self._metric_names = metric_names
+        self._metric_names = metric_names or NamedSums(training.ranks, metric_sums.WIDTH)
         self.has_new_names: Tensor | None = None
         grads = [grad for param in params if (grad := param.grad) is not None]
         self.live = params if len(grads) == len(params) else [param for param in params if param.grad is not None]
-        if rank_layout.ranks.size > 1:
+        if training.ranks.size > 1:
             for index, param in enumerate(self.live):
                 grads[index] = param.grad = placed_like(grads[index], param)
         device = self.loss.device
         wide = self.loss.dtype
         self.grads = kernels.TensorList(grads or [self.loss.new_zeros(0)])
         self.sums = self._rows = reference.moved(self.grads.square_sums(per_tensor=True), device, wide)
-        slots, spoiled = buffers.spoiled()
+        slots, spoiled = start.forward.spoiled()
         self.suspects = Suspects(self.live, self._rows, slots, spoiled)
         self.bad_buffers = None if spoiled is None else reference.moved(spoiled.any(), device, wide)
         self.lost_weights = None if lost_weights is None else reference.moved(lost_weights, device, wide)
-        self._fullness = _fullness(grads, self.loss) if may_grow else None
+        self._fullness = _fullness(grads, self.loss) if _may_grow(training, batch) else None
         self._all_rows: Tensor | None = None
         self._excess: Tensor | None = None
-        if rank_layout.ranks.size > 1:
-            self._agree(rank_layout, per_parameter, batch.relative)
+        if training.ranks.size > 1:
+            self._agree(training.strategy, bool(training.local_norm), batch.relative)
         if batch.relative:
             count = self.count
             correction = as_tensor(
@@ -115,7 +121,8 @@ class Statistics:
         order = tuple(position.get(id(param), len(rows)) for param in self._params)
         return torch.nn.functional.pad(rows, (0, 0, 0, 1))[constant(order, rows.device, torch.int64)]
 
-    def _agree(self, rank_layout: RankLayout, per_parameter: bool, relative: bool) -> None:
+    def _agree(self, strategy: Strategy, per_parameter: bool, relative: bool) -> None:
+        rank_layout = strategy.layout
         device = self.loss.device
         wide = self.loss.dtype
         size = rank_layout.ranks.size
@@ -144,7 +151,8 @@ class Statistics:
             else fullness**_LIKE_A_MAXIMUM * max(shares)
             if relative
             else fullness > 1,
-            **self.notes,
+            "failures": float(strategy.failures.held is not None),
+            **self.contributions,
         }
         pieces = [untied.sum(0), _vector(list(scalars.values()), self.loss)]
         if self._metric_names.names:
@@ -156,7 +164,7 @@ class Statistics:
             before = rank_layout.stage * width
             after = (rank_layout.stages - rank_layout.stage) * width - len(self._params)
             pieces.append(torch.nn.functional.pad(self._padded(rows), (0, 0, before, after)).flatten())
-        sums, agreed, *others = rank_layout.ranks.total(torch.cat(pieces)).split_with_sizes(
+        sums, agreed, *others = strategy.all_reduce(torch.cat(pieces)).split_with_sizes(
             [piece.numel() for piece in pieces]
         )
         totals = dict(zip(scalars, agreed.tolist() if reads_are_free(device) else agreed.unbind(), strict=True))
@@ -168,7 +176,8 @@ class Statistics:
         )
         self.has_new_names, self._excess = (_unless_zero(totals[key], device) for key in ("has_new_names", "excess"))
         self.lr = None if self.lr is None else as_tensor(totals["lr"], device)
-        self.notes = {name: totals[name] for name in self.notes}
+        self.failures = totals["failures"]
+        self.contributions = {name: totals[name] for name in self.contributions}
         self._own_metric_rows = self._metric_rows
         self._metric_rows = self._metric_names.unpack(others.pop(0)) if self._metric_names.names else {}
         if per_parameter:
@@ -198,11 +207,3 @@ class Statistics:
 
     def overflowed(self) -> Tensor:
         return self.assess(math.inf)[kernels.SKIP] != 0
-
-
-class Verdict(NamedTuple):
-    """What is to be done with a step, still on the device. `factors` is `Statistics.assess`'s result."""
-
-    report: StepReport
-    measured: Statistics
-    factors: Tensor

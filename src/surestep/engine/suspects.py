@@ -1,9 +1,9 @@
 """Names a bad step's culprits on this rank, without keeping its gradients. The host waits."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from surestep.checkpoint.names import Names
 from surestep.distributed.ranks import world_size
@@ -37,3 +37,15 @@ class Suspects(NamedTuple):
         if self.params and (cause == "spike" or (cause == "gradient" and not params and world_size() < 2)):
             params = [self.params[i] for i in reference.norms(self.rows).argsort(descending=True)[:_LARGEST_NAMED]]
         return names.of(params) + self.spoiled_buffers(names)
+
+
+class Overflow(NamedTuple):
+    """A step as it was left, in case it overflowed. `replay` is whatever its caller needs to run it again."""
+
+    step: int
+    updates: int
+    weight_versions: list[int]
+    modes: Mapping[nn.Module, bool]
+    suspects: Suspects
+    replay: Any
+    cause: str | None = None

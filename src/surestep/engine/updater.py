@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 
 from surestep._torch.optimizers import failed_hook, obeys_found_inf, step_unless
 from surestep.distributed.ranks import Copies
-from surestep.engine.statistics import Verdict
+from surestep.engine.statistics import Statistics
 from surestep.kernels.interface import FIRST_FACTOR, SKIP
 from surestep.optim.fused import FusedOptimizer, Measured
 from surestep.runtime.readout import reads_are_free
@@ -43,23 +43,24 @@ class Updater:
                     return True
         return bool(self._others)
 
-    def apply(self, verdict: Verdict, skipped: Tensor | None, copies: Copies | None) -> BaseException | None:
+    def apply(
+        self, statistics: Statistics, factors: Tensor, skipped: Tensor | None, copies: Copies | None
+    ) -> BaseException | None:
         """Unscale, clip and step. `skipped` is for optimizers that skip on the device.
 
         An error from a hook after an optimizer's update is returned, to be raised once the step is complete.
         """
-        measured = verdict.measured
         late_error = None
-        factors = verdict.factors if skipped is None else None
-        known = Measured(measured.sums, self._max_norm, measured.divisor, factors, skipped, measured.grads, copies)
+        final = factors if skipped is None else None
+        known = Measured(statistics.sums, self._max_norm, statistics.divisor, final, skipped, statistics.grads, copies)
         for optimizer in self._ours[1:]:
             optimizer.validate()
         for position, optimizer in enumerate(self._ours + self._others):
             is_ours = position < len(self._ours)
             try:
-                if position == len(self._ours) and (skipped is not None or _changes_gradients(verdict.factors)):
+                if position == len(self._ours) and (skipped is not None or _changes_gradients(factors)):
                     # torch's fused optimizers could take a divisor, but only one that float32 can hold.
-                    measured.grads.scale_(verdict.factors)
+                    statistics.grads.scale_(factors)
                 if is_ours:
                     optimizer.step(measured=known)
                 elif skipped is None:
@@ -85,6 +86,10 @@ class Updater:
     def refuse_torn_state(self) -> None:
         if self.torn_by is not None:
             raise RuntimeError(self._torn_message())
+
+    def mend(self) -> None:
+        """A whole state was loaded."""
+        self.torn_by = None
 
     def ids_with_state(self) -> set[int]:
         return {id(param) for each in self._ours + self._others for param, state in each.state.items() if state}

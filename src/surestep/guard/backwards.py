@@ -4,10 +4,8 @@ from collections.abc import Mapping
 
 from torch import Tensor
 
-from surestep._torch.modules import all_modules
-from surestep.distributed.replicas import Replicas
-from surestep.engine.engine import Engine
-from surestep.loss.metrics import MetricAccumulator
+from surestep.engine.state import TrainingState
+from surestep.loss.metrics import MetricAccumulator, TermCounts
 from surestep.loss.reading import LossResult, PartLoss
 from surestep.loss.weighting import BatchLoss, Weighting, backward, backward_alone, mute_if_empty, rescale_
 from surestep.loss.weights import Weight, as_tensor, is_one, ratio
@@ -19,11 +17,12 @@ _ONE_CALL = "Pass all of it to one guard.backward, or let TrainStep run the micr
 class Backwards:
     """Bare tensors and sums add up. A `Loss` that is a mean is weighted by its count, over the calls and the ranks."""
 
-    def __init__(self, core: Engine, replicas: Replicas) -> None:
-        self._core = core
-        self._replicas = replicas
-        self._device = core.device()
-        self._tally = MetricAccumulator(self._device, core.ranks.size // replicas.data_ranks)
+    def __init__(self, training: TrainingState, term_counts: TermCounts) -> None:
+        self._training = training
+        self._strategy = training.strategy
+        self._term_counts = term_counts
+        self._device = training.device()
+        self._metrics = MetricAccumulator(self._device, training.ranks.size // training.strategy.data_ranks)
         self._mean: Weighting | None = None
         self._mean_name: str | None = None
         self._added_loss: Tensor | None = None
@@ -34,10 +33,10 @@ class Backwards:
     def total(self) -> BatchLoss:
         loss = self._added_loss
         mean = self._mean
-        rows = self._tally.rows
+        rows = self._metrics.rows
         if mean is None:
             return BatchLoss(as_tensor(0.0 if loss is None else loss, self._device), self._count, metrics=rows)
-        if self._core.ranks.size > 1:
+        if self._training.ranks.size > 1:
             return BatchLoss(mean.loss, ratio(mean.count, mean.estimate), relative=True, metrics=rows)
         return BatchLoss(
             mean.loss if loss is None else mean.loss + loss, mean.count if loss is None else 1.0, metrics=rows
@@ -47,13 +46,13 @@ class Backwards:
         self._calls += 1
         loss = result.terms.get("")
         if loss is not None and not (loss.source or result.metrics) and self._calls == 1:  # Usual, and needs no weight.
-            self._added_loss = self._replicas.backward(lambda: backward_alone(loss, scale, keep_graph, self._device))
+            self._added_loss = self._strategy.backward(lambda: backward_alone(loss, scale, keep_graph, self._device))
             return
         counts = self._counts(result.terms)
         means = {name: term for name, term in result.terms.items() if term.source and not term.is_total}
         self._lacks_rows |= any(term.count is None for term in means.values())
-        if self._lacks_rows and (self._core.ranks.size > 1 or (means and self._mean is not None)):
-            self._core.findings.add(
+        if self._lacks_rows and (self._training.ranks.size > 1 or (means and self._mean is not None)):
+            self._training.findings.add(
                 "loss_form",
                 f"The loss ({place_of()}) is a mean over rows, which a Guard cannot see, so all calls and ranks count "
                 "the same. Write Loss(mean=value, count=len(x)).",
@@ -62,7 +61,7 @@ class Backwards:
         if result.is_named and self._calls == 1:
             counted = MetricAccumulator(self._device)
             counted.add(means, counts)
-            totals = self._core.term_counts(counted, self._replicas.trace)
+            totals = self._term_counts.of(counted, self._device)
         weighted = []
         if len(totals) > 1 or (totals and len(means) < len(result.terms)):
             self._has_several_means = True
@@ -74,18 +73,18 @@ class Backwards:
             weighted = [self._averaged(name, term, counts[name], totals.get(name)) for name, term in means.items()]
         for name, term in result.terms.items():
             if name not in means:
-                weighted.append(self._fixed(term, 1.0, 1 / self._replicas.data_ranks if term.is_total else 1.0))
-        if self._mean is not None and self._added_loss is not None and self._core.ranks.size > 1:
+                weighted.append(self._fixed(term, 1.0, 1 / self._strategy.data_ranks if term.is_total else 1.0))
+        if self._mean is not None and self._added_loss is not None and self._training.ranks.size > 1:
             raise ValueError(
                 f"On several ranks, a step cannot mix a Loss that is a mean with other losses. {_ONE_CALL}"
             )
-        self._tally.add(result.metrics, self._counts(result.metrics, counts.get("", 1.0)))
+        self._metrics.add(result.metrics, self._counts(result.metrics, counts.get("", 1.0)))
         for term, count, _ in weighted:
             mute_if_empty(term, count, 0)
-        if self._core.ranks.size == 1:
+        if self._training.ranks.size == 1:
             weighted = [each for each in weighted if isinstance(each[1], Tensor) or each[1]]
         if weighted:
-            self._replicas.backward(lambda: backward(weighted, scale, keep_graph))
+            self._strategy.backward(lambda: backward(weighted, scale, keep_graph))
 
     def _counts(self, parts: Mapping[str, PartLoss], default: Weight = 1.0) -> dict[str, Weight]:
         """A guard sees no rows, so a metric without a count takes the loss's."""
@@ -104,7 +103,7 @@ class Backwards:
     def _averaged(
         self, name: str, term: PartLoss, count: Weight, mean_count: Weight | None
     ) -> tuple[PartLoss, Weight, Weight]:
-        core = self._core
+        training = self._training
         mean = self._mean
         if self._has_several_means or self._mean_name not in (None, name):
             raise ValueError(f"Terms with their own counts cannot be weighted over several backward calls. {_ONE_CALL}")
@@ -114,13 +113,13 @@ class Backwards:
             )
         self._mean = mean or Weighting(self._device)
         self._mean_name = name
-        if core.ranks.size == 1:
+        if training.ranks.size == 1:
             if not is_one(factor := self._mean.revise(self._mean.count + count)):
-                trained, others = core.all_parameters(all_modules(core.modules))
-                rescale_(self._replicas.held_gradients(trained + others), factor, self._device)
+                trained, others = training.all_parameters()
+                rescale_(self._strategy.held_gradients(trained + others), factor, self._device)
         elif mean is None:  # The wrapper may reduce in any backward, so all ranks keep to one estimate.
             first = (
-                self._replicas.total(as_tensor(count, self._device)[None])[0] / core.ranks.size
+                self._strategy.sum_in_pass(as_tensor(count, self._device)[None])[0] / training.ranks.size
                 if mean_count is None
                 else mean_count
             )

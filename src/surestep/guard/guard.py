@@ -1,7 +1,5 @@
 """The guard for a loop that the user writes."""
 
-import contextlib
-import functools
 import math
 import sys
 import threading
@@ -13,28 +11,29 @@ from torch.optim import Optimizer
 
 from surestep._torch.modules import own_parameters
 from surestep._torch.tensors import versions
-from surestep.distributed.replicas import Replicas
-from surestep.engine.engine import Engine, clear_gradients
-from surestep.engine.explanation import Explanation
-from surestep.engine.options import GuardOptions
+from surestep.distributed.strategies.choice import strategy_for
+from surestep.engine.plugin import Produced
 from surestep.engine.report import StepReport
 from surestep.engine.scales import LossScale
-from surestep.engine.statistics import Statistics, Verdict
+from surestep.engine.state import clear_gradients
+from surestep.guard.assembly import build_engine
 from surestep.guard.backwards import Backwards
 from surestep.guard.base import Guarded
-from surestep.guard.beginning import Beginning, tell_of_unseen_writes
+from surestep.guard.beginning import Beginning
 from surestep.guard.fixed_options import FixedOptions
-from surestep.guard.log import LogTarget
+from surestep.guard.options import GuardOptions
+from surestep.loss.metrics import TermCounts
 from surestep.loss.reading import PartLoss, read_result
 from surestep.loss.stated import Loss
 from surestep.loss.weighting import BatchLoss
 from surestep.loss.weights import as_tensor
-from surestep.plugins.rollback.fixed_batch import ask_function
+from surestep.plugins.checks.runner import Checks
+from surestep.plugins.step_logger import LogTarget
+from surestep.plugins.unseen_writes import UnseenWrites
 from surestep.runtime.arguments import one_or_many
 from surestep.runtime.eager import eager
 from surestep.runtime.interrupts import uninterrupted
 from surestep.runtime.text import place_of, warn
-from surestep.saving.saved_sorting import sorted_as_saved
 
 
 def _with_its_context(error: BaseException | None) -> Iterator[BaseException]:
@@ -44,15 +43,23 @@ def _with_its_context(error: BaseException | None) -> Iterator[BaseException]:
 
 
 class Guard(Guarded, FixedOptions):
-    """Verdict, clipping and update for your own loop. A step that is not finite is skipped and leaves no trace.
+    """Checks, clips and applies the gradients of your own loop. A step that is not finite is skipped without a trace.
 
     Args:
-        model: A module or a list of modules: plain, compiled, or wrapped by DDP, FSDP2 or Accelerate.
+        model: A module or a list of modules: plain, compiled, or wrapped by DDP, FSDP2 or Accelerate. The list may be
+            empty, for an optimizer over bare tensors.
         optimizer: An optimizer that needs no closure, or a list of them.
         loss_scale: A scale object, a number or a tensor. Under float16 autocast, pass `DynamicScale()`.
+        max_grad_norm: The global gradient norm to clip to. None does not clip.
+        scheduler: A learning-rate scheduler or a list of them, stepped after every applied update.
+        spike_threshold: Also skip a step whose gradient norm reaches this number or, with "auto", five times its
+            recent level.
+        max_skips: More skips in a row raise a `DivergenceError`; None never does.
+        local_norm: Report the gradient norm of each trainable tensor, or with "group" of each parameter group.
+        log: A JSON Lines file to append a row per step to.
+        checks: "warn" of mistakes that stay finite, "raise" the warning, or None; or a dict of those by check.
+        ema: The decay of a moving average of the weights and buffers, such as 0.999. `averaged()` swaps it in.
         rollback: A function that gives the loss on a fixed batch. With it, damaged weights go back to a snapshot.
-
-    The other options are `TrainStep`'s.
 
     Example:
         >>> import torch
@@ -81,142 +88,141 @@ class Guard(Guarded, FixedOptions):
         ema: float | None = None,
         rollback: Callable[[], Any] | Literal[False] | None = False,
     ) -> None:
-        roots = list(dict.fromkeys(one_or_many(model))) if isinstance(model, nn.Module | list | tuple) else []
-        if not roots or not all(isinstance(root, nn.Module) for root in roots):
+        if not all(isinstance(root, nn.Module) for root in (model if isinstance(model, list | tuple) else [model])):
             raise TypeError(f"model must be a torch.nn.Module, or a list of them, not {model!r}.")
-        self._replicas = Replicas(roots)
+        roots = list(dict.fromkeys(one_or_many(model)))
         options = GuardOptions(
-            max_grad_norm, loss_scale, scheduler, spike_threshold, max_skips, local_norm, log, checks, ema
+            max_grad_norm, loss_scale, scheduler, spike_threshold, max_skips, local_norm, log, checks, ema, rollback
         )
+        self._strategy = strategy = strategy_for(roots)
         prefixes = [f"{index}." for index in range(len(roots))] if len(roots) > 1 else None  # As in a ModuleList.
-        self._core = core = Engine(roots, optimizer, self._replicas.layout, self._replicas.shards, options, prefixes)
-        if core.by_closure:
-            raise TypeError(
-                f"{type(core.optimizers[0]).__name__} evaluates the loss itself, which a Guard cannot. Use TrainStep."
-            )
-        core.rollback = ask_function(core, rollback, self._replicas.evaluating)
-        self._replicas.equalise_(core.parameters())
-        self._replicas.focus_on(core.parameters())
-        self._replicas.expect_forward()
-        core.step.listen()
-        core.after_overflow = tell_of_unseen_writes
-        self._accelerate = next(
-            filter(None, (getattr(each, "gradient_state", None) for each in one_or_many(optimizer))), None
+        engine = build_engine(
+            roots, optimizer, strategy, options, prefixes=prefixes, own_plugins=[UnseenWrites], on_close=self._on_close
         )
-        self._beginning = Beginning(core, functools.partial(self._replicas.set_out_in_own_loop, core.optimizers))
+        self._attach(engine, options)
+        training = engine.training
+        if training.by_closure:
+            name = type(training.optimizers[0]).__name__
+            raise TypeError(f"{name} evaluates the loss itself, which a Guard cannot. Use TrainStep.")
+        strategy.equalise_(training.parameters())
+        strategy.serve_own_loop(training.parameters())
+        training.step.listen()
+        self._checks = engine.require_plugin(Checks)
+        self._term_counts = TermCounts(strategy)
+        gradient_states = (getattr(each, "gradient_state", None) for each in one_or_many(optimizer))
+        self._accelerate = next(filter(None, gradient_states), None)
+        self._beginning = Beginning(engine)
         self._ended_by: int | None = None  # The id of the error with which the guard itself ended the latest step.
         self._forget_backwards()
-
-    def _wait_for_forward(self, *, note_buffers: bool = False) -> None:
-        self._forget_backwards()
-        self._beginning.wait(note_buffers=note_buffers)
 
     def _forget_backwards(self) -> None:
         self._backwards: Backwards | None = None
         self._scaled_versions: list[int] = []
         self._has_synced: bool | None = None
 
+    def _clear_gradients(self) -> None:
+        clear_gradients(own_parameters(self._beginning.modules) + self._training.parameters())
+
+    def _on_close(self) -> None:
+        clear_gradients(self._training.parameters())
+        self._forget_backwards()
+        self._beginning.wait()
+
     def begin(self) -> None:
-        """Clear the gradients and note the buffers. Otherwise a step begins when a module first runs with gradients."""
-        self._core.lock.run(True, self._begin)
+        """Clear the gradients and take the snapshot that a skip goes back to.
+
+        Without this call, a step begins when one of the modules first runs with gradients.
+        """
+        self._engine.lock.run(True, self._begin)
 
     def _begin(self) -> None:
-        self._core.fsdp.reshard()
+        self._strategy.shards.reshard()
         self._beginning.open(before_forward=True)
         self._forget_backwards()
-        clear_gradients(own_parameters(self._beginning.modules) + self._core.parameters())
+        self._clear_gradients()
 
     def discard(self) -> None:
         """Give up the step without a trace, as after a caught out-of-memory error.
 
         On several ranks, those that did not give it up skip it too, and their `step` raises.
         """
-        self._core.lock.run(True, self._give_up, sys.exc_info()[1])
+        self._engine.lock.run(True, self._give_up, sys.exc_info()[1])
 
     def _give_up(self, error: BaseException | None) -> None:
         ended_by = self._ended_by
         self._ended_by = None
-        if self._core.step.is_open:
+        if self._training.step.is_open:
             concerns_all = self._beginning.is_training or error is not None
         else:
             concerns_all = error is not None and ended_by not in set(map(id, _with_its_context(error)))
-        if concerns_all and (error is None or isinstance(error, Exception)):
-            self._fail(error or RuntimeError("The step was given up by guard.discard()."))
-        else:
-            self._discard()
+        self._fail((error or RuntimeError("The step was given up by guard.discard().")) if concerns_all else None)
 
-    def _fail(self, error: Exception) -> None:
-        """Discard the step, and on several ranks take the error to the others."""
-        core = self._core
-        replicas = self._replicas
+    def _fail(self, error: BaseException | None) -> None:
+        """Abort the step, and on several ranks take the error to the others."""
         try:
-            if core.ranks.size == 1:
-                return
-            if not core.step.is_open:
-                self._beginning.open(before_forward=True)
-            replicas.trace.keep_up(error, core.failures, replicas.sort_buckets_if_due)
-            replicas.recover()
-            trained, others = core.all_parameters(self._beginning.modules)
-            self._backwards = None
-            measured = self._measure(core.without_a_loss(trained + others), trained)
-            if core.failure_in(measured) is None:  # The other hosts have yet to learn of it.
-                core.conclude(core.decide(measured), others)
+            if isinstance(error, Exception) and self._training.ranks.size > 1:
+                self._finish_without_a_loss(error)
         finally:
-            self._discard()
+            self._abort()
+
+    def _finish_without_a_loss(self, error: Exception) -> None:
+        if not self._training.step.is_open:
+            self._beginning.open(before_forward=True)
+        self._backwards = None
+        trained, others = self._training.all_parameters(self._beginning.modules)
+        loss = self._engine.loss_after(error, trained + others)
+        try:
+            self._engine.finish(Produced(loss, trained, others))
+        except Exception as raised:  # The user knows of this rank's own error already.
+            if self._strategy.failures.has_given_up or error not in (raised, raised.__cause__):
+                raise
 
     @uninterrupted
-    def _discard(self) -> None:
-        if not self._core.step.is_open and self._core.step.buffers is None:
-            self._core.step.note_buffers(self._beginning.modules)
-        self._core.step.is_open = True
-        self._replicas.recover()
-        self._core.discard()
-        self._wait_for_forward()
+    def _abort(self) -> None:
+        """Also where no forward was seen, the gradients go, and the modules are as the last step left them."""
+        if self._training.step.start is None:
+            self._engine.take_snapshot(self._beginning.modules)
+        self._training.step.open()
+        self._strategy.recover()
+        self._engine.abort()
 
     @eager
     def backward(self, loss: Tensor | Loss | Mapping[str, Any], *, retain_graph: bool = False) -> None:
         """Like `loss.backward()`, under the loss scale. An exception discards the step.
 
-        Bare tensors add up over a step's calls. A `Loss` is weighted by its count over the calls and the ranks, and a
-        dict may hold terms or metrics.
+        Args:
+            loss: Bare tensors add up over a step's calls. A `Loss` is weighted by its count over the calls and the
+                ranks, and a dict may hold terms or metrics.
+            retain_graph: Keep the graph for a further backward, as in torch.
         """
-        self._core.lock.run(True, self._backward, loss, retain_graph)
+        self._engine.lock.run(True, self._backward, loss, retain_graph)
 
     def _backward(self, loss: Any, retain_graph: bool) -> None:
-        core = self._core
-        device = self._core.device()
-        core.require_whole_state()
+        training = self._training
+        device = training.device()
+        self._engine.require_whole_state()
         try:
             if not isinstance(loss, Tensor | Loss | Mapping):
                 raise TypeError(f"The loss must be a scalar tensor, a Loss or a dict, not this {type(loss).__name__}.")
-            result = read_result(loss, device, core.findings)
-            scale = core.judge.loss_scale(device)
+            result = read_result(loss, device, training.findings)
+            scale = training.loss_scale(device)
         except Exception as error:
-            if core.ranks.size > 1:
+            if training.ranks.size > 1:
                 self._end_with(error)
             raise
         if isinstance(loss, Mapping) and isinstance(loss.get("loss"), Tensor):  # It adds up, like any bare tensor.
             result = result._replace(terms={"": PartLoss(result.terms[""].value, None, False)})
-        self._beginning.settle()
+        self._beginning.confirm()
         try:
-            if core.checks.is_looking:
-                core.checks.look_at_loss(result, None)
+            if self._checks.is_looking:
+                self._checks.look_at_loss(result, None)
             if scale is not None:
                 self._watch_scaled_gradients()
-            if (
-                core.step.saw_another_step
-                and self._backwards is None
-                and any(p.grad is not None for p in core.parameters())
-            ):
-                core.findings.add(
-                    "foreign_gradient",
-                    f"Another guard's backward left gradients in this guard's parameters, and the step at {place_of()} "
-                    "adds to them. Give both guards both modules, as in Guard([generator, critic], optimizer), or call "
-                    "guard.begin() before this step's forward.",
-                )
-            self._backwards = self._backwards or Backwards(core, self._replicas)
-            core.step.has_own_gradients = True
-            self._has_synced = self._replicas.last_forward_syncs()
+            if self._backwards is None:
+                self._tell_of_foreign_gradients()
+                self._backwards = Backwards(training, self._term_counts)
+                training.step.claim_gradients()
+            self._has_synced = self._strategy.last_forward_syncs()
             self._backwards.add(result, scale, retain_graph)
             if scale is not None:
                 self._scaled_versions = self._gradient_versions()
@@ -224,12 +230,21 @@ class Guard(Guarded, FixedOptions):
             self._end_with(error)  # Some gradients have this loss's share and others not.
             raise
 
+    def _tell_of_foreign_gradients(self) -> None:
+        if self._training.step.saw_another_step and any(p.grad is not None for p in self._training.parameters()):
+            self._training.findings.add(
+                "foreign_gradient",
+                f"Another guard's backward left gradients in this guard's parameters, and the step at {place_of()} "
+                "adds to them. Give both guards both modules, as in Guard([generator, critic], optimizer), or call "
+                "guard.begin() before this step's forward.",
+            )
+
     def _end_with(self, error: BaseException) -> None:
         self._ended_by = id(error)
-        self._fail(error) if isinstance(error, Exception) else self._discard()
+        self._fail(error)
 
     def _gradient_versions(self) -> list[int]:
-        return versions([grad for param in self._core.parameters() if (grad := param.grad) is not None])
+        return versions([grad for param in self._training.parameters() if (grad := param.grad) is not None])
 
     def _watch_scaled_gradients(self) -> None:
         if self._gradient_versions() != self._scaled_versions:
@@ -240,57 +255,36 @@ class Guard(Guarded, FixedOptions):
 
     @eager
     def step(self) -> StepReport:
-        """Judge the gradients, clip, update or skip, step the schedulers, and clear the gradients."""
-        return self._core.lock.run(True, self._step)
+        """Check the gradients, clip, update or skip, step the schedulers, and clear the gradients."""
+        return self._engine.lock.run(True, self._step)
 
     def _step(self) -> StepReport:
-        core = self._core
-        device = self._core.device()
-        core.require_whole_state()
+        self._engine.require_whole_state()
         self._require_readiness()
-        self._beginning.settle()
+        self._beginning.confirm()
         try:
-            core.fsdp.reshard()
-            (trained, others) = core.all_parameters(self._beginning.modules)
-            scale = core.judge.loss_scale(device)
-            if scale is not None:
-                self._watch_scaled_gradients()
-            self._replicas.finish_own_loop(trained + others, self._has_synced)
-            self._replicas.trace.end()
-            loss = (
-                BatchLoss(as_tensor(math.nan, device), 1.0, is_known=False)
-                if self._backwards is None
-                else self._backwards.total()
-            )
-            if (failure := core.failure_in(measured := self._measure(loss, trained))) is not None:
-                raise failure
-            self._conclude(verdict := core.decide(measured), trained, others)
+            return self._engine.finish(self._produced())
         except BaseException as error:
             self._ended_by = id(error)
-            if core.step.is_open or self._backwards is not None:
-                self._discard()
+            if self._training.step.is_open or self._backwards is not None:
+                self._abort()
             raise
-        core.end_step(self._explain)
-        return verdict.report
 
-    def _measure(self, loss: BatchLoss, trained: list[Tensor]) -> Statistics:
-        core = self._core
-        assert core.step.buffers is not None
-        core.settle()  # The device has this step's work queued, so the host may wait for the one before.
-        core.stop_if_due(self._explain)
+    def _produced(self) -> Produced:
+        training = self._training
+        strategy = self._strategy
+        strategy.shards.reshard()
+        trained, others = training.all_parameters(self._beginning.modules)
+        if training.scale is not None:
+            self._watch_scaled_gradients()
+        strategy.end_own_pass(trained + others, self._has_synced)
+        strategy.trace.end()
+        if self._backwards is None:
+            return Produced(BatchLoss(as_tensor(math.nan, training.device()), 1.0, is_known=False), trained, others)
+        loss = self._backwards.total()
         # A loss that gathers all ranks' rows, as a contrastive one does, is the same everywhere.
-        shows_rows = loss.is_known and self._replicas.data_ranks > 1 and not self._replicas.trace.has_strangers
-        scale = core.judge.loss_scale(core.device())
-        return core.measure(loss, trained, scale, core.step.buffers, lambda: [loss.loss] * shows_rows)
-
-    @uninterrupted
-    def _conclude(self, verdict: Verdict, trained: list[Tensor], others: list[Tensor]) -> None:
-        try:
-            self._core.conclude(verdict, others)
-        finally:
-            if not self._core.step.is_open:
-                clear_gradients(trained)
-                self._wait_for_forward()
+        shows_rows = strategy.data_ranks > 1 and not strategy.trace.has_strangers
+        return Produced(loss, trained, others, rows=(lambda: [loss.loss]) if shows_rows else None)
 
     def _require_readiness(self) -> None:
         if self._accelerate is not None and not self._accelerate.sync_gradients:
@@ -298,37 +292,30 @@ class Guard(Guarded, FixedOptions):
                 "Accelerate is still accumulating, and the guard would update now. Write `if "
                 "accelerator.sync_gradients: guard.step()`, and divide the loss by the number of accumulation steps."
             )
-        for optimizer in self._core.optimizers:
-            if hasattr(optimizer, "train") and not getattr(
-                optimizer, "train_mode", optimizer.param_groups[0].get("train_mode", True)
-            ):
+        for optimizer in self._training.optimizers:
+            if hasattr(optimizer, "train") and not _is_in_training_mode(optimizer):
                 raise RuntimeError(
                     f"{type(optimizer).__name__} is in evaluation mode. Call optimizer.train() before the forward."
                 )
         if self._backwards is not None:
             return
-        if self._core.judge.scale is not None:
+        if self._training.scale is not None:
             raise RuntimeError(
                 "This guard has a loss scale, but no loss went through it, so nothing was updated. Call "
                 "guard.backward(loss) in place of loss.backward()."
             )
-        if all(param.grad is None for param in self._core.parameters()) and not self._replicas.fsdp:
+        if all(param.grad is None for param in self._training.parameters()) and not self._strategy.gathers_shards:
             raise RuntimeError("There is no gradient to step with. Call guard.backward(loss) before guard.step().")
 
-    def _explain(self) -> Explanation:
-        return self._core.what_was_non_finite()
+    def _is_half_done(self) -> bool:
+        step = self._training.step
+        if not step.is_open or step.start is None:
+            return False
+        is_elsewhere = self._beginning.thread != threading.get_ident()
+        return self._backwards is not None or is_elsewhere or step.start.forward.have_buffers_changed()
 
     def _collect(self) -> dict[str, Any]:
-        core = self._core
-        if (
-            core.step.is_open
-            and core.step.buffers is not None
-            and (
-                self._backwards is not None
-                or self._beginning.thread != threading.get_ident()
-                or core.step.buffers.has_changed()
-            )
-        ):
+        if self._is_half_done():
             raise RuntimeError(
                 "Nothing was saved, because a step is half done: the model has run with gradients since the last "
                 "guard.step(). Save after guard.step() or guard.discard(), and validate in eval() mode. If it ran in "
@@ -338,7 +325,12 @@ class Guard(Guarded, FixedOptions):
 
     @uninterrupted
     def _restore(self, loaded: dict[str, Any], only_weights: bool = False) -> None:
-        with contextlib.nullcontext(loaded) if only_weights else sorted_as_saved(self._core, loaded) as state:
-            super()._restore(state, only_weights)
-        clear_gradients(own_parameters(self._beginning.modules) + self._core.parameters())
-        self._wait_for_forward(note_buffers=True)
+        super()._restore(loaded, only_weights)
+        self._clear_gradients()
+        self._forget_backwards()
+        self._beginning.wait(take_snapshot=True)
+
+
+def _is_in_training_mode(optimizer: Optimizer) -> bool:
+    """For a schedule-free optimizer, which keeps other weights in place for evaluation."""
+    return bool(getattr(optimizer, "train_mode", optimizer.param_groups[0].get("train_mode", True)))

@@ -48,7 +48,8 @@ def _refuse_what_cannot_be_guarded(trainer: Any, module: Any) -> None:
 class GuardCallback(FixedOptions, *_BASES):  # type: ignore[misc]
     """Skips a Lightning run's bad steps without a trace, clips safely to its `gradient_clip_val`, and stops it loudly.
 
-    It takes `Guard`'s options but `loss_scale` and `scheduler`, which are Lightning's.
+    Args:
+        **guard_options: Those of `Guard`, but for `loss_scale` and `scheduler`, which are Lightning's.
     """
 
     def __init__(self, **guard_options: Any) -> None:
@@ -67,7 +68,11 @@ class GuardCallback(FixedOptions, *_BASES):  # type: ignore[misc]
             super()._check_assignment(name, value)
 
     def record(self, /, **values: float | Tensor) -> None:
-        """Put your own figures into the guard's log at the latest step."""
+        """Put your own figures into the guard's log at the latest step.
+
+        Args:
+            **values: One real number for each name, such as `val_loss=0.3`.
+        """
         self._running("record").record(values)
 
     def averaged(self) -> contextlib.AbstractContextManager[None]:
@@ -179,16 +184,18 @@ class GuardCallback(FixedOptions, *_BASES):  # type: ignore[misc]
 
     def on_validation_start(self, trainer: Any, module: Any) -> None:
         if self._guard is not None:  # It may come between two accumulated batches.
-            self._validation.enter_context(self._guard.judged_buffers(only_if_spoiled=True))
+            self._validation.enter_context(self._guard.without_open_step(only_if_spoiled=True))
 
     def on_validation_end(self, trainer: Any, module: Any) -> None:
         self._validation.close()
 
     def on_save_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
         if self._guard is not None and self._guard.is_open:  # Accumulated batches have not been judged yet.
-            with self._guard.judged_buffers():
+            with self._guard.without_open_step():
                 saved = checkpoint["state_dict"]
-                saved.update({name: buffer.clone() for name, buffer in module.named_buffers() if name in saved})
+                written = self._guard.written_by_forward()
+                named = module.state_dict(keep_vars=True).items()
+                saved.update({name: t.detach().clone() for name, t in named if name in saved and id(t) in written})
 
     def __getstate__(self) -> dict[str, Any]:
         """Spawned processes get a copy, and build their own guard."""

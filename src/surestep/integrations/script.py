@@ -30,7 +30,7 @@ class Script:
         self.optimizer = optimizer
         self._saved = saved
         self._model = model
-        self._core: Engine | None = None
+        self._engine: Engine | None = None
         self._names = Names([model], [optimizer], None)
         schedules = []
         for scheduler in schedulers:
@@ -61,20 +61,21 @@ class Script:
         for functions, count in self._functions:  # A LambdaLR loads only into as many as it has saved.
             functions += functions[-1:] * (len(groups) - count)
 
-    def start(self, core: Engine) -> None:
+    def start(self, engine: Engine, options: State) -> None:
         """Call it once the framework has loaded, and the script has frozen what it freezes."""
-        self._core = core
+        self._engine = engine
+        training = engine.training
         for functions, count in self._functions:
             del functions[count:]
-        now = Configuration(core.optimizers, [], core.names, core.configurations["built"].options)
+        now = Configuration(training.optimizers, [], training.names, options)
         now.groups = self._early.groups
         now.schedules = self._early.schedules
         now.ages = self._early.ages
         note_sorting(now)
-        self._configuration = core.configurations["built"] = now
+        self._configuration = now
         if self._saved is not None:
             state = {"configurations": {"built": self._saved["configuration"]}, "flags": self._saved["flags"]}
-            resumption = Resumption(core, state)
+            resumption = Resumption(training, {"built": now}, state)
             resumption.apply_to(self.optimizer)
             resumption.finish()
 
@@ -82,6 +83,6 @@ class Script:
         return {
             "version": FORMAT_VERSION,
             "configuration": self._configuration.record(),
-            "flags": flags_to_save(self._names, [self._model], self._core.latest_modes if self._core else {}),
+            "flags": flags_to_save(self._names, [self._model], self._engine.latest_modes if self._engine else {}),
             "groups": [self._names.of(group["params"]) for group in self.optimizer.param_groups],
         }

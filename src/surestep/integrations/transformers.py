@@ -61,7 +61,8 @@ def _resumed(file: str) -> dict[str, Any] | None:
 class GuardCallback(FixedOptions, TrainerCallback):
     """Skips a Trainer's bad steps without a trace, clips safely to its `max_grad_norm`, and stops it loudly.
 
-    It takes `Guard`'s options but `loss_scale` and `scheduler`, which are the Trainer's.
+    Args:
+        **guard_options: Those of `Guard`, but for `loss_scale` and `scheduler`, which are the Trainer's.
     """
 
     _guard: FrameworkGuard
@@ -75,7 +76,11 @@ class GuardCallback(FixedOptions, TrainerCallback):
         self._has_started = False
 
     def record(self, /, **values: float | Tensor) -> None:
-        """Put your own figures into the guard's log at the latest step."""
+        """Put your own figures into the guard's log at the latest step.
+
+        Args:
+            **values: One real number for each name, such as `val_loss=0.3`.
+        """
         self._running("record").record(values)
 
     def averaged(self) -> contextlib.AbstractContextManager[None]:
@@ -160,7 +165,7 @@ class GuardCallback(FixedOptions, TrainerCallback):
         step = functools.partial(self._step, parts["optimizer"], parts["lr_scheduler"])
         self._undo.callback(StandIn(parts["optimizer"], step).remove)
         if getattr(args, "enable_jit_checkpoint", False):  # It saves here, before the verdict.
-            self._undo.enter_context(self._guard.judged_buffers())
+            self._undo.enter_context(self._guard.without_open_step())
 
     def _step(self, wrapper: Any, scheduler: Any) -> None:
         """Trainer has unscaled the gradients, to take their norm."""

@@ -6,11 +6,13 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from surestep.distributed.named_sums import Sums
+from surestep.distributed.collective_trace import Stop
+from surestep.distributed.named_sums import NamedSums, Sums
+from surestep.distributed.strategies.base import Strategy
 from surestep.kernels import reference
 from surestep.kernels.backends import wide_dtype
 from surestep.loss.reading import PartLoss
-from surestep.loss.weights import Weight, ratio
+from surestep.loss.weights import Weight, as_tensor, ratio
 from surestep.runtime.readout import reads_are_free
 
 # A row has the sum of a mean, its count, a sum that stays one, and in how many parts the name occurred.
@@ -38,6 +40,22 @@ class MetricAccumulator:
             total = torch.where(count == 0, 0.0, total) if isinstance(count, Tensor) else total if count else 0.0
             row = (0.0, 0.0, total / self._copies, 1.0) if part.is_total else (total, count, 0.0, 1.0)
             self.rows[name] = list(map(operator.add, self.rows[name], row)) if name in self.rows else row
+
+
+class TermCounts:
+    """Adds up the counts of a loss's named terms over the ranks."""
+
+    def __init__(self, strategy: Strategy) -> None:
+        self._strategy = strategy
+        self._names = NamedSums(strategy.ranks, WIDTH)
+
+    def of(self, counted: MetricAccumulator, device: torch.device) -> dict[str, Weight]:
+        """Return each term's count over the whole batch, as the mean over the ranks."""
+        names = self._names
+        like = as_tensor(0.0, device)
+        stop = Stop("terms", lambda _: names.total({}, like))
+        totals = self._strategy.trace.visit(stop, lambda: names.total(counted.rows, like))
+        return {name: count / self._strategy.ranks.size for name, (_, count, _, _) in totals.items()}
 
 
 def means(rows: Mapping[str, Sums]) -> dict[str, Weight]:

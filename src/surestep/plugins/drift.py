@@ -4,29 +4,24 @@ import collections
 import itertools
 import numbers
 import zlib
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
 
-import torch
-from torch import Tensor, nn
-from torch.optim import Optimizer
+from torch import Tensor
 
 from surestep._torch.ddp import ddp_left_alone
 from surestep._torch.modules import all_modules, own_parameters
-from surestep.checkpoint.names import Names
 from surestep.distributed.checksums import Holder, balanced, checksum, has_plain_bits, holder_of, is_balanced
-from surestep.distributed.fsdp import FsdpModules
 from surestep.distributed.ranks import RankLayout
-from surestep.engine.optimizers import needs_closure
-from surestep.engine.skips import SkipCounter
-from surestep.engine.verdict import Judge
+from surestep.engine.plugin import Plugin, Produced
+from surestep.engine.record import StepRecord
+from surestep.engine.state import TrainingState
+from surestep.kernels import wide_dtype
 from surestep.loss.weights import Weight, as_tensor
 from surestep.optim.muon import Muon
-from surestep.runtime.findings import Findings
 from surestep.runtime.text import listing
 from surestep.runtime.wrappers import trained_parameters
 
-NAME = "replica_drift"
 # One slice is compared in each period of steps, so each weight once in 192.
 _PERIOD = 24
 _SLICES = 8
@@ -38,68 +33,65 @@ _REMEDY = (
 _Chosen = Sequence[tuple[Tensor, Holder]]
 
 
-class Replica(NamedTuple):
-    modules: Sequence[nn.Module]
-    optimizers: Sequence[Optimizer]
-    names: Names
-    judge: Judge
-    counter: SkipCounter
-
-
 def _is_option(value: Any) -> bool:
     if isinstance(value, tuple | list):
         return all(isinstance(item, numbers.Number) for item in value)
     return isinstance(value, numbers.Number | str | None) or (type(value) is Tensor and value.numel() == 1)
 
 
-class Drift:
+class ReplicaDrift(Plugin):
     """All ranks compare, whatever their `checks`, until they have found a difference."""
 
-    def __init__(self, replica: Replica, fsdp: FsdpModules, findings: Findings) -> None:
-        self._replica = replica
-        self._fsdp = fsdp
-        self._findings = findings
+    name = "replica_drift"
+
+    def __init__(self, training: TrainingState) -> None:
+        super().__init__(training)
         self._slices: list[list[tuple[Tensor, Holder]]] = []
         self._order = ""
-        self.start_afresh()
+        self._start_afresh()
 
-    def start_afresh(self) -> None:
+    def _start_afresh(self) -> None:
         """The next step compares everything."""
         self._steps = 0
         self._has_found = False
 
+    def prepare_load(self, checkpoint: Mapping[str, Any]) -> Callable[[], None]:
+        return self._start_afresh
+
     def _replicated(self, layout: RankLayout, *, with_own: bool = False) -> list[tuple[Tensor, Holder]]:
         """`with_own` includes the parameters that DDP was told to leave alone."""
-        self._fsdp.reshard()
-        modules = all_modules(self._replica.modules)
+        self.training.strategy.shards.reshard()
+        modules = all_modules(self.training.modules)
         own = set() if with_own else ddp_left_alone(modules, layout.copies and layout.copies.ranks.group)
-        params = {id(p): p for p in own_parameters(modules) + trained_parameters(self._replica.optimizers)}
+        params = {id(p): p for p in own_parameters(modules) + trained_parameters(self.training.optimizers)}
         if self._goes_by_order():
             places = dict(zip(params, itertools.count()))
-            order = [places[id(param)] for param in trained_parameters(self._replica.optimizers)]
+            order = [places[id(param)] for param in trained_parameters(self.training.optimizers)]
             self._order = f"{zlib.crc32(repr(order).encode()):08x}"
         held = ((p, holder_of(p, layout)) for key, p in params.items() if key not in own and has_plain_bits(p))
         return [(param, holder) for param, holder in held if holder.count > 1]
 
     def _goes_by_order(self) -> bool:
         """Whether the ranks exchange anything in the order of the optimizers' parameters."""
-        _, optimizers, _, judge, _ = self._replica
-        return bool(judge.local_norm) or any(isinstance(each, Muon) or needs_closure(each) for each in optimizers)
+        training = self.training
+        return bool(training.local_norm) or training.by_closure or any(isinstance(o, Muon) for o in training.optimizers)
 
     def _options(self) -> Iterator[tuple[str, Any]]:
-        _, optimizers, _, judge, counter = self._replica
-        for index, group in enumerate(group for optimizer in optimizers for group in optimizer.param_groups):
+        training = self.training
+        for index, group in enumerate(group for optimizer in training.optimizers for group in optimizer.param_groups):
             for key, value in group.items():
                 if key != "params" and _is_option(value):
                     yield f"{key} of group {index}", value
         yield "the order of the optimizer's parameters", self._order
-        yield "the number of steps", counter.steps
-        yield "max_grad_norm", judge.max_norm
-        yield "the loss scale", judge.scale and judge.scale.value
+        yield "the number of steps", training.counter.steps
+        yield "max_grad_norm", training.max_norm
+        yield "the loss scale", training.scale and training.scale.value
 
-    def note_for_verdict(self, layout: RankLayout, like: Tensor) -> Weight:
+    def contribute(self, produced: Produced) -> Weight:
         if self._steps % _PERIOD or self._has_found:
             return 0.0
+        layout = self.training.strategy.layout
+        like = produced.loss.loss
         if not (turn := self._steps // _PERIOD % _SLICES):
             by_size = sorted(self._replicated(layout), key=lambda each: each[0].numel())
             untied = [each for each in by_size if id(each[0]) not in layout.ties]
@@ -115,27 +107,30 @@ class Drift:
         weights = [(checksum(param), holder.coefficient) for param, holder in chosen]
         return balanced(weights + [(each, coefficient) for each in options], like)
 
-    def note(self, total: float, layout: RankLayout, dtype: torch.dtype) -> None:
-        """Take in a booked step's sum. The ranks wait for each other only if it shows a difference."""
+    def on_record(self, record: StepRecord) -> None:
+        """The ranks wait for each other only if it shows a difference."""
         self._steps += 1
-        if layout.ranks.is_fake or is_balanced(total, dtype):
+        layout = self.training.strategy.layout
+        if layout.ranks.is_fake or is_balanced(record.sums[self.name], wide_dtype(self.training.device())):
             return
         if found := self._differences(self._replicated(layout), layout):
             self._has_found = True
-            self._findings.add_again(NAME, f"{found} {_REMEDY}")
+            self.training.findings.add_again(self.name, f"{found} {_REMEDY}")
 
-    def before_save(self, layout: RankLayout, like: Tensor) -> bool:
-        """Return whether the replicas differ."""
+    def replicas_differ(self) -> bool:
+        """Compare everything, for a save, and tell of a difference."""
+        layout = self.training.strategy.layout
+        like = as_tensor(0.0, self.training.device())
         chosen = self._replicated(layout, with_own=True)
         total = layout.ranks.total(as_tensor(self._term(chosen, layout, like), like.device)[None])
         if total.is_meta or is_balanced(float(total), like.dtype) or not (found := self._differences(chosen, layout)):
             return False
-        self._findings.add_again(NAME, f"{found} {_SAVED} {_REMEDY}")
-        self._findings.tell()
+        self.training.findings.add_again(self.name, f"{found} {_SAVED} {_REMEDY}")
+        self.training.findings.tell()
         return True
 
     def _differences(self, chosen: _Chosen, layout: RankLayout) -> str:
-        names = self._replica.names.of([param for param, _ in chosen])
+        names = self.training.names.of([param for param, _ in chosen])
         part = holder_of(None, layout).part
         own: dict[Any, Any] = {
             (name, part): repr(value.item() if isinstance(value, Tensor) else value) for name, value in self._options()

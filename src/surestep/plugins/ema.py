@@ -1,27 +1,36 @@
 """An exponential moving average of the trained weights and the buffers, which can stand in for them."""
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from surestep._torch.modules import all_modules
 from surestep._torch.tensors import local_shard
 from surestep.checkpoint.matching import mismatch
-from surestep.checkpoint.names import Names
 from surestep.distributed.dtensors import sharded_like
-from surestep.kernels import TensorList, Update, compute_dtype
+from surestep.engine.plugin import Plugin, Produced
+from surestep.engine.report import StepReport
+from surestep.engine.state import TrainingState
+from surestep.kernels import TensorList, Update, compute_dtype, reference
 from surestep.kernels.rules import AVERAGE, Options
 from surestep.optim import state as states
 from surestep.plugins.moving_buffers import MovingBuffers, Slot, is_always_followed
+from surestep.runtime.flags import Flag
 from surestep.runtime.interrupts import uninterrupted
+from surestep.runtime.text import warn
 from surestep.snapshot.copies import same_bits
-from surestep.snapshot.module_state import ModuleState
+from surestep.snapshot.snapshot import Snapshot
+from surestep.snapshot.training import Table, Weights
 
 FORMAT_VERSION = 1
-NOT_SAVED = "The checkpoint has no average of the weights, so the average starts at the loaded ones."
+_SWAPPED_IN = (
+    "The average stands in for the weights, so nothing can be trained, saved or loaded. Do that after the "
+    "`with averaged():` block. For the average's values alone, copy model.state_dict() inside it."
+)
+_NOT_SAVED = "The checkpoint has no average of the weights, so the average starts at the loaded ones."
 
 _OWNER = "The average"
 # The average of one dummy value. Its count of updates is on the device, which alone knows of a skip in time.
@@ -31,17 +40,23 @@ _WARMED_UP = 2**40  # Updates.
 States = dict[Any, states.State]  # By parameter, by a buffer's slot, and the clock's.
 
 
-class Average:
+class EMA(Plugin):
     """Σ βᵗ⁻ᵏθₖ / Σ βᵗ⁻ᵏ over the applied updates. A tensor needs none for as long as it has not moved."""
 
-    def __init__(self, decay: float, roots: Sequence[nn.Module], device: torch.device) -> None:
+    def __init__(self, training: TrainingState, decay: float) -> None:
+        super().__init__(training)
         self._options = Options(0.0, float(decay))
-        self._roots = roots
-        self._buffers = MovingBuffers(roots)
-        self._dummy = torch.zeros(1, dtype=torch.float32, device=device)
+        self._buffers = MovingBuffers(training.modules)
+        self._dummy = torch.zeros(1, dtype=torch.float32, device=training.device())
         self.states = self._with_clock(0)
         self._update: Update | None = None
-        self.is_swapped_in = False
+        self._is_swapped_in = False
+
+    def obstacle(self) -> str | None:
+        return _SWAPPED_IN if self._is_swapped_in else None
+
+    def tables(self) -> list[Table]:
+        return [self.states]
 
     def _with_clock(self, updates: int) -> States:
         return {_CLOCK: states.loaded(_OWNER, (AVERAGE,), self._dummy, {"step": updates})}
@@ -51,17 +66,18 @@ class Average:
         so_far = {"step": self.states[_CLOCK]["step"], "average": value}
         self.states[key] = states.loaded(_OWNER, (AVERAGE,), tensor, so_far)
 
-    def include(self, params: Sequence[Tensor], noted: ModuleState) -> None:
-        """Do all that can fail before the weights move. `noted` has the buffers as the step found them."""
-        for param in params:
+    def before_update(self, produced: Produced, live: Sequence[Tensor]) -> None:
+        """Do all that can fail before the weights move."""
+        assert self.training.step.start is not None
+        for param in produced.trained:
             if param.requires_grad and param not in self.states:
                 self._start(param, param, param)
-        self._buffers.note_step(noted)
-        self.include_buffers()
+        self._buffers.note_step(self.training.step.start.forward)
+        self.before_snapshot()
         self._bound(self._followed()).unbind()
 
-    def include_buffers(self) -> None:
-        """Follow those that have moved since the latest step began, while their earlier values are still known."""
+    def before_snapshot(self) -> None:
+        """Follow the buffers that have moved since the latest step began, while their earlier values are known."""
         for slot, tensor, before in self._buffers.newcomers(self.states):
             self._start(slot, tensor, before)
 
@@ -83,8 +99,11 @@ class Average:
             self._update = Update(AVERAGE, tensors, listed, found)
         return self._update
 
-    def update(self, skipping: Tensor | None) -> None:
-        """`skipping` is a verdict that may say skip. A step that gave a buffer a new shape has none."""
+    def after_update(self, report: StepReport, skipped: Flag) -> None:
+        """A step that gave a buffer a new shape is one that the host has waited for."""
+        if skipped is True:
+            return
+        skipping = reference.skipping(skipped.to(report.loss.dtype)) if isinstance(skipped, Tensor) else None
         followed = self._followed()
         if skipping is None:
             lapsed = {key for key in self.states if isinstance(key, tuple) and key not in followed}
@@ -96,30 +115,36 @@ class Average:
                     followed[slot] = tensor.detach()
         self._bound(followed).apply(self._options, skipping)
 
-    def tensors(self, names: Names) -> dict[str, Tensor]:
+    def _averaged_parameters(self) -> dict[str, Tensor]:
+        """Where forward has put another parameter in the place of one, the optimizer's is out of date."""
+        names = self.training.names
+        replaced = names.replaced()
+        return {name: param for name, param in names.trained().items() if id(param) not in replaced}
+
+    def tensors(self) -> dict[str, Tensor]:
         """Return the weights' averages by name."""
         return {
             name: self.states[param]["average"] if param in self.states else _widened(param)
-            for name, param in names.trained().items()
+            for name, param in self._averaged_parameters().items()
             if param.requires_grad or param in self.states
         }
 
-    def state_dict(self, names: Names) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, Any]:
         """Return two entries of a checkpoint: the finished averages by name, and what it takes to go on with them."""
         followed = self._followed()
-        buffers = {name: self.states[slot]["average"] for name, slot in self._slots(names).items() if slot in followed}
+        buffers = {name: self.states[slot]["average"] for name, slot in self._slots().items() if slot in followed}
         updates = self.states[_CLOCK]["step"]
         own = {"version": FORMAT_VERSION, "updates": 0 if updates.is_meta else int(updates), "buffers": list(buffers)}
-        return {"average": self.tensors(names) | buffers, "average_state": own}
+        return {"average": self.tensors() | buffers, "average_state": own}
 
-    def _slots(self, names: Names) -> dict[str, Slot]:
+    def _slots(self) -> dict[str, Slot]:
         """Return the buffers by their names in the state dict. One may have several."""
         slots = {id(tensor): slot for slot, tensor in self._buffers.present().items()}
-        named = names.model_state(keep_vars=True).items() if slots else ()
+        named = self.training.names.model_state(keep_vars=True).items() if slots else ()
         return {name: slots[id(value)] for name, value in named if id(value) in slots}
 
-    def matched(self, checkpoint: Mapping[str, Any], names: Names) -> States:
-        """Return what `take` needs to go on from a `state_dict`. Without one, the average starts afresh."""
+    def prepare_load(self, checkpoint: Mapping[str, Any]) -> Callable[[], None]:
+        """Without a saved average, it starts afresh."""
         saved = checkpoint.get("average", {})
         # An average without a count has had the share of a warmed-up one in all its updates.
         own = checkpoint.get("average_state", {"version": 1, "updates": _WARMED_UP if saved else 0})
@@ -128,48 +153,57 @@ class Average:
         if type(updates := own["updates"]) is not int or not 0 <= updates < 2**62:
             raise mismatch(f"its average counts {updates!r} updates")
         found = self._with_clock(updates)
-        for name, param in names.trained().items():
+        for name, param in self._averaged_parameters().items():
             if name in saved:
                 if getattr(saved[name], "shape", None) != param.shape:
                     raise mismatch(f"the average of {name} has another shape")
                 state = {"step": updates, "average": sharded_like(saved[name], param)}
                 found[param] = states.loaded(_OWNER, (AVERAGE,), param, state)
         present = self._buffers.present()
-        for name, slot in self._slots(names).items():
+        for name, slot in self._slots().items():
             if name in saved:  # A buffer may take another shape as it loads.
                 like = saved[name].to(present[slot])
                 found[slot] = states.loaded(_OWNER, (AVERAGE,), like, {"step": updates, "average": saved[name]})
-        return found
+        return functools.partial(self._take, found, _NOT_SAVED if checkpoint and "average" not in checkpoint else None)
 
-    def take(self, matched: States) -> None:
-        self.states = self._with_clock(0) | matched
+    def _take(self, matched: States, warning: str | None) -> None:
+        self.states = matched
         self._buffers.start_afresh()
+        if warning is not None:
+            warn(warning)
 
     @contextlib.contextmanager
     def swapped_in(self) -> Iterator[None]:
-        """What the block does to the buffers is undone too."""
-        buffers = ModuleState(all_modules(self._roots))
-        with contextlib.ExitStack() as stack:
-            stack.callback(buffers.restore)
-            if not self.is_swapped_in:
-                followed = self._followed()
-                weights = [key for key in followed if isinstance(key, Tensor)]
-                kept = [local_shard(param).detach().clone() for param in weights]
-                stack.callback(self._fill, weights, kept, is_average=False)
-                averages = [local_shard(self.states[key]["average"]) for key in followed]
-                self._fill(list(followed.values()), averages, is_average=True)
+        """What a forward in the block writes is undone too."""
+        if self._is_swapped_in:
+            with self.training.snapshot():
+                yield
+            return
+        followed = self._followed()
+        weights = Weights([key for key in followed if isinstance(key, Tensor)], on_host=False)
+        start = self.training.snapshot(weights)
+        try:
+            self._swap_in(followed)
             yield
+        finally:
+            self._swap_out(start)
 
     @uninterrupted
-    def _fill(self, tensors: Sequence[Tensor], values: Sequence[Tensor], *, is_average: bool) -> None:
-        for tensor, value in zip(tensors, values, strict=True):
+    def _swap_in(self, followed: Mapping[Any, Tensor]) -> None:
+        self._is_swapped_in = True
+        for key, tensor in followed.items():
             target = local_shard(tensor).data  # That leaves the version counters alone.
+            value = local_shard(self.states[key]["average"])
             # A constant buffer may be a read-only file mapping.
             may_be_constant = target.is_cpu and not isinstance(tensor, nn.Parameter) and not target.is_complex()
             if not (may_be_constant and same_bits(target, value.to(target.dtype))):
                 target.copy_(value)
-        self.is_swapped_in = is_average
         torch.clear_autocast_cache()
+
+    @uninterrupted
+    def _swap_out(self, start: Snapshot) -> None:
+        start.restore()
+        self._is_swapped_in = False
 
 
 def _widened(param: Tensor) -> Tensor:

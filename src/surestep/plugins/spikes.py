@@ -1,13 +1,22 @@
 """Tells a spike in the gradient norm from a healthy step, on the device."""
 
+import functools
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from surestep.engine.plugin import Plugin
+from surestep.engine.report import StepReport
+from surestep.engine.state import TrainingState
 from surestep.kernels import reference
+from surestep.loss.weights import Weight, as_tensor
 from surestep.runtime.arguments import number
+from surestep.runtime.flags import Flag
+from surestep.snapshot.training import Table
 
+_CPU = torch.device("cpu")
 _FACTOR = 5.0
 _LEVEL_DECAY = 0.95
 _WARM_UP = 10
@@ -16,35 +25,51 @@ _PRESSURE_DECAY = 0.9
 _PRESSURE_LIMIT = 4.0
 
 
-class SpikeFilter:
+class SpikeFilter(Plugin):
     """A fixed threshold, or with "auto" a multiple of the recent level: the largest applied norm, fading with age."""
 
-    def __init__(self, threshold: float | str) -> None:
+    def __init__(self, training: TrainingState, threshold: float | str) -> None:
+        super().__init__(training)
         hint = 'Pass a norm, "auto" or None.'
         if isinstance(threshold, str) and threshold != "auto":
             raise ValueError(f"spike_threshold={threshold!r} is unknown. {hint}")
         self._fixed = None if threshold == "auto" else number("spike_threshold", threshold, finite=False, hint=hint)
-        self.state: dict[str, Any] = {}
+        self._state: dict[str, Any] = {}
 
-    def _state_like(self, norm: Tensor) -> list[Tensor]:
+    def _like(self, norm: Tensor) -> list[Tensor]:
         return [
-            reference.moved(self.state[key], norm.device, norm.dtype) if self.state else torch.zeros_like(norm)
+            reference.moved(self._state[key], norm.device, norm.dtype) if self._state else torch.zeros_like(norm)
             for key in ("level", "pressure", "seen")
         ]
 
-    def is_spike(self, norm: Tensor) -> Tensor:
+    def veto(self, grad_norm: Weight) -> Flag:
         if self._fixed is not None:
-            return norm >= self._fixed
-        level, pressure, seen = self._state_like(norm)
+            return grad_norm >= self._fixed
+        norm = as_tensor(grad_norm, _CPU)
+        level, pressure, seen = self._like(norm)
         return (norm > _FACTOR * level) & (seen >= _WARM_UP) & (pressure < _PRESSURE_LIMIT)
 
-    def update(self, norm: Tensor, overflow: Tensor, skipped: Tensor) -> None:
-        if self._fixed is None:
-            level, pressure, seen = self._state_like(norm)
-            spike = skipped & ~overflow & (norm > 0)  # The other such skip is a batch that counted nothing.
-            informative = ~skipped & (norm > 0) & norm.isfinite()
-            self.state = {
-                "level": torch.where(informative, torch.maximum(norm, _LEVEL_DECAY * level), level),
-                "pressure": torch.where(informative | spike, _PRESSURE_DECAY * pressure + spike, pressure),
-                "seen": (seen + informative).clamp(max=_WARM_UP),
-            }
+    def after_update(self, report: StepReport, skipped: Flag) -> None:
+        if self._fixed is not None:
+            return
+        norm = report.grad_norm
+        level, pressure, seen = self._like(norm)
+        spike = report.skipped & ~report.overflow & (norm > 0)  # The other such skip is a batch that counted nothing.
+        informative = ~report.skipped & (norm > 0) & norm.isfinite()
+        self._state = {
+            "level": torch.where(informative, torch.maximum(norm, _LEVEL_DECAY * level), level),
+            "pressure": torch.where(informative | spike, _PRESSURE_DECAY * pressure + spike, pressure),
+            "seen": (seen + informative).clamp(max=_WARM_UP),
+        }
+
+    def tables(self) -> list[Table]:
+        return [self._state]
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"spikes": dict(self._state)}
+
+    def prepare_load(self, checkpoint: Mapping[str, Any]) -> Callable[[], None]:
+        """A callback stores plain numbers."""
+        saved = checkpoint.get("spikes", self._state)
+        state = {key: as_tensor(value, self.training.device()) for key, value in saved.items()}
+        return functools.partial(setattr, self, "_state", state)

@@ -2,9 +2,10 @@
 
 from typing import NamedTuple, TypeVar
 
+from surestep.distributed.ranks import Ranks
 from surestep.distributed.votes import Votes
-from surestep.engine.engine import Engine
 from surestep.run.stopping import Interrupted, StopRequest
+from surestep.saving.run_link import RunLink
 
 _Item = TypeVar("_Item")
 _SECONDS_FOR_OTHERS = 15.0  # How long a rank that has left the loop waits for the others, beyond two steps' time.
@@ -26,9 +27,9 @@ class Vote(NamedTuple):
 
 
 class Agreement:
-    def __init__(self, core: Engine, stop: StopRequest) -> None:
-        self._link = core.run
-        self._votes = Votes(core.run.group_for("votes", core.ranks))
+    def __init__(self, link: RunLink, ranks: Ranks, stop: StopRequest) -> None:
+        self._link = link
+        self._votes = Votes(link.group_for("votes", ranks))
         self._stop = stop
 
     def _cast(self, mine: Vote, seconds: float | None = None) -> Vote | None:

@@ -15,13 +15,12 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from surestep._torch.modules import all_modules, own_parameters
 from surestep.checkpoint.matching import State
-from surestep.engine.engine import Engine
+from surestep.engine.state import TrainingState
 from surestep.guard.base import Guarded
 from surestep.run.position import Position
 from surestep.runtime.random_state import RandomState
 from surestep.runtime.trees import copied, tensors_in
 from surestep.saving.configuration import comparable
-from surestep.snapshot.module_state import ModuleState
 
 _LEAVES = (Tensor, np.ndarray, str, int, float)
 # A state with more values or elements than this is not copied at every step.
@@ -38,8 +37,8 @@ def _is_small(state: Any) -> bool:
 
 
 class Boundary:
-    def __init__(self, core: Engine, position: Position, stateful: Mapping[str, Any]) -> None:
-        self._core = core
+    def __init__(self, training: TrainingState, position: Position, stateful: Mapping[str, Any]) -> None:
+        self._training = training
         self._position = position
         self._stateful = stateful
         self._small = [name for name, held in stateful.items() if not isinstance(held, Guarded)]
@@ -49,11 +48,11 @@ class Boundary:
 
     def note_place(self, *, is_saved_now: bool) -> None:
         """Note where the data and the random streams are, before a batch is taken."""
-        self.random = RandomState.capture(self._core.device(), exact=is_saved_now)
+        self.random = RandomState.capture(self._training.device(), exact=is_saved_now)
         self.place = place = self._position.note()
         if place["loader"] is not None and not is_saved_now:  # Without its state, the loader is replayed.
             self.place = {**place, "loader": copied(place["loader"]) if _is_small(place["loader"]) else None}
-        self.steps = self._core.steps  # Last, so that an interrupted note is made again.
+        self.steps = self._training.steps  # Last, so that an interrupted note is made again.
 
     def note_others(self) -> None:
         """Note what the loop's body may change before it steps."""
@@ -61,8 +60,8 @@ class Boundary:
         self._states = {name: copied(state) for name, state in states.items() if _is_small(state)}
         self._small = list(self._states)
         self._history.append(self._states | self._steps_of_other_guards())
-        self._groups = [list(map(dict, optimizer.param_groups)) for optimizer in self._core.optimizers]
-        modules = all_modules(self._core.modules)
+        self._groups = [list(map(dict, optimizer.param_groups)) for optimizer in self._training.optimizers]
+        modules = all_modules(self._training.modules)
         self._modes = {module: module.training for module in modules}
         self._params = own_parameters(modules)
         self._require_grad = [param.requires_grad for param in self._params]
@@ -95,11 +94,11 @@ class Boundary:
     def rewound(self) -> Iterator[None]:
         """Show groups, modes and frozen weights without the body's changes, which a resumed run will make again."""
         with with_modes(self._modes), contextlib.ExitStack() as stack:
-            for optimizer, noted in zip(self._core.optimizers, self._groups, strict=True):
+            for optimizer, noted in zip(self._training.optimizers, self._groups, strict=True):
                 groups = optimizer.param_groups
                 stack.callback(groups.__setitem__, slice(None), list(groups))
                 # On an accelerator, a scheduler takes its step after the boundary.
-                live = {"lr", "momentum", "betas"} if self._core.schedules else set()
+                live = {"lr", "momentum", "betas"} if self._training.schedules else set()
                 pairs = zip(noted, groups, strict=False)
                 groups[:] = [old | {key: new[key] for key in live & new.keys()} for old, new in pairs]
             for param, flag in zip(self._params, self._require_grad, strict=True):
@@ -117,17 +116,3 @@ def with_modes(modes: Mapping[nn.Module, bool]) -> Iterator[None]:
                 stack.callback(setattr, module, "training", not mode)
                 module.training = mode
         yield
-
-
-@contextlib.contextmanager
-def without_open_step(core: Engine) -> Iterator[None]:
-    """Show the buffers as they were before a Guard's unfinished step, which the user may still finish."""
-    if not core.step.is_open or core.step.buffers is None:
-        yield
-        return
-    advanced = ModuleState(all_modules(core.modules))
-    try:
-        core.step.buffers.restore()
-        yield
-    finally:
-        advanced.restore()

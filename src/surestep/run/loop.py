@@ -6,8 +6,8 @@ from collections.abc import Generator, Iterator
 from typing import Any
 
 from surestep.checkpoint.matching import State
-from surestep.engine.engine import Engine
 from surestep.guard.guard import Guard
+from surestep.plugins.step_logger import StepLogger
 from surestep.run import resuming
 from surestep.run.agreement import Agreement, Vote
 from surestep.run.boundary import Boundary
@@ -20,18 +20,21 @@ from surestep.run.settings import Settings
 from surestep.run.stopping import Interrupted, StopRequest, exit_for, raise_after_the_loop
 from surestep.run.validation import agreed
 from surestep.runtime.text import printable, warn
+from surestep.saving.checkpointer import Checkpointer
 
 _MOST_BATCHES_IN_A_STEP = 100_000
 
 
 class Loop:
-    def __init__(self, settings: Settings, core: Engine, position: Position | None) -> None:
+    def __init__(self, settings: Settings, checkpointer: Checkpointer, position: Position | None) -> None:
         self._settings = settings
-        self._core = core
+        self._checkpointer = checkpointer
+        self._training = checkpointer.training
+        self._link = checkpointer.link
         self.position = position
         self.can_go_on = False  # Whether a later loop can take the data from where this one left it.
         self._stop = StopRequest()
-        self._progress = Progress(core, is_shown=settings.shows_progress)
+        self._progress = Progress(checkpointer.engine, is_shown=settings.shows_progress)
         self._handed_out = 0  # Batches since the last boundary between two steps.
         self._batch: Any = END  # Taken from the data, and not yet trained on.
         self._is_in_body = False
@@ -63,21 +66,21 @@ class Loop:
 
     def _start(self, stack: contextlib.ExitStack) -> None:
         settings = self._settings
-        core = self._core
-        core.ranks.together(lambda: None if core.ranks.rank else stack.enter_context(claimed(settings.folder)))
-        start = resuming.start(settings, core, self.position)
+        training = self._training
+        training.ranks.together(lambda: None if training.ranks.rank else stack.enter_context(claimed(settings.folder)))
+        start = resuming.start(settings, self._checkpointer, self.position)
         self.position = self._position = start.position
         if start.has_loaded:
-            self._progress.say(f"Resuming after step {core.steps}.")
+            self._progress.say(f"Resuming after step {training.steps}.")
         # A later Run of the script wrote the checkpoint, so what the script does before that Run is in it already.
         self._is_outdated = start.has_loaded and self._has_nothing_left() and start.limits != settings.limits
-        core.run.stamp = None if self._is_outdated else start.stamp
-        self._agreement = Agreement(core, self._stop)
-        self._boundary = Boundary(core, start.position, settings.stateful)
-        self._saver = Saver(settings, core, start, self._boundary)
+        self._link.stamp = None if self._is_outdated else start.stamp
+        self._agreement = Agreement(self._link, training.ranks, self._stop)
+        self._boundary = Boundary(training, start.position, settings.stateful)
+        self._saver = Saver(settings, self._checkpointer, start, self._boundary)
         stack.callback(self._saver.writer.close)
-        core.run.active = self._saver
-        stack.callback(setattr, core.run, "active", None)
+        self._link.active = self._saver
+        stack.callback(setattr, self._link, "active", None)
         stack.enter_context(self._stop.listening())
         stack.enter_context(self._progress.showing())
 
@@ -86,14 +89,14 @@ class Loop:
         return self._is_finished() or (epochs is not None and self._position.epoch + self._position.has_ended >= epochs)
 
     def _is_finished(self) -> bool:
-        has_all_steps = self._settings.steps is not None and self._core.steps >= self._settings.steps
+        has_all_steps = self._settings.steps is not None and self._training.steps >= self._settings.steps
         return has_all_steps or self._settings.validation.is_out_of_patience
 
     def _train(self) -> Iterator[Any]:
-        core = self._core
+        training = self._training
         if self._is_outdated:
             return
-        first_steps = core.steps
+        first_steps = training.steps
         unchecked = 2  # Before the first step, and after it, when the optimizer has its state.
         while self._take_batch():
             if unchecked and not self._handed_out:
@@ -109,12 +112,12 @@ class Loop:
             self._is_in_body = False
             self._step_seconds = time.monotonic() - began
             self._batch = END
-            if core.steps != self._boundary.steps:
+            if training.steps != self._boundary.steps:
                 self._pass_boundary()
                 self._progress.update(self._settings.steps, self._share())
             elif self._handed_out > _MOST_BATCHES_IN_A_STEP:
                 raise RuntimeError("The loop takes batches but no steps. Step the object that was given to the Run.")
-        self._finish(has_trained=core.steps != first_steps)
+        self._finish(has_trained=training.steps != first_steps)
 
     def _pass_boundary(self, *, is_saved_now: bool = False) -> None:
         self._saver.has_news = True
@@ -128,7 +131,7 @@ class Loop:
 
     def _interruptible(self) -> contextlib.AbstractContextManager[None]:
         """On several ranks, the others may be waiting in a collective."""
-        return self._stop.interrupting() if self._core.ranks.size == 1 else contextlib.nullcontext()
+        return self._stop.interrupting() if self._training.ranks.size == 1 else contextlib.nullcontext()
 
     @contextlib.contextmanager
     def _saving(self) -> Iterator[None]:
@@ -170,7 +173,7 @@ class Loop:
         return not (vote.ended or self._is_finished())
 
     def _drop_unfinished_step(self) -> None:
-        if self._handed_out and isinstance(self._settings.step, Guard) and self._core.step.is_open:
+        if self._handed_out and isinstance(self._settings.step, Guard) and self._training.step.is_open:
             warn("The run's last batches made no whole step, so their gradients are dropped.")
             self._settings.step.discard()
 
@@ -189,40 +192,42 @@ class Loop:
             return state
 
     def _validate_if_due(self, epochs: int, *, has_taken: bool) -> None:
-        if self._settings.validation.is_due(self._core.steps, epochs):
+        if self._settings.validation.is_due(self._training.steps, epochs):
             self._validate(epochs, has_taken=has_taken)
 
     def _validate(self, epochs: int, *, has_taken: bool) -> None:
-        core = self._core
+        training = self._training
         step = self._settings.step
         validation = self._settings.validation
         step.check()
-        swaps = core.run.averaged_calls
-        was_open = core.step.is_open
+        swaps = self._link.averaged_calls
+        was_open = training.step.is_open
         try:
             with self._interruptible():
-                own = validation.measure(core, self._position.generators())
+                own = validation.measure(training, self._position.generators())
         finally:
-            if isinstance(step, Guard) and core.step.is_open and not was_open:  # It ran the model with gradients.
+            if isinstance(step, Guard) and training.step.is_open and not was_open:  # It ran the model with gradients.
                 step.discard()
         self._agreement.stay(Vote(), may_stop=False)
         figures = agreed(self._agreement.gather(own))
-        if core.has_log:
+        if self._checkpointer.engine.require_plugin(StepLogger).has_target:
             step.record(**{f"val_{name}": value for name, value in figures.items()})
         self._saver.wait_for_writes()
-        core.ranks.together(lambda: core.ranks.rank == 0 and has_best(self._settings.folder))  # Or raises.
+        training.ranks.together(lambda: training.ranks.rank == 0 and has_best(self._settings.folder))  # Or raises.
         self._saver.has_news = True
-        is_best = validation.note(core.steps, epochs, figures["loss"])
-        self._progress.say(f"step {core.steps}, validation loss {figures['loss']:.4g}{', the best so far' * is_best}")
+        is_best = validation.note(training.steps, epochs, figures["loss"])
+        self._progress.say(
+            f"step {training.steps}, validation loss {figures['loss']:.4g}{', the best so far' * is_best}"
+        )
         if is_best:
             state = self._stage(has_taken=has_taken)
-            state["is_validated_as_average"] = core.run.averaged_calls > swaps
+            state["is_validated_as_average"] = self._link.averaged_calls > swaps
             self._saver.write(state, as_best=True)
 
     def _share(self) -> float | None:
         settings = self._settings
         position = self._position
-        shares = [self._core.steps / settings.steps] if settings.steps else []
+        shares = [self._training.steps / settings.steps] if settings.steps else []
         if settings.epochs and position.length:
             shares.append((position.epoch + position.batches / position.length) / settings.epochs)
         return min(max(shares), 1.0) if shares else None
@@ -230,7 +235,9 @@ class Loop:
     def _finish(self, *, has_trained: bool) -> None:
         validation = self._settings.validation
         has_taken = self._batch is not END
-        if self._core.steps and validation.function is not None and validation.step is None:  # Else there is no best.
+        if (
+            self._training.steps and validation.function is not None and validation.step is None
+        ):  # Else there is no best.
             self._validate(self._position.finished_epochs(has_taken=has_taken), has_taken=has_taken)
         with self._saving():
             if self._saver.has_news:
@@ -241,7 +248,7 @@ class Loop:
             self._progress.update(self._settings.steps, 1.0, is_last=True)
         if validation.is_out_of_patience:
             best = "" if validation.best is None else f" The best was at step {validation.best[0]}."
-            self._progress.say(f"Stopped early after step {self._core.steps}: validation no longer improves.{best}")
+            self._progress.say(f"Stopped early after step {self._training.steps}: validation no longer improves.{best}")
 
     def _leave(self) -> None:
         """Save the last whole state. It raises nothing, so as not to hide the reason for leaving."""
@@ -252,23 +259,23 @@ class Loop:
         except Exception as error:
             obstacle = printable(str(error))
         if obstacle is not None:
-            self._core.run.stamp = None  # Another loop starts from what is on disk.
+            self._link.stamp = None  # Another loop starts from what is on disk.
         if obstacle:
-            warn(f"The loop was left after step {self._core.steps}, which could not be saved. {obstacle}")
-        elif obstacle is None and self._stop.signal is not None and self._core.run.stamp:
+            warn(f"The loop was left after step {self._training.steps}, which could not be saved. {obstacle}")
+        elif obstacle is None and self._stop.signal is not None and self._link.stamp:
             folder = printable(str(self._settings.folder))
-            self._progress.say(f"Stopped after step {self._core.steps}, and saved in {folder}.")
+            self._progress.say(f"Stopped after step {self._training.steps}, and saved in {folder}.")
 
     def _save_on_leaving(self) -> str | None:
         """Return what stands in the way, if anything."""
-        core = self._core
+        training = self._training
         saver = self._saver
         is_torn = False
-        if core.steps != self._boundary.steps:
+        if training.steps != self._boundary.steps:
             is_torn = self._is_in_body and self._boundary.has_straggler()
             self._batch = END
             self._pass_boundary(is_saved_now=True)
-        elif not (self._is_in_body and core.step.is_open):  # An open step has this batch's gradient.
+        elif not (self._is_in_body and training.step.is_open):  # An open step has this batch's gradient.
             self._position.give_back(self._batch, self._boundary.place)
         is_torn |= self._handed_out > 0 and not self._boundary.can_rewind(self._handed_out)
         vote = self._wait_for_other_ranks(is_torn)
@@ -291,12 +298,12 @@ class Loop:
         validation = self._settings.validation
         if vote.signal or vote.goes_on or validation.function is None:
             return
-        if validation.step is None or validation.is_due(self._core.steps, vote.epochs):
+        if validation.step is None or validation.is_due(self._training.steps, vote.epochs):
             self._validate(vote.epochs, has_taken=False)
             self._saver.write(self._saver.stage(is_leaving=True), wait=True)
 
     def _wait_for_other_ranks(self, is_torn: bool) -> Vote | None:
-        steps = self._core.steps
+        steps = self._training.steps
         is_last = steps == self._settings.steps and self._is_in_body and not self._handed_out
         epochs = self._position.finished_epochs(has_taken=False)
         mine = Vote(save=self._saver.has_news, failed=is_torn, epochs=epochs, goes_on=not is_last)

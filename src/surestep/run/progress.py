@@ -16,8 +16,8 @@ _LINE_SECONDS = 30.0
 class Progress:
     """It shows the latest step that the host has read, so it never waits for the device."""
 
-    def __init__(self, core: Engine, *, is_shown: bool) -> None:
-        self._core = core
+    def __init__(self, engine: Engine, *, is_shown: bool) -> None:
+        self._engine = engine
         self._is_shown = is_shown
         self._bar: Any = None
         self._start: tuple[float, int, float] | None = None
@@ -42,23 +42,23 @@ class Progress:
 
     def update(self, steps: int | None, share: float | None, *, is_last: bool = False) -> None:
         """`share` is how much of the run is done, if that is known."""
-        core = self._core
+        training = self._engine.training
         now = time.monotonic()
         if not self._is_shown or (now < self._due and not is_last):
             return
         # The first step may compile kernels, so rates are taken from its end.
-        began, first_steps, first_share = self._start = self._start or (now, core.steps, share or 0.0)
-        parts = [f"step {core.steps}" + (f"/{steps}" if steps else ""), f"loss {core.latest_loss:.4g}"]
+        began, first_steps, first_share = self._start = self._start or (now, training.steps, share or 0.0)
+        parts = [f"step {training.steps}" + (f"/{steps}" if steps else ""), f"loss {self._engine.latest_loss:.4g}"]
         if now > began:
-            parts.append(f"{(core.steps - first_steps) / (now - began):.3g} steps/s")
-        parts.append(f"{core.counter.skips} skipped")
+            parts.append(f"{(training.steps - first_steps) / (now - began):.3g} steps/s")
+        parts.append(f"{training.counter.skips} skipped")
         if share is not None and share > first_share:
             parts.append(
                 f"{datetime.timedelta(seconds=round((now - began) * (1 - share) / (share - first_share)))} left"
             )
         if self._bar is not None:
             self._bar.update(self._task, description=", ".join(parts), total=share and 1, completed=share)
-        elif core.steps != self._shown_steps:
+        elif training.steps != self._shown_steps:
             self.say(", ".join(parts))
         self._due = now + (_LINE_SECONDS if self._bar is None else _BAR_SECONDS)
-        self._shown_steps = core.steps
+        self._shown_steps = training.steps

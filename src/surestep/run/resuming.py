@@ -7,16 +7,16 @@ from typing import Any, NamedTuple
 from torch.optim.lr_scheduler import LRScheduler
 
 from surestep.checkpoint import location, run_folder
-from surestep.checkpoint.frozen import InitialWeights
 from surestep.checkpoint.matching import State, unless_malformed
-from surestep.engine.engine import Engine
 from surestep.engine.schedules import Schedule
+from surestep.engine.state import TrainingState
 from surestep.run.folder import has_best, set_aside
 from surestep.run.position import Position
 from surestep.run.settings import Settings
 from surestep.runtime.random_state import RandomState
 from surestep.runtime.text import listing, printable
-from surestep.saving.configuration import Configuration
+from surestep.saving.checkpointer import Checkpointer
+from surestep.saving.run_link import RunLink
 
 FORMAT_VERSION = 2
 
@@ -30,88 +30,86 @@ class Start(NamedTuple):
     went_back_to: int | None = None  # The step whose checkpoint the script loads before its loop.
 
 
-def start(settings: Settings, core: Engine, position: Position | None) -> Start:
+def start(settings: Settings, checkpointer: Checkpointer, position: Position | None) -> Start:
     """`position` is where the same Run's last loop ended, if it can go on from there."""
     folder = settings.folder
-    link = core.run
-    if link.folder != folder or not core.steps:
-        _note_configuration(settings, core)
-    entries = location.candidates(folder, core.ranks)
+    training = checkpointer.training
+    link = checkpointer.link
+    if link.folder != folder or not training.steps:
+        checkpointer.note_start(_all_schedules(settings, training), include_frozen=settings.include_frozen)
+    entries = location.candidates(folder, training.ranks)
     stamp = run_folder.latest_stamp(entries)
     # The step has gone on from the latest checkpoint, so whatever the script did to it since then is meant.
     is_current = (link.folder, link.stamp) == (folder, stamp)
     was_last = link.stateful is settings.stateful  # Otherwise another Run has moved the data on.
     is_new = position is None or not (is_current and was_last)
     if position is None or is_new:
-        position = Position(settings.data, core.device(), core.ranks.size)
+        position = Position(settings.data, training.device(), training.ranks.size)
         settings.validation.load_state_dict({})
-    found = Start(position, stamp, entries[0].steps if entries else core.steps)
+    found = Start(position, stamp, entries[0].steps if entries else training.steps)
     if entries and is_new:
-        found = _resume(settings, core, found, is_current=is_current)
+        found = _resume(settings, training, link, found, is_current=is_current)
     link.folder = folder
     link.stateful = settings.stateful
     link.loaded = None
     if settings.validation.function is not None:
-        is_there = core.ranks.together(lambda: core.ranks.rank == 0 and has_best(folder))
-        if not core.ranks.item_of(0, is_there) and settings.validation.best is not None:
+        is_there = training.ranks.together(lambda: training.ranks.rank == 0 and has_best(folder))
+        if not training.ranks.item_of(0, is_there) and settings.validation.best is not None:
             settings.validation.best = None
             settings.validation.renew_patience()
     return found
 
 
-def _note_configuration(settings: Settings, core: Engine) -> None:
-    """The script may have gone on setting things up after it built the step."""
-    given = [schedule.inner for schedule in core.schedules.all]
-    schedules = list(core.schedules.all)
+def _all_schedules(settings: Settings, training: TrainingState) -> list[Schedule]:
+    """Return the step's own, and those in `stateful`."""
+    given = [schedule.inner for schedule in training.schedules.all]
+    schedules = list(training.schedules.all)
     for held in settings.stateful.values():
-        if isinstance(held, LRScheduler) and held.optimizer in core.optimizers and held not in given:
+        if isinstance(held, LRScheduler) and held.optimizer in training.optimizers and held not in given:
             with contextlib.suppress(TypeError):  # Its `step` takes an argument that only the user knows.
                 schedules.append(Schedule(held))
-    options = core.configurations["built"].options
-    core.configurations["started"] = Configuration(core.optimizers, schedules, core.names, options)
-    if not settings.include_frozen:
-        core.initial_weights = InitialWeights(core.names)
+    return schedules
 
 
-def _resume(settings: Settings, core: Engine, found: Start, *, is_current: bool) -> Start:
-    ranks = core.ranks
-    core.fsdp.reshard()
-    state, path, damaged = location.load(settings.folder, core.names, ranks, only_weights=is_current)
+def _resume(settings: Settings, training: TrainingState, link: RunLink, found: Start, *, is_current: bool) -> Start:
+    ranks = training.ranks
+    training.strategy.shards.reshard()
+    state, path, damaged = location.load(settings.folder, training.names, ranks, only_weights=is_current)
     ranks.together(lambda: set_aside(path for path in damaged if ranks.rank == 0 and path != settings.folder))
-    saved = state.get("run") or _latest_own_part(settings, core)
+    saved = state.get("run") or _latest_own_part(settings, training)
     found = found._replace(saved_steps=state["counters"]["steps"], went_back_to=saved.get("went_back_to"))
-    earlier = core.run.loaded
+    earlier = link.loaded
     # The script has gone back by itself. If the folder's run did that already, this is only a restart.
     goes_back = (
         earlier is not None
         and not is_current
-        and (earlier.path.parent, earlier.steps) == (settings.folder, core.steps)
+        and (earlier.path.parent, earlier.steps) == (settings.folder, training.steps)
         and earlier.path != path
         and earlier.steps != found.went_back_to
     )
     if earlier is not None and goes_back:
-        state = location.load(earlier.path, core.names, ranks, only_weights=True).state
+        state = location.load(earlier.path, training.names, ranks, only_weights=True).state
         saved = {**state["run"], "validation": saved.get("validation", {})}
         found = found._replace(went_back_to=earlier.steps)
     with contextlib.ExitStack() as undo:
         # These come first, since a scheduler may be among them or read them.
-        in_use = core.run.stateful if is_current else {}
+        in_use = link.stateful if is_current else {}
         ranks.together(lambda: _take_own_part(settings, found.position, saved, in_use, undo))
         if not (is_current or goes_back):
             settings.step.load_state_dict(state)
             found = found._replace(has_loaded=True, limits=saved.get("limits"))
         elif state["random"] is not None:
-            RandomState.from_state_dict(state["random"], core.device()).restore(core.device())
+            RandomState.from_state_dict(state["random"], training.device()).restore(training.device())
         undo.pop_all()
     if goes_back:
         settings.validation.renew_patience()
     return found
 
 
-def _latest_own_part(settings: Settings, core: Engine) -> State:
+def _latest_own_part(settings: Settings, training: TrainingState) -> State:
     """A checkpoint that `step.save` wrote after a loop goes on from where that loop left the data."""
-    own = [entry for entry in location.candidates(settings.folder, core.ranks) if entry.path != settings.folder]
-    return location.load(own[0].path, core.names, core.ranks, only_weights=True).state["run"] if own else {}
+    own = [entry for entry in location.candidates(settings.folder, training.ranks) if entry.path != settings.folder]
+    return location.load(own[0].path, training.names, training.ranks, only_weights=True).state["run"] if own else {}
 
 
 def _take_own_part(

@@ -82,7 +82,7 @@ class Run(FixedOptions):
             raise TypeError(f"data must be a DataLoader or another iterable of batches, not {data!r}.")
         if steps is None and epochs is None:
             epochs = 1
-        self._core = step.__core__()
+        self._checkpointer = step.__checkpointer__()
         self._settings = Settings(
             step=step,
             data=data,
@@ -93,7 +93,7 @@ class Run(FixedOptions):
             keep=whole_number("keep", keep),
             stateful=_checked_stateful(stateful),
             include_frozen=include_frozen,
-            shows_progress=self._core.ranks.rank == 0 and (progress is None or progress),
+            shows_progress=self._checkpointer.training.ranks.rank == 0 and (progress is None or progress),
             validation=Validation(validate, validate_every, patience),
         )
         self._loop: Loop | None = None
@@ -113,7 +113,7 @@ class Run(FixedOptions):
         if (earlier := _open_loops.get(self._settings.folder)) is not None:
             earlier.close()
         position = self._loop.position if self._loop is not None and self._loop.can_go_on else None
-        self._loop = Loop(self._settings, self._core, position)
+        self._loop = Loop(self._settings, self._checkpointer, position)
         batches = _open_loops[self._settings.folder] = self._loop.batches()
         atexit.unregister(_close_loops)
         atexit.register(_close_loops)  # The latest to register runs first, while all that a save needs is still there.

@@ -11,7 +11,7 @@ from torch import Tensor
 from surestep._torch.modules import all_modules
 from surestep.checkpoint.matching import State
 from surestep.distributed.dtensors import whole
-from surestep.engine.engine import Engine
+from surestep.engine.state import TrainingState
 from surestep.run.loaders import samplers_on_their_device
 from surestep.runtime.arguments import whole_number
 from surestep.runtime.random_state import RandomState
@@ -56,20 +56,20 @@ class Validation:
             self.step = step
         return step // self._every > (self.step or 0) // self._every
 
-    def measure(self, core: Engine, generators: Sequence[torch.Generator]) -> Figures | None:
+    def measure(self, training: TrainingState, generators: Sequence[torch.Generator]) -> Figures | None:
         """Call the user's function in evaluation mode. Training goes on as it would have without the call."""
         assert self.function is not None
-        device = core.device()
-        modes = {module: module.training for module in all_modules(core.modules)}
+        device = training.device()
+        modes = {module: module.training for module in all_modules(training.modules)}
         random = RandomState.capture(device, exact=True)
         drawn = [generator.get_state() for generator in generators]
         try:
-            for root in core.modules:
+            for root in training.modules:
                 root.eval()
             with samplers_on_their_device():
                 result = self.function()
         finally:
-            for root in core.modules:  # Some modules do more in `train` than set the flag.
+            for root in training.modules:  # Some modules do more in `train` than set the flag.
                 root.train(modes[root])
             for module, mode in modes.items():
                 module.training = mode

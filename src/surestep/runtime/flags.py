@@ -25,3 +25,9 @@ def none_of(flags: Iterable[Flag]) -> Flag:
 
 def all_of(flags: Iterable[Flag]) -> Flag:
     return none_of(none_of([flag]) for flag in flags)
+
+
+def unless(flag: Flag, exception: Flag) -> Flag:
+    if isinstance(exception, Tensor):
+        return ~exception & flag
+    return False if exception else flag

@@ -2,7 +2,6 @@
 
 import functools
 import operator
-from collections.abc import Mapping
 
 import torch
 from torch import Tensor
@@ -17,24 +16,20 @@ def reads_are_free(device: torch.device) -> bool:
     return type_of(device) in _FREE_READS
 
 
-class Readout:
-    """Starts copying named scalars to the host now, by way of the device and dtype of `like`."""
+class HostCopy:
+    """Starts copying a tensor to the host now. A plain read would also wait for all that is queued later."""
 
-    def __init__(self, scalars: Mapping[str, Tensor | float], like: Tensor) -> None:
-        self._known = {name: value for name, value in scalars.items() if not isinstance(value, Tensor)}
-        tensors = {name: value.to(like) for name, value in scalars.items() if isinstance(value, Tensor)}
-        self._names = list(tensors)
-        self._vector = torch.stack([*tensors.values()])
-        self._copied = None
-        if (vector := self._vector).is_cuda:
-            # A plain read would wait for all that is on the stream by then, the next backward included.
-            self._vector = torch.empty(vector.shape, dtype=vector.dtype, device="cpu", pin_memory=True)
-            self._vector.copy_(vector, non_blocking=True)
-            self._copied = torch.cuda.current_stream(vector.device).record_event()
+    def __init__(self, tensor: Tensor) -> None:
+        self._tensor = tensor
+        self._event = None
+        if tensor.is_cuda:
+            self._tensor = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True)
+            self._tensor.copy_(tensor, non_blocking=True)
+            self._event = torch.cuda.current_stream(tensor.device).record_event()
 
-    def values(self) -> dict[str, float]:
-        if self._vector.is_meta:  # There are no values, so nothing can have gone wrong.
-            return self._known | dict.fromkeys(self._names, 0.0)
-        if self._copied is not None and not self._copied.query():
-            self._copied.synchronize()
-        return self._known | dict(zip(self._names, self._vector.tolist(), strict=True))
+    def result(self) -> Tensor:
+        if self._tensor.is_meta:  # There are no values, so nothing can have gone wrong.
+            return torch.zeros_like(self._tensor, device="cpu")
+        if self._event is not None and not self._event.query():
+            self._event.synchronize()
+        return self._tensor.cpu()

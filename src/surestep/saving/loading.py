@@ -2,14 +2,14 @@
 
 import contextlib
 import copy
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 from torch import Tensor
 
-from surestep._torch.modules import all_modules
 from surestep._torch.tensors import is_dtensor
-from surestep.checkpoint.frozen import InitialWeights, with_frozen
+from surestep.checkpoint.frozen import with_frozen
 from surestep.checkpoint.matching import (
     OPTIMIZER_KEYS,
     State,
@@ -23,27 +23,30 @@ from surestep.checkpoint.matching import (
 )
 from surestep.checkpoint.names import OUTSIDE
 from surestep.engine.engine import Engine
+from surestep.engine.state import TrainingState
 from surestep.optim.fused import FusedOptimizer
-from surestep.plugins.ema import NOT_SAVED
+from surestep.plugins.ema import EMA
 from surestep.runtime.interrupts import uninterrupted
 from surestep.runtime.random_state import RandomState
 from surestep.runtime.text import listing, warn
 from surestep.runtime.trees import map_tensors
 from surestep.runtime.wrappers import trained_parameters
+from surestep.saving.collecting import prepare, small_parts
+from surestep.saving.configuration import Configuration
 from surestep.saving.resuming import Resumption
-from surestep.saving.state import prepare, small_parts
 from surestep.snapshot.module_state import ModuleState
+from surestep.snapshot.slots import Tracked
+from surestep.snapshot.snapshot import Part, Snapshot
+from surestep.snapshot.training import Loadable
 
 _KEYS = {"model", *OPTIMIZER_KEYS, "scale", "spikes", "counters", "random"}
 
 
-def _load_small_parts(core: Engine, state: State) -> None:
-    device = core.device()
-    if core.judge.scale is not None and state["scale"] is not None:  # The precision may have changed.
-        core.judge.scale.load_state_dict(state["scale"])
-    if core.judge.spikes is not None:
-        core.judge.spikes.state = dict(state["spikes"])
-    core.counter.load_state_dict(state["counters"])
+def _load_small_parts(training: TrainingState, state: State) -> None:
+    device = training.device()
+    if training.scale is not None and state["scale"] is not None:  # The precision may have changed.
+        training.scale.load_state_dict(state["scale"])
+    training.counter.load_state_dict(state["counters"])
     if state["random"] is not None:  # A rank that the saved run did not have keeps its own streams.
         RandomState.from_state_dict(state["random"], device).restore(device)
 
@@ -53,7 +56,9 @@ def _require_same(part: str, saved: str | None, current: str | None) -> None:
         raise mismatch(f"its {part} is {saved}, but the step's is {current}")
 
 
-def _load_all_but_the_model(core: Engine, state: State, everywhere: set[str]) -> tuple[State, Resumption]:
+def _load_all_but_the_model(
+    training: TrainingState, configurations: Mapping[str, Configuration], state: State, everywhere: set[str]
+) -> tuple[State, Resumption]:
     """Return the model's part, matched to the model, and the rest of the work."""
     check_version(state)
     if missing := _KEYS - state.keys():
@@ -64,27 +69,32 @@ def _load_all_but_the_model(core: Engine, state: State, everywhere: set[str]) ->
         )
     parts = optimizer_parts(state)
     saved = (part["optimizer_type"] for part in parts)
-    current = (type(each).__name__ for each in core.optimizers)
+    current = (type(each).__name__ for each in training.optimizers)
     _require_same("optimizer", " and ".join(saved), " and ".join(current))
-    if core.judge.scale is not None and state["scale"] is not None:
-        _require_same("loss scale", state["scale"]["type"], type(core.judge.scale).__name__)
-    tensors = core.names.model_state(keep_vars=True)
+    if training.scale is not None and state["scale"] is not None:
+        _require_same("loss scale", state["scale"]["type"], type(training.scale).__name__)
+    tensors = training.names.model_state(keep_vars=True)
     model = matched_model(with_frozen(state, tensors), tensors, everywhere)
-    whole = core.rank_layout.stages == 1
-    resumption = Resumption(core, state)
-    for optimizer, part in zip(core.optimizers, parts, strict=True):
+    whole = training.strategy.layout.stages == 1
+    resumption = Resumption(training, configurations, state)
+    for optimizer, part in zip(training.optimizers, parts, strict=True):
         scheduler = part["scheduler"]
-        _require_same("scheduler", scheduler and scheduler["type"], core.schedules.type_name(optimizer))
+        _require_same("scheduler", scheduler and scheduler["type"], training.schedules.type_name(optimizer))
         resumption.match_groups(optimizer, part)
         matched, sources = matched_optimizer(
-            part["optimizer"], part["parameter_names"], optimizer, core.names, whole=whole, ordered=core.by_closure
+            part["optimizer"],
+            part["parameter_names"],
+            optimizer,
+            training.names,
+            whole=whole,
+            ordered=training.by_closure,
         )
         if scheduler is not None and sources is not None:
             scheduler = {**scheduler, "state": regrouped_scheduler([(scheduler["state"], index) for index in sources])}
         _load_optimizer(optimizer, matched)
-        core.schedules.load_state_dict(optimizer, scheduler)
-    _load_small_parts(core, state)
-    for optimizer in core.optimizers:
+        training.schedules.load_state_dict(optimizer, scheduler)
+    _load_small_parts(training, state)
+    for optimizer in training.optimizers:
         if resumption.apply_to(optimizer):  # A switch such as `fused` says where the state must live.
             _load_optimizer(optimizer, optimizer.state_dict())
     return model, resumption
@@ -116,75 +126,83 @@ def _keep_tensor_rates(old_groups: Sequence[State], groups: Sequence[State]) -> 
             group["lr"] = held.copy_(torch.as_tensor(loaded, dtype=held.dtype).reshape(held.shape))
 
 
-def _load_model(core: Engine, model: State) -> None:
-    before = map_tensors(_host_copy, core.names.model_state())
-    buffers = ModuleState(all_modules(core.modules))
-
+def _load_model(training: TrainingState, model: State) -> None:
     def load() -> None:
         try:
-            core.names.load_model_state(model)
+            training.names.load_model_state(model)
         except RuntimeError as error:
             raise mismatch(" ".join(str(error).split()).rstrip(".")) from error
 
-    try:
-        core.ranks.together(load)  # A module's own loading code can still refuse.
-    except BaseException:
-        buffers.restore()
+    def load_again(before: State) -> None:
         with contextlib.suppress(RuntimeError):  # torch loads all other tensors before it reports those it can't.
-            core.names.load_model_state(before)
-        raise
+            training.names.load_model_state(before)
+
+    with training.snapshot(Loadable(load_again, map_tensors(_host_copy, training.names.model_state()))).on_error():
+        training.ranks.together(load)  # A module's own loading code can still refuse.
+
+
+class _Optimizer:
+    """Loading gives an optimizer new tables, so the old ones need no copy."""
+
+    def __init__(self, optimizer: torch.optim.Optimizer) -> None:
+        self._optimizer = optimizer
+        self._tables: State = {"state": optimizer.state, "param_groups": optimizer.param_groups}
+        self._groups = list(optimizer.param_groups)
+
+    def restore(self) -> None:
+        if self._optimizer.state is not self._tables["state"]:
+            self._optimizer.__setstate__(self._tables)
+        self._optimizer.param_groups[:] = self._groups
+
+
+def _all_but_the_model(training: TrainingState) -> Snapshot:
+    parts: list[Part] = []
+    for optimizer in training.optimizers:
+        schedule = copy.deepcopy(training.schedules.state_dict(optimizer))
+        parts += [
+            _Optimizer(optimizer),
+            Loadable(functools.partial(training.schedules.load_state_dict, optimizer), schedule),
+        ]
+    parts.append(Loadable(functools.partial(_load_small_parts, training), small_parts(training)))
+    return Snapshot(ModuleState((), Tracked()), *parts)
 
 
 @uninterrupted
-def restore(core: Engine, state: State) -> None:
-    core.refuse_averaged()
-    prepare(core)
-    everywhere = set(core.ranks.union(core.names.model_state()))
-    old_optimizers: list[State] = [{"state": each.state, "param_groups": each.param_groups} for each in core.optimizers]
-    old_groups = [list(each.param_groups) for each in core.optimizers]
-    old_schedules = copy.deepcopy(list(map(core.schedules.state_dict, core.optimizers)))
-    before = small_parts(core)
+def restore(engine: Engine, configurations: Mapping[str, Configuration], state: State) -> None:
+    training = engine.training
+    engine.require_own_weights()
+    prepare(engine)
+    everywhere = set(training.ranks.union(training.names.model_state()))
+    old_groups = [optimizer.param_groups for optimizer in training.optimizers]
 
     @unless_malformed()
-    def load_others() -> tuple[State, Resumption, dict[Tensor, State]]:
-        model, resumption = _load_all_but_the_model(core, state, everywhere)
-        average = {} if core.average is None else core.average.matched(state, core.names)
-        return model, resumption, average
+    def load_others() -> tuple[State, Resumption, list[Callable[[], None]]]:
+        model, resumption = _load_all_but_the_model(training, configurations, state, everywhere)
+        return model, resumption, [plugin.prepare_load(state) for plugin in engine.plugins]
 
-    try:
-        model, resumption, average = core.ranks.together(load_others)
-        _load_model(core, model)
-    except BaseException:
-        for optimizer, old, groups, schedule in zip(
-            core.optimizers, old_optimizers, old_groups, old_schedules, strict=True
-        ):
-            if optimizer.state is not old["state"]:
-                optimizer.__setstate__(old)
-            optimizer.param_groups[:] = groups
-            core.schedules.load_state_dict(optimizer, schedule)
-        _load_small_parts(core, before)
-        raise
-    for optimizer, old in zip(core.optimizers, old_optimizers, strict=True):
-        _keep_tensor_rates(old["param_groups"], optimizer.param_groups)
-    core.start_afresh(state.get("rollback"))
-    core.ever_trained.update(id(param) for each in core.optimizers for param, own in each.state.items() if own)
-    if core.average is not None:
-        core.average.take(average)
-    resumption.finish()
-    if core.average is None and "average" in state:
+    with _all_but_the_model(training).on_error():
+        model, resumption, plugins_loads = training.ranks.together(load_others)
+        _load_model(training, model)
+    for optimizer, groups in zip(training.optimizers, old_groups, strict=True):
+        _keep_tensor_rates(groups, optimizer.param_groups)
+    engine.after_load(with_optimizers=True)
+    with contextlib.ExitStack() as rest:  # A warning that is turned into an error must not cut these short.
+        rest.callback(resumption.finish)
+        for load in plugins_loads:
+            rest.callback(load)
+    if "average" in state and engine.plugin(EMA) is None:
         warn("The checkpoint has an average of the weights, which later ones will lack. To keep it, pass ema=.")
-    elif core.average is not None and "average" not in state:
-        warn(NOT_SAVED)
 
 
 @uninterrupted
-def restore_weights(core: Engine, state: State) -> None:
+def restore_weights(engine: Engine, state: State) -> None:
     """The weights may change their floating-point type, and another optimizer may train other tensors beside them."""
-    core.refuse_averaged()
-    core.settle()
-    core.fsdp.reshard()
-    current = core.names.model_state(keep_vars=True)
-    everywhere = set(core.ranks.union(current))
+    training = engine.training
+    engine.require_own_weights()
+    engine.flush()
+    training.strategy.shards.reshard()
+    current = training.names.model_state(keep_vars=True)
+    everywhere = set(training.ranks.union(current))
 
     @unless_malformed()
     def match() -> tuple[State, list[str]]:
@@ -193,15 +211,11 @@ def restore_weights(core: Engine, state: State) -> None:
         new = {name: tensor for name, tensor in current.items() if OUTSIDE in name and name not in saved}
         return matched_model(saved | new, current, everywhere.union(gone), any_float=True), [*gone, *new]
 
-    model, unmatched = core.ranks.together(match)
-    _load_model(core, model)
-    if not core.steps:  # The script will load these again before it resumes.
-        core.initial_weights = InitialWeights(core.names)
-    torn_by = core.updater.torn_by  # The optimizer's state is as it was.
-    core.start_afresh()
-    core.updater.torn_by = torn_by
-    if core.average is not None:
-        core.average.take({})
+    model, unmatched = training.ranks.together(match)
+    _load_model(training, model)
+    engine.after_load(with_optimizers=False)
+    for plugin in engine.plugins:
+        plugin.prepare_load({})()
     if unmatched:
         warn(
             f"Only one of the two optimizers trains these beside the model, so they were not loaded: "

@@ -5,7 +5,7 @@ import math
 import re
 import textwrap
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -14,9 +14,9 @@ from torch.optim import Optimizer
 
 from surestep._torch.optimizers import PER_GROUP
 from surestep.checkpoint.matching import State, mismatch, optimizer_parts, options_of
-from surestep.engine.engine import Engine
 from surestep.engine.scales import FixedScale
 from surestep.engine.schedules import Schedule
+from surestep.engine.state import TrainingState
 from surestep.optim.adamw import AdamW
 from surestep.runtime.text import listing, warn
 from surestep.runtime.trees import copied
@@ -40,16 +40,16 @@ _LONGEST_VALUE = 60
 class Resumption:
     """Compares this script's set-up with that of the script which wrote a checkpoint."""
 
-    def __init__(self, core: Engine, state: State) -> None:
-        self._core = core
+    def __init__(self, training: TrainingState, configurations: Mapping[str, Configuration], state: State) -> None:
+        self._training = training
         self._state = state
-        self._has_trained = core.steps > 0
+        self._has_trained = training.steps > 0
         records = state.get("configurations", {})
-        started = core.configurations.get("started")
+        started = configurations.get("started")
         # The moments at which two Runs began compare only if their steps had come equally far.
         is_comparable = started and "started" in records and _ages(started.record()) == _ages(records["started"])
         moment = "started" if is_comparable else "built"
-        self._now: Configuration = core.configurations[moment]
+        self._now: Configuration = configurations[moment]
         self._before = records[moment] if records else self._guessed_record()
         if self._before["version"] > FORMAT_VERSION:
             raise ValueError("The checkpoint's record of its script has a newer version. Upgrade surestep.")
@@ -62,7 +62,7 @@ class Resumption:
         record = self._now.record()
         rates = self._state.get("first_rates", {})
         groups = iter(record["groups"])
-        for optimizer, part in zip(self._core.optimizers, optimizer_parts(self._state), strict=False):
+        for optimizer, part in zip(self._training.optimizers, optimizer_parts(self._state), strict=False):
             arguments = {}
             if part["scheduler"] is not None and len(schedules := self._now.schedules[optimizer]) == 1:
                 taken = inspect.signature(type(schedules[0][0].inner)).parameters.keys() - {"last_epoch", *PER_GROUP}
@@ -79,7 +79,7 @@ class Resumption:
 
     def match_groups(self, optimizer: Optimizer, part: State) -> None:
         """Give the optimizer the parameter groups that the run had added by then, and no later ones."""
-        names = self._core.names
+        names = self._training.names
         saved_names = set(part["parameter_names"])
         own = len(self._now.groups[optimizer])
         later = [
@@ -132,7 +132,7 @@ class Resumption:
         """Return the earlier values of what the script has changed for one group."""
         group = optimizer.param_groups[index]
         now = self._now.entries(optimizer, index)
-        name = next(iter(self._core.names.of(group["params"][:1])), "")
+        name = next(iter(self._training.names.of(group["params"][:1])), "")
         recorded = self._groups_before.get(name)
         # A step that is built around a used optimizer finds the run's values in it, not the script's.
         if recorded is None or recorded["age"] != self._now.ages[optimizer]:
@@ -161,7 +161,7 @@ class Resumption:
             counts = {}
             for (schedule, first_state), position in zip(self._now.schedules[optimizer], positions, strict=True):
                 schedule.load_state_dict(first_state)
-                counts[schedule] = self._core.counter.updates if position is None else position - schedule.position
+                counts[schedule] = self._training.counter.updates if position is None else position - schedule.position
             _step_each(counts)
             for group, first, replayed in zip(groups, built, optimizer.param_groups, strict=False):
                 for key, value in options_of(replayed).items():
@@ -193,16 +193,12 @@ class Resumption:
         for key, value in self._now.options.items():
             if (before := self._before["options"].get(key, value)) != value:
                 self._changes[f"{key} from {before} to {value}"] = None
-                if (
-                    key == "loss_scale"
-                    and value is not None
-                    and isinstance(scale := self._core.judge.scale, FixedScale)
-                ):
+                if key == "loss_scale" and value is not None and isinstance(scale := self._training.scale, FixedScale):
                     scale.load_state_dict(FixedScale(value).state_dict())
         if self._changes:
             warn(
                 f"The script has changed since the checkpoint was saved, and this takes effect after step "
-                f"{self._core.steps}: {listing(list(self._changes))}."
+                f"{self._training.steps}: {listing(list(self._changes))}."
             )
         if self._overruled:
             warn(
@@ -214,9 +210,9 @@ class Resumption:
         saved = self._state.get("flags", {})
         before = self._before["flags"]
         now = self._now.flags()
-        found = flags_by_name(self._core.names)
+        found = flags_by_name(self._training.names)
         # A model that is in evaluation mode now is loaded for inference.
-        roots = [name for name, (owner, _) in found.items() if any(owner is root for root in self._core.modules)]
+        roots = [name for name, (owner, _) in found.items() if any(owner is root for root in self._training.modules)]
         takes_modes = all(found[name][1] and saved.get(name, True) for name in roots)
         for name, (owner, _) in found.items():
             if name in now and before.get(name, now[name]) != now[name]:

@@ -1,33 +1,35 @@
 """A resumed Muon sorts its parameters as the checkpoint's did, since their state fits no other rule."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from surestep.checkpoint.matching import State, optimizer_parts, with_optimizer_parts
-from surestep.engine.engine import Engine
+from surestep.engine.state import TrainingState
 from surestep.optim.muon import Muon
 from surestep.saving.configuration import Configuration
 
 
 @contextlib.contextmanager
-def sorted_as_saved(core: Engine, state: State) -> Iterator[State]:
+def sorted_as_saved(
+    training: TrainingState, configurations: Mapping[str, Configuration], state: State
+) -> Iterator[State]:
     """Yield the state to load. If that fails, the groups are as they were."""
-    groups = [group for each in core.optimizers if isinstance(each, Muon) for group in each.param_groups]
+    groups = [group for each in training.optimizers if isinstance(each, Muon) for group in each.param_groups]
     before = [group["params"] for group in groups]
     try:
         if groups:
             # Loading says what is wrong with a malformed state.
             with contextlib.suppress(KeyError, TypeError, AttributeError, ValueError):
-                pairs = zip(core.optimizers, optimizer_parts(state), strict=True)
-                state = with_optimizer_parts(state, [_taken_over(core, *pair) for pair in pairs])
-        for configuration in core.configurations.values():
+                pairs = zip(training.optimizers, optimizer_parts(state), strict=True)
+                state = with_optimizer_parts(state, [_taken_over(training, *pair) for pair in pairs])
+        for configuration in configurations.values():
             note_sorting(configuration)
         yield state
     except BaseException:
         for group, params in zip(groups, before, strict=True):
             group["params"] = params
-        for configuration in core.configurations.values():
+        for configuration in configurations.values():
             note_sorting(configuration)
         raise
 
@@ -43,9 +45,9 @@ def note_sorting(configuration: Configuration) -> None:
             ]
 
 
-def _taken_over(core: Engine, optimizer: Any, part: State) -> State:
+def _taken_over(training: TrainingState, optimizer: Any, part: State) -> State:
     if not (isinstance(optimizer, Muon) and part["optimizer_type"] == type(optimizer).__name__):
         return part
-    trained = core.names.trained(optimizer)
+    trained = training.names.trained(optimizer)
     params = [trained.get(name) for name in part["parameter_names"]]
     return {**part, "optimizer": optimizer.sort_as_in(part["optimizer"], params)}

@@ -8,17 +8,16 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from surestep.checkpoint.matching import State
-from surestep.engine.engine import Engine
+from surestep.engine.state import TrainingState
 from surestep.runtime.text import warn
 from surestep.runtime.trees import tensors_in
 from surestep.runtime.wrappers import without_accelerate
-from surestep.saving.configuration import comparable
+from surestep.saving.configuration import Configuration, comparable
 
 _IDENTIFYING = ("last_epoch", "base_lrs", "_last_lr")
 
 
-def _rate_is_unexplained(core: Engine, optimizer: Optimizer) -> bool:
-    built = core.configurations["built"]
+def rate_is_unexplained(built: Configuration, optimizer: Optimizer) -> bool:
     rates = comparable([group.get("lr") for group in optimizer.param_groups])
     if schedules := built.schedules[optimizer]:
         state = schedules[-1][0].state_dict()
@@ -46,13 +45,10 @@ def _identity(state: State) -> Any:
     return comparable([state.get(key) for key in _IDENTIFYING])
 
 
-def tell_of_unsaved_schedulers(core: Engine, content: State) -> None:
-    suspects = [optimizer for optimizer in core.optimizers if _rate_is_unexplained(core, optimizer)]
-    if core.has_searched_schedulers or not suspects:
-        return
-    core.has_searched_schedulers = True
+def tell_of_unsaved_schedulers(training: TrainingState, suspects: list[Optimizer], content: State) -> None:
+    """`suspects` are the optimizers whose rate is unexplained."""
     holders = [content.get("extras"), content.get("run", {}).get("stateful")]
-    holders += [schedule.state_dict() for schedule in core.schedules.all]
+    holders += [schedule.state_dict() for schedule in training.schedules.all]
     saved = [_identity(state) for state in _dicts_in(holders) if not state.keys().isdisjoint(_IDENTIFYING)]
     if unsaved := [each for each in _schedulers_of(suspects) if _identity(vars(each)) not in saved]:
         warn(

@@ -1,4 +1,4 @@
-"""Copies of buffers, kept from one step to the next so that taking them again costs little."""
+"""Copies of tensors, kept from one step to the next so that taking them again costs little."""
 
 import collections
 import operator
@@ -17,7 +17,7 @@ LARGE_BYTES = 2**20
 
 
 class Saved(NamedTuple):
-    """A buffer, a view that remembers its memory and shape, and a copy of that view."""
+    """A tensor, a view that remembers its memory and shape, and a copy of that view."""
 
     tensor: Tensor
     view: Tensor
@@ -57,9 +57,9 @@ def _room_for(values: Tensor, earlier: Saved | None) -> Tensor:
 
 
 class TensorCopies:
-    """`found` are the entries of modules' tables of buffers. Large ones take over their memory from `earlier`.
+    """Copies of the tensors among `found`. Large ones take over their memory from `earlier`.
 
-    A large buffer is copied only if it differs. Copy-on-write would spare that read too, but it misses writes through
+    A large tensor is copied only if it differs. Copy-on-write would spare that read too, but it misses writes through
     a kept address, and breaks `resize_`.
     """
 
@@ -70,7 +70,9 @@ class TensorCopies:
         small = []
         self._large = []
         for tensor in self._tensors:
-            values = layout.writable_values(view := tensor.detach())
+            # Through `.data`, putting a weight back does not spoil a graph that another guard has yet to use.
+            view = tensor.data if type(tensor) is nn.Parameter else tensor.detach()
+            values = layout.writable_values(view)
             copy = _room_for(values, (earlier or {}).get(id(tensor)))
             self.saved[id(tensor)] = Saved(tensor, view, copy)
             if _is_large(values):
@@ -82,7 +84,12 @@ class TensorCopies:
         self._layouts_match = layout_check(self._tensors) if has_addresses else None
         self._addresses = list(map(Tensor.data_ptr, self._tensors)) if has_addresses else []
         self._floats: list[TensorList] | None = None
+        self._is_retained = False
         self._copy()
+
+    def retain(self) -> None:
+        """Keep these copies as they are for good: `renewed` will take other memory."""
+        self._is_retained = True
 
     def _copy(self) -> None:
         for sources, copies in self._batches:
@@ -101,14 +108,16 @@ class TensorCopies:
         )
 
     def renewed(self, found: list[Tensor | None]) -> "TensorCopies":
-        """Return copies of these buffers as they are now. They may take this object's memory."""
+        """Return copies of these tensors as they are now. They may take this object's memory."""
+        if self._is_retained:
+            return TensorCopies(found)
         if not self._are_in_place(found):
             return TensorCopies(found, self.saved)
         self._copy()
         return self
 
     def are_known_finite(self, found: list[Tensor | None]) -> bool:
-        """The usual case at little cost: the same buffers as were copied, on the host, and all finite."""
+        """The usual case at little cost: the same tensors as were copied, on the host, and all finite."""
         if not self._are_in_place(found):
             return False
         if self._floats is None:

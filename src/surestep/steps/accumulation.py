@@ -11,7 +11,7 @@ from torch import Tensor
 import surestep.kernels as kernels
 from surestep.diagnose.replay import Pass
 from surestep.distributed.named_sums import Sums
-from surestep.distributed.replicas import Replicas
+from surestep.distributed.strategies.base import Strategy
 from surestep.kernels.backends import wide_dtype
 from surestep.loss.counting import Counter
 from surestep.loss.reading import PartLoss
@@ -78,21 +78,21 @@ class Accumulation:
         self,
         rows: Sequence[int],
         run: Pass,
-        replicas: Replicas,
+        strategy: Strategy,
         counter: Counter,
         device: torch.device,
         keep_graph: bool,
     ) -> None:
         self._params = run.params
         self._scale = run.scale
-        self._replicas = replicas
+        self._strategy = strategy
         self._counter = counter
         self._device = device
         self._keep_graph = keep_graph
         self._parts = len(rows)
         self._all_rows = sum(rows)
         self._rows_seen = 0
-        needs_sums = len(rows) > 1 and not replicas.fsdp and needs_wide_sums(run.params)
+        needs_sums = len(rows) > 1 and not strategy.gathers_shards and needs_wide_sums(run.params)
         self._wide = WideGradients(run.params) if needs_sums else None
         self._weightings: dict[str, Weighting] = {}
         self._count: Weight = 0.0
@@ -120,7 +120,7 @@ class Accumulation:
     ) -> None:
         if terms and ("" in terms) != (self.term_counts is None):
             raise ValueError("loss_fn returned named terms for one micro-batch and one loss for another. Choose one.")
-        on_ranks = self._replicas.ranks.group is not None
+        on_ranks = self._strategy.ranks.group is not None
         weighted = []
         for name, loss in terms.items():
             count = counts[name]
@@ -140,7 +140,7 @@ class Accumulation:
         # A part may hold constant terms alone, as long as some other part trains.
         trains = any(loss.value.requires_grad for loss, _, _ in weighted) if computed is None else computed.trains()
         if weighted and (trains or on_ranks or "" in terms):
-            self._replicas.backward(functools.partial(self._backward, weighted, computed))
+            self._strategy.backward(functools.partial(self._backward, weighted, computed))
             self._has_trained = True
         elif on_ranks:
             raise ValueError("On several ranks, every micro-batch needs a term. Return one with a count of 0.")
@@ -149,7 +149,7 @@ class Accumulation:
 
     def _fixed_estimate(self, name: str, loss: PartLoss) -> Weight:
         if loss.is_total:
-            return 1 / self._replicas.data_ranks
+            return 1 / self._strategy.data_ranks
         assert self.term_counts is not None
         if name not in self.term_counts:
             raise ValueError(f"The term {name!r} was missing when the batch was counted. {SAME_TWICE}")
@@ -161,23 +161,23 @@ class Accumulation:
         estimate = weighting.count + count
         if not last:  # The remaining rows are taken to count like those so far. That is exact for a plain mean.
             estimate = ratio(estimate * self._all_rows, self._rows_seen) if self._rows_seen else estimate
-        elif self._replicas.ranks.size > 1:
+        elif self._strategy.ranks.size > 1:
             estimate = self._mean_over_ranks(estimate)
         self._count = estimate
         if not is_one(factor := weighting.revise(estimate)):
-            held = self._replicas.held_gradients(self._params) if self._wide is None else list(self._wide.sums.values())
+            held = self._strategy.held_gradients(self._params) if self._wide is None else list(self._wide.sums.values())
             rescale_(held, factor, self._device)
 
     def _mean_over_ranks(self, count: Weight) -> Weight:
         """The same collective shows whether a mean's size, both in all and per row, differs between the ranks."""
-        ranks = self._replicas.ranks
+        ranks = self._strategy.ranks
         (rows, sizes) = self._counter.first_means or (0, [])
         size = sum(sizes)
         per_row = ratio(sum(sizes), rows)
         known = [0.0 if isinstance(count, Tensor) else count, bool(rows), size, size**2, per_row, per_row**2]
         own = torch.tensor(known, dtype=wide_dtype(self._device), device="cpu")
         own = own.to(self._device, non_blocking=self._device.type == "cuda")
-        total = self._replicas.total(torch.cat([count[None], own[1:]]) if isinstance(count, Tensor) else own)
+        total = self._strategy.sum_in_pass(torch.cat([count[None], own[1:]]) if isinstance(count, Tensor) else own)
         count, seen, size, size_squared, per_row, per_row_squared = (
             total.tolist() if reads_are_free(self._device) else total
         )
@@ -206,10 +206,10 @@ class Accumulation:
     def finish(self) -> None:
         if not self._has_trained and (isinstance(self._count, Tensor) or self._count):
             raise RuntimeError(NOT_TRAINABLE)
-        if self._replicas.ranks.size == 1:  # Only one process's own numbers can be compared without a collective.
+        if self._strategy.ranks.size == 1:  # Only one process's own numbers can be compared without a collective.
             for name, announced in (self.term_counts or {}).items():
                 self._require_same_count(name, announced)
-        self._replicas.finish(self._params)
+        self._strategy.reduce_gradients(self._params)
 
     def _require_same_count(self, name: str, announced: Weight) -> None:
         found = self._weightings[name].count if name in self._weightings else 0.0

@@ -2,28 +2,27 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 import surestep.kernels as kernels
 from surestep._torch.autograd import leaves_behind
-from surestep._torch.modules import all_modules
 from surestep._torch.tensors import versions
 from surestep.diagnose.replay import Replay
 from surestep.engine.engine import Engine
-from surestep.engine.report import with_changes, with_outcome
-from surestep.engine.statistics import Statistics, Verdict
+from surestep.engine.plugin import Produced
+from surestep.engine.report import StepReport
+from surestep.engine.verdict import Verdict
 from surestep.loss.batches import Parts, repacked
 from surestep.loss.weighting import NOT_TRAINABLE
 from surestep.optim.solvers.base import Solver
 from surestep.runtime.interrupts import uninterrupted
-from surestep.runtime.random_state import RandomState
 from surestep.runtime.trees import tensors_in
-from surestep.runtime.wrappers import trained_parameters
-from surestep.snapshot.module_state import ModuleState
+from surestep.snapshot.snapshot import Snapshot
+from surestep.snapshot.training import RandomStreams, Tables, Weights
 from surestep.steps.residuals import SumOfSquares
 
 
@@ -31,37 +30,16 @@ class _Skip(Exception):
     """Leaves the optimizer's step before it has moved anything."""
 
 
-class _Backup:
-    """Weights and state from before a closure optimizer's step, which moves them between evaluations."""
+class _Ending(NamedTuple):
+    """The verdict on the first evaluation, and all that it left."""
 
-    def __init__(self, optimizer: torch.optim.Optimizer) -> None:
-        self._optimizer = optimizer
-        self._params = params = trained_parameters([optimizer])
-        self._weights = [param.detach().clone() for param in params]
-        # Ours keep their large matrices valid whatever happens, so those need no copy.
-        self._state = None
-        if not isinstance(optimizer, Solver):
-            self._state = {
-                param: {key: _copied(value) for key, value in state.items()} for param, state in optimizer.state.items()
-            }
-
-    def weights_are_finite(self) -> bool:
-        before, now = (kernels.TensorList(weights).square_sums().sum() for weights in (self._weights, self._params))
-        return bool(now.isfinite() | ~before.isfinite())
-
-    @uninterrupted
-    @torch.no_grad()
-    def undo(self) -> None:
-        for param, weight in zip(self._params, self._weights, strict=True):
-            param.copy_(weight)
-        if self._state is not None:
-            self._optimizer.state.clear()
-            self._optimizer.state.update(self._state)
+    verdict: Verdict
+    snapshot: Snapshot
 
 
-def _copied(value: Any) -> Any:
-    # torch's L-BFGS adds to and removes from its history lists, but never writes to their tensors.
-    return value.clone() if isinstance(value, Tensor) else list(value) if isinstance(value, list) else value
+def _have_turned_non_finite(weights: Weights) -> bool:
+    before, now = (kernels.TensorList(each).square_sums().sum() for each in (weights.values, weights.params))
+    return bool(before.isfinite() & ~now.isfinite())
 
 
 def _marks_a_bad_trial(error: Exception, optimizer: torch.optim.Optimizer) -> bool:
@@ -72,74 +50,85 @@ def _marks_a_bad_trial(error: Exception, optimizer: torch.optim.Optimizer) -> bo
 
 
 def step_by_closure(
-    core: Engine,
-    evaluate: Callable[[Parts], Statistics],
+    engine: Engine,
+    produce: Callable[[Parts], Produced],
     parts: Parts,
-    others: Sequence[Tensor],
-    start: Replay,
-    buffers: ModuleState,
+    replay: Replay,
+    start: Snapshot,
     squares: SumOfSquares | None = None,
-) -> Verdict:
-    """Begin every evaluation from `start` and `buffers`. The first one is judged, and its side effects last."""
-    device = core.device()
+) -> StepReport:
+    """Every evaluation begins from `start`. The first one is judged, and what its forward writes lasts."""
+    training = engine.training
+    (optimizer,) = training.optimizers
+    params = training.parameters()
     inputs = list(tensors_in(parts))
-    if set(map(id, leaves_behind(inputs))) & set(map(id, core.parameters())):
+    if set(map(id, leaves_behind(inputs))) & set(map(id, params)):
         raise ValueError(
             "An input was computed from weights that this optimizer moves between its evaluations. Compute it "
             "inside loss_fn."
         )
-    optimizer = core.optimizers[0]
-    backup = _Backup(optimizer)
-    first: list[tuple[Verdict, ModuleState, RandomState]] = []
+    weights = Weights(params, on_host=False)
+    # Our solvers keep their large matrices valid whatever happens, so those need no copy.
+    states = [] if isinstance(optimizer, Solver) else [optimizer.state]
+    before = Snapshot(start.forward, weights, Tables(lambda: states, params, on_host=False, shares_lists=True))
+    first: _Ending | None = None
 
     def rewound() -> Parts:
-        buffers.restore()
-        start.random.restore(device)
-        return repacked(start.parts)
+        start.restore()
+        return repacked(replay.parts)
 
     def closure() -> Tensor:
-        before = versions(inputs)  # The optimizer itself moves a trained tensor that is passed in.
-        # The first gets the caller's own containers, in which a loss_fn may leave results.
+        nonlocal first
+        batch_versions = versions(inputs)  # The optimizer itself moves a trained tensor that is passed in.
         try:
-            measured = evaluate(rewound() if first else parts)
+            # The first gets the caller's own containers, in which a loss_fn may leave results.
+            produced = produce(parts if first is None else rewound())
+            verdict = engine.judge(produced) if first is None else None
+            statistics = engine.measure(produced) if verdict is None else verdict.statistics
         except Exception as error:  # It has reached all ranks.
-            if first and _marks_a_bad_trial(error, optimizer):
+            if first is not None and _marks_a_bad_trial(error, optimizer):
                 return torch.tensor(math.inf)
             raise
-        if versions(inputs) != before:
+        if versions(inputs) != batch_versions:
             raise ValueError(
                 "The model or loss_fn wrote to a tensor of the batch, which this optimizer evaluates many times. "
                 "Clone the tensor first, or turn off inplace=True in the first layer."
             )
-        if not first:
-            first.append((core.decide(measured), ModuleState(all_modules(core.modules)), RandomState.capture(device)))
-            if first[0][0].report.skipped:
+        if verdict is not None:
+            first = _Ending(verdict, start.of_now(RandomStreams.now(training.device())))
+            if verdict.record.skipped:
                 raise _Skip
-        if measured.divisor is not None:
-            measured.grads.scale_(measured.grads.assess(None, math.inf, measured.divisor))
-        return measured.loss.clone()
+        if statistics.divisor is not None:
+            statistics.grads.scale_(statistics.grads.assess(None, math.inf, statistics.divisor))
+        return statistics.loss.clone()
 
     try:
         with contextlib.suppress(_Skip):
             if squares is None:
                 optimizer.step(closure)  # type: ignore[arg-type]
-            if not first:
+            if first is None:
                 closure()
             if squares is not None:
                 with squares.past_ddp():
                     optimizer.step(squares.closure(rewound))
-        verdict, advanced_buffers, advanced_random = first[0]
-        advanced_buffers.restore()
-        advanced_random.restore(device)
-        if not verdict.report.skipped and not backup.weights_are_finite():
-            verdict = verdict._replace(report=with_changes(verdict.report, overflow=1, skipped=1, bad_update=1))
-        if verdict.report.skipped:
-            backup.undo()
-        elif isinstance(optimizer, Solver) and optimizer.result is not None:
-            verdict = verdict._replace(report=with_outcome(verdict.report, optimizer.result))
-        core.conclude(verdict, others, start, wait=True)
+        assert first is not None
+        first.snapshot.restore()
+        record = first.verdict.record
+        if not record.skipped and _have_turned_non_finite(weights):
+            record = record._replace(overflow=True, skipped=True, bad_update=True)
+        if record.skipped:
+            _undo(before)
+        elif isinstance(optimizer, Solver):
+            record = record._replace(solver=optimizer.result)
+        report = engine.conclude(first.verdict._replace(record=record))
     except BaseException:
-        if core.step.is_open:
-            backup.undo()
+        if training.step.is_open:
+            _undo(before)
         raise
-    return verdict
+    engine.end_step()
+    return report
+
+
+@uninterrupted
+def _undo(before: Snapshot) -> None:
+    before.restore()

@@ -9,36 +9,36 @@ import torch
 
 from surestep._torch.modules import all_modules, own_parameters
 from surestep.distributed.named_sums import NamedSums
-from surestep.distributed.replicas import Replicas
-from surestep.engine.engine import Engine
-from surestep.guard.sandbox import sandbox
-from surestep.loss import metrics as metric_sums
+from surestep.engine.state import TrainingState
 from surestep.loss.batches import Batch, Parts, doubt_about_rows, is_empty, repacked
 from surestep.loss.counting import Counter
 from surestep.loss.form_without_graph import Reductions
-from surestep.loss.metrics import MetricAccumulator
+from surestep.loss.metrics import WIDTH, MetricAccumulator
+from surestep.loss.metrics import means as means_of
 from surestep.loss.reading import LossResult
 from surestep.loss.weights import as_tensor
 from surestep.steps.lockstep import Lockstep
 
 
 class Means:
-    """Adds up the loss and the metrics of any number of parts. `copies` is how many ranks see the same rows."""
+    """Adds up the loss and the metrics of any number of parts."""
 
-    def __init__(self, core: Engine, grad: bool, where: str, data_ranks: int, copies: int) -> None:
-        self._core = core
+    def __init__(self, training: TrainingState, grad: bool, where: str) -> None:
+        data_ranks = training.strategy.data_ranks
+        copies = training.ranks.size // training.strategy.layout.stages // data_ranks  # Ranks that see the same rows.
+        self._training = training
         self._grad = grad
-        self._device = core.device()
-        self.counter = Counter(core.findings, where, on_ranks=data_ranks > 1)
+        self._device = training.device()
+        self.counter = Counter(training.findings, where, on_ranks=data_ranks > 1)
         self._losses = MetricAccumulator(self._device, copies)
         self._metrics = MetricAccumulator(self._device, copies)
         self._needs_form = not grad
-        self._weight_shapes = {param.shape for param in own_parameters(all_modules(core.modules))}
+        self._weight_shapes = {param.shape for param in own_parameters(all_modules(training.modules))}
 
     @contextlib.contextmanager
-    def evaluating(self, recover: Callable[[], None]) -> Iterator[None]:
-        with sandbox(self._core, recover), torch.set_grad_enabled(self._grad):
-            for root in self._core.modules:
+    def evaluating(self) -> Iterator[None]:
+        with self._training.sandbox(), torch.set_grad_enabled(self._grad):
+            for root in self._training.modules:
                 root.eval()
             yield
 
@@ -54,33 +54,31 @@ class Means:
         self._needs_form = not grad and any(term.source in ("", "pair") for term in result.terms.values())
 
     def over_all_ranks(self) -> dict[str, float]:
-        core = self._core
+        training = self._training
         like = as_tensor(0.0, self._device)
         terms, others = (
-            metric_sums.means(NamedSums(core.ranks, tally.WIDTH).total(each.rows, like))
-            for each in (self._losses, self._metrics)
+            means_of(NamedSums(training.ranks, WIDTH).total(each.rows, like)) for each in (self._losses, self._metrics)
         )
         if not terms:
             raise ValueError("evaluate got no batch with rows. If you passed a generator, it was used up.")
-        core.findings.answer_now()
-        core.findings.tell()
+        training.findings.answer_now()
+        training.findings.tell()
         return {"loss": float(sum(terms.values())), **{name: float(value) for name, value in others.items()}}
 
 
 def evaluate(
-    core: Engine,
-    replicas: Replicas,
+    training: TrainingState,
     forward: Callable[[Batch], LossResult],
     parts: Iterator[tuple[Batch, int]],
     grad: bool,
     where: str,
 ) -> dict[str, float]:
-    core.fsdp.reshard()
-    means = Means(core, grad, where, replicas.data_ranks, replicas.ranks.size // replicas.data_ranks)
+    training.strategy.shards.reshard()
+    means = Means(training, grad, where)
     first_two: Parts = []
 
     def own_parts() -> Iterator[tuple[Batch, int]]:
-        used = (part for part in parts if replicas.fsdp or not is_empty(*part))
+        used = (part for part in parts if training.strategy.gathers_shards or not is_empty(*part))
         first_two.extend(itertools.islice(used, 2))
         means.counter.begin_step([0] * len(first_two), None)  # A single batch is exact, whatever its loss.
         yield from itertools.chain(first_two, used)
@@ -89,8 +87,8 @@ def evaluate(
         means.counter.doubt = functools.partial(doubt_about_rows, [first_two[0], (batch, rows)])
         means.add(functools.partial(forward, repacked([(batch, rows)])[0][0]), batch, rows)
 
-    with means.evaluating(replicas.recover), replicas.evaluating():
-        Lockstep(core.failures, replicas).run(own_parts(), add)
+    with means.evaluating(), training.strategy.evaluating():
+        Lockstep(training.strategy).run(own_parts(), add)
     return means.over_all_ranks()
 
 

@@ -7,16 +7,16 @@ from collections.abc import Callable, Iterator
 import torch
 
 from surestep.distributed.collective_trace import PeerFailed
-from surestep.distributed.failures import Failures, Held
-from surestep.distributed.replicas import Replicas
+from surestep.distributed.failures import Held
+from surestep.distributed.strategies.base import Strategy
 from surestep.loss.batches import FILLER, Batch
 
 
 class Lockstep:
-    def __init__(self, failures: Failures, replicas: Replicas) -> None:
-        self._ranks = replicas.ranks
-        self._failures = failures
-        self._replicas = replicas
+    def __init__(self, strategy: Strategy) -> None:
+        self._ranks = strategy.ranks
+        self._failures = strategy.failures
+        self._strategy = strategy
         self._held: Held | None = None
 
     def _meet(self, has_more: bool = False, has_none: bool = False) -> bool:
@@ -35,11 +35,11 @@ class Lockstep:
             for each in parts:
                 add(*each)
             return
-        if not self._replicas.fsdp:
+        if not self._strategy.gathers_shards:
             with self._holding():
                 for each in parts:
                     add(*each)
-            if self._held is not None and self._replicas.trace.has_strangers:
+            if self._held is not None and self._strategy.trace.has_strangers:
                 self._failures.hold(self._held.error)
                 self._failures.require_company("evaluate")
             self._meet()
@@ -61,13 +61,13 @@ class Lockstep:
             self._held = self._held or Held(error, 0)
 
     def _add_sharded(self, add: Callable[[], None]) -> None:
-        trace = self._replicas.trace
+        trace = self._strategy.trace
         try:
-            self._replicas.set_out_to_evaluate()
+            self._strategy.begin_evaluation()
             add()
             trace.end()
         except PeerFailed:
             trace.close()
         except Exception as error:
-            trace.keep_up(error, self._failures)
+            self._strategy.on_error(error)
             self._held = self._failures.held

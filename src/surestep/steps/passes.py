@@ -10,20 +10,18 @@ import torch
 from torch import nn
 
 from surestep._torch.autograd import has_history, next_node_number
-from surestep._torch.modules import all_modules
 from surestep.diagnose.replay import Pass
-from surestep.distributed.replicas import Replicas
-from surestep.engine.engine import Engine, clear_gradients
+from surestep.engine.state import TrainingState, clear_gradients
 from surestep.loss.batches import Batch, Parts, doubt_about_rows, is_empty, repacked
 from surestep.loss.counting import Counter
-from surestep.loss.metrics import MetricAccumulator
+from surestep.loss.metrics import MetricAccumulator, TermCounts
 from surestep.loss.reading import Call, LossResult, read_result
 from surestep.loss.weighting import BatchLoss, backward_alone, wide_copy
 from surestep.loss.weights import Weight
+from surestep.plugins.checks.runner import Checks
 from surestep.runtime.text import place_of
 from surestep.runtime.trees import tensors_in
 from surestep.runtime.wrappers import unwrapped
-from surestep.snapshot.module_state import ModuleState
 from surestep.steps.accumulation import Accumulation
 from surestep.steps.base import autocast
 from surestep.steps.compiling.notices import MustRunEagerly, Notices
@@ -49,18 +47,27 @@ class _Forwarded(NamedTuple):
     computed: "Computed | None" = None
 
 
+def _from_here(run: Pass) -> Pass:
+    """Going back to the start of the pass must keep the buffers that DDP has just broadcast."""
+    return run._replace(start=run.start.with_modules_as_now())
+
+
 class Passes:
-    def __init__(self, model: nn.Module, loss_fn: Callable[..., Any] | None, core: Engine, replicas: Replicas) -> None:
+    def __init__(
+        self, model: nn.Module, loss_fn: Callable[..., Any] | None, training: TrainingState, checks: Checks
+    ) -> None:
         self._model = model
         self._inner = unwrapped(model)
         self._loss_fn = loss_fn
-        self._core = core
-        self._replicas = replicas
+        self._training = training
+        self._strategy = strategy = training.strategy
+        self._checks = checks
+        self._term_counts = TermCounts(strategy)
         self.where = place_of(loss_fn or self._inner.forward)
-        self._counter = Counter(core.findings, self.where, on_ranks=replicas.data_ranks > 1)
+        self._counter = Counter(training.findings, self.where, on_ranks=strategy.data_ranks > 1)
         self._has_terms = False
-        self._on_ranks = replicas.ranks.group is not None
-        self._runs_alone = not (self._on_ranks or replicas.sharded or core.by_closure)
+        self._on_ranks = strategy.ranks.group is not None
+        self._runs_alone = not (self._on_ranks or strategy.is_sharded or training.by_closure)
         self._graphs: WholeGraphs | None = None
         self._pieces: Pieces | None = None
 
@@ -68,13 +75,13 @@ class Passes:
         from surestep._torch.compiler import traces_autograd
         from surestep.steps.compiling import pieces, whole
 
-        notices = Notices(self._core.findings, self.where, is_first_rank=self._core.ranks.rank == 0)
-        if traces_autograd() and self._replicas.can_be_bypassed():
+        notices = Notices(self._training.findings, self.where, is_first_rank=self._training.ranks.rank == 0)
+        if traces_autograd() and self._strategy.can_be_bypassed():
             self._graphs = whole.WholeGraphs(
-                self._model, self._loss_fn, notices, self._replicas.data_ranks, cuda_graphs
+                self._model, self._loss_fn, notices, self._strategy.data_ranks, cuda_graphs
             )
         else:
-            self._pieces = pieces.Pieces(self._model, notices, self._core.device())
+            self._pieces = pieces.Pieces(self._model, notices, self._training.device())
 
     @functools.cached_property
     def signature(self) -> inspect.Signature | None:
@@ -94,7 +101,7 @@ class Passes:
         return self._read(batch, device, result)
 
     def _read(self, batch: Batch, device: torch.device, result: Any) -> LossResult:
-        return read_result(result, device, self._core.findings, Call(batch, self._inner, self.signature))
+        return read_result(result, device, self._training.findings, Call(batch, self._inner, self.signature))
 
     def _is_compiled(self, run: Pass) -> bool:
         return self._graphs is not None and run.may_compile
@@ -111,17 +118,17 @@ class Passes:
         with autocast(device, run.precision):
             return _Forwarded(first_node, *self._graphs.run(part, functools.partial(self._read, batch, device)))
 
-    def set_out(self, run: Pass, parts: int) -> None:
+    def begin_pass(self, run: Pass, parts: int) -> None:
         """Under DDP, ranks may differ in their parts. FSDP2 gathers shards for each, and again to count terms."""
-        self._replicas.set_out(run.params, (parts, self._has_terms) if self._replicas.fsdp else None)
+        self._strategy.begin_pass(run.params, (parts, self._has_terms) if self._strategy.gathers_shards else None)
 
     def produce(self, run: Pass) -> BatchLoss:
         """Leave the scaled gradients, reduced over the ranks, in `.grad`."""
         if not run.is_shared:
             return self._compiled_or_not(run)
-        self.set_out(run, len(run.parts))
+        self.begin_pass(run, len(run.parts))
         loss = self._compiled_or_not(run)
-        self._replicas.trace.end()
+        self._strategy.trace.end()
         return loss
 
     def _compiled_or_not(self, run: Pass) -> BatchLoss:
@@ -134,17 +141,17 @@ class Passes:
                     return self._produce(run)
             if not self._on_ranks:
                 return self._produce(run)
-            with self._replicas.bypassed():
-                return self._produce(run._replace(buffers=ModuleState(all_modules(self._core.modules))))
+            with self._strategy.bypassed():
+                return self._produce(_from_here(run))
         except MustRunEagerly as stop:
             error = stop.__cause__ or stop
             if self._on_ranks and self._graphs is not None:  # The other ranks have gone on.
                 if isinstance(error, torch.OutOfMemoryError):
                     raise error from None
                 raise
-        self._replicas.recover()
+        self._strategy.recover()
         clear_gradients(run.params)
-        run.rewind(self._core.device())
+        run.start.restore()
         loss = self._produce(run._replace(may_compile=False))
         compiled.switch_off(error)  # Only now, since a bad batch raises either way.
         return loss
@@ -154,18 +161,17 @@ class Passes:
             return self._produce_in_one_piece(run)
         # Ranks must meet in every part, but one process can leave out those that are empty.
         used = {index: part for index, part in enumerate(run.parts) if self._on_ranks or not is_empty(*part)}
-        self._replicas.begin(run.params, len(used))
-        has_broadcast = not self._is_compiled(run) and self._replicas.broadcast_ahead()
+        self._strategy.prepare(run.params, len(used))
         if not self._counts_first(run, used):
             return self._accumulate(run, used, None)
-        if has_broadcast:
-            run = run._replace(buffers=ModuleState(all_modules(self._core.modules), with_weights=True))
+        if not self._is_compiled(run) and self._strategy.broadcast_ahead():
+            run = _from_here(run)
         spare = repacked(list(used.values()))
         if not self._has_terms:
             with contextlib.suppress(_HasTerms):
                 return self._accumulate(run, used, None)
-            self._replicas.shards.reset()
-            run.rewind(self._core.device())
+            self._strategy.shards.reset()
+            run.start.restore()
             used = dict(zip(used, repacked(spare), strict=True))
         return self._accumulate(run, used, self._count_terms(run, dict(zip(used, spare, strict=True))))
 
@@ -176,10 +182,10 @@ class Passes:
     def _produce_in_one_piece(self, run: Pass) -> BatchLoss:
         """One part on one process. A bare mean then needs no counting, which would cost a small step 4%."""
         used = {0: run.parts[0]}
-        device = self._core.device()
+        device = self._training.device()
         _, result, computed = forwarded = self._forward_part(run, used, 0, None, device)
         loss = result.terms.get("")
-        if loss is None or loss.source or loss.count is not None or result.metrics or self._core.checks.is_looking:
+        if loss is None or loss.source or loss.count is not None or result.metrics or self._checks.is_looking:
             return self._accumulate(run, used, None, forwarded)
         if computed is None:
             return BatchLoss(backward_alone(loss, run.scale, False, device), float(used[0][1]))
@@ -187,16 +193,16 @@ class Passes:
         return BatchLoss(wide_copy(loss.value, device), float(used[0][1]))
 
     def _begin_counting(self, parts: Parts) -> None:
-        is_alone = len(parts) < 2 and self._replicas.ranks.size == 1
+        is_alone = len(parts) < 2 and self._strategy.ranks.size == 1
         doubt = None if is_alone else functools.partial(doubt_about_rows, parts)
-        self._counter.begin_step([rows for _, rows in parts], doubt, thorough=self._core.checks.is_looking)
+        self._counter.begin_step([rows for _, rows in parts], doubt, thorough=self._checks.is_looking)
 
     def _count_terms(self, run: Pass, used: _Used) -> Mapping[str, Weight] | None:
         """Run all parts forward only to count. Return None if the loss has no named terms after all."""
-        device = self._core.device()
-        tally = MetricAccumulator(device)
+        device = self._training.device()
+        metrics = MetricAccumulator(device)
         self._begin_counting(list(used.values()))
-        with self._replicas.without_backward():
+        with self._strategy.without_backward():
             for index, (batch, rows) in used.items():
                 if run.before_part is not None:
                     run.before_part(index)
@@ -204,42 +210,41 @@ class Passes:
                 self._has_terms = result.is_named
                 if not result.is_named:
                     break
-                tally.add(
+                metrics.add(
                     result.terms, self._counter.counts(result.terms, batch, rows, device, computed and computed.fill)
                 )
                 del result, computed  # The graph goes with them.
-        run.rewind(device)
-        return self._core.term_counts(tally, self._replicas.trace) if self._has_terms else None
+        run.start.restore()
+        return self._term_counts.of(metrics, device) if self._has_terms else None
 
     def _accumulate(
         self, run: Pass, used: _Used, term_counts: Mapping[str, Weight] | None, forwarded: _Forwarded | None = None
     ) -> BatchLoss:
         """`forwarded` is a lone part whose forward has run."""
-        core = self._core
-        replicas = self._replicas
+        strategy = self._strategy
         counter = self._counter
-        device = self._core.device()
-        keep_graph = (len(used) > 1 or core.by_closure) and any(map(has_history, tensors_in(run.parts)))
-        accumulation = Accumulation([rows for _, rows in used.values()], run, replicas, counter, device, keep_graph)
+        device = self._training.device()
+        keep_graph = (len(used) > 1 or self._training.by_closure) and any(map(has_history, tensors_in(run.parts)))
+        accumulation = Accumulation([rows for _, rows in used.values()], run, strategy, counter, device, keep_graph)
         accumulation.term_counts = term_counts
-        tally = MetricAccumulator(device, replicas.ranks.size // replicas.data_ranks)
+        metrics = MetricAccumulator(device, strategy.ranks.size // strategy.data_ranks)
         self._begin_counting(list(used.values()))
         for position, (index, (batch, rows)) in enumerate(used.items(), start=1):
             if run.before_part is not None:
                 run.before_part(index)
-            with replicas.micro_batch(position == len(used)):
+            with strategy.accumulating(position == len(used)):
                 first_node, result, computed = forwarded or self._forward_part(run, used, index, term_counts, device)
                 counts = counter.counts(result.terms, batch, rows, device, computed and computed.fill)
                 if result.metrics:
-                    tally.add(result.metrics, counter.metric_counts(result, counts, batch, rows, device))
+                    metrics.add(result.metrics, counter.metric_counts(result, counts, batch, rows, device))
                 if result.is_named and term_counts is None and position == 1:
                     if self._counts_first(run, used):
                         raise _HasTerms
                     (counted := MetricAccumulator(device)).add(result.terms, counts)
-                    accumulation.term_counts = core.term_counts(counted, replicas.trace)
-                if core.checks.is_looking:
-                    core.checks.look_at_loss(result, self.where)
+                    accumulation.term_counts = self._term_counts.of(counted, device)
+                if self._checks.is_looking:
+                    self._checks.look_at_loss(result, self.where)
                 accumulation.add(result.terms, counts, rows, first_node, computed, last=position == len(used))
                 del result, computed  # A kept graph goes with them.
         accumulation.finish()
-        return accumulation.total(tally.rows)
+        return accumulation.total(metrics.rows)

@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from surestep._torch.tracing import compiled_over_rows
-from surestep.distributed.replicas import Replicas, straight_through
+from surestep.distributed.ranks import Ranks
+from surestep.distributed.strategies.ddp import straight_through
 from surestep.kernels.backends import wide_dtype
 from surestep.loss.batches import Parts
 from surestep.loss.stated import Loss
@@ -28,13 +29,11 @@ from surestep.runtime.wrappers import trained_parameters
 class SumOfSquares:
     """To the guard, which judges the first evaluation, a loss function. To the optimizer, the residuals behind it."""
 
-    def __init__(
-        self, model: nn.Module, optimizer: Optimizer, loss_fn: Any, replicas: Replicas, compiles: bool
-    ) -> None:
+    def __init__(self, model: nn.Module, optimizer: Optimizer, loss_fn: Any, ranks: Ranks, compiles: bool) -> None:
         self._model = model
         self._optimizer = optimizer
         self._loss_fn = loss_fn
-        self._ranks = replicas.ranks
+        self._ranks = ranks
         self._compiler = _compiled if compiles else None
         functools.update_wrapper(self, loss_fn, updated=())  # Its signature says how to unpack a batch.
 
@@ -77,7 +76,7 @@ def _residuals_in(returned: Any) -> Any:
 
 
 def sum_of_squares(
-    model: nn.Module, optimizer: Optimizer, loss_fn: Any, replicas: Replicas, precision: str, compiles: bool
+    model: nn.Module, optimizer: Optimizer, loss_fn: Any, ranks: Ranks, precision: str, compiles: bool
 ) -> SumOfSquares | None:
     """None for an optimizer that takes a loss."""
     if not isinstance(optimizer, LevenbergMarquardt):
@@ -86,7 +85,7 @@ def sum_of_squares(
         raise TypeError("With LevenbergMarquardt, pass a loss_fn that returns the residuals.")
     if precision != "fp32":
         raise ValueError(f"LevenbergMarquardt needs exact residuals, so leave out precision={precision!r}.")
-    return SumOfSquares(model, optimizer, loss_fn, replicas, compiles)
+    return SumOfSquares(model, optimizer, loss_fn, ranks, compiles)
 
 
 class _WithGradients(torch.autograd.Function):

@@ -10,13 +10,13 @@ from torch.optim import Optimizer
 
 from surestep.diagnose.audit import audit
 from surestep.diagnose.replay import Pass
-from surestep.distributed.replicas import Replicas
+from surestep.distributed.strategies.choice import strategy_for
 from surestep.engine.options import GuardOptions
 from surestep.engine.report import StepReport
 from surestep.engine.scales import LossScale
-from surestep.guard.log import LogTarget
 from surestep.loss.batches import FILLER, Batch, Parts, as_batch, with_rows
 from surestep.loss.weighting import BatchLoss
+from surestep.plugins.step_logger import LogTarget
 from surestep.runtime.arguments import whole_number
 from surestep.steps.base import Step
 from surestep.steps.evaluation import evaluate
@@ -25,7 +25,7 @@ from surestep.steps.residuals import sum_of_squares
 
 
 class TrainStep(Step):
-    """Forward, backward, verdict and update. A step that is not finite is skipped and leaves no trace.
+    """Runs forward, backward and the update. A step that is not finite is skipped and leaves no trace.
 
     Args:
         model: A module, plain, compiled, or wrapped by DDP, FSDP2 or Accelerate.
@@ -36,7 +36,7 @@ class TrainStep(Step):
         precision: "fp32", or "bf16" or "fp16" for autocast.
         max_grad_norm: The global norm to clip to, if any. Closure optimizers are never clipped.
         loss_scale: A scale object, a number or a tensor. "fp16" defaults to `DynamicScale()`.
-        micro_batches: How many parts each batch is split into, by rows.
+        micro_batches: How many micro-batches each batch is split into, by rows.
         scheduler: A scheduler or a list of them, stepped after every applied update.
         spike_threshold: Also skip a step whose norm reaches this number or, with "auto", five times the recent level.
         max_skips: More skips in a row raise a `DivergenceError`; None never does.
@@ -92,27 +92,32 @@ class TrainStep(Step):
             )
         self._loss_fn = loss_fn
         self._micro_batches = self._parts_expected = whole_number("micro_batches", micro_batches)
-        self._replicas = Replicas([model])
+        self._strategy = strategy_for([model])
         options = GuardOptions(
             max_grad_norm, loss_scale, scheduler, spike_threshold, max_skips, local_norm, log, checks, ema, rollback
         )
-        self._set_up([model], optimizer, self._replicas.layout, self._replicas.shards, precision, options)
+        self._set_up([model], optimizer, self._strategy, precision, options)
         self._squares = sum_of_squares(
-            model, self._core.optimizers[0], loss_fn, self._replicas, precision, bool(compile)
+            model, self._training.optimizers[0], loss_fn, self._strategy.ranks, precision, bool(compile)
         )
         if self._squares is not None:  # It cuts the rows into chunks, and compiles, by itself.
             loss_fn = self._squares
             self._micro_batches = 1
             compile = False
-        self._passes = Passes(model, loss_fn, self._core, self._replicas)
-        if self._replicas.sharded and self._core.by_closure:
+        self._passes = Passes(model, loss_fn, self._training, self._checks)
+        if self._strategy.is_sharded and self._training.by_closure:
             raise ValueError(f"{type(optimizer).__name__} needs whole parameters, but these are sharded. Use DDP.")
-        self._replicas.equalise_(self._core.parameters())
+        self._strategy.equalise_(self._training.parameters())
         if compile:
             self._passes.compile(cuda_graphs=compile == "cuda-graph")
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> StepReport:
-        """Take one step on a batch."""
+        """Take one step on a batch.
+
+        Args:
+            *args: The batch, as `loss_fn` or the model takes it. Tensors and arrays are split by rows.
+            **kwargs: The same, by keyword.
+        """
         self._parts_expected = count = self._micro_batches
         return self._run(lambda: self._padded(self._split(self._batch(args, kwargs), count), count))
 
@@ -125,9 +130,11 @@ class TrainStep(Step):
         return Batch(args, kwargs)
 
     def accumulate(self, batches: Iterable[Any]) -> StepReport:
-        """Take one step on micro-batches of any shapes: each a tuple of arguments, a dict of keywords, or one value.
+        """Take one step on micro-batches of any shapes.
 
-        A mean loss is weighted by the length of the micro-batch's first tensor, unless it is a `Loss` with a count.
+        Args:
+            batches: Each a tuple of arguments, a dict of keywords, or one value. A mean loss is weighted by the length
+                of the micro-batch's first tensor, unless it is a `Loss` with a count.
         """
 
         def own_parts() -> Parts:
@@ -142,32 +149,34 @@ class TrainStep(Step):
             try:
                 parts = own_parts()
             finally:
-                self._parts_expected = self._core.ranks.largest(len(parts))
+                self._parts_expected = self._training.ranks.largest(len(parts))
             return self._padded(parts, self._parts_expected)
 
-        return self._run(agreed_parts if self._replicas.fsdp else own_parts)
+        return self._run(agreed_parts if self._strategy.gathers_shards else own_parts)
 
     def _padded(self, parts: Parts, count: int) -> Parts:
         """Every FSDP2 forward gathers shards, so a rank with fewer parts repeats one, at no weight."""
-        return parts + [(parts[0][0], FILLER)] * (count - len(parts)) if self._replicas.fsdp else parts
+        return parts + [(parts[0][0], FILLER)] * (count - len(parts)) if self._strategy.gathers_shards else parts
 
     def _produce(self, run: Pass) -> BatchLoss:
+        if run.refusal is not None:
+            self._passes.begin_pass(run, self._parts_expected)
+            raise run.refusal
         return self._passes.produce(run)
-
-    def _keep_up(self, run: Pass, error: Exception) -> None:
-        if not run.parts:
-            self._passes.set_out(run, self._parts_expected)
-        self._replicas.trace.keep_up(error, self._core.failures)
 
     @torch.inference_mode(False)
     def audit(self, /, *args: Any, **kwargs: Any) -> list[str]:
         """Measure whether splitting this batch, or the loss scale, changes the gradient, and whether it replays.
 
         Return a sentence for each fault, so an empty list if all is well. Nothing changes.
+
+        Args:
+            *args: A batch, as for a step.
+            **kwargs: The same, by keyword.
         """
         batch = self._batch(args, kwargs)
         parts = self._micro_batches if self._squares is None else None
-        return self._core.lock.run(False, audit, self._core, self._replicas, self._produce, self._recover, batch, parts)
+        return self._engine.lock.run(False, audit, self._training, self._produce, batch, parts)
 
     @torch.inference_mode(False)
     def evaluate(self, batches: Iterable[Any], *, grad: bool = False) -> dict[str, float]:
@@ -179,11 +188,9 @@ class TrainStep(Step):
         """
         if isinstance(batches, Tensor | Mapping):
             raise TypeError("evaluate takes an iterable of batches. For one batch, pass a list that holds it.")
-        forward = functools.partial(self._passes.forward, device=self._core.device(), precision=self._precision)
+        forward = functools.partial(self._passes.forward, device=self._training.device(), precision=self._precision)
         parts = self._evaluated_parts(batches)
-        return self._core.lock.run(
-            False, evaluate, self._core, self._replicas, forward, parts, grad, self._passes.where
-        )
+        return self._engine.lock.run(False, evaluate, self._training, forward, parts, grad, self._passes.where)
 
     def _evaluated_parts(self, batches: Iterable[Any]) -> Iterator[tuple[Batch, int]]:
         for batch in (as_batch(item, self._passes.signature) for item in batches):
@@ -192,6 +199,3 @@ class TrainStep(Step):
             except ValueError:
                 parts = with_rows([batch])
             yield from parts
-
-    def _recover(self) -> None:
-        self._replicas.recover()

@@ -1,39 +1,28 @@
 """What a check is given, and when."""
 
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
 
-from torch import Tensor, nn
-from torch.optim import Optimizer
+from torch import Tensor
 
-from surestep.checkpoint.names import Names
-from surestep.engine.schedules import Schedules
-from surestep.runtime.findings import Findings
+from surestep.engine.plugin import Plugin
+from surestep.engine.record import StepRecord
+from surestep.engine.state import TrainingState
 
 
-class Subject(NamedTuple):
-    modules: Sequence[nn.Module]
-    optimizers: Sequence[Optimizer]
-    schedules: Schedules
-    names: Names
-    by_closure: bool
+class Check(Plugin):
+    """A plug-in that `Checks` calls, and seldom enough to cost nothing, until it has told its finding."""
 
-
-class Check:
-    """Each method is called until the check has told its finding."""
-
-    name: str
     follows_from: tuple[str, ...] = ()  # Checks whose finding would explain this one's.
     needs_every_step = False
 
-    def __init__(self, subject: Subject, findings: Findings) -> None:
-        self.subject = subject
-        self._findings = findings
+    def __init__(self, training: TrainingState) -> None:
+        super().__init__(training)
         self.forget_history()
 
     def tell(self, message: str, flag: Tensor | bool = True) -> None:
-        if not self._findings.has_told(*self.follows_from):
-            self._findings.add_if(flag, self.name, message)
+        findings = self.training.findings
+        if not findings.has_told(*self.follows_from):
+            findings.add_if(flag, self.name, message)
 
     def forget_history(self) -> None:
         """Called at the start, and when a checkpoint was loaded."""
@@ -47,5 +36,5 @@ class Check:
     def on_look_away(self) -> None:
         """Called when the next step is not looked at."""
 
-    def on_rows(self, rows: Sequence[Mapping[str, float]]) -> None:
-        """Called now and then, with the log's values for all steps since the last call."""
+    def on_records(self, rows: Sequence[StepRecord]) -> None:
+        """Called now and then, with the records of all steps since the last call."""

@@ -3,7 +3,7 @@
 import collections
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor, nn
@@ -12,6 +12,7 @@ from surestep._torch import nodes
 from surestep._torch.autograd import leaves_behind
 from surestep._torch.fsdp import is_fsdp
 from surestep._torch.modules import all_modules
+from surestep.engine.record import StepRecord
 from surestep.plugins.checks.base import Check
 from surestep.runtime.text import place_of
 from surestep.runtime.wrappers import trained_parameters
@@ -78,13 +79,13 @@ class RisenLoss(Check):
     def on_loss(self, loss: Tensor, where: str) -> None:
         if self._is_unjudged is None:  # The graph's nearest weights are the last layer's.
             nearest = next((leaf for leaf in leaves_behind([loss]) if isinstance(leaf, nn.Parameter)), None)
-            is_own = nearest is None or any(nearest is param for param in trained_parameters(self.subject.optimizers))
-            self._is_unjudged = not (is_own or any(map(is_fsdp, all_modules(self.subject.modules))))
+            is_own = nearest is None or any(nearest is param for param in trained_parameters(self.training.optimizers))
+            self._is_unjudged = not (is_own or any(map(is_fsdp, all_modules(self.training.modules))))
 
-    def on_rows(self, rows: Sequence[Mapping[str, float]]) -> None:
+    def on_records(self, rows: Sequence[StepRecord]) -> None:
         if self._is_unjudged:
             return
-        losses = self._losses + [row["loss"] for row in rows if not row["skipped"] and row["loss_is_known"]]
+        losses = self._losses + [row.loss for row in rows if not row.skipped and row.loss_is_known]
         self._is_unjudged = min(losses, default=0) < 0 or self._is_unjudged
         whole = len(losses) // _BLOCK * _BLOCK
         for start in range(0, 0 if self._is_unjudged else whole, _BLOCK):

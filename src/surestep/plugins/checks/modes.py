@@ -25,7 +25,7 @@ class EvalMode(Check):
     name = "eval_mode"
 
     def on_gradients(self, step: int, live: Sequence[Tensor]) -> None:
-        roots = [] if self.subject.by_closure else list(map(unwrapped, self.subject.modules))
+        roots = [] if self.training.by_closure else list(map(unwrapped, self.training.modules))
         for root in (
             *roots,
             *(found for found in map(pretrained_model, roots) if found is not None),
@@ -38,6 +38,6 @@ class EvalMode(Check):
             if dropout is not None and is_trained and not any(module.training for module in modules):
                 self.tell(
                     "The whole model is in eval() mode, as from_pretrained returns it, so it trains without its "
-                    f"dropout ('{self.subject.names.modules()[dropout]}'). Call model.train() before the step at "
+                    f"dropout ('{self.training.names.modules()[dropout]}'). Call model.train() before the step at "
                     f"{place_of()}."
                 )

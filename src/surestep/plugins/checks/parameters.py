@@ -9,8 +9,8 @@ from torch import Tensor
 
 from surestep._torch.modules import all_modules, own_parameters
 from surestep._torch.tensors import local_shard
-from surestep.plugins.checks.base import Check, Subject
-from surestep.runtime.findings import Findings
+from surestep.engine.state import TrainingState
+from surestep.plugins.checks.base import Check
 from surestep.runtime.text import listing, place_of
 from surestep.runtime.wrappers import trained_parameters
 
@@ -23,13 +23,13 @@ _STUCK_SHARE = 0.1
 class ReplacedLayer(Check):
     name = "replaced_layer"
 
-    def __init__(self, subject: Subject, findings: Findings) -> None:
-        super().__init__(subject, findings)
-        self._at_first = {id(param): weakref.ref(param) for param in own_parameters(all_modules(subject.modules))}
+    def __init__(self, training: TrainingState) -> None:
+        super().__init__(training)
+        self._at_first = {id(param): weakref.ref(param) for param in own_parameters(all_modules(training.modules))}
 
     def on_gradients(self, step: int, live: Sequence[Tensor]) -> None:
-        owned = own_parameters(all_modules(self.subject.modules))
-        trained = trained_parameters(self.subject.optimizers)
+        owned = own_parameters(all_modules(self.training.modules))
+        trained = trained_parameters(self.training.optimizers)
         owned_ids = set(map(id, owned))
         trained_ids = set(map(id, trained))
         strangers = [param for param in owned if id(param) not in trained_ids and param.grad is not None]
@@ -43,7 +43,7 @@ class ReplacedLayer(Check):
         if strangers:
             self.tell(
                 f"These parameters have gradients but are in no optimizer, so they never train: "
-                f"{listing(self.subject.names.of(strangers))}. They were put in after the optimizer was built, by a "
+                f"{listing(self.training.names.of(strangers))}. They were put in after the optimizer was built, by a "
                 "new layer or by load_state_dict(assign=True). Build the optimizer and the step after that."
             )
 
@@ -53,13 +53,13 @@ class NoGradient(Check):
     _in_a_row = 0
 
     def on_gradients(self, step: int, live: Sequence[Tensor]) -> None:
-        trainable = [] if live else [p for p in trained_parameters(self.subject.optimizers) if p.requires_grad]
-        has_none = bool(trainable) and all(p.grad is None for p in own_parameters(all_modules(self.subject.modules)))
+        trainable = [] if live else [p for p in trained_parameters(self.training.optimizers) if p.requires_grad]
+        has_none = bool(trainable) and all(p.grad is None for p in own_parameters(all_modules(self.training.modules)))
         self._in_a_row = self._in_a_row + 1 if has_none else 0
         if self._in_a_row == 3:
             self.tell(
                 f"No parameter gets a gradient from the step at {place_of()}, so nothing trains: "
-                f"{listing(self.subject.names.of(trainable))}. Return the loss as the model computed it, not one that "
+                f"{listing(self.training.names.of(trainable))}. Return the loss as the model computed it, not one that "
                 "is rebuilt from .item(), .detach() or NumPy."
             )
 
@@ -68,9 +68,9 @@ class NeverAGradient(Check):
     name = "never_a_gradient"
     follows_from = ("replaced_layer", "no_gradient")
 
-    def __init__(self, subject: Subject, findings: Findings) -> None:
-        super().__init__(subject, findings)
-        self._waiting = {id(param): param for param in trained_parameters(subject.optimizers) if param.requires_grad}
+    def __init__(self, training: TrainingState) -> None:
+        super().__init__(training)
+        self._waiting = {id(param): param for param in trained_parameters(training.optimizers) if param.requires_grad}
         self._absences: dict[int, Tensor] = {}
         self._looks = 0
 
@@ -81,14 +81,14 @@ class NeverAGradient(Check):
         for param in live:
             self._waiting.pop(id(param), None)
         self.needs_every_step = bool(self._waiting)
-        self._absences |= {id(p): p for p in trained_parameters(self.subject.optimizers) if p.grad is None}
+        self._absences |= {id(p): p for p in trained_parameters(self.training.optimizers) if p.grad is None}
         if self._waiting and step >= _NEVER_AFTER and self._looks >= _NEVER_AFTER // 2:
             self._judge(step)
 
     def _judge(self, step: int) -> None:
-        names = self.subject.names
-        state = [optimizer.state for optimizer in self.subject.optimizers]
-        trained = set(map(id, trained_parameters(self.subject.optimizers)))
+        names = self.training.names
+        state = [optimizer.state for optimizer in self.training.optimizers]
+        trained = set(map(id, trained_parameters(self.training.optimizers)))
         never = [
             p
             for p in self._waiting.values()
@@ -125,7 +125,7 @@ class StuckWeights(Check):
         self._rate = 0.0
 
     def on_gradients(self, step: int, live: Sequence[Tensor]) -> None:
-        plain = [each for each in self.subject.optimizers if type(each).__module__.startswith("torch.optim")]
+        plain = [each for each in self.training.optimizers if type(each).__module__.startswith("torch.optim")]
         rate = plain[0].param_groups[0].get("lr") if plain else 0.0
         rate = rate if isinstance(rate, float | int) else 0.0
         if self._samples is None:
@@ -156,7 +156,7 @@ class StuckWeights(Check):
         self.tell(
             f"Nine in ten of the {str(samples[0][1].dtype).removeprefix('torch.')} weights have not moved in "
             f"{_STUCK_AFTER} steps, since updates at lr={rate:g} are lost in rounding: "
-            f"{listing(self.subject.names.of([param for param, _ in samples]))}. Keep float32 weights and use "
+            f"{listing(self.training.names.of([param for param, _ in samples]))}. Keep float32 weights and use "
             "autocast, or use surestep.AdamW, which adds small updates up.",
             moved < _STUCK_SHARE * pushed,
         )

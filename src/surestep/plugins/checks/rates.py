@@ -4,11 +4,13 @@ import collections
 import itertools
 import math
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from torch import Tensor
 
-from surestep.plugins.checks.base import Check, Subject
+from surestep.engine.record import StepRecord
+from surestep.engine.state import TrainingState
+from surestep.plugins.checks.base import Check
 from surestep.runtime.flags import Flag, all_of
 from surestep.runtime.readout import reads_are_free
 from surestep.runtime.text import place_of
@@ -18,9 +20,9 @@ _SPIKE = 30
 _WINDOW = 20
 
 
-def _rates(subject: Subject) -> list[float | Tensor]:
+def _rates(training: TrainingState) -> list[float | Tensor]:
     """Return the groups' rates. One that the host would wait for stays a tensor."""
-    rates = (group.get("lr") for optimizer in subject.optimizers for group in optimizer.param_groups)
+    rates = (group.get("lr") for optimizer in training.optimizers for group in optimizer.param_groups)
     return [
         rate.detach().reshape(()) if isinstance(rate, Tensor) and not reads_are_free(rate.device) else float(rate)
         for rate in rates
@@ -33,12 +35,12 @@ class ZeroRate(Check):
     _updates = 0
     _was_zero: Flag = True  # In all of those updates, where only the device knows.
 
-    def on_rows(self, rows: Sequence[Mapping[str, float]]) -> None:
-        is_zero = not any(row["lr"] for row in rows) and all_of(
-            [self._was_zero, *(rate == 0 for rate in _rates(self.subject))]
+    def on_records(self, rows: Sequence[StepRecord]) -> None:
+        is_zero = not any(row.lr for row in rows) and all_of(
+            [self._was_zero, *(rate == 0 for rate in _rates(self.training))]
         )
         self._was_zero = True if is_zero is False else is_zero
-        self._updates = 0 if is_zero is False else self._updates + sum(not row["skipped"] for row in rows)
+        self._updates = 0 if is_zero is False else self._updates + sum(not row.skipped for row in rows)
         if self._updates >= _ZERO_FOR:
             self.tell(
                 f"The learning rate has been 0 for {self._updates} steps (at {place_of()}), so nothing trains. Set lr, "
@@ -52,10 +54,10 @@ class ZeroRate(Check):
 class NegativeRate(Check):
     name = "negative_lr"
 
-    def on_rows(self, rows: Sequence[Mapping[str, float]]) -> None:
+    def on_records(self, rows: Sequence[StepRecord]) -> None:
         # The last row's rate was used. A schedule that only ends below zero does no harm.
-        used = rows[-1]["lr"]
-        for rate in _rates(self.subject) if used > 0 else [used]:
+        used = rows[-1].lr
+        for rate in _rates(self.training) if used > 0 else [used]:
             if (is_negative := rate < -1e-15) is not False:
                 amount = "negative" if isinstance(rate, Tensor) else f"{rate:.3g}"
                 self.tell(
@@ -71,8 +73,8 @@ class RateSpike(Check):
     def forget_history(self) -> None:
         self._last: list[float] = []
 
-    def on_rows(self, rows: Sequence[Mapping[str, float]]) -> None:
-        rates = self._last + [row["lr"] for row in rows if not row["skipped"]]
+    def on_records(self, rows: Sequence[StepRecord]) -> None:
+        rates = self._last + [row.lr for row in rows if not row.skipped]
         rates = rates if self._last else rates[1:2] + rates  # The first update has one neighbour.
         self._last = rates[-2:]
         if not rates or max(rates) <= _SPIKE * min(rates):
@@ -95,17 +97,17 @@ class Plateau(Check):
         self._after: list[float] = []
         self._first_rate = self._first_loss = math.nan
 
-    def on_rows(self, rows: Sequence[Mapping[str, float]]) -> None:
-        if not self.subject.schedules.wants_loss:
+    def on_records(self, rows: Sequence[StepRecord]) -> None:
+        if not self.training.schedules.wants_loss:
             return
         remedy = "Leave it out of scheduler=, and call its step(validation_loss) yourself once an epoch."
-        if any(schedule.wants_a_maximum for schedule in self.subject.schedules.all):
+        if any(schedule.wants_a_maximum for schedule in self.training.schedules.all):
             self.tell(f'ReduceLROnPlateau has mode="max", but gets the training loss, which should fall. {remedy}')
-        for row in (row for row in rows if not row["skipped"]):
+        for row in (row for row in rows if not row.skipped):
             if not self._before:
-                self._first_rate = row["lr"]
-                self._first_loss = row["loss"]
-            (self._after if row["lr"] < self._first_rate / 8 else self._before).append(row["loss"])
+                self._first_rate = row.lr
+                self._first_loss = row.loss
+            (self._after if row.lr < self._first_rate / 8 else self._before).append(row.loss)
         if len(self._after) >= _WINDOW:
             after = self._after
             self._after = []
@@ -116,5 +118,5 @@ class Plateau(Check):
             if is_noise and before and jitter > 0.3 * statistics.median(map(abs, before)):
                 self.tell(
                     f"ReduceLROnPlateau gets each step's loss, which varies with the batch, and has cut the rate from "
-                    f"{self._first_rate:.3g} to {rows[-1]['lr']:.3g} on that noise. {remedy}"
+                    f"{self._first_rate:.3g} to {rows[-1].lr:.3g} on that noise. {remedy}"
                 )

@@ -1,21 +1,23 @@
 """Runs the checks: closely at first, and then so seldom that they cost nothing."""
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
 
 from surestep._torch.tensors import versions
+from surestep.engine.plugin import Plugin, Produced, Rewind
+from surestep.engine.record import StepRecord
+from surestep.engine.state import TrainingState
 from surestep.loss.batches import Parts
 from surestep.loss.reading import LossResult
-from surestep.plugins.checks.base import Check, Subject
+from surestep.plugins.checks.base import Check
 from surestep.plugins.checks.losses import Broadcast, RisenLoss
 from surestep.plugins.checks.modes import EvalMode
 from surestep.plugins.checks.parameters import NeverAGradient, NoGradient, ReplacedLayer, StuckWeights
 from surestep.plugins.checks.rates import NegativeRate, Plateau, RateSpike, ZeroRate
 from surestep.plugins.checks.stepping import ManySkips, OptimizerTwice, SchedulerTwice
-from surestep.runtime.findings import Findings
 from surestep.runtime.text import place_of
 from surestep.runtime.trees import tensors_in
 
@@ -77,13 +79,14 @@ def actions_for(option: Any) -> dict[str, str | None]:
     return actions | {"compile": named.get("compile", "warn")}  # It is no mistake, and must not cost a run.
 
 
-class Checks:
-    def __init__(self, subject: Subject, findings: Findings) -> None:
-        self._findings = findings
-        self._checks = [kind(subject, findings) for kind in _CHECKS if findings.wants(kind.name)]
-        self._rows: list[Mapping[str, float]] = []
+class Checks(Plugin):
+    def __init__(self, training: TrainingState) -> None:
+        super().__init__(training)
+        self._findings = training.findings
+        self._checks = [kind(training) for kind in _CHECKS if self._findings.wants(kind.name)]
+        self._rows: list[StepRecord] = []
         self._steps = 0
-        self._next_turn = 1
+        self._next_plan = 1
         self.is_looking = True
 
     def _open(self, method: str) -> list[Any]:
@@ -93,7 +96,13 @@ class Checks:
             if method in vars(type(check)) and self._findings.wants(check.name)
         ]
 
-    def forget_history(self) -> None:
+    def on_rewind(self, rewind: Rewind) -> None:
+        self._forget_history()
+
+    def prepare_load(self, checkpoint: Mapping[str, Any]) -> Callable[[], None]:
+        return self._forget_history
+
+    def _forget_history(self) -> None:
         self._rows = []
         for forget in self._open("forget_history"):
             forget()
@@ -101,7 +110,7 @@ class Checks:
     def look_now(self) -> None:
         """Look at the next step, out of turn."""
         self.is_looking = True
-        self._next_turn = self._steps + 1
+        self._next_plan = self._steps + 1
 
     def look_at_loss(self, result: LossResult, where: str | None) -> None:
         for on_loss, term in itertools.product(self._open("on_loss"), result.terms.values()):
@@ -123,27 +132,25 @@ class Checks:
                     "over it. Clone it first, write x = x + y for x += y, or turn off inplace=True in the first layer.",
                 )
 
-    def look_at_gradients(self, live: Sequence[Tensor]) -> None:
-        for on_gradients in self._open("on_gradients"):
+    def before_update(self, produced: Produced, live: Sequence[Tensor]) -> None:
+        for on_gradients in self._open("on_gradients") if self.is_looking else ():
             on_gradients(self._steps + 1, live)
 
-    def note(self, values: Mapping[str, float]) -> None:
-        """Take in a booked step. This is all that most steps pay."""
+    def on_record(self, record: StepRecord) -> None:
+        """This is all that most steps pay."""
         self._steps += 1
-        self._rows.append(values)
-        if self._findings.has_asked:
-            self._findings.take_answers(values)
-        if self._steps >= self._next_turn:
-            self._turn()
+        self._rows.append(record)
+        if self._steps >= self._next_plan:
+            self._plan_ahead()
 
-    def _turn(self) -> None:
+    def _plan_ahead(self) -> None:
         steps = self._steps
         was_looking = self.is_looking
         if len(self._rows) >= (_EARLY_ROWS if steps <= _CLOSE_WATCH else _LATER_ROWS):
             rows = self._rows
             self._rows = []
-            for on_rows in self._open("on_rows"):
-                on_rows(rows)
+            for on_records in self._open("on_records"):
+                on_records(rows)
         is_early = steps < _CLOSE_WATCH
         is_needed = is_early and any(check.needs_every_step for check in self._checks)
         self.is_looking = is_needed or steps % (_EARLY_PERIOD if is_early else _PERIOD) < _IN_A_ROW
@@ -151,4 +158,4 @@ class Checks:
             for on_look_away in self._open("on_look_away"):
                 on_look_away()
         until_look = _PERIOD - steps % _PERIOD
-        self._next_turn = steps + (1 if self.is_looking or is_early else min(until_look, _LATER_ROWS - len(self._rows)))
+        self._next_plan = steps + (1 if self.is_looking or is_early else min(until_look, _LATER_ROWS - len(self._rows)))

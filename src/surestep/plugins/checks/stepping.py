@@ -5,15 +5,15 @@ import inspect
 import itertools
 import traceback
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
 
 from surestep.engine.explanation import CAUSES
-from surestep.engine.report import cause_of
-from surestep.plugins.checks.base import Check, Subject
-from surestep.runtime.findings import Findings
+from surestep.engine.record import StepRecord
+from surestep.engine.state import TrainingState
+from surestep.plugins.checks.base import Check
 from surestep.runtime.text import place_of
 
 _SKIP_WINDOW = 64
@@ -24,8 +24,8 @@ _GUARDS_OWN = ("surestep.engine.updater", "surestep.steps.closures")
 class SchedulerTwice(Check):
     name = "scheduler_twice"
 
-    def on_rows(self, rows: Sequence[Mapping[str, float]]) -> None:
-        for schedule in self.subject.schedules.all:
+    def on_records(self, rows: Sequence[StepRecord]) -> None:
+        for schedule in self.training.schedules.all:
             if schedule.foreign_steps > 1:  # Once may be a state that was loaded.
                 self.tell(
                     f"{schedule.name} is stepped by your code too, so the schedule runs ahead. Remove your "
@@ -47,8 +47,8 @@ class _ForeignCalls:
 class OptimizerTwice(Check):
     name = "optimizer_twice"
 
-    def __init__(self, subject: Subject, findings: Findings) -> None:
-        super().__init__(subject, findings)
+    def __init__(self, training: TrainingState) -> None:
+        super().__init__(training)
         self._calls = _ForeignCalls()
         self._hooks = contextlib.ExitStack()
         self._seen = 0
@@ -58,7 +58,7 @@ class OptimizerTwice(Check):
     def on_gradients(self, step: int, live: Sequence[Tensor]) -> None:
         if not self._is_hooked:
             self._is_hooked = True
-            for optimizer in self.subject.optimizers:
+            for optimizer in self.training.optimizers:
                 with contextlib.suppress(AttributeError):  # Some wrappers never set up torch's hooks.
                     self._hooks.enter_context(optimizer.register_step_pre_hook(self._calls))
         place = self._calls.place
@@ -79,9 +79,9 @@ class ManySkips(Check):
     def forget_history(self) -> None:
         self._steps = self._skips = 0
 
-    def on_rows(self, rows: Sequence[Mapping[str, float]]) -> None:
-        skips = [row for row in rows if row["skipped"]]
-        if not self._steps and len(skips) == len(rows) and skips[-1]["scale_can_fall"]:
+    def on_records(self, rows: Sequence[StepRecord]) -> None:
+        skips = [row for row in rows if row.skipped]
+        if not self._steps and len(skips) == len(rows) and skips[-1].scale_can_fall:
             return  # A loss scale is searching for its level.
         self._steps = self._steps + len(rows)
         self._skips = self._skips + len(skips)
@@ -89,7 +89,7 @@ class ManySkips(Check):
             if self._skips > _SKIP_SHARE * self._steps and skips:
                 self.tell(
                     f"{self._skips} of the last {self._steps} steps were skipped (at {place_of()}), the latest because "
-                    f"{CAUSES[cause_of(skips[-1]) or 'gradient']}. Call explain() and check the data, or raise "
+                    f"{CAUSES[skips[-1].cause or 'gradient']}. Call explain() and check the data, or raise "
                     "spike_threshold."
                 )
             self.forget_history()

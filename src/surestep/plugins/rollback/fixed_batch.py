@@ -1,20 +1,16 @@
 """Rollback for a caller that cannot replay batches, and asks the user's function instead."""
 
-import contextlib
 import inspect
 import math
-import weakref
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from surestep.engine.engine import Engine
-from surestep.guard.sandbox import sandbox
+from surestep.engine.state import TrainingState
 from surestep.loss.reading import read_result
 from surestep.loss.weights import as_tensor, ratio
-from surestep.plugins.rollback.keeper import Rollback
 
 
 def check_function(function: Any) -> None:
@@ -29,27 +25,17 @@ def check_function(function: Any) -> None:
         ) from None
 
 
-def ask_function(
-    core: Engine, function: Any, without_backward: Callable[[], Any] = contextlib.nullcontext
-) -> Rollback | None:
-    check_function(function)
-    if not function:
-        return None
-    guard = weakref.proxy(core)
-
-    def loss_on(_: None) -> float:
-        device = guard.device()
-        with sandbox(guard, guard.fsdp.reset), without_backward(), torch.enable_grad(), guard.findings.muted():
-            result = function()
-            loss = as_tensor(float(result if isinstance(result, int | float) else _total(guard, result)), device)
-        guard.fsdp.reshard()
-        mean = float(guard.ranks.total(loss[None])) / guard.ranks.size
-        return mean if math.isfinite(mean) else math.inf
-
-    return Rollback(core, loss_on)
+def loss_on_fixed_batch(training: TrainingState, function: Callable[[], Any], _: None) -> float:
+    strategy = training.strategy
+    with training.sandbox(), strategy.evaluating(), torch.enable_grad(), training.findings.muted():
+        result = function()
+        value = float(result if isinstance(result, int | float) else _total(training, result))
+    strategy.shards.reshard()
+    mean = float(training.ranks.total(as_tensor(value, training.device())[None])) / training.ranks.size
+    return mean if math.isfinite(mean) else math.inf
 
 
-def _total(core: Engine, result: Any) -> Tensor | float:
-    terms = read_result(result, core.device(), core.findings).terms.values()
+def _total(training: TrainingState, result: Any) -> Tensor | float:
+    terms = read_result(result, training.device(), training.findings).terms.values()
     values = ((term.value.detach(), term.count if term.is_sum and term.count is not None else 1.0) for term in terms)
     return sum(ratio(value, count) for value, count in values)

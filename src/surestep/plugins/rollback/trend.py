@@ -5,6 +5,8 @@ import math
 import statistics
 from collections.abc import Mapping
 
+from surestep.engine.record import StepRecord
+
 HARMLESS, MODERATE, SEVERE = range(3)
 # A difference matters from this share of all that the loss has fallen, or of the loss itself if that is more.
 _SHARES = {MODERATE: (0.05, 0.1), SEVERE: (0.5, 0.5)}
@@ -57,16 +59,16 @@ class Trend:
         excess = now - then - (0 if self.is_wary else self._noise)
         return sum(excess > self.margin(then, degree) for degree in _SHARES)
 
-    def note(self, values: Mapping[str, float]) -> None:
-        if values["overflow"]:
-            loss_fails = values["loss_is_known"] and not math.isfinite(values["loss"])
-            if loss_fails or not values["scale_can_fall"]:
+    def note(self, record: StepRecord) -> None:
+        if record.overflow:
+            loss_fails = record.loss_is_known and not math.isfinite(record.loss)
+            if loss_fails or not record.scale_can_fall:
                 self._overflows += 1
                 self.is_alarmed |= self._overflows == _OVERFLOWS_IN_A_ROW
-        elif values["spike"] or not values["skipped"]:
+        elif record.spike or not record.skipped:
             self._overflows = 0
-            if values["loss_is_known"]:
-                self._note_loss(values["loss"])
+            if record.loss_is_known:
+                self._note_loss(record.loss)
 
     def _note_loss(self, loss: float) -> None:
         self._count += 1

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 
 import torch
 
-from surestep.engine.engine import Engine
+from surestep.engine.state import TrainingState
 from surestep.loss.batches import FILLER, Batch, Parts, doubt_about_rows
 from surestep.loss.reading import LossResult
 from surestep.steps.evaluation import Means
@@ -40,10 +40,10 @@ def _in_lockstep(batches: Iterator[Parts], runner: Runner, stage_error: StageErr
 
 
 def evaluate(
-    core: Engine, runner: Runner, precision: torch.dtype | None, batches: Iterator[Parts], grad: bool
+    training: TrainingState, runner: Runner, precision: torch.dtype | None, batches: Iterator[Parts], grad: bool
 ) -> dict[str, float]:
-    core.fsdp.reshard()
-    means = Means(core, grad, runner.where, runner.data_ranks, runner.topology.replicas // runner.data_ranks)
+    training.strategy.shards.reshard()
+    means = Means(training, grad, runner.where)
     stage_error = runner.stage_error(is_shared=False)
     first_part = list[tuple[Batch, int]]()
     means.counter.begin_step([0, 0], None)
@@ -53,12 +53,12 @@ def evaluate(
         means.counter.doubt = functools.partial(doubt_about_rows, [*first_part, (batch, all_rows[part])])
         means.add(forward, batch, all_rows[part])
 
-    with means.evaluating(core.fsdp.reset):
+    with means.evaluating():
         for parts, counts in _in_lockstep(batches, runner, stage_error):
             if (plan := runner.plan(parts, precision, stage_error)) is None:
                 runner.raise_on_all(stage_error)
             else:
                 rows = [rows if counts else FILLER for rows in plan.rows]
                 runner.run(parts, plan, precision, stage_error, functools.partial(book, rows))
-                core.fsdp.reset()
+                training.strategy.shards.reset()
     return means.over_all_ranks()

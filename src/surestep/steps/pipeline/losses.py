@@ -10,45 +10,52 @@ from torch import Tensor
 
 from surestep._torch.autograd import next_node_number
 from surestep.distributed.stages import Topology
-from surestep.engine.engine import Engine
+from surestep.engine.state import TrainingState
 from surestep.loss.batches import Batch
 from surestep.loss.counting import Counter
 from surestep.loss.metrics import MetricAccumulator
 from surestep.loss.reading import LossResult, PartLoss
 from surestep.loss.weighting import BatchLoss, Weighting, mute_if_empty, seed_for
 from surestep.loss.weights import Weight, as_tensor, ratio
+from surestep.plugins.checks.runner import Checks
 from surestep.steps.pipeline.planner import Plan
 
 
 class StageLosses:
     def __init__(
-        self, core: Engine, topology: Topology, plan: Plan, scale: Tensor | None, counter: Counter, data_ranks: int
+        self,
+        training: TrainingState,
+        checks: Checks,
+        topology: Topology,
+        plan: Plan,
+        scale: Tensor | None,
+        counter: Counter,
     ) -> None:
-        self._core = core
+        self._training = training
         self._topology = topology
         self._plan = plan
         self._scale = scale
         self._counter = counter
-        self._data_ranks = data_ranks
-        self._device = core.device()
+        self._data_ranks = data_ranks = training.strategy.data_ranks
+        self._checks = checks
+        self._device = training.device()
         self._weighting = Weighting(self._device)
-        self._tally = MetricAccumulator(self._device, topology.replicas // data_ranks)
+        self._metrics = MetricAccumulator(self._device, topology.replicas // data_ranks)
         self._has_averaged = False
         self._term_names: set[frozenset[str]] = set()
-        counter.begin_step(plan.rows, None, thorough=core.checks.is_looking)
+        counter.begin_step(plan.rows, None, thorough=checks.is_looking)
 
     def weighted(self, forward: Callable[[], LossResult], batch: Batch, part: int) -> Tensor:
-        """Run and book a micro-batch, and return a float32 value with the gradient that it should add."""
+        """Run and count a micro-batch, and return a float32 value with the gradient that it should add."""
         first_node = next_node_number()
         result = forward()
-        core = self._core
         weighting = self._weighting
         rows = self._plan.rows[part]
         counts = self._counter.counts(result.terms, batch, rows, self._device)
         if result.metrics:
-            self._tally.add(result.metrics, self._counter.metric_counts(result, counts, batch, rows, self._device))
-        if core.checks.is_looking:
-            core.checks.look_at_loss(result, self._counter.where)
+            self._metrics.add(result.metrics, self._counter.metric_counts(result, counts, batch, rows, self._device))
+        if self._checks.is_looking:
+            self._checks.look_at_loss(result, self._counter.where)
         loss, count = self._as_one(result, list(counts.values()), rows)
         mute_if_empty(loss, count, first_node)
         # Parts that counted nothing commit to no estimate, but replicas would have to agree on that.
@@ -73,7 +80,7 @@ class StageLosses:
         weighting = self._weighting
         stages = self._topology.pipeline.size
         count = ratio(weighting.count * stages, weighting.estimate)
-        return BatchLoss(weighting.loss * stages, count, relative=True, metrics=self._tally.rows)
+        return BatchLoss(weighting.loss * stages, count, relative=True, metrics=self._metrics.rows)
 
     def _as_one(self, result: LossResult, counts: list[Weight], rows: int) -> tuple[PartLoss, Weight]:
         plan = self._plan
@@ -103,7 +110,7 @@ class StageLosses:
         by_rows = all(term.count is None and not term.is_total for term in result.terms.values())
         shares_a_count = len(self._term_names) == 1 and (len(result.terms) == 1 or by_rows)
         if not shares_a_count and (len(self._plan.rows) > 1 or self._data_ranks > 1):
-            self._core.findings.add(
+            self._training.findings.add(
                 "loss_form",
                 f"The loss ({self._counter.where}) has terms with counts of their own, which a pipeline cannot know in "
                 "time. It weights their sum by rows, so the result is not the whole batch's. Return one Loss, or use "

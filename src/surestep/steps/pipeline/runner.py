@@ -8,17 +8,14 @@ import torch
 from torch import Tensor, nn
 
 from surestep._torch.modules import all_modules
-from surestep._torch.tensors import is_dtensor
 from surestep.distributed.failures import Held
 from surestep.distributed.stages import Topology
-from surestep.engine.engine import Engine
+from surestep.engine.state import TrainingState
 from surestep.loss.batches import Batch, Parts
 from surestep.loss.reading import Call, LossResult, read_result
-from surestep.runtime.random_state import RandomState
 from surestep.runtime.text import place_of
 from surestep.runtime.trees import map_tensors
 from surestep.runtime.wrappers import unwrapped
-from surestep.snapshot.module_state import ModuleState
 from surestep.steps.base import autocast
 from surestep.steps.pipeline import wire
 from surestep.steps.pipeline.keywords import Keywords
@@ -37,7 +34,7 @@ class Runner:
 
     def __init__(
         self,
-        core: Engine,
+        training: TrainingState,
         topology: Topology,
         stages: dict[int, nn.Module],
         schedule: str,
@@ -45,7 +42,7 @@ class Runner:
         keywords: Keywords,
         arguments: Callable[[], Any],
     ) -> None:
-        self._core = core
+        self._training = training
         self.topology = topology
         self._stages = stages
         self._schedule = schedule
@@ -55,22 +52,20 @@ class Runner:
         end = unwrapped(stages[max(stages)])
         self._end = end.whole if isinstance(end, ModelStage) else end
         self.where = place_of(loss_fn or self._end.forward)
-        is_sharded = any(map(is_dtensor, core.names.tensors().values()))
-        self.data_ranks = core.fsdp.data_ranks() if is_sharded else topology.replicas
-        has_collectives = is_sharded or any(isinstance(m, nn.SyncBatchNorm) for m in all_modules(core.modules))
+        is_sharded = training.strategy.is_sharded
+        has_collectives = is_sharded or any(isinstance(m, nn.SyncBatchNorm) for m in all_modules(training.modules))
         self._joined = topology.copies if has_collectives else []
         self.planner = Planner(topology, len(stages) * topology.pipeline.size, bool(self._joined))
         self._schedules: dict[Any, TorchSchedule] = {}
-        self.has_disconnected = False
 
     def stage_error(self, is_shared: bool) -> StageError:
-        return StageError(self._core.failures, is_shared, self._joined)
+        return StageError(self._training.strategy.failures, is_shared, self._joined)
 
     def raise_on_all(self, stage_error: StageError) -> None:
         """For a pass that no verdict follows. If any rank has failed, all raise."""
         if self.planner.host.total(torch.tensor([stage_error.error is not None], dtype=torch.int64, device="cpu")):
             held = None if stage_error.error is None else Held(stage_error.error, stage_error.position)
-            raise self._core.failures.exchange(held, "Nothing has changed.")
+            raise self._training.strategy.failures.exchange(held, "Nothing has changed.")
 
     def plan(self, parts: Parts, precision: torch.dtype | None, stage_error: StageError) -> Plan | None:
         """Return None if some rank has failed, and all know of it."""
@@ -78,7 +73,7 @@ class Runner:
         try:
             plan = self.planner.plan(parts, precision, probe, stage_error.note)
         except Disconnected as stop:
-            raise self._cause_of(stop) from stage_error.error
+            raise stop.__cause__ or stop from stage_error.error
         if plan is None:
             self.planner.announcer.finish()
         return plan
@@ -90,13 +85,13 @@ class Runner:
         precision: torch.dtype | None,
         stage_error: StageError,
         book: Book,
-        training: Training | None = None,
+        backward: Training | None = None,
     ) -> None:
-        """Without `training`, only forward runs."""
-        device = self._core.device()
-        schedule = None if training is None else self._schedule
+        """Without `backward`, only forward runs."""
+        device = self._training.device()
+        schedule = None if backward is None else self._schedule
         stage, loss = (functools.partial(call, device, precision) for call in (self._call_stage, self._read_loss))
-        calls = Calls(stage, loss, book, training)
+        calls = Calls(stage, loss, book, backward)
         stage_pass = StagePass(calls, parts, plan, stage_error, device, split_backward=schedule == "zero-bubble")
         torch_schedule = self._torch_schedule(stage_pass.wires, len(plan.rows), schedule)
         try:
@@ -104,13 +99,9 @@ class Runner:
         except BaseException as error:
             self._schedules.clear()
             if isinstance(error, Disconnected):
-                raise self._cause_of(error) from stage_error.error
+                raise error.__cause__ or error from stage_error.error
             raise
         self.planner.announcer.finish()
-
-    def _cause_of(self, stop: Disconnected) -> BaseException:
-        self.has_disconnected = True
-        return stop.__cause__ or stop
 
     def _call_stage(
         self,
@@ -130,7 +121,7 @@ class Runner:
             with autocast(device, precision):
                 output = self._loss_fn(output, _moved(batch.kwargs["target"], device))
         call = Call(batch, self._end, None) if "labels" in batch.kwargs else None
-        return read_result(output, device, self._core.findings, call)
+        return read_result(output, device, self._training.findings, call)
 
     def _probe(
         self,
@@ -150,19 +141,16 @@ class Runner:
         return sent
 
     def _specs_sent(self, index: int, specs: wire.Specs, batch: Batch, precision: torch.dtype | None) -> wire.Specs:
-        device = self._core.device()
+        device = self._training.device()
 
         def attempt(integer: int) -> wire.Specs:
-            buffers = ModuleState(all_modules(self._core.modules))
-            random = RandomState.capture(device)
-            try:
-                received = wire.constants(specs, device, integer)
-                output = self._call_stage(device, precision, index, received, map_tensors(Tensor.clone, batch))
-                return wire.specs_of(wire.tensors_from(index, output))
-            finally:
-                self._core.fsdp.reset()
-                buffers.restore()
-                random.restore(device)
+            with self._training.sandbox():
+                try:
+                    received = wire.constants(specs, device, integer)
+                    output = self._call_stage(device, precision, index, received, map_tensors(Tensor.clone, batch))
+                    return wire.specs_of(wire.tensors_from(index, output))
+                finally:
+                    self._training.strategy.shards.reset()
 
         if all(dtype.is_floating_point for _, dtype in specs):
             return attempt(0)
@@ -180,7 +168,7 @@ class Runner:
             from surestep.steps.pipeline.torch_schedule import TorchSchedule
 
             found = TorchSchedule(
-                self._stages, wires, micro_batches, schedule, self.topology.pipeline, self._core.device()
+                self._stages, wires, micro_batches, schedule, self.topology.pipeline, self._training.device()
             )
         self._schedules[key] = found
         if len(self._schedules) > _SCHEDULES_KEPT:

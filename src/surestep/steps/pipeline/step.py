@@ -9,25 +9,19 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from surestep._torch.ddp import ddp_broadcast_buffers
-from surestep._torch.tensors import is_dtensor
 from surestep.diagnose.replay import Pass
 from surestep.distributed.collective_trace import PeerFailed
-from surestep.distributed.dtensors import device_of
-from surestep.distributed.fsdp import FsdpModules
-from surestep.distributed.ranks import Copies, RankLayout
-from surestep.distributed.replicas import ddp_modules, model_order
-from surestep.distributed.stages import Topology
+from surestep.distributed.strategies.pipeline import Pipeline
 from surestep.distributed.ties import Ties
 from surestep.engine.options import GuardOptions
 from surestep.engine.report import StepReport
 from surestep.engine.scales import LossScale
-from surestep.guard.log import LogTarget
 from surestep.loss.batches import Batch, Parts, with_rows
 from surestep.loss.counting import Counter
 from surestep.loss.weighting import BatchLoss
 from surestep.optim.muon import Muon
 from surestep.optim.roles import ends_of, merged, roles_in
+from surestep.plugins.step_logger import LogTarget
 from surestep.runtime.arguments import whole_number
 from surestep.runtime.trees import tensors_in
 from surestep.runtime.wrappers import unwrapped
@@ -57,8 +51,19 @@ class PipelineStep(Step):
         schedule: "gpipe" or "1f1b" for one stage per rank; "interleaved" or "zero-bubble" for any number.
         mesh: A `DeviceMesh` with a dimension named "pp"; the others hold replicas. Default: one pipeline of all ranks.
         tied: Groups of parameter names that are one weight across stages. `split_model`'s stages need none.
-
-    The other options are `TrainStep`'s.
+        precision: "fp32", or "bf16" or "fp16" for autocast.
+        loss_scale: A scale object, a number or a tensor. "fp16" defaults to `DynamicScale()`.
+        micro_batches: How many micro-batches each batch is split into, by rows.
+        max_grad_norm: The global gradient norm to clip to. None does not clip.
+        scheduler: A learning-rate scheduler or a list of them, stepped after every applied update.
+        spike_threshold: Also skip a step whose gradient norm reaches this number or, with "auto", five times its
+            recent level.
+        max_skips: More skips in a row raise a `DivergenceError`; None never does.
+        local_norm: Report the gradient norm of each trainable tensor, or with "group" of each parameter group.
+        log: A JSON Lines file to append a row per step to.
+        checks: "warn" of mistakes that stay finite, "raise" the warning, or None; or a dict of those by check.
+        ema: The decay of a moving average of the weights and buffers, such as 0.999. `averaged()` swaps it in.
+        rollback: Keep snapshots in host memory, and go back to a good one when the weights are damaged.
     """
 
     def __init__(
@@ -92,19 +97,17 @@ class PipelineStep(Step):
             raise TypeError(f"loss_fn must be a function of the last stage's output and the target, not {loss_fn!r}.")
         self._schedule = schedule
         self._micro_batches = whole_number("micro_batches", micro_batches)
-        self._shards = FsdpModules(modules)
-        self._in_model_order = model_order(modules)
-        self._topology = topology = Topology(mesh, device_of(modules))
+        self._strategy = strategy = Pipeline(modules, mesh)
+        self._topology = topology = strategy.topology
+        self._shards = strategy.shards
         everyone = topology.everyone
         pipeline = topology.pipeline
         options = GuardOptions(
             max_grad_norm, loss_scale, scheduler, spike_threshold, max_skips, local_norm, log, checks, ema, rollback
         )
-        rank_layout = RankLayout(everyone, pipeline.size, pipeline.rank)
-        everyone.together(lambda: self._set_up(modules, optimizer, rank_layout, self._shards, precision, options))
-        self._ddp = everyone.together(lambda: ddp_modules(modules))
+        everyone.together(lambda: self._set_up(modules, optimizer, strategy, precision, options))
         everyone.together(self._check_stages)
-        names = self._core.names
+        names = self._training.names
         tensors = names.tensors().values()
         counts, widths = zip(*everyone.gather((len(modules), len(tensors))), strict=True)
         if len(set(counts)) > 1:
@@ -119,20 +122,14 @@ class PipelineStep(Step):
                 sharded.set_reshard_after_forward(False, recurse=False)
         names.tell_stages_apart(list(self._stages), pipeline)
         self._find_the_head()
-        self._ties = Ties(zip(names.prefixes, modules, strict=True), self._core.optimizers, tied, pipeline)
-        names.aliases = self._ties.aliases
-        copies = Copies(topology.copies[0], frozenset(map(id, tensors))) if topology.copies else None
-        self._core.rank_layout = rank_layout._replace(
-            width=max(widths), ties=self._ties.holders, copies=copies, later_ties=self._ties.later
-        )
-        for ranks in topology.copies:
-            ranks.copy_from_first_(tensor for tensor in tensors if not is_dtensor(tensor))
-        self._ties.equalise_(self._core.device())
+        ties = Ties(zip(names.prefixes, modules, strict=True), self._training.optimizers, tied, pipeline)
+        names.aliases = ties.aliases
+        strategy.connect(list(tensors), ties, max(widths), self._training.device())
         self._keywords = Keywords(self._stages, loss_fn is not None, pipeline)
         arguments = weakref.WeakMethod(self._arguments)  # A cycle would keep the step's memory past its last use.
-        self._runner = Runner(self._core, topology, self._stages, schedule, loss_fn, self._keywords, arguments)
-        self._counter = Counter(self._core.findings, self._runner.where, on_ranks=self._runner.data_ranks > 1)
-        self._streams = StageStreams(topology, self._runner.data_ranks)
+        self._runner = Runner(self._training, topology, self._stages, schedule, loss_fn, self._keywords, arguments)
+        self._counter = Counter(self._training.findings, self._runner.where, on_ranks=strategy.data_ranks > 1)
+        self._streams = StageStreams(topology, strategy.data_ranks)
 
     def _find_the_head(self) -> None:
         """Muon has taken each stage's last layer for the head."""
@@ -141,37 +138,35 @@ class PipelineStep(Step):
         outlines = {index: outline for found in self._topology.pipeline.gather(own) for index, outline in found.items()}
         ends = ends_of([outlines[index] for index in sorted(outlines)])
         takes_muon = merged(found.sorted(ends_model=ends[index]) for index, found in roles.items())
-        for optimizer in self._core.optimizers:
+        for optimizer in self._training.optimizers:
             if isinstance(optimizer, Muon):
                 optimizer.sort_again(takes_muon)
 
     def _check_stages(self) -> None:
-        if self._core.by_closure:
+        if self._training.by_closure:
             raise ValueError(
-                f"{type(self._core.optimizers[0]).__name__} needs all parameters on each rank. Use TrainStep with DDP."
+                f"{type(self._training.optimizers[0]).__name__} needs all parameters on each rank. Use TrainStep with DDP."
             )
-        if self._core.device().type == "meta" and isinstance(unwrapped(self._core.modules[0]), ModelStage):
+        if self._training.device().type == "meta" and isinstance(unwrapped(self._training.modules[0]), ModelStage):
             raise ValueError("These stages are on the meta device. Fill them first, with surestep.load_weights.")
-        if len(self._core.modules) > 1 and self._schedule in ("gpipe", "1f1b"):
+        if len(self._training.modules) > 1 and self._schedule in ("gpipe", "1f1b"):
             raise ValueError(
                 f'schedule={self._schedule!r} runs one stage per rank. Use "interleaved" or "zero-bubble".'
             )
-        if self._schedule == "zero-bubble" and self._core.names.outside():
+        if self._schedule == "zero-bubble" and self._training.names.outside():
             raise ValueError(
                 'schedule="zero-bubble" trains only the stages\' own parameters. Move the others into a stage.'
             )
-        self._topology.check_sharding(self._core.parameters())
-        for ddp in self._ddp:
-            if ddp.process_group.size() != self._topology.replicas:
-                raise ValueError(
-                    'DDP spans other ranks than this stage\'s replicas. Pass a mesh, and wrap over its "dp".'
-                )
+        self._strategy.check_wrappers(self._training.parameters())
 
     def __call__(self, /, *inputs: Any, target: Any = None, **batch: Any) -> StepReport:
-        """Take one step. The first stage's rank needs `inputs`, the last one's `target`, and every rank may pass both.
+        """Take one step. With replicas, each pipeline trains on the batch that its own ranks pass.
 
-        Each stage also gets those keywords of `batch` that it takes, such as a tokenizer's output. All ranks of a
-        pipeline pass the same ones. With replicas, each pipeline trains on the batch that its own ranks pass.
+        Args:
+            *inputs: The first stage's arguments. Other ranks may pass them too.
+            target: What `loss_fn` gets beside the output, on the last stage's rank. Other ranks may pass it too.
+            **batch: Keywords, such as a tokenizer's output, of which each stage gets those that it takes. All ranks of
+                a pipeline pass the same ones.
         """
         return self._run(lambda: self._parts_of(self._keywords.batch(inputs, target, batch)))
 
@@ -179,7 +174,11 @@ class PipelineStep(Step):
         return self._split(batch, self._micro_batches if any(t.dim() for t in tensors_in(batch)) else 1)
 
     def accumulate(self, batches: Iterable[Any]) -> StepReport:
-        """Take one step on micro-batches of any shapes, each a tuple `(*inputs, target)` or a dict of keywords."""
+        """Take one step on micro-batches of any shapes.
+
+        Args:
+            batches: Each a tuple `(*inputs, target)` or a dict of keywords.
+        """
 
         def parts() -> Parts:
             if isinstance(batches, Tensor | Mapping) or not (items := list(batches)):
@@ -199,8 +198,8 @@ class PipelineStep(Step):
         if isinstance(batches, Tensor | Mapping):
             raise TypeError("evaluate takes an iterable of batches. For one batch, pass a list that holds it.")
         split = (self._parts_of(self._keywords.from_item(item)) for item in batches)
-        parts = self._streams.for_each(split, self._core.device())
-        return self._core.lock.run(False, evaluate, self._core, self._runner, self._precision, parts, grad)
+        parts = self._streams.for_each(split, self._training.device())
+        return self._engine.lock.run(False, evaluate, self._training, self._runner, self._precision, parts, grad)
 
     def _arguments(self, index: int, received: tuple[Tensor, ...], batch: Batch) -> tuple[Any, ...]:
         if index == 0:
@@ -210,17 +209,16 @@ class PipelineStep(Step):
             (received,) if len(received) > 1 and isinstance(unwrapped(self._stages[index]), nn.Sequential) else received
         )
 
-    def _produce(self, run: Pass, refusal: Exception | None = None) -> BatchLoss:
-        with self._streams.in_place(run.step, self._core.device()):
-            return self._run_stages(run, refusal)
+    def _produce(self, run: Pass) -> BatchLoss:
+        with self._streams.in_place(run.step, self._training.device()):
+            return self._run_stages(run)
 
-    def _run_stages(self, run: Pass, refusal: Exception | None) -> BatchLoss:
-        core = self._core
+    def _run_stages(self, run: Pass) -> BatchLoss:
         runner = self._runner
-        (parts, params, scale, precision, *_) = run
+        parts, params, scale, precision, *_ = run
         stage_error = runner.stage_error(run.is_shared)
-        if refusal is not None:
-            stage_error.note(refusal)
+        if run.refusal is not None:
+            stage_error.note(run.refusal)
         if (plan := runner.plan(parts, precision, stage_error)) is None:
             if run.is_shared:
                 raise PeerFailed
@@ -228,7 +226,7 @@ class PipelineStep(Step):
             raise AssertionError("There is a plan unless a rank has failed.")
         sums_here = len(plan.rows) > 1 and not self._shards.modules
         wide = WideGradients(params) if sums_here and needs_wide_sums(params) else None
-        losses = StageLosses(core, self._topology, plan, scale, self._counter, runner.data_ranks)
+        losses = StageLosses(self._training, self._checks, self._topology, plan, scale, self._counter)
 
         def after_backward() -> None:
             if wide is not None:
@@ -236,8 +234,7 @@ class PipelineStep(Step):
             if len(plan.rows) > 1:
                 self._shards.widen_gradients()
 
-        for ddp in self._ddp:
-            ddp_broadcast_buffers(ddp)
+        self._strategy.share_buffers()
         runner.run(
             parts,
             plan,
@@ -248,10 +245,9 @@ class PipelineStep(Step):
         )
         if wide is not None:
             wide.release()
-        if self._topology.copies:
-            self._topology.average_(self._in_model_order(params))
+        self._strategy.reduce_gradients(params)
         try:
-            self._ties.sum_gradients_()
+            self._strategy.ties.sum_gradients_()
         except ValueError as error:
             stage_error.note(error, 2 * self._last + 2)
         self._shards.reshard()
@@ -259,23 +255,9 @@ class PipelineStep(Step):
             runner.raise_on_all(stage_error)
         return losses.total()
 
-    def _keep_up(self, run: Pass, error: Exception) -> None:
-        if self._runner.has_disconnected:
-            raise error
-        if run.parts:
-            return super()._keep_up(run, error)
-        try:
-            with torch.enable_grad():
-                self._produce(run, error)
-        except PeerFailed:
-            self._core.failures.is_known = True
-
     def _restore(self, loaded: dict[str, Any], only_weights: bool = False) -> None:
         super()._restore(loaded, only_weights)
-        self._ties.equalise_(self._core.device())  # They may have been saved while they differed.
-
-    def _recover(self) -> None:
-        self._shards.reset()
+        self._strategy.ties.equalise_(self._training.device())  # They may have been saved while they differed.
 
 
 def _without_ddp(module: nn.Module) -> nn.Module:

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 from torch import Tensor
@@ -15,19 +15,21 @@ from surestep.checkpoint.matching import (
 from surestep.checkpoint.storable import without_code
 from surestep.engine.divergence import DivergenceError
 from surestep.engine.engine import Engine
+from surestep.engine.state import TrainingState
 from surestep.kernels import layout
 from surestep.kernels.tensor_list import non_finite
 from surestep.runtime.random_state import RandomState
 from surestep.runtime.text import listing, warn
 from surestep.runtime.trees import tensors_in
 from surestep.runtime.wrappers import trained_parameters
-from surestep.saving.configuration import flags_to_save
+from surestep.saving.configuration import Configuration, flags_to_save
 
 
-def prepare(core: Engine) -> None:
-    core.settle()
-    core.fsdp.reshard()
-    for optimizer in core.optimizers:
+def prepare(engine: Engine) -> None:
+    training = engine.training
+    engine.flush()
+    training.strategy.shards.reshard()
+    for optimizer in training.optimizers:
         if hasattr(optimizer, "consolidate_state_dict"):
             raise ValueError(
                 f"{type(optimizer).__name__} keeps each parameter's state on one rank, which a checkpoint of the step "
@@ -35,34 +37,34 @@ def prepare(core: Engine) -> None:
             )
 
 
-def collect(core: Engine) -> State:
-    core.require_whole_state()
-    prepare(core)
+def collect(engine: Engine, configurations: Mapping[str, Configuration]) -> State:
+    training = engine.training
+    engine.require_whole_state()
+    prepare(engine)
     parts = [
         {
             "optimizer": optimizer.state_dict(),
             "optimizer_type": type(optimizer).__name__,
-            "parameter_names": core.names.of(trained_parameters([optimizer])),
-            "scheduler": core.schedules.state_dict(optimizer),
+            "parameter_names": training.names.of(trained_parameters([optimizer])),
+            "scheduler": training.schedules.state_dict(optimizer),
         }
-        for optimizer in core.optimizers
+        for optimizer in training.optimizers
     ]
-    average = {} if core.average is None else core.average.state_dict(core.names)
-    # The oldest that can hold it.
-    version = 2 if len(parts) > 1 or len(core.schedules) > 1 or average else 1
-    state = {"version": version, "model": without_code(core.names.model_state()), **average, **small_parts(core)}
-    state["configurations"] = {moment: each.record() for moment, each in core.configurations.items()}
-    state["flags"] = flags_to_save(core.names, core.modules, core.latest_modes)
-    if average:
-        state["tied"] = core.names.second_names()
-    if core.rollback is not None:
-        state["rollback"] = core.rollback.state_dict()
-    return with_optimizer_parts(state, parts)
+    state = {"model": without_code(training.names.model_state()), "spikes": {}, **small_parts(training)}
+    for plugin in engine.plugins:
+        state |= plugin.state_dict()
+    if "average" in state:
+        state["tied"] = training.names.second_names()
+    state["configurations"] = {moment: each.record() for moment, each in configurations.items()}
+    state["flags"] = flags_to_save(training.names, training.modules, engine.latest_modes)
+    # The oldest version that can hold it.
+    version = 2 if len(parts) > 1 or len(training.schedules) > 1 or "average" in state else 1
+    return with_optimizer_parts({"version": version, **state}, parts)
 
 
-def with_first_replicas_options(core: Engine, state: State) -> State:
+def with_first_replicas_options(training: TrainingState, state: State) -> State:
     """Each rank loads the options that it saved, so those that differ would make the replicas drift again."""
-    spread = core.rank_layout
+    spread = training.strategy.layout
     if (ranks := spread.ranks if spread.stages == 1 else spread.copies and spread.copies.ranks) is None:
         return state
     parts = optimizer_parts(state)
@@ -75,12 +77,11 @@ def with_first_replicas_options(core: Engine, state: State) -> State:
     return with_optimizer_parts(state | small, parts)
 
 
-def small_parts(core: Engine) -> State:
-    device = core.device()
+def small_parts(training: TrainingState) -> State:
+    device = training.device()
     return {
-        "scale": core.judge.scale and core.judge.scale.state_dict(),
-        "spikes": {} if core.judge.spikes is None else core.judge.spikes.state,
-        "counters": core.counter.state_dict(),
+        "scale": training.scale and training.scale.state_dict(),
+        "counters": training.counter.state_dict(),
         "random": RandomState.capture(device, exact=True).state_dict(device),
     }
 
@@ -89,9 +90,9 @@ def _non_finite(named: Sequence[tuple[str, Tensor]]) -> list[str]:
     return [name for name, _ in itertools.compress(named, non_finite([tensor for _, tensor in named]))]
 
 
-def refuse_non_finite(core: Engine) -> None:
-    names = core.names
-    trained = {id(param) for param in core.parameters()}
+def refuse_non_finite(training: TrainingState, state: State) -> None:
+    names = training.names
+    trained = {id(param) for param in training.parameters()}
     tensors = {name: value for name, value in names.model_state(keep_vars=True).items() if isinstance(value, Tensor)}
 
     def is_fault(name: str) -> bool:
@@ -104,15 +105,15 @@ def refuse_non_finite(core: Engine) -> None:
     bad += _non_finite(
         [
             (f"the optimizer's {key} for {name}", tensor)
-            for optimizer in core.optimizers
+            for optimizer in training.optimizers
             for name, param in names.trained(optimizer).items()
             for key, value in optimizer.state.get(param, {}).items()
             for tensor in tensors_in(value)
         ]
     )
-    if core.average is not None:
-        bad += _non_finite([(f"the average of {name}", t) for name, t in core.average.tensors(names).items()])
-    if bad := core.ranks.union(bad):
+    averages = state.get("average", {})
+    bad += _non_finite([(f"the average of {name}", averages[name]) for name in names.trained() if name in averages])
+    if bad := training.ranks.union(bad):
         message = f"Nothing was saved, because these are non-finite: {listing(bad)}. Load the previous checkpoint."
         raise DivergenceError(message, cause="state", parameters=bad)
 

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from surestep.engine.scales import LossScale
-from surestep.guard.log import LogTarget
 from surestep.plugins.checks.runner import actions_for
+from surestep.plugins.step_logger import LogTarget
 from surestep.runtime.arguments import check_range, number, whole_number
 
 

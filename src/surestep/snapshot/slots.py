@@ -1,0 +1,66 @@
+"""The places in a module, besides its buffers, where forward may keep a tensor: parameters and plain attributes."""
+
+import collections
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from surestep._torch.modules import parameter_table
+
+# A slot goes by its module and name, since forward may put another tensor there.
+Slot = tuple[nn.Module, str]
+
+MUTABLE = (list, dict, collections.deque)
+_CONTAINERS = (tuple, *MUTABLE)
+_MOST_ENTRIES = 64  # A longer container holds data or a history.
+_DEEPEST = 3
+_TORCHS_OWN = frozenset(vars(nn.Module()))
+
+
+class Tracked(NamedTuple):
+    """What a snapshot covers besides the buffers: slots whose tensors it copies, and those that it only points to."""
+
+    copied: Collection[Slot] = ()
+    assigned: Collection[Slot] = ()
+
+
+def is_parameter(slot: Slot) -> bool:
+    module, name = slot
+    return name in parameter_table(module)
+
+
+def has_own_attributes(module: nn.Module) -> bool:
+    """DDP's attributes are its bookkeeping, which it shares with the other ranks."""
+    return not isinstance(module, DistributedDataParallel)
+
+
+def tensors_held(value: Any, depth: int = 0) -> Iterator[Tensor]:
+    """Yield an attribute's tensors. Parameters have slots of their own."""
+    if isinstance(value, Tensor):
+        if not isinstance(value, nn.Parameter):
+            yield value
+    elif is_small_container(value) and depth < _DEEPEST:
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from tensors_held(item, depth + 1)
+
+
+def is_small_container(value: Any) -> bool:
+    return isinstance(value, _CONTAINERS) and len(value) <= _MOST_ENTRIES
+
+
+def tensors_at(slot: Slot) -> list[Tensor]:
+    module, name = slot
+    param = parameter_table(module)[name] if is_parameter(slot) else None
+    return list(tensors_held(vars(module).get(name))) if param is None else [param]
+
+
+def all_slots(modules: Sequence[nn.Module]) -> Iterator[Slot]:
+    """Yield the slots that hold a tensor, or are waiting for one."""
+    for module in filter(has_own_attributes, modules):
+        for name, _ in parameter_table(module).items():  # A scripted module's table is no dict.
+            yield module, name
+        for name, value in vars(module).items():
+            if name not in _TORCHS_OWN and (value is None or isinstance(value, Tensor) or is_small_container(value)):
+                yield module, name
