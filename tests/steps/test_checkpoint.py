@@ -285,11 +285,3 @@ def test_a_buffer_that_torch_cannot_load_changes_nothing():
         step.load_state_dict(first)
     assert_identical(lasting_state(step), before)
     assert step.steps == 1
-
-
-def test_whole_objects_that_the_first_release_pickled_load():
-    solver, dynamic, fixed = torch.load(
-        Path(__file__).parents[1] / "samples" / "pickled_objects_v1.pt", weights_only=False
-    )
-    dynamic.update(True)
-    assert (type(solver).__name__, dynamic.value, dynamic.minimum, fixed.minimum) == ("LBFGS", 4, 2, 3)

@@ -53,9 +53,6 @@ class _Scale:
             raise ValueError(f"This state is for a {state.get('type')}, not a {type(self).__name__}. Use that class.")
         self._take(state)
 
-    def __setstate__(self, pickled: dict[str, Any]) -> None:
-        vars(self).update({"minimum" if key == "_lowest" else key: value for key, value in pickled.items()})
-
     def __repr__(self) -> str:
         return f"{type(self).__name__}(value={self.value if self.value.is_meta else self.value.item()})"
 

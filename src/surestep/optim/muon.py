@@ -185,13 +185,6 @@ class Muon(FusedOptimizer):
         kept = {name: vars(self)[name] for name in ("_names", "_vectors", "_stated", "_layout_v1")}
         return {**super().__getstate__(), **kept, "_copies": None, "_wrappers": []}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        if "_names" in state and "_vectors" not in state:  # An older pickle.
-            state = {**state, "_vectors": set(), "_stated": set(), "_layout_v1": []}
-            for options in (state["defaults"], *state["param_groups"]):
-                options.update(_OPTIONS_V1)
-        super().__setstate__(state)
-
     def __repr__(self) -> str:
         lines = []
         for index, group in enumerate(self.param_groups):

@@ -33,7 +33,7 @@ class Solver(torch.optim.Optimizer):
     result: Result | None = None
     """How the last step ended, or None before the first."""
 
-    back_away_from: tuple[type[Exception], ...] = (torch.linalg.LinAlgError,)
+    back_away_from: tuple[type[Exception], ...]
     """The errors that mark a trial point as one to back away from."""
 
     _STATE_KEY: ClassVar[str]  # What no other optimizer's state holds.
