@@ -5,7 +5,7 @@ import zlib
 import torch
 from torch import Tensor, nn
 
-from surestep.checkpoint.matching import State, with_version
+from surestep.checkpoint.matching import State, optimizer_parts, with_optimizer_parts
 from surestep.checkpoint.names import Names
 from surestep.distributed.checksums import Checksum, checksum, has_plain_bits
 from surestep.distributed.dtensors import whole
@@ -42,7 +42,7 @@ class InitialWeights:
         kept = set(ranks.union(moved))
         prints = {name: fingerprint(param) for name, param in frozen.items() if name not in kept}
         model = {name: value for name, value in state["model"].items() if name not in prints}
-        return with_version({**state, "model": model, "frozen": prints}, 3)
+        return with_optimizer_parts({**state, "version": 3, "model": model, "frozen": prints}, optimizer_parts(state))
 
     def _has_moved(self, param: Tensor) -> bool:
         return id(param) not in self._checksums or int(_local_checksum(param)) != int(self._checksums[id(param)])

@@ -7,8 +7,9 @@ import os
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import surestep.formats as formats
 from surestep.checkpoint import checked_file, run_folder, sharded
-from surestep.checkpoint.matching import State, check_version
+from surestep.checkpoint.matching import State
 from surestep.checkpoint.names import Names
 from surestep.checkpoint.sharded import INDEX
 from surestep.distributed.ranks import Ranks
@@ -70,7 +71,7 @@ def _read_index(target: Path) -> tuple[Path, Any]:
     if not file.is_file():
         raise FileNotFoundError(printable(f"There is no checkpoint at {target}. Check the path, or start without one."))
     index = checked_file.read(file)
-    check_version(index)
+    formats.check_version(formats.CHECKPOINT, index)
     if "shards" in index:
         sharded.check_index(file, index)
     return file, index

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+import surestep.formats as formats
 from surestep._torch.optimizers import INNER_SCHEDULERS, PER_GROUP
 from surestep._torch.tensors import is_dtensor
 from surestep.checkpoint.names import Names
@@ -17,7 +18,6 @@ from surestep.runtime.text import listing, printable
 
 State = dict[str, Any]
 
-FORMAT_VERSION = 3
 OPTIMIZER_KEYS = ("optimizer", "optimizer_type", "parameter_names", "scheduler")
 
 
@@ -27,21 +27,12 @@ def optimizer_parts(state: State) -> list[State]:
 
 
 def with_optimizer_parts(state: State, parts: Sequence[State]) -> State:
+    """Return the state with these entries for its optimizers, under the keys that its version has."""
     return {**state, **parts[0], **({"further_optimizers": list(parts[1:])} if state["version"] > 1 else {})}
 
 
-def with_version(state: State, version: int) -> State:
-    return with_optimizer_parts({**state, "version": version}, optimizer_parts(state))
-
-
 def check_version(state: Any) -> None:
-    if not isinstance(state, dict) or not isinstance(state.get("version"), int):
-        raise ValueError("This is not a surestep checkpoint: it has no format version. Write one with step.save().")
-    if state["version"] > FORMAT_VERSION:
-        raise ValueError(
-            f"The checkpoint has format version {state['version']}, newer than this surestep's ({FORMAT_VERSION}). "
-            "Upgrade surestep."
-        )
+    formats.check_version(formats.CHECKPOINT, state)
 
 
 @contextlib.contextmanager

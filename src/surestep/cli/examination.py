@@ -8,12 +8,11 @@ from typing import Any
 
 import torch
 
+import surestep.formats as formats
 import surestep.kernels as kernels
 from surestep._torch.flags import get_precision
 from surestep.cli import checks
 from surestep.cli.errors import CommandError
-
-FORMAT_VERSION = 1
 
 _DTYPES = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
 _PACKAGES = ("surestep", "numba", "numpy", "triton", "accelerate", "matplotlib")
@@ -94,7 +93,7 @@ def examine() -> dict[str, Any]:
     matmul = [{"device": str(device), **checks.check_matmul(device)} for device in devices]
     precision = float32_precision()
     return {
-        "version": FORMAT_VERSION,
+        "version": formats.DOCTOR.version,
         "ok": all(row["ok"] for row in (*matmul, *checked)),
         "versions": _versions(),
         "platform": platform.platform(),

@@ -11,10 +11,10 @@ from typing import Any, NamedTuple, TextIO
 
 import numpy as np
 
+import surestep.formats as formats
 from surestep.cli.errors import CommandError
 from surestep.cli.log_extras import NUMBER, Extras, Series, WrongType
 from surestep.engine.report import SCALARS
-from surestep.guard.log import FORMAT_VERSION
 
 _COLUMNS = ("step", *SCALARS, "max_grad_norm")
 _REQUIRED = frozenset(("step", "loss", "skipped"))
@@ -188,7 +188,7 @@ def _parse_apart(chunk: Sequence[tuple[int, str]], ignored: list[int]) -> tuple[
         row = _decoded(line.strip().lstrip("\ufeff"))
         if not _is_row(row):
             if isinstance(row, dict) and "step" in row:
-                _check_version(row.get("version"), number)
+                _check_version(row, number)
             ignored.append(number)
             if row is None:  # A resumed run may have written straight on from a torn row.
                 row = _after_tear(line)
@@ -205,12 +205,12 @@ def _after_tear(line: str) -> Row | None:
     return next(filter(_is_row, (_decoded(line[start:]) for start in starts)), None)
 
 
-def _check_version(version: Any, number: int) -> None:
-    if isinstance(version, int | float) and version > FORMAT_VERSION:
-        raise _NotALog(
-            f"has log format version {version} on line {number}, but this surestep reads up to version "
-            f"{FORMAT_VERSION}. Upgrade surestep."
-        )
+def _check_version(row: Row, number: int) -> None:
+    try:
+        if isinstance(row.get("version"), int | float):
+            formats.check_version(formats.LOG, row, f" on line {number}")
+    except ValueError as error:
+        raise _NotALog(f"cannot be read. {error}") from None
 
 
 def _other_kind(line: str) -> str | None:
@@ -222,7 +222,7 @@ def _diagnosis(chunk: Sequence[tuple[int, str]]) -> str:
     if kind := _other_kind(line):
         return f"is {kind}, not a log with one JSON object a line. {_REMEDY}"
     if isinstance(row := _decoded(line), dict):
-        _check_version(row.get("version"), number)
+        _check_version(row, number)
         missing = " or ".join(map(repr, sorted(_REQUIRED - row.keys())))
         return f"is not a step log: line {number} has no {missing}. {_REMEDY}"
     if len(chunk) == 1 and line.lstrip().startswith("{"):
@@ -241,8 +241,8 @@ def _column(rows: Sequence[Row], numbers: Sequence[int], name: str) -> np.ndarra
 
 
 def _as_block(rows: Sequence[Row], numbers: Sequence[int], extras: Extras) -> _Block:
-    for index in np.flatnonzero(_column(rows, numbers, "version") > FORMAT_VERSION).tolist():
-        _check_version(rows[index]["version"], numbers[index])
+    for index in np.flatnonzero(_column(rows, numbers, "version") > formats.LOG.version).tolist():
+        _check_version(rows[index], numbers[index])
     values = np.stack([_column(rows, numbers, name) for name in _COLUMNS])
     values[~np.isfinite(values)] = np.nan
     columns = dict(zip(_COLUMNS, values, strict=True))

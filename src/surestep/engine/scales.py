@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+import surestep.formats as formats
 from surestep.kernels import reference, wide_dtype
 from surestep.runtime.arguments import number, whole_number
 
-_FORMAT_VERSION = 1
 _LADDER = (20, 30, 40, 50, 100, 200, 500, 1000)
 _EVENTS_PER_MOVE = 3
 
@@ -43,12 +43,11 @@ class _Scale:
 
     def state_dict(self) -> dict[str, Any]:
         """Return the scale's value and counters."""
-        return {"version": _FORMAT_VERSION, "type": type(self).__name__, **self._state}
+        return {"version": formats.LOSS_SCALE.version, "type": type(self).__name__, **self._state}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Resume from `state_dict()`'s result. The options stay this object's own."""
-        if state.get("version", _FORMAT_VERSION) > _FORMAT_VERSION:
-            raise ValueError(f"This loss scale state has the newer version {state['version']}. Upgrade surestep.")
+        state = formats.upgraded(formats.LOSS_SCALE, state)
         if state.get("type") != type(self).__name__:
             raise ValueError(f"This state is for a {state.get('type')}, not a {type(self).__name__}. Use that class.")
         self._take(state)

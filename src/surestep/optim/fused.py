@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
+import surestep.formats as formats
 from surestep._torch.optimizers import SkippingOptimizer
 from surestep.distributed.dtensors import placed_like
 from surestep.distributed.ranks import Copies
@@ -23,8 +24,6 @@ from surestep.optim.state import State
 from surestep.runtime.arguments import check_range
 from surestep.runtime.eager import eager
 from surestep.runtime.interrupts import StepLock, uninterrupted
-
-FORMAT_VERSION = 1
 
 Group = dict[str, Any]
 
@@ -64,7 +63,7 @@ class FusedOptimizer(SkippingOptimizer):
     def __init__(self, params: ParamsT, defaults: Group) -> None:
         self._check(defaults)
         self._forget()
-        super().__init__(params, {**defaults, "format_version": FORMAT_VERSION})
+        super().__init__(params, {**defaults, "format_version": formats.PARAMETER_GROUP.version})
 
     def _rules(self, group: Group, param: Tensor) -> tuple[Rule, ...]:
         """Return the rules that keep state for a parameter."""
@@ -246,10 +245,7 @@ class FusedOptimizer(SkippingOptimizer):
         return groups, found
 
     def _matched_group(self, saved: Group, current: Group) -> Group:
-        if (version := saved.get("format_version", FORMAT_VERSION)) > FORMAT_VERSION:
-            raise ValueError(
-                f"This {self._name} state has format version {version}, from a newer surestep. Upgrade surestep."
-            )
+        saved = formats.upgraded(formats.PARAMETER_GROUP, saved)
         if len(saved["params"]) != len(current["params"]):
             raise ValueError(
                 f"A saved parameter group has {len(saved['params'])} parameters, but the optimizer's has "
@@ -261,7 +257,7 @@ class FusedOptimizer(SkippingOptimizer):
             )
         # The choice of backend belongs to this machine, not to the checkpoint.
         backend: Group = {key: current[key] for key in ("foreach", "fused") if key in current}
-        merged = {**current, **saved, **backend, "format_version": FORMAT_VERSION}
+        merged = {**current, **saved, **backend, "format_version": formats.PARAMETER_GROUP.version}
         group = self._read_group({k: v for k, v in merged.items() if k not in ("step", *self._UNSUPPORTED)}, current)
         self._check(group)
         return group

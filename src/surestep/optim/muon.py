@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import ParamsT
 
+import surestep.formats as formats
 from surestep._torch.ddp import ddp_keeps_ranks_alike
 from surestep._torch.tensors import local_shard
 from surestep.distributed.dtensors import ShardGroups
@@ -32,8 +33,6 @@ from surestep.runtime.wrappers import plain_name
 _ADJUSTMENTS = ("match_rms_adamw", "original", None)
 # A matrix without a gradient would coast at full speed on its momentum. Below this norm it slows down, as torch's does.
 _IDLE_FLOOR = 1e-7
-# A state that lacks this option was trained so.
-_OPTIONS_V1 = {"decay_vectors": True}
 
 
 class Muon(FusedOptimizer):
@@ -132,6 +131,7 @@ class Muon(FusedOptimizer):
 
         Return that state for a caller that matches it to the groups by itself.
         """
+        saved = formats.upgraded(formats.MUON, saved)
         saved_roles = [role_of(group) for group in saved["param_groups"] for _ in group["params"]]
         roles = dict(zip(params, saved_roles, strict=True))
         own = [group for group in self.param_groups if self._stated.isdisjoint(group["params"])]
@@ -143,8 +143,7 @@ class Muon(FusedOptimizer):
             for param in (param for param in group["params"] if param in moved):
                 homes[roles[param]]["params"] = [*homes[roles[param]]["params"], param]
             group["params"] = [param for param in group["params"] if param not in moved]
-        groups = [{**_OPTIONS_V1, **group} for group in saved["param_groups"]]
-        return {key: value for key, value in saved.items() if key != "layout"} | {"param_groups": groups}
+        return {key: value for key, value in saved.items() if key != "layout"}
 
     def state_dict(self) -> dict[str, Any]:
         """For a model, it also has the names in each group, so that it loads however the model is sorted by then."""
@@ -153,6 +152,7 @@ class Muon(FusedOptimizer):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load this class's state dict, with its sorting, or torch's. If it does not fit, change nothing."""
+        state_dict = formats.upgraded(formats.MUON, state_dict)
         before = self.param_groups
         try:
             layout = self._layout_of(state_dict)
@@ -165,15 +165,17 @@ class Muon(FusedOptimizer):
 
     def _layout_of(self, saved: dict[str, Any]) -> list[list[Tensor]] | None:
         """Return the parameters in each group of a state that was saved for the same model."""
-        if "layout" in saved:
-            own = zip(named_layout(self.param_groups, self._names), self.param_groups, strict=True)
-            by_name = {name: param for names, group in own for name, param in zip(names, group["params"], strict=True)}
-            if sorted(name for names in saved["layout"] for name in names) != sorted(by_name):
-                return None
-            return [[by_name[name] for name in names] for names in saved["layout"]]
-        groups = saved.get("param_groups", ())
-        if not self._names or any("decay_vectors" in group for group in groups):
+        if not self._names or "layout" not in saved:
             return None
+        if saved["layout"] == formats.POSITIONAL_LAYOUT:
+            return self._positional_layout(saved.get("param_groups", ()))
+        own = zip(named_layout(self.param_groups, self._names), self.param_groups, strict=True)
+        by_name = {name: param for names, group in own for name, param in zip(names, group["params"], strict=True)}
+        if sorted(name for names in saved["layout"] for name in names) != sorted(by_name):
+            return None
+        return [[by_name[name] for name in names] for names in saved["layout"]]
+
+    def _positional_layout(self, groups: Sequence[Group]) -> list[list[Tensor]] | None:
         first = {param for params in self._layout_v1 for param in params}
         added = [
             group["params"] for group in self.param_groups if group["params"] and first.isdisjoint(group["params"])
@@ -233,9 +235,6 @@ class Muon(FusedOptimizer):
         if misplaced := {"betas", "eps"} & self.param_groups[-1].keys():
             self.param_groups.pop()
             raise ValueError(f"Muon's groups have no option {(name := min(misplaced))!r}. Write 'adamw_{name}'.")
-
-    def _matched_group(self, saved: Group, current: Group) -> Group:
-        return super()._matched_group({**_OPTIONS_V1, **saved}, current)
 
     def _read_group(self, group: Group, current: Group) -> Group:
         return {key: value for key, value in group.items() if key != "eps"}  # torch's floor of the norm.

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 from torch.optim.optimizer import ParamsT
 
+import surestep.formats as formats
 from surestep.optim.foreign_options import warn_of_foreign_options
 from surestep.optim.loading import load_uncast
 from surestep.optim.solvers.bounds import limits
@@ -19,8 +20,6 @@ from surestep.optim.solvers.result import Result
 from surestep.runtime.eager import eager
 from surestep.runtime.precision import full_precision
 from surestep.runtime.trees import map_tensors
-
-STATE_VERSION = 1
 
 Limits = dict[Tensor, tuple[Tensor, Tensor]]
 
@@ -129,7 +128,7 @@ class Solver(torch.optim.Optimizer):
         if state.get("sizes") == sizes:
             return state
         counts = {name: state.get(name, 0) for name in ("n_iter", "func_evals")}
-        return {"version": STATE_VERSION, **counts, "sizes": sizes}
+        return {"version": formats.SOLVER.version, **counts, "sizes": sizes}
 
     def _conclude(self, state: dict[str, Any], result: Result) -> None:
         # torch counts the iteration that finds nothing, and DeepXDE's loop ends when only that one is counted.
@@ -154,11 +153,7 @@ class Solver(torch.optim.Optimizer):
         return groups, states
 
     def _checked_state(self, state: dict[str, Any]) -> dict[str, Any]:
-        if state.get("version", 0) > STATE_VERSION:
-            raise ValueError(
-                f"This state dict has version {state['version']}, and this surestep reads up to {STATE_VERSION}. "
-                "Upgrade surestep."
-            )
+        state = formats.upgraded(formats.SOLVER, state)
         if self._STATE_KEY not in state:
             return self._adopt(state)
         parameters = self._params

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from surestep.optim.solvers.base import STATE_VERSION
+import surestep.formats as formats
 from surestep.optim.solvers.bounded_history import BoundedHistory
 from surestep.optim.solvers.bounds import Bounds
 from surestep.optim.solvers.curvature import Pair
@@ -115,4 +115,10 @@ class LBFGS(QuasiNewton, torch.optim.LBFGS):  # Frameworks test for torch's, to 
                     history.learn(pair)
             history.finish()
         counts = {name: state[name] for name in ("n_iter", "func_evals")}
-        return {"version": STATE_VERSION, **counts, "sizes": view.sizes, "carry": {}, "history": as_stored(history)}
+        return {
+            "version": formats.SOLVER.version,
+            **counts,
+            "sizes": view.sizes,
+            "carry": {},
+            "history": as_stored(history),
+        }

@@ -113,7 +113,7 @@ class QuasiNewton(Solver):
     def _descend(
         self, objective: Objective, start: Point, options: Options, state: dict[str, Any], model: Curvature
     ) -> None:
-        carry = from_stored(Carry, {key: value for key, value in state.get("carry", {}).items() if key in Carry.KEYS})
+        carry = from_stored(Carry, state.get("carry", {}))
         descent = Descent(objective, model, start, options, carry, Limit.from_stored(state.get("limit", {})))
         status = Status.INTERRUPTED
         message = "The step was interrupted by an exception."
