@@ -94,7 +94,7 @@ def test_without_accelerate(monkeypatch, caplog):
     assert "pip install accelerate" in caplog.text
 
 
-@pytest.mark.parametrize("name", ["Adan", "Adan unfused", "surestep.optim.solvers.lbfgs.LBFGS"])
+@pytest.mark.parametrize("name", ["Adan", "Adan unfused", "surestep.optim.solvers.bfgs.lbfgs.LBFGS"])
 @pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16])
 def test_changed_defaults_do_not_matter(tmp_path, name, dtype):
     def run(step):

@@ -1,7 +1,8 @@
 """Arithmetic over whole lists of tensors, on the fastest backend that can take each of them."""
 
 from surestep.kernels.backends import available_backends, backend_name, explain_choice, wide_dtype
-from surestep.kernels.interface import NORM, SKIP, compute_dtype
+from surestep.kernels.interface import NORM, SKIP
+from surestep.kernels.rules import compute_dtype
 from surestep.kernels.tensor_list import TensorList
 from surestep.kernels.update import Update
 

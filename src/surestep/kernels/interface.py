@@ -10,14 +10,13 @@ unscales and clips them. There are two because one coefficient can be too small 
 """
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
-if TYPE_CHECKING:
-    from surestep.kernels.rules import Options, Rule
+from surestep.kernels.rules import Options, Rule
 
 BIN_UNIT = {torch.float64: 2.0**680, torch.float32: 2.0**88}
 
@@ -29,13 +28,6 @@ SINGLE_FACTOR_LIMIT = 2.0**100
 CODE_BLOCK = 128
 
 FREED = "A tensor has no memory: its storage was freed. Restore it before the step."
-
-
-def compute_dtype(dtype: torch.dtype) -> torch.dtype:
-    """Return the dtype in which weights of this dtype are updated and their state is kept."""
-    if dtype in (torch.float64, torch.complex128):
-        return dtype
-    return torch.complex64 if dtype.is_complex else torch.float32
 
 
 class Operands:
@@ -76,7 +68,7 @@ class Kernels(Protocol):
     def scale_(self, tensors: Operands, verdict: Tensor) -> None:
         """Multiply by the verdict's factors. Change no bit if it says skip or if both are 1."""
 
-    def load_rule(self, rule: "Rule") -> None:
+    def load_rule(self, rule: Rule) -> None:
         """Make this the rule of `update_`. Raise now if it would fail to compile later, half-way through a step."""
 
     def update_(
@@ -84,7 +76,7 @@ class Kernels(Protocol):
         params: Operands,
         grads: Operands,
         state: Operands,
-        options: "Options",
+        options: Options,
         verdict: Tensor | None,
     ) -> None:
         """Apply the rule to the gradients times the verdict's factors, unless the verdict says skip.

@@ -10,8 +10,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from surestep.kernels.interface import compute_dtype
-
 MASTER = "master_weight"
 LOW_BITS = "low_bits"
 GRIDS = "block_grids"
@@ -20,6 +18,13 @@ GRIDS = "block_grids"
 _GRADIENT_LIMIT = {torch.float64: 2.0**510, torch.float32: 2.0**62}
 # Squares of smaller gradients underflow, so a smaller eps would let it divide by zero.
 _EPS_FLOOR = {torch.float64: 2.0**-511, torch.float32: 2.0**-63}
+
+
+def compute_dtype(dtype: torch.dtype) -> torch.dtype:
+    """Return the dtype in which weights of this dtype are updated and their state is kept."""
+    if dtype in (torch.float64, torch.complex128):
+        return dtype
+    return torch.complex64 if dtype.is_complex else torch.float32
 
 
 class Options(NamedTuple):

@@ -13,9 +13,9 @@ from torch.autograd.graph import increment_version
 
 from surestep._torch.tensors import layout_check, local_shard, versions
 from surestep.kernels import backends, layout, reference
-from surestep.kernels.interface import FREED, Operands, compute_dtype
+from surestep.kernels.interface import FREED, Operands
 from surestep.kernels.planner import Part, plan_parts
-from surestep.kernels.rules import GRIDS, Options, Rule, slots
+from surestep.kernels.rules import GRIDS, Options, Rule, compute_dtype, slots
 from surestep.kernels.tensor_list import TensorList
 
 State = Mapping[str, Tensor]

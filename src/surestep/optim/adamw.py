@@ -6,8 +6,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from surestep.kernels.interface import compute_dtype
-from surestep.kernels.rules import ADAMW, ADAMW_8, AMSGRAD, AMSGRAD_8, GRIDS, Options, Rule
+from surestep.kernels.rules import ADAMW, ADAMW_8, AMSGRAD, AMSGRAD_8, GRIDS, Options, Rule, compute_dtype
 from surestep.optim import state as states
 from surestep.optim.fused import FusedOptimizer, Group, check_numbers, named_betas, rate_of
 from surestep.optim.state import State

@@ -8,10 +8,11 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from surestep.optim.solvers import LBFGS, SSBroyden, bounded_history, products, ssbroyden
-from surestep.optim.solvers.bounded_history import BoundedHistory
-from surestep.optim.solvers.curvature import Pair
-from surestep.optim.solvers.history import History
+from surestep.optim.solvers import LBFGS, SSBroyden
+from surestep.optim.solvers.bfgs import bounded_history, products, ssbroyden
+from surestep.optim.solvers.bfgs.bounded_history import BoundedHistory
+from surestep.optim.solvers.bfgs.curvature import Pair
+from surestep.optim.solvers.bfgs.history import History
 from tests.support.closures import minimize, rosenbrock, variable
 from tests.support.modes import LargestAllocation
 

@@ -6,10 +6,10 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from surestep.kernels.interface import BIN_UNIT, Operands, compute_dtype
+from surestep.kernels.interface import BIN_UNIT, Operands
 from surestep.kernels.reference.buckets import buckets, padded_matrices
 from surestep.kernels.reference.update import TorchUpdate
-from surestep.kernels.rules import Options, Rule
+from surestep.kernels.rules import Options, Rule, compute_dtype
 
 
 def _binned_square_sums(values: Tensor, wide: torch.dtype) -> Tensor:

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from surestep._torch.tensors import copy_each_
-from surestep.kernels.interface import CODE_BLOCK, compute_dtype
+from surestep.kernels.interface import CODE_BLOCK
 from surestep.kernels.reference import coding, rules
 from surestep.kernels.reference.buckets import Bucket, bucket_size, buckets, memory_order
 from surestep.kernels.reference.verdict import moved
-from surestep.kernels.rules import Options, Rule
+from surestep.kernels.rules import Options, Rule, compute_dtype
 
 
 class TorchUpdate:

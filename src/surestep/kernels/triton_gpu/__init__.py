@@ -15,8 +15,8 @@ from torch import Tensor
 from surestep._torch.tensors import local_shard
 from surestep.kernels import layout
 from surestep.kernels.backends import capturing
-from surestep.kernels.interface import Operands, compute_dtype
-from surestep.kernels.rules import ADAN, Options, Rule
+from surestep.kernels.interface import Operands
+from surestep.kernels.rules import ADAN, Options, Rule, compute_dtype
 from surestep.kernels.triton_gpu import norm, rules, update
 from surestep.kernels.triton_gpu.launch import INTERPRETED
 from surestep.kernels.triton_gpu.tables import AddressTable, ChunkTable

@@ -6,7 +6,7 @@ Nocedal and Wright, Numerical Optimization, chapter 3; the interpolation follows
 import math
 from typing import NamedTuple
 
-from surestep.optim.solvers.objective import Line, Trial
+from surestep.optim.solvers.bfgs.objective import Line, Trial
 
 _DECREASE = 1e-4
 _CURVATURE = 0.9

@@ -10,8 +10,8 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from surestep.optim.solvers.curvature import Curvature, Pair
-from surestep.optim.solvers.products import add_rows_, add_then_dot_rows_, dot_rows
+from surestep.optim.solvers.bfgs.curvature import Curvature, Pair
+from surestep.optim.solvers.bfgs.products import add_rows_, add_then_dot_rows_, dot_rows
 
 # A history_size beyond this often means "keep everything", so the matrices double from here as they fill.
 _FIRST_CAPACITY = 128

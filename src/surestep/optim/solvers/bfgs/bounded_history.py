@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from surestep.optim.solvers.curvature import Pair
+from surestep.optim.solvers.bfgs.curvature import Pair
+from surestep.optim.solvers.bfgs.history import History
+from surestep.optim.solvers.bfgs.products import add_rows_, dot_rows
 from surestep.optim.solvers.flat import widen
-from surestep.optim.solvers.history import History
-from surestep.optim.solvers.products import add_rows_, dot_rows
 
 # The Cauchy point is nearly always among the first few breakpoints. Each stage costs one host read.
 _BREAKPOINT_STAGES = (64, 4096, math.inf)

@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 
 import surestep.optim.solvers.minimum as minimum
-from surestep.optim.solvers.curvature import Curvature, Pair
+from surestep.optim.solvers.bfgs.curvature import Curvature, Pair
+from surestep.optim.solvers.bfgs.line_search import Found, backtrack, strong_wolfe
+from surestep.optim.solvers.bfgs.objective import Line, Objective, Point, Trial
+from surestep.optim.solvers.bfgs.probe import Survey, suggests_mixed_units
 from surestep.optim.solvers.flat import largest
-from surestep.optim.solvers.line_search import Found, backtrack, strong_wolfe
 from surestep.optim.solvers.minimum import Stop
-from surestep.optim.solvers.objective import Line, Objective, Point, Trial
 from surestep.optim.solvers.result import Status
-from surestep.optim.solvers.survey import Survey, suggests_mixed_units
 from surestep.runtime.records import as_stored, from_stored
 
 # Iterations in a row that may lower neither the loss nor the gradient.

@@ -7,13 +7,13 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 import surestep.formats as formats
-from surestep.optim.solvers.bounded_history import BoundedHistory
+from surestep.optim.solvers.bfgs.bounded_history import BoundedHistory
+from surestep.optim.solvers.bfgs.curvature import Pair
+from surestep.optim.solvers.bfgs.history import History
+from surestep.optim.solvers.bfgs.quasi_newton import QuasiNewton
 from surestep.optim.solvers.bounds import Bounds
-from surestep.optim.solvers.curvature import Pair
 from surestep.optim.solvers.flat import FlatView
-from surestep.optim.solvers.history import History
 from surestep.optim.solvers.options import ErrorTypes, default_max_eval
-from surestep.optim.solvers.quasi_newton import QuasiNewton
 from surestep.runtime.precision import full_precision
 from surestep.runtime.records import as_stored, from_stored
 

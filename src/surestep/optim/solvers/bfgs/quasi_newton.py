@@ -10,11 +10,11 @@ from torch import Tensor
 
 from surestep.distributed.solving import ReplicaFinder
 from surestep.optim.solvers.base import Solver, projected, require_finite
+from surestep.optim.solvers.bfgs.curvature import Curvature
+from surestep.optim.solvers.bfgs.descent import Carry, Descent, Limit, Options
+from surestep.optim.solvers.bfgs.objective import Objective, Point
 from surestep.optim.solvers.bounds import Box
-from surestep.optim.solvers.curvature import Curvature
-from surestep.optim.solvers.descent import Carry, Descent, Limit, Options
 from surestep.optim.solvers.flat import FlatView, largest, working_dtype
-from surestep.optim.solvers.objective import Objective, Point
 from surestep.optim.solvers.randomness import Draws, warn_if_random
 from surestep.optim.solvers.result import Result, Status
 from surestep.runtime.records import as_stored, from_stored

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 import surestep.optim.solvers.minimum as minimum
+from surestep.optim.solvers.bfgs.objective import Objective, Point
 from surestep.optim.solvers.flat import largest
-from surestep.optim.solvers.objective import Objective, Point
 
 _ONE_BY_ONE = 32
 _GROUPS = 8

@@ -43,6 +43,6 @@ def _compiled_sweep(matrix: Tensor, vector: Tensor, coefficients: Tensor | None,
             and tensor.is_contiguous()
         ):
             return None
-    from surestep.optim.solvers.numba_products import sweep  # Importing Numba is slow.
+    from surestep.optim.solvers.bfgs.numba_products import sweep  # Importing Numba is slow.
 
     return sweep(matrix, vector, coefficients, dot)

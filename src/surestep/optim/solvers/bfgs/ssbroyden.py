@@ -9,12 +9,12 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 from torch.optim.optimizer import ParamsT
 
-from surestep.optim.solvers.curvature import Curvature, Pair
+from surestep.optim.solvers.bfgs.curvature import Curvature, Pair
+from surestep.optim.solvers.bfgs.products import dot_rows
+from surestep.optim.solvers.bfgs.quasi_newton import QuasiNewton
 from surestep.optim.solvers.flat import real_size, working_dtype
 from surestep.optim.solvers.memory import require_room
 from surestep.optim.solvers.options import ErrorTypes, default_max_eval
-from surestep.optim.solvers.products import dot_rows
-from surestep.optim.solvers.quasi_newton import QuasiNewton
 from surestep.runtime.records import from_stored
 
 
