@@ -53,7 +53,8 @@ class DryRun(DispatchMode):
 
     @_feature
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        inputs = _tensors((args, kwargs := kwargs or {}))
+        kwargs = kwargs or {}
+        inputs = _tensors((args, kwargs))
         name = func.overloadpacket.__name__
         is_hollow = [tensor.numel() > 1 and _memory_of(tensor) in self._hollow for tensor in inputs]
         if func.is_view or not any(is_hollow):

@@ -65,7 +65,8 @@ class IndexChecks(CustomGraphPass):
                 if key not in checked:
                     with graph.inserting_before(node):
                         checked[key] = _checked(graph, node.args[0], index, dimension, wraps)
-                if isinstance(listed := node.args[1], list | tuple):
+                listed = node.args[1]
+                if isinstance(listed, list | tuple):
                     node.update_arg(1, [*listed[:place], checked[key], *listed[place + 1 :]])
                 else:
                     node.update_arg(1 if listed is index else 2, checked[key])

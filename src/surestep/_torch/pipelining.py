@@ -26,10 +26,10 @@ _OVERRIDDEN = (
 
 
 class Callbacks(Protocol):
-    def forward(self, stage: int, part: int, arrived: Sequence[Tensor]) -> Any:
+    def forward(self, stage: int, micro_batch: int, arrived: Sequence[Tensor], /) -> Any:
         """Return what to send on, or the loss to differentiate."""
 
-    def backward(self, stage: int, part: int, run: Callable[[], None]) -> None:
+    def backward(self, stage: int, micro_batch: int, run: Callable[[], None], /) -> None:
         """Call `run`. If it is left out or raises, the stage before gets zeros."""
 
     def reduces_gradients(self) -> bool: ...

@@ -97,7 +97,7 @@ def damaged(path: Path, how: str) -> DamagedFile:
 
 
 def last_bytes(path: Path) -> bytes:
-    """They hold the checksum, so they tell two files apart."""
+    """Return the end of the file. It holds the checksum, so it tells two files apart."""
     with path.open("rb") as file:
         file.seek(max(0, path.stat().st_size - _COMMENT_SIZE))
         return file.read()

@@ -14,7 +14,7 @@ from surestep.runtime.text import listing
 
 
 def fingerprint(tensor: Tensor) -> str:
-    """It does not depend on how the tensor is sharded or laid out."""
+    """Return the dtype, the shape and a checksum of the values, however they are sharded or laid out."""
     values = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(whole(tensor.detach()).to_dense())
     return f"{values.dtype} {list(values.shape)} {zlib.crc32(values.view(-1).view(torch.uint8).numpy().data):08x}"
 

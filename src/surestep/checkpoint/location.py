@@ -42,7 +42,7 @@ def save(path: PathLike, state: State, parameter_keys: set[str], ranks: Ranks) -
 
 
 def with_stamp(target: Path, state: State, ranks: Ranks) -> State:
-    """A folder may be a run's, whose checkpoints go by the order of their saves."""
+    """Add the time of the save if the target is a folder. It may be a Run's, whose checkpoints are ordered by that."""
     if not ranks.item_of(0, target.is_dir()):
         return state
     others = candidates(target, ranks)
@@ -77,8 +77,8 @@ def _read_index(target: Path) -> tuple[Path, Any]:
     return file, index
 
 
-def _tell_if_others_differ(target: Path, file: Path, index: State, ranks: Ranks) -> None:
-    """Shards from two checkpoints make a model that never was, and no replica is there to differ from it."""
+def _warn_if_ranks_differ(target: Path, file: Path, index: State, ranks: Ranks) -> None:
+    """Shards from two checkpoints make a wrong model, and no replica exists that would show it."""
     if ranks.size == 1:
         return
     own = index.get("shards") or checked_file.last_bytes(file)
@@ -95,7 +95,7 @@ def _tell_if_others_differ(target: Path, file: Path, index: State, ranks: Ranks)
 
 def _load_one(target: Path, names: Names | None, ranks: Ranks, only_weights: bool) -> State:
     file, index = ranks.together(lambda: _read_index(target))
-    _tell_if_others_differ(target, file, index, ranks)
+    _warn_if_ranks_differ(target, file, index, ranks)
     if "shards" in index:
         return sharded.load(file.parent, index, names, ranks, only_weights)
     # One process's random streams on every rank would give all the same dropout.

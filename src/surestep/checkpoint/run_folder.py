@@ -35,7 +35,7 @@ def latest_stamp(entries: Iterable[Entry]) -> int:
 
 
 def next_stamp(latest: int) -> int:
-    """The clock orders saves that don't know of each other. One that runs behind cannot undo the order."""
+    """Return the time, which orders independent saves, but more than `latest` even if the clock runs behind."""
     return max(time.time_ns(), latest + 1)
 
 
@@ -67,7 +67,7 @@ def looks_like_checkpoint(path: Path) -> bool:
 
 
 def entry_at(path: Path) -> Entry | None:
-    """Return None if no checkpoint is there."""
+    """Describe the checkpoint at `path`, or return None if there is none."""
     if not (looks_like_checkpoint(path) if path.is_dir() else path.is_file()):
         return None
     named = STEP_NAME.fullmatch(path.name)

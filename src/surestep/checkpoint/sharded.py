@@ -145,7 +145,7 @@ def save(target: Path, state: State, parameter_keys: set[str], ranks: Ranks) -> 
 
 
 def check_index(file: Path, index: State) -> None:
-    """The index names other files, which must lie in its own folder."""
+    """Raise unless the index is well formed, and names only files in its own folder."""
     shards, ranks, checksums = (index.get(key) for key in ("shards", "ranks", "checksums"))
     is_sound = (
         isinstance(shards, str)
@@ -262,7 +262,8 @@ def load(target: Path, index: State, names: Names | None, ranks: Ranks, only_wei
     shards = target / index["shards"]
     rank = ranks.rank
     size = ranks.size
-    model, params = ({}, {}) if names is None else (names.model_state(), names.trainable())
+    model = {} if names is None else names.model_state()
+    params = {} if names is None else names.trainable()
     wanted = set() if names is None else set(names.trained())
     buffers = None if names is None else model.keys() - names.parameter_keys()
     ranks.together(lambda: _verify(shards, index, rank, size))

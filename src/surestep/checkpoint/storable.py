@@ -32,7 +32,7 @@ class _Oversized(Exception):
     pass
 
 
-class _Census:
+class _SizeCounter:
     """Counts each container once, and what it would take to write out all repetitions."""
 
     def __init__(self) -> None:
@@ -65,15 +65,15 @@ def _repeated_bytes(tensor: Tensor) -> int:
 
 def oversized_in(content: Any) -> str | None:
     """Describe what would take unbounded time or memory to copy, if there is such a thing."""
-    census = _Census()
+    counter = _SizeCounter()
     try:
-        size = census.size([content])
+        size = counter.size([content])
     except _Oversized as error:
         return str(error)
-    if size > _REPEATED_VALUES + 100 * census.distinct:
+    if size > _REPEATED_VALUES + 100 * counter.distinct:
         return "containers that repeat each other millions of times"
-    if census.repeated_bytes > _REPEATED_BYTES:
-        return f"expanded tensors that stand for {census.repeated_bytes / 1e9:,.1f} GB"
+    if counter.repeated_bytes > _REPEATED_BYTES:
+        return f"expanded tensors that stand for {counter.repeated_bytes / 1e9:,.1f} GB"
     return None
 
 

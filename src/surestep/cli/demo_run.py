@@ -90,7 +90,8 @@ def _folder(tokens: Tensor, options: argparse.Namespace) -> Iterator[Path]:
         yield options.out
         return
     home = Path("." if os.access(".", os.W_OK) else tempfile.gettempdir(), ".surestep-demo")
-    yield (folder := home / f"{zlib.crc32(tokens.numpy().data):08x}-{options.steps}")
+    folder = home / f"{zlib.crc32(tokens.numpy().data):08x}-{options.steps}"
+    yield folder
     shutil.rmtree(folder)
     with contextlib.suppress(OSError):
         home.rmdir()
@@ -118,7 +119,8 @@ def _train(tokens: Tensor, options: argparse.Namespace, folder: Path) -> None:
         warnings.showwarning = lambda message, *_, **__: print(message)
         for batch in Run(step, batches, folder, steps=options.steps, save_every=_SAVE_EVERY):
             number = step.steps + 1
-            report = step(*batch, corrupt=(corrupt := number == options.steps // 2 + 1))
+            corrupt = number == options.steps // 2 + 1
+            report = step(*batch, corrupt=corrupt)
             if corrupt:
                 fate = "skipped" if report.skipped else "applied"
                 print(f"Step {number} was corrupted with NaN on purpose, and was {fate}.")

@@ -1,2 +1,2 @@
 class CommandError(Exception):
-    """A mistake in the command's input, told to the user in one line."""
+    """A mistake in the command's input, shown to the user in one line."""

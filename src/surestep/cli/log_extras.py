@@ -34,7 +34,8 @@ class Figures:
         self._found: defaultdict[str, array[float]] = defaultdict(lambda: array("d"))
 
     def add(self, row: dict[str, Any], number: int) -> None:
-        if type(values := row.get(self._key, {})) is not dict:
+        values = row.get(self._key, {})
+        if type(values) is not dict:
             raise WrongType(values, self._key, number, "an object of names and numbers")
         step = float(row["step"])
         for name, value in values.items():
@@ -48,7 +49,8 @@ class Figures:
         figures = {}
         for name, flat in self._found.items():
             table = np.frombuffer(flat).reshape(-1, 3)
-            if len(table := table[wanted[table[:, 0].astype(np.int64)]]):
+            table = table[wanted[table[:, 0].astype(np.int64)]]
+            if len(table):
                 _, steps, values = table[table[:, 1].argsort(kind="stable")].T
                 figures[name] = Series(steps.astype(np.int64), np.where(np.isfinite(values), values, np.nan))
         return figures
@@ -91,14 +93,15 @@ class Extras:
         if type(warnings) is not list or not all(map(_is_warning, warnings)):
             raise WrongType(warnings, "warnings", number, "a list of objects with the texts 'check' and 'message'")
         self._warnings += [(number, int(float(row["step"])), each["check"], each["message"]) for each in warnings]
-        if (status := row.get("status")) is not None and type(evaluations := row.get("evaluations")) is int:
-            self._outcomes.append((number, int(float(row["step"])), str(status), evaluations))
+        if row.get("status") is not None and type(row.get("evaluations")) is int:
+            self._outcomes.append((number, int(float(row["step"])), str(row["status"]), row["evaluations"]))
 
     def add_other(self, row: dict[str, Any], number: int) -> None:
         """Take a record or a rollback."""
         self.recorded.add(row, number)
         if "rollback" in row:
-            if type(found := row["rollback"]) is not dict or type(found.get("back")) is not int:
+            found = row["rollback"]
+            if type(found) is not dict or type(found.get("back")) is not int:
                 raise WrongType(found, "rollback", number, "an object with the whole number 'back'")
             step = int(float(row["step"]))
             self._rollbacks.append((number, step, step - found["back"]))

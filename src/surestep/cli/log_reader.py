@@ -221,7 +221,8 @@ def _diagnosis(chunk: Sequence[tuple[int, str]]) -> str:
     number, line = chunk[0]
     if kind := _other_kind(line):
         return f"is {kind}, not a log with one JSON object a line. {_REMEDY}"
-    if isinstance(row := _decoded(line), dict):
+    row = _decoded(line)
+    if isinstance(row, dict):
         _check_version(row, number)
         missing = " or ".join(map(repr, sorted(_REQUIRED - row.keys())))
         return f"is not a step log: line {number} has no {missing}. {_REMEDY}"

@@ -69,11 +69,13 @@ def _measures(run: Run) -> Iterator[tuple[str, str]]:
             "Gradient norm",
             f"median {np.quantile(norms, 0.5):.4g}, highest {norms.max():.4g} at step {steps[norms.argmax()]}",
         )
-        if len(limits := _known(run, "max_grad_norm")[1]):
+        _, limits = _known(run, "max_grad_norm")
+        if len(limits):
             clipped = np.sum(~run.skipped & (run.columns["grad_norm"] > run.columns["max_grad_norm"]))
             yield "Clipped", f"{clipped:,} of {_count(len(norms), 'applied step')}; limit {_course(limits, 4)}"
     for title, name, digits in (("Loss scale", "loss_scale", 8), ("Learning rate", "lr", 4)):
-        if len(values := _known(run, name)[1]):
+        _, values = _known(run, name)
+        if len(values):
             yield title, _course(values, digits)
 
 

@@ -10,7 +10,7 @@ import surestep.formats as formats
 from surestep.kernels import reference, wide_dtype
 from surestep.runtime.arguments import number, whole_number
 
-_LADDER = (20, 30, 40, 50, 100, 200, 500, 1000)
+_WINDOWS = (20, 30, 40, 50, 100, 200, 500, 1000)
 _EVENTS_PER_MOVE = 3
 
 
@@ -36,7 +36,8 @@ class _Scale:
         A step that was `skipped` without an overflow moves nothing.
         """
         flag = overflow if isinstance(overflow, Tensor) else self.value.new_full((), overflow)
-        flag, device = (flag.reshape(()) if flag.dim() else flag).bool(), flag.device
+        flag = (flag.reshape(()) if flag.dim() else flag).bool()
+        device = flag.device
         if self.value.device != device or self.value.dtype != wide_dtype(device):
             self._state = {key: reference.moved(old, device, wide_dtype(device)) for key, old in self._state.items()}
         self._update(flag, flag if skipped is None else skipped)
@@ -143,15 +144,15 @@ class DynamicScale(_Scale):
 class AdaptiveScale(DynamicScale):
     """A `DynamicScale` whose window moves on the ladder 20, 30, 40, 50, 100, 200, 500, 1000.
 
-    Three growths climb a rung. Three overflows with no growth between them drop the window to 1, unless it is on the
-    lowest rung; three growths from there return it to 20.
+    Three growths widen a size. Three overflows with no growth between them drop the window to 1, unless it is on the
+    lowest size; three growths from there return it to 20.
     """
 
     def __init__(
         self,
         initial: float = 2**16,
         factor: float = 2,
-        window: int = _LADDER[0],
+        window: int = _WINDOWS[0],
         hysteresis: int = 1,
         minimum: float = 1,
         maximum: float = 2**24,
@@ -163,16 +164,16 @@ class AdaptiveScale(DynamicScale):
     def _adapted(self, grow: Tensor, overflow: Tensor) -> dict[str, Tensor]:
         growths = self._state["growths"] + grow
         overflows = (self._state["overflows_since_growth"] + overflow) * ~grow
-        climb = growths >= _EVENTS_PER_MOVE
-        shaken = overflows >= _EVENTS_PER_MOVE
-        drop = shaken & (self.window > _LADDER[0])
-        next_rung = self.window
-        for rung in reversed(_LADDER):
-            next_rung = next_rung.masked_fill(self.window < rung, rung)
+        widen = growths >= _EVENTS_PER_MOVE
+        is_unstable = overflows >= _EVENTS_PER_MOVE
+        drop = is_unstable & (self.window > _WINDOWS[0])
+        next_window = self.window
+        for size in reversed(_WINDOWS):
+            next_window = next_window.masked_fill(self.window < size, size)
         return {
-            "window": torch.where(climb, next_rung, self.window).masked_fill(drop, 1),
-            "growths": growths * ~(climb | drop),
-            "overflows_since_growth": overflows * ~shaken,
+            "window": torch.where(widen, next_window, self.window).masked_fill(drop, 1),
+            "growths": growths * ~(widen | drop),
+            "overflows_since_growth": overflows * ~is_unstable,
         }
 
 

@@ -78,7 +78,8 @@ def _checked_limit(max_norm: float | Tensor) -> float | Tensor:
         return max_norm.detach().reshape(())  # Checking it would make the host wait; a negative one clips nothing.
     if not isinstance(max_norm, numbers.Real | str) and not hasattr(max_norm, "__float__"):
         raise TypeError(f"max_norm must be a number, not {max_norm!r}. Use float('inf') to measure without clipping.")
-    check_range("max_norm", limit := float(max_norm), 0, hint="Use float('inf') to measure without clipping.")
+    limit = float(max_norm)
+    check_range("max_norm", limit, 0, hint="Use float('inf') to measure without clipping.")
     return limit
 
 

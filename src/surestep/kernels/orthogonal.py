@@ -77,7 +77,8 @@ def _iterated(matrices: Tensor, rounds: int, gain: float) -> Tensor:
     # Rounding gives A small negative eigenvalues, which grow with each round until A is formed afresh.
     lengths = itertools.chain([2], itertools.repeat(3)) if long > _GRAM_FROM * short else itertools.repeat(1)
     while rounds:
-        rounds -= (length := min(rounds, next(lengths)))
+        length = min(rounds, next(lengths))
+        rounds -= length
         gram = matrices.mH @ matrices if is_tall else matrices @ matrices.mH
         factor = 1.0 if rounds else gain
         polynomial, own = _polynomial(gram, length)

@@ -117,7 +117,7 @@ class TensorList:
         return torch.stack([rows[index] for index in range(len(rows))])
 
     def is_finite(self) -> bool:
-        """The host waits."""
+        """Whether all values are finite. The host waits."""
         return math.isfinite(sum(map(sum, self.square_sums().tolist())))
 
     def assess(

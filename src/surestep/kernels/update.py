@@ -118,7 +118,8 @@ class Update:
         state = state_of(layout.pick(states, part.indices))
         if not all(type(tensor) is Tensor for tensor in state):
             return _Piece(part, rule, state_of, None, [])
-        _require_memory(operands := Operands(state))
+        operands = Operands(state)
+        _require_memory(operands)
         self._watchers += (weakref.ref(tensor.untyped_storage(), self._freed.append) for tensor in state)
         return _Piece(part, rule, state_of, operands.addresses, _with_own_counters(state))
 

@@ -111,7 +111,8 @@ class AdamW(FusedOptimizer):
             state = state | {key: state[key].contiguous() for key in ADAMW_8.moments if key in state}
         elif GRIDS in state and not rule.is_coded:
             state = states.decoded(ADAMW_8, state)
-        has, wants = (AMSGRAD, AMSGRAD_8) if rule.is_coded else (AMSGRAD_8, AMSGRAD)
+        has = AMSGRAD if rule.is_coded else AMSGRAD_8
+        wants = AMSGRAD_8 if rule.is_coded else AMSGRAD
         if not all(isinstance(state.get(key), Tensor) for key in has.moments[:2]):
             return state
         first, *others = (state[key].to(compute_dtype(param.dtype)) for key in has.moments if key in state)

@@ -16,7 +16,7 @@ _OPTIONS = (
 
 
 def warn_of_foreign_options(optimizer: Optimizer, group: dict[str, Any]) -> None:
-    """An option that is switched off, as in `weight_decay=0`, asks for nothing."""
+    """Warn of options that the optimizer lacks, unless they are switched off, as in `weight_decay=0`."""
     ignored = [
         repr(key)
         for key, value in group.items()

@@ -62,7 +62,7 @@ class FusedOptimizer(SkippingOptimizer):
 
     def __init__(self, params: ParamsT, defaults: Group) -> None:
         self._check(defaults)
-        self._forget()
+        self._reset_plans()
         super().__init__(params, {**defaults, "format_version": formats.PARAMETER_GROUP.version})
 
     def _rules(self, group: Group, param: Tensor) -> tuple[Rule, ...]:
@@ -88,13 +88,13 @@ class FusedOptimizer(SkippingOptimizer):
         """Return state that another of this optimizer's rules has kept, in this rule's terms."""
         return state
 
-    def _forget(self) -> None:
+    def _reset_plans(self) -> None:
         self._updates: dict[object, Update] = {}
         self._lock = StepLock()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self._forget()
+        self._reset_plans()
 
     def add_param_group(self, param_group: Group) -> None:
         """Add a group, unless one of its options is out of range."""
@@ -183,11 +183,9 @@ class FusedOptimizer(SkippingOptimizer):
 
     def _plan_group(self, index: int, group: Group, known: TensorList | None) -> list[Planned]:
         params = group["params"]
-        return (
-            self._plan(index, self._rules(group, params[0])[0], self._options(group), params, group, known)
-            if params
-            else []
-        )
+        if not params:
+            return []
+        return self._plan(index, self._rules(group, params[0])[0], self._options(group), params, group, known)
 
     def _plan(
         self, key: object, rule: Rule, options: Options, params: list[Tensor], group: Group, known: TensorList | None
@@ -238,7 +236,8 @@ class FusedOptimizer(SkippingOptimizer):
         groups = []
         found = {}
         for saved_group, current in zip(saved["param_groups"], self.param_groups, strict=True):
-            groups.append(group := self._matched_group(saved_group, current))
+            group = self._matched_group(saved_group, current)
+            groups.append(group)
             for key, param in zip(saved_group["params"], current["params"], strict=True):
                 if saved["state"].get(key):
                     found[param] = self._matched_state(self._read_state(saved["state"][key], saved_group), group, param)
@@ -294,7 +293,8 @@ def named_betas(name: str, betas: Any, wanted: str, example: tuple[float, ...]) 
 
 
 def rate_of(group: Group) -> float | Tensor:
-    return lr if isinstance(lr := group["lr"], Tensor) else float(lr)
+    lr = group["lr"]
+    return lr if isinstance(lr, Tensor) else float(lr)
 
 
 def _in_range(options: Options) -> bool:

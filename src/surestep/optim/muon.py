@@ -234,13 +234,14 @@ class Muon(FusedOptimizer):
         super().add_param_group(param_group)
         if misplaced := {"betas", "eps"} & self.param_groups[-1].keys():
             self.param_groups.pop()
-            raise ValueError(f"Muon's groups have no option {(name := min(misplaced))!r}. Write 'adamw_{name}'.")
+            name = min(misplaced)
+            raise ValueError(f"Muon's groups have no option {name!r}. Write 'adamw_{name}'.")
 
     def _read_group(self, group: Group, current: Group) -> Group:
         return {key: value for key, value in group.items() if key != "eps"}  # torch's floor of the norm.
 
     def _plan_group(self, index: int, group: Group, known: TensorList | None) -> list[Planned]:
-        (matrices, others) = _divided(group)
+        matrices, others = _divided(group)
         options = self._options(group)
         mean = Options(options.lr, float(group["momentum"]), weight_decay=options.weight_decay)
         plan = self._plan((index, MOMENTUM), MOMENTUM, mean, matrices, group, known)
@@ -303,9 +304,8 @@ def _takes_muon(group: Mapping[str, Any], param: Tensor) -> bool:
 def _divided(group: Group) -> tuple[list[Tensor], list[Tensor]]:
     if group["use_muon"] is not None:
         return (group["params"], []) if group["use_muon"] else ([], group["params"])
-    return [param for param in group["params"] if param.dim() > 1], [
-        param for param in group["params"] if param.dim() < 2
-    ]
+    matrices = [param for param in group["params"] if param.dim() > 1]
+    return matrices, [param for param in group["params"] if param.dim() < 2]
 
 
 def _gain(group: Group, shape: Sequence[int]) -> float:

@@ -40,7 +40,8 @@ def groups_for(models: Sequence[nn.Module], stated: list[Group], roles_in: Calla
         {"params": [p for p in left if takes_muon[p] == use and p not in stacks], "use_muon": use}
         for use in (True, False)
     ]
-    experts = [{"params": stacked}] if (stacked := [param for param in left if param in stacks]) else []
+    stacked = [param for param in left if param in stacks]
+    experts = [{"params": stacked}] if stacked else []
     return own + [part for group in stated + experts for part in by_role(group)]
 
 

@@ -46,7 +46,7 @@ class Roles(NamedTuple):
 
 
 def merged(parts: Iterable[dict[Tensor, bool]]) -> dict[Tensor, bool]:
-    """A tied weight takes Muon only if it does in every part."""
+    """Join the results of `Roles.sorted`. A tied weight takes Muon only if it does in every part."""
     found: dict[Tensor, bool] = {}
     for part in parts:
         found |= {param: takes_muon and found.get(param, True) for param, takes_muon in part.items()}
@@ -89,12 +89,12 @@ def vectors_in(model: nn.Module) -> set[Tensor]:
 
 
 def has_no_head(model: nn.Module) -> bool:
-    """As Hugging Face's backbones say."""
+    """Whether this is a Hugging Face backbone."""
     return getattr(model, "base_model", None) is model
 
 
 def own_parameters(module: nn.Module) -> dict[Tensor, str]:
-    """A parametrized weight, as under weight norm, is kept in a child."""
+    """Return the module's own parameters and their names, with those that a parametrization keeps in a child."""
     inside = module.parametrizations.named_parameters() if nn.utils.parametrize.is_parametrized(module) else ()  # type: ignore[union-attr]
     return {param: name for name, param in (*module.named_parameters(recurse=False), *inside)}
 
@@ -119,7 +119,9 @@ def layers_in(model: nn.Module) -> Layers:
 
 
 def named_heads(model: nn.Module, layers: Layers) -> Iterator[nn.Module]:
-    if callable(said := getattr(model, "get_output_embeddings", None)) and isinstance(head := said(), nn.Module):
+    get_head = getattr(model, "get_output_embeddings", None)
+    head = get_head() if callable(get_head) else None
+    if isinstance(head, nn.Module):
         yield head
     for name, module in model.named_modules():
         first, *inside = name.split(".")

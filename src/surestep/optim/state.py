@@ -50,7 +50,8 @@ def _conformed(
     owner: str, rule: Rule, param: Tensor, state: State, *, copy: bool, counter: Tensor | None = None
 ) -> State:
     param = param.detach()
-    wanted = slots(rule := rule.fitted(param.dtype), param.dtype)
+    rule = rule.fitted(param.dtype)
+    wanted = slots(rule, param.dtype)
     for key in wanted.keys() - {"step", GRIDS}:
         _check_shape(owner, key, state.get(key), param)
     result = {"step": _counter(state.get("step", 0), param.device, copy) if counter is None else counter}
@@ -98,7 +99,8 @@ def _codes(owner: str, rule: Rule, param: Tensor, state: State) -> State:
     if all(value is None for value in given):
         return {GRIDS: torch.zeros(blocks, 3, dtype=torch.int16, device=param.device)}
     if GRIDS not in state and all(value is not None and value.is_floating_point() for value in given):
-        order = memory_order(pattern := torch.empty_like(shard, dtype=torch.int8))
+        pattern = torch.empty_like(shard, dtype=torch.int8)
+        order = memory_order(pattern)
         signed, positive = (
             local_shard(state[name]).to(shard.device).float().permute(order).flatten() for name in names
         )

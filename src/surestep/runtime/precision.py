@@ -92,7 +92,7 @@ def _restore(found: _Settings) -> None:
             set_precision(flag, value)
 
 
-class _Holders:
+class _OpenBlocks:
     """The open blocks of all threads. The first saves the user's settings and the last restores them."""
 
     def __init__(self) -> None:
@@ -126,7 +126,7 @@ class _Holders:
                     _restore(outer_settings)
 
 
-_holders = _Holders()
+_open_blocks = _OpenBlocks()
 
 
 @contextlib.contextmanager
@@ -155,5 +155,5 @@ def full_precision() -> Iterator[None]:
         >>> with full_precision():
         ...     product = torch.randn(64, 64) @ torch.randn(64, 64)
     """
-    with _holders.hold(), _autocast_suspended():
+    with _open_blocks.hold(), _autocast_suspended():
         yield

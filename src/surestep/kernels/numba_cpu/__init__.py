@@ -74,7 +74,7 @@ class _AddressTable:
         if operands.table is not None:
             return operands.table
         addresses = operands.addresses
-        (latest, table) = self._latest
+        latest, table = self._latest
         if addresses is not latest and addresses != latest:
             table = address_array(addresses, self._filled)
             self._latest = (addresses, table)
@@ -112,7 +112,7 @@ class NumbaKernels:
     ) -> None:
         lr, beta1, beta2, beta3, eps, weight_decay, flag = options
         lr_tensor = None
-        (least_eps, limit) = self._limits
+        least_eps, limit = self._limits
         if isinstance(lr, Tensor):
             lr_tensor = lr.to(_CPU, torch.float64)
             lr = 0.0

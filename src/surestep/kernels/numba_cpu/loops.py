@@ -67,7 +67,9 @@ def _square_sums(tag: Array, chunks: Array, addresses: Array, partial: Array, st
             total = 0.0
             for i in range(length):
                 total = _add_square(total, widen(tag, values[i]) * factor)
-            low, mid, high = (0.0, 0.0, total) if mid > _UNIT else (total, 0.0, 0.0)
+            low = 0.0 if mid > _UNIT else total
+            high = total if mid > _UNIT else 0.0
+            mid = 0.0
         partial[chunk, 0] = low
         partial[chunk, 1] = mid
         partial[chunk, 2] = high

@@ -133,7 +133,7 @@ def loops_for(rule: Rule, dtype: torch.dtype) -> tuple[Any, Any]:
                 weight, new = function(float_of(exact[j]), float_of(clipped[j]), old, step)
                 store_each(moments, start + j, new[2:])
                 exact[j] = bits_of(weight)
-                (signed[j], positive[j]) = coding.storable(new[0], new[1])
+                signed[j], positive[j] = coding.storable(new[0], new[1])
             seed = coding.seed_at(at, step.t)
             for j in range(length):
                 noise, seed = coding.random_bits(seed)

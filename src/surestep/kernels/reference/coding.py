@@ -83,7 +83,8 @@ def encode(signed: Tensor, positive: Tensor, noise: Tensor) -> tuple[Tensor, Ten
     exponent = (((_bits(signed.abs()).amax(1, keepdim=True) + 0x1FFFF) >> 23) - 6).clamp(min=1)
     signed = (signed * _floats((254 - exponent) << 23) + (((noise >> 8) & 0xFF).float() + 0.5) / 256).floor()
 
-    is_positive = (positive := _in_blocks(positive)) > 0
+    positive = _in_blocks(positive)
+    is_positive = positive > 0
     bits = _bits(positive).clamp(LEAST_BITS, MOST_BITS)
     low = torch.where(is_positive, bits, MOST_BITS).amin(1, keepdim=True)
     high = torch.where(is_positive, bits, 0).amax(1, keepdim=True)

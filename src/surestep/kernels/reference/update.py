@@ -37,7 +37,7 @@ class TorchUpdate:
         self._rows = list(zip(params, grads, *columns, strict=True))
         self._counts = torch.stack(self._counters) + rule.counts_steps
         count = self._counts.to(wide)
-        (least_eps, self._limit) = rule.limits(self._dtype)
+        least_eps, self._limit = rule.limits(self._dtype)
         lr = options.lr
         lr = moved(lr.reshape(()), self._device, wide) if isinstance(lr, Tensor) else count.new_full((), lr)
         self._options = options._replace(lr=lr, eps=max(options.eps, least_eps))
@@ -109,5 +109,6 @@ class TorchUpdate:
     def _whole_blocks(self, index: int, flat: Sequence[Tensor]) -> Iterator[tuple[int, Bucket]]:
         size = bucket_size(self._device)
         for start in range(0, len(flat[0]), size):
-            (bucket := Bucket()).add(index, [values[start : start + size] for values in flat])
+            bucket = Bucket()
+            bucket.add(index, [values[start : start + size] for values in flat])
             yield start, bucket

@@ -110,7 +110,7 @@ class TritonKernels:
 
     def square_sums(self, tensors: Operands, per_tensor: bool) -> Tensor:
         values = self._values(tensors)
-        (_alive, spans, owners) = self._chunks()
+        _alive, spans, owners = self._chunks()
         chunks = self._chunks.count
         programs = max(1, chunks if per_tensor else min(chunks, _NORM_PROGRAMS))
         partial = self._empty(programs, 3)
@@ -124,7 +124,7 @@ class TritonKernels:
 
     def scale_(self, tensors: Operands, verdict: Tensor) -> None:
         values = self._values(tensors)
-        (_alive, spans, owners) = self._chunks()
+        _alive, spans, owners = self._chunks()
         arguments = (spans, owners, values.data_ptr(), verdict.data_ptr())
         norm.scale(self._device, self._chunks.count, *arguments, **self._streaming)
 
@@ -150,7 +150,7 @@ class TritonKernels:
         per_step = self._empty(self._count, update.NUMBERS.value)
         outcome = (0 if verdict is None else verdict.data_ptr(), per_step.data_ptr())
         betas = (options.beta1, options.beta2, options.beta3)
-        (least_eps, limit) = self._rule.limits(self._dtype)
+        least_eps, limit = self._rule.limits(self._dtype)
 
         rows = (state_at, len(state.tensors) // self._count, self._count)
         logs = (math.log(beta) if beta else -math.inf for beta in betas)

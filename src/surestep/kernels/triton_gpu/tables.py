@@ -89,7 +89,7 @@ class AddressTable:
 
     def __call__(self, operands: Operands) -> Tensor:
         addresses = operands.addresses
-        (latest, content) = self._latest
+        latest, content = self._latest
         if addresses is not latest and addresses != latest:
             content = address_array(addresses, self._filled).tobytes()
             self._latest = (addresses, content)

@@ -153,7 +153,8 @@ def update(
         WIDTH: tl.constexpr = 1 + MOMENTS + CODED + (REFINEMENT > 0)
         for column in tl.static_range(1, WIDTH):
             address = _entry(state, tensor * WIDTH + column)
-            addresses, any_bits = addresses + (address,), any_bits | address  # type: ignore[assignment]  # noqa: RUF005
+            addresses = addresses + (address,)  # type: ignore[assignment]  # noqa: RUF005
+            any_bits = any_bits | address
 
         row = per_step.to(tl.int64).to(tl.pointer_type(tl.float64)) + tensor * NUMBERS
         betas = (_wide(beta1), _wide(beta2), _wide(beta3))

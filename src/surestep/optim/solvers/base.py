@@ -113,8 +113,9 @@ class Solver(torch.optim.Optimizer):
 
     @property
     def _budget(self) -> float:
-        """Moving at all takes two evaluations."""
-        return math.inf if (max_eval := self.param_groups[0]["max_eval"]) is None else max(2, max_eval)
+        """The most evaluations in one step. Moving at all takes two."""
+        max_eval = self.param_groups[0]["max_eval"]
+        return math.inf if max_eval is None else max(2, max_eval)
 
     def _limits(self, rates: dict[Tensor, float]) -> Limits:
         bounded = (group for group in self.param_groups if group.get("bounds") is not None)

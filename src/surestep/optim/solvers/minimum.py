@@ -1,6 +1,6 @@
 """Whether a point where no move helps is a minimum, whatever the units of the loss and of each variable.
 
-Each variable is measured in units in which the loss bends equally along all, as `loss + Σ moveᵢ²`. The `extent` is the
+Each variable is measured in units in which all have the same curvature, as `loss + Σ moveᵢ²`. The `extent` is the
 position's norm in those units: for a sum of squares, the size of the terms that cancel in the residuals.
 """
 

@@ -9,7 +9,7 @@ from surestep.runtime.random_state import RandomState
 from surestep.runtime.text import warn
 
 
-class Draws:
+class RandomDraws:
     """Whether torch's, NumPy's or Python's global random stream has moved since this was made."""
 
     def __init__(self, device: torch.device) -> None:
@@ -26,7 +26,7 @@ class Draws:
 
 
 def warn_if_random(loss: float, evaluate_again: Callable[[], float], eps: float) -> float:
-    """A closure may draw without harm, to shuffle or from a seed that it sets. Return the second loss."""
+    """Evaluate again, warn if the loss differs, and return it. Shuffling or seeded draws do no harm."""
     again = evaluate_again()
     if not math.isclose(loss, again, rel_tol=min(1000 * eps, 0.01)):
         warn(

@@ -138,7 +138,7 @@ def names_of_each(model: nn.Module) -> dict[str, list[str]]:
 
 
 def fingerprints(params: Iterable[Tensor]) -> set[tuple[int, ...]]:
-    """These keep no parameter alive. The shape tells a later tensor that got the same id."""
+    """Identify parameters without keeping them alive. The shape tells apart a later tensor with the same id."""
     return {(id(param), *param.shape) for param in params}
 
 

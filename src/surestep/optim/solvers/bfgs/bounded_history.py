@@ -140,8 +140,12 @@ class BoundedHistory(History):
             stopped = torch.cat([stopped_before[None], travelled]).cumsum(0)
             stopped_before = stopped[-1]
             bent = velocities @ middle_inverse
-            bend = (speeds[block] - (bent * velocities).sum(1)).maximum(torch.finfo(ends.dtype).eps * speeds[block])
-            flat_at = ((speeds[block] + (bent * stopped[:-1]).sum(1)) / bend).nan_to_num(nan=0).maximum(starts[block])
+            curvature = (speeds[block] - (bent * velocities).sum(1)).maximum(
+                torch.finfo(ends.dtype).eps * speeds[block]
+            )
+            flat_at = (
+                ((speeds[block] + (bent * stopped[:-1]).sum(1)) / curvature).nan_to_num(nan=0).maximum(starts[block])
+            )
             candidates.append(flat_at.masked_fill(flat_at >= ends[block], math.inf).min())
         return torch.stack([torch.stack(candidates).min(), ends[-1]])
 

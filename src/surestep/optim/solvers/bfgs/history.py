@@ -28,10 +28,12 @@ class History(Curvature):
     limit: int
     count: int = 0
     oldest: int = 0
-    boldness: float = 0.0  # where `scale` lies between sᵀy/yᵀy (0) and |s|/|y| (1)
+    scale_blend: float = 0.0  # where `scale` lies between sᵀy/yᵀy (0) and |s|/|y| (1)
 
-    KEYS: ClassVar = Curvature.KEYS | {
-        key: key for key in ("moves", "changes", "inverse", "weights", "limit", "count", "oldest", "boldness")
+    KEYS: ClassVar = {
+        **Curvature.KEYS,
+        **{key: key for key in ("moves", "changes", "inverse", "weights", "limit", "count", "oldest")},
+        "boldness": "scale_blend",
     }
 
     def __post_init__(self) -> None:
@@ -96,11 +98,11 @@ class History(Curvature):
         return (self.oldest - 1) % self.count
 
     def _store(self, pair: Pair) -> None:
-        # The usual scale, sᵀy/yᵀy, is often timid in the directions that no pair covers. Lean towards |s|/|y| while
+        # The usual scale, sᵀy/yᵀy, is often too small in the directions that no pair covers. Lean towards |s|/|y| while
         # the model's steps fall well short of the minimum on their lines, and back when they do not.
         shortfall = math.log(max(0.15, min(pair.predicted_curvature / 1.2, 2.7)))
-        self.boldness = max(0.0, min(self.boldness + 0.1 * shortfall, 1.0))
-        boost = (math.sqrt(pair.ss * pair.yy) / pair.sy) ** self.boldness
+        self.scale_blend = max(0.0, min(self.scale_blend + 0.1 * shortfall, 1.0))
+        boost = (math.sqrt(pair.ss * pair.yy) / pair.sy) ** self.scale_blend
         scale = pair.scale / pair.final_curvature * boost
         shrink = self.scale / scale
         if not 1e-20 < shrink < 1e20:  # The old pairs describe another problem, and their weights would overflow.

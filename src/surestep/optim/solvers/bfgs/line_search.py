@@ -107,8 +107,8 @@ def _interpolate(low: Trial, high: Trial, floor: float) -> float:
     if not (math.isfinite(high.rise) and math.isfinite(high.slope)):
         return low.step + min(0.5, 4 * floor) * width
     cubic = _cubic_minimum(low, high)
-    bend = high.rise - low.rise - low.slope * width
-    quadratic = -low.slope * width / (2 * bend) if bend > 0 else 0.5
+    curvature = high.rise - low.rise - low.slope * width
+    quadratic = -low.slope * width / (2 * curvature) if curvature > 0 else 0.5
     if cubic is None:
         fraction = quadratic
     elif cubic > quadratic and high.rise > low.rise:  # A cubic underrates a steep wall.

@@ -23,11 +23,11 @@ class Point:
     loss: float
     gradient: Tensor
     free_gradient: Tensor  # without the components that push against a bound
-    steepness: float  # the largest magnitude in free_gradient
+    grad_norm: float  # of free_gradient, in the maximum norm
 
     @property
     def finite(self) -> bool:
-        return math.isfinite(self.loss) and math.isfinite(self.steepness)
+        return math.isfinite(self.loss) and math.isfinite(self.grad_norm)
 
     @functools.cached_property
     def unit(self) -> float:
@@ -36,7 +36,7 @@ class Point:
         Gradients are divided by it before any product is formed, so the loss's scale cannot overflow or underflow one.
         """
         limit = 1021 if self.gradient.dtype == torch.float64 else 125
-        return math.ldexp(1.0, max(-limit, min(limit, 32 * round(math.frexp(self.steepness)[1] / 32))))
+        return math.ldexp(1.0, max(-limit, min(limit, 32 * round(math.frexp(self.grad_norm)[1] / 32))))
 
 
 class Objective:
@@ -94,13 +94,13 @@ class Objective:
         self.evaluations += 1
         return position, self._evaluate(), self.view.read_gradient()
 
-    def probe(self, position: Tensor, direction: Tensor, unit: float) -> tuple[Point, float]:
+    def at_with_slope(self, position: Tensor, direction: Tensor, unit: float) -> tuple[Point, float]:
         """Evaluate at `position`. Also return the derivative along `direction`, in gradient units of `unit`."""
         position, loss, gradient = self._evaluated(position)
         free = self._free_part(gradient, position)
         measures = [largest(free), self.slope(gradient, direction, unit)]
-        steepness, slope = torch.stack(measures).tolist()
-        return Point(position, loss, gradient, free, steepness), slope
+        grad_norm, slope = torch.stack(measures).tolist()
+        return Point(position, loss, gradient, free, grad_norm), slope
 
     def slope(self, gradient: Tensor, direction: Tensor, unit: float) -> Tensor:
         if self.box is None and unit == 1:
@@ -115,7 +115,7 @@ class Objective:
         limits = torch.finfo(self.loss_dtype)
         return _NOISE_ULPS * limits.eps * max(abs(loss), limits.tiny)
 
-    def settle(self, point: Point) -> None:
+    def leave_at(self, point: Point) -> None:
         """Leave the parameters and their gradients at `point`."""
         if self._held is not point.position:
             self._held = self.view.write(point.position)
@@ -172,7 +172,7 @@ class Line:
         if box is not None:  # Rounding must neither cross a bound nor stop just short of it.
             arrived = self._reach <= factor * (1 + self._slack)
             position = torch.where(arrived, self._target, position).clamp_(box.low, box.high)
-        point, slope = self.objective.probe(position, self._direction, self._unit)
+        point, slope = self.objective.at_with_slope(position, self._direction, self._unit)
         slope /= self._descent
         if not point.finite or math.isnan(slope):
             return Trial(step, math.inf, math.nan, point)

@@ -1,4 +1,4 @@
-"""Where a descent can go no further: measures how the loss bends along each variable, to rescale or to judge.
+"""Measures the curvature along each variable where a descent stalls, to rescale them or to test for a minimum.
 
 A few variables are probed one by one. Many are probed in groups with mixed signs, and each one's own change in gradient
 is read off; repeating that with adjusted widths equilibrates the Hessian (Bradley and Murray, arXiv 1110.2805).
@@ -20,19 +20,19 @@ _GROUPS = 8
 _ROUNDS = 8
 _WIDTH_SLACK = 8  # A probe serves if its effect is within this factor of the aim.
 _WIDTH_CHANGE = 1e4  # at most, in a round
-# Against the bend along an axis: what the probes can tell from 0, and what a smaller one is taken for.
-_LEAST_KNOWN_BEND = 1e-5
-_SUSPECTED_BEND = 1e-10
+# Against the curvature along an axis: what the probes can tell from 0, and what a smaller one is taken for.
+_LEAST_KNOWN_CURVATURE = 1e-5
+_SUSPECTED_CURVATURE = 1e-10
 _MOST_CANCELLING = 1e6  # Beyond this extent, over the root of the loss, rounding hides a valley's slope.
-_NO_IMAGE = 2048  # More variables may be pixels, whose faint gradients are no matter of units.
+_MOST_NON_PIXELS = 2048  # More variables may be pixels, whose faint gradients are no matter of units.
 
 
 @dataclass
-class Survey:
-    """One probe at a time, so that it can outlast a step's budget."""
+class CurvatureProbe:
+    """Estimates the Hessian's diagonal by finite differences, an evaluation at a time, so that it can span steps."""
 
     widths: Tensor  # of the next probes
-    # The root of half the second derivative, negative where the loss bends down: `minimum`'s units per variable.
+    # The root of half the second derivative, negative where the curvature is: `minimum`'s units per variable.
     roots: Tensor
     pending: Tensor  # 1 for the variables that this round has yet to probe
     rounds: int = 0
@@ -45,7 +45,7 @@ class Survey:
     }
 
     @classmethod
-    def begin(cls, objective: Objective, point: Point) -> "Survey":
+    def begin(cls, objective: Objective, point: Point) -> "CurvatureProbe":
         sizes = point.position.abs()
         widths = torch.where(sizes > 0, sizes, 1) * _relative_width(objective)
         hessian = sizes.new_zeros(len(sizes), len(sizes)) if len(sizes) <= _ONE_BY_ONE else None
@@ -63,7 +63,7 @@ class Survey:
     def distances(self, point: Point) -> Tensor:
         return torch.where(point.free_gradient == 0, 0, point.free_gradient / self.roots / 2).abs_()
 
-    def probe(self, objective: Objective, point: Point) -> None:
+    def measure_next(self, objective: Objective, point: Point) -> None:
         """Make one evaluation, and after a round's last, choose the next round's widths."""
         size = len(self.widths)
         indices = torch.arange(size, device=self.widths.device)
@@ -111,7 +111,7 @@ class Survey:
             self.on_plateau = bool((again & self.flat(point) & (point.gradient.abs() * sizes < aim * aim)).any())
 
     def units(self, objective: Objective, point: Point) -> tuple[Tensor, float]:
-        """Powers of two in which the loss bends equally along all variables, and the likely distance to go in them."""
+        """Powers of two in which all variables have the same curvature, and the likely distance to go in them."""
         reference = self.extent(point) + math.sqrt(abs(point.loss))
         units = torch.where(self.roots == 0, self.widths / _relative_width(objective), reference / self.roots.abs())
         limit = torch.finfo(units.dtype).max ** 0.25
@@ -137,7 +137,7 @@ class Survey:
 
     def verdict(self, objective: Objective, point: Point, first_loss: float) -> str:
         """Return "minimum", or why this is not known to be one: "plateau", "valley" or "precision"."""
-        if self.on_plateau or self._bends_down(objective, point):
+        if self.on_plateau or self._has_negative_curvature(objective, point):
             return "plateau"
         extent = self.extent(point)
         root = math.sqrt(abs(point.loss))
@@ -154,7 +154,7 @@ class Survey:
         return "minimum" if is_level else "precision"
 
     def _gains(self, point: Point) -> tuple[float, float | None] | None:
-        """What a Newton step would gain, and may gain in directions that bend too little for the probes to tell."""
+        """What a Newton step would gain, and may gain in directions whose curvature is too small to measure."""
         free = (self.roots > 0) & (point.free_gradient == point.gradient)
         if self.hessian is None or not free.any():
             return None
@@ -162,13 +162,13 @@ class Survey:
         hessian = self.hessian[free][:, free] / roots / roots[:, None] / 2
         if not hessian.isfinite().all():
             return None
-        bends, directions = torch.linalg.eigh((hessian + hessian.T) / 2)
+        curvatures, directions = torch.linalg.eigh((hessian + hessian.T) / 2)
         squares = ((point.gradient[free] / roots / 2) @ directions).square()
-        known = bends > _LEAST_KNOWN_BEND
-        unknown = None if known.all() else squares[~known].sum().item() / _SUSPECTED_BEND
-        return (squares / bends)[known].sum().item(), unknown
+        known = curvatures > _LEAST_KNOWN_CURVATURE
+        unknown = None if known.all() else squares[~known].sum().item() / _SUSPECTED_CURVATURE
+        return (squares / curvatures)[known].sum().item(), unknown
 
-    def _bends_down(self, objective: Objective, point: Point) -> bool:
+    def _has_negative_curvature(self, objective: Objective, point: Point) -> bool:
         """Also true where nothing has any effect."""
         floor = 10 * objective.eps * (self.extent(point) + math.sqrt(abs(point.loss)))
         free = point.free_gradient == point.gradient
@@ -179,7 +179,7 @@ def suggests_mixed_units(point: Point) -> bool:
     """Whether the gradient's components differ far more than their products with the position, which have no units."""
     slopes = point.gradient.abs().log_()
     sizes = point.position.abs().log_()
-    if len(slopes) <= _NO_IMAGE and not point.position.any():  # The gradient is the only hint.
+    if len(slopes) <= _MOST_NON_PIXELS and not point.position.any():  # The gradient is the only hint.
         slopes = slopes[slopes.isfinite()]
         return len(slopes) > 1 and slopes.std().item() > math.log(1000)
     logs = torch.stack([slopes, slopes + sizes]).nan_to_num_(math.nan, math.nan, math.nan)

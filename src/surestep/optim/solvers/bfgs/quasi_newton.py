@@ -11,11 +11,11 @@ from torch import Tensor
 from surestep.distributed.solving import ReplicaFinder
 from surestep.optim.solvers.base import Solver, projected, require_finite
 from surestep.optim.solvers.bfgs.curvature import Curvature
-from surestep.optim.solvers.bfgs.descent import Carry, Descent, Limit, Options
+from surestep.optim.solvers.bfgs.descent import Descent, Options, SearchState, StallState
 from surestep.optim.solvers.bfgs.objective import Objective, Point
 from surestep.optim.solvers.bounds import Box
 from surestep.optim.solvers.flat import FlatView, largest, working_dtype
-from surestep.optim.solvers.randomness import Draws, warn_if_random
+from surestep.optim.solvers.randomness import RandomDraws, warn_if_random
 from surestep.optim.solvers.result import Result, Status
 from surestep.runtime.records import as_stored, from_stored
 from surestep.runtime.text import warn
@@ -51,7 +51,8 @@ class QuasiNewton(Solver):
         def negative() -> Any:
             set_negated(False)
             try:
-                self._loss_value(returned := closure())
+                returned = closure()
+                self._loss_value(returned)
             finally:
                 set_negated(True)
             return -returned
@@ -80,7 +81,7 @@ class QuasiNewton(Solver):
                 return math.inf
 
         with projected(bounds):
-            draws = Draws(self._params[0].device)
+            draws = RandomDraws(self._params[0].device)
             with replicas.watching():
                 returned = closure()
             loss = replicas.mean(self._loss_value(returned))
@@ -105,7 +106,7 @@ class QuasiNewton(Solver):
                 state = state | {"draws": True}
                 objective.evaluations += 1
             start = objective.start(loss)
-            require_finite({"loss": loss, "gradient": start.steepness, "weights": largest(start.position).item()})
+            require_finite({"loss": loss, "gradient": start.grad_norm, "weights": largest(start.position).item()})
             model = self._curvature(state.get(self._STATE_KEY), start.position, box is not None)
         self._descend(objective, start, self._options(view, rates), state, model)
         return returned
@@ -113,32 +114,37 @@ class QuasiNewton(Solver):
     def _descend(
         self, objective: Objective, start: Point, options: Options, state: dict[str, Any], model: Curvature
     ) -> None:
-        carry = from_stored(Carry, state.get("carry", {}))
-        descent = Descent(objective, model, start, options, carry, Limit.from_stored(state.get("limit", {})))
+        search_state = from_stored(SearchState, state.get("carry", {}))
+        descent = Descent(
+            objective, model, start, options, search_state, StallState.from_stored(state.get("limit", {}))
+        )
         status = Status.INTERRUPTED
         message = "The step was interrupted by an exception."
         try:
             status, message = descent.run()
         finally:
-            objective.settle(descent.point)
+            objective.leave_at(descent.point)
             with objective.exact_arithmetic():
                 model.finish()
-            learnt: dict[str, Any] = {"carry": as_stored(carry), "limit": descent.limit.as_stored(descent.point.loss)}
-            learnt |= {"units": objective.view.units, self._STATE_KEY: as_stored(model)}
+            learned: dict[str, Any] = {
+                "carry": as_stored(search_state),
+                "limit": descent.stall.as_stored(descent.point.loss),
+            }
+            learned |= {"units": objective.view.units, self._STATE_KEY: as_stored(model)}
             result = Result(descent.point.loss, descent.iterations, objective.evaluations, status, message)
-            self._conclude(state | learnt, result)
+            self._conclude(state | learned, result)
 
     def _options(self, view: FlatView, rates: dict[Tensor, float]) -> Options:
         group = self.param_groups[0]
         lrs = [rates[p] for p in view.parameters]
-        stretch = None
+        lr_factors = None
         if min(lrs) < max(lrs) and view.units is None:
             roots = [math.sqrt(lr / max(lrs)) for lr in lrs]
             pieces = zip(view.sizes, roots, strict=True)
-            stretch = torch.cat([torch.full((n,), root, dtype=view.dtype, device=view.device) for n, root in pieces])
+            lr_factors = torch.cat([torch.full((n,), root, dtype=view.dtype, device=view.device) for n, root in pieces])
         line_search = group.get("line_search_fn", "strong_wolfe") is not None
         tolerances = group["tolerance_grad"], group["tolerance_change"]
-        return Options(max(lrs), group["max_iter"], *tolerances, line_search, stretch)
+        return Options(max(lrs), group["max_iter"], *tolerances, line_search, lr_factors)
 
     def _loss_value(self, returned: Any) -> float:
         if returned is None or (isinstance(returned, Tensor) and (returned.numel() != 1 or returned.is_complex())):

@@ -99,19 +99,21 @@ class InverseHessian(Curvature):
             self.scale = pair.scale
             predicted = pair.ss * pair.yy / pair.sy**2
         image = dot_rows(self.matrix, pair.y)
-        bend = image.dot(pair.y).item()
+        curvature = image.dot(pair.y).item()
         shrink = self.scale / pair.scale
-        if not (0 < bend < math.inf and 1e-15 < shrink < 1e15):  # Rounding, or a new loss, has made the matrix useless.
+        if not (
+            0 < curvature < math.inf and 1e-15 < shrink < 1e15
+        ):  # Rounding, or a new loss, has made the matrix useless.
             self.forget()
             self.learn(pair)
             return
-        tau, phi = self_scaling(b=predicted, h=shrink * bend / pair.yy, size=len(image))
+        tau, phi = self_scaling(b=predicted, h=shrink * curvature / pair.yy, size=len(image))
 
         # The update for the new `scale`, as a sum of signed squares so that the matrix stays exactly symmetric.
         keep = shrink / max(tau, 1e-15)
         terms = [
-            (image, -keep / bend),
-            (pair.s / pair.sy - image / bend, keep * phi * bend),
+            (image, -keep / curvature),
+            (pair.s / pair.sy - image / curvature, keep * phi * curvature),
             (pair.s, pair.yy / pair.sy**2),
         ]
         roots = torch.stack([vector * math.sqrt(abs(weight)) for vector, weight in terms])

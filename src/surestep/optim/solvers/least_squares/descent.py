@@ -24,15 +24,15 @@ _BOUND_ROUNDS = 4
 _MOST_AXES = 64
 
 
-class _Pace(NamedTuple):
-    most_bend: float  # The acceleration that is still followed, over the move.
+class _Tuning(NamedTuple):
+    most_acceleration: float  # The acceleration that is still followed, over the move.
     least_shrink: float  # of the damping, after one success
     corrections: int
 
 
-# A bold move can throw a curve's parameter onto a plateau. A network has others to spare, and dear Jacobians.
-_FOR_FITS = _Pace(0.75, 0.01, 0)
-_FOR_NETWORKS = _Pace(3.0, 1 / 3, 8)
+# A bold move can throw a curve's parameter onto a plateau. A network has others to spare, and costly Jacobians.
+_FOR_FITS = _Tuning(0.75, 0.01, 0)
+_FOR_NETWORKS = _Tuning(3.0, 1 / 3, 8)
 
 
 class Options(NamedTuple):
@@ -42,7 +42,7 @@ class Options(NamedTuple):
 
 
 @dataclass
-class Trust:
+class TrustRegion:
     """How far the linear model is trusted. It is carried from step to step."""
 
     peaks: Tensor  # The largest that each variable has been or, in a network, its column of J.
@@ -50,26 +50,26 @@ class Trust:
     growth: float = 2.0  # of the damping, at the next failure
     # 0 in the normal course. Where that ends, 1 while all dampings are tried with J's columns as the scales, and then
     # one more for each trial beyond a plateau.
-    resort: int = 0
+    fallback_stage: int = 0
     on_plateau: bool = False
     first_extent: float = 0.0  # The size of the residuals, and of the terms in them, at the very start.
     axes_tried: int = 0
 
-    KEYS: ClassVar = {
-        key: key for key in ("peaks", "damping", "growth", "resort", "on_plateau", "first_extent", "axes_tried")
+    KEYS: ClassVar = {"resort": "fallback_stage"} | {
+        key: key for key in ("peaks", "damping", "growth", "on_plateau", "first_extent", "axes_tried")
     }
 
     def start_over(self) -> None:
         self.damping = _FIRST_DAMPING
         self.growth = 2.0
-        self.resort = 0
+        self.fallback_stage = 0
         self.on_plateau = False
 
 
 class Descent:
     """One step's run from `start`. `point` is the last accepted point at all times."""
 
-    def __init__(self, problem: Problem, start: Point, options: Options, trust: Trust) -> None:
+    def __init__(self, problem: Problem, start: Point, options: Options, trust: TrustRegion) -> None:
         self.point = start
         self.iterations = 0
         self._problem = problem
@@ -78,7 +78,7 @@ class Descent:
         self.eps = problem.view.resolution(problem.latest.dtype)
         self._limits = None if problem.box is None else (widen(problem.box.low), widen(problem.box.high))
         self._is_network = sum(parameter.dim() > 1 for parameter in problem.view.parameters) > 1
-        self._pace = _FOR_NETWORKS if self._is_network else _FOR_FITS
+        self._tuning = _FOR_NETWORKS if self._is_network else _FOR_FITS
 
     def run(self) -> Stop:
         while True:
@@ -125,8 +125,8 @@ class Descent:
         if trust.axes_tried < len(point.position) <= _MOST_AXES and not self._is_network:
             self._try_axis(linear)
             return None
-        if trust.resort > 1:
-            return self._at_the_limit(linear, extent)
+        if trust.fallback_stage > 1:
+            return self._when_stalled(linear, extent)
         units = self._units(linear).masked_fill_(~self._free() | (linear.norms == 0), 0)
         noise = minimum.rounding(point.loss, extent, self.eps) ** 2
         planned = self._plan(linear, units)
@@ -143,7 +143,7 @@ class Descent:
                     return self._stop_for_change(point)
             is_spent |= is_still or abs(expected) <= noise
         if is_spent:  # More damping is of no use. Unsuitable units, or a damping that began too high, may be why.
-            trust.resort = trust.resort + 1
+            trust.fallback_stage = trust.fallback_stage + 1
             trust.damping = self.eps**2
             trust.growth = 16.0
         else:
@@ -168,7 +168,7 @@ class Descent:
         """The moves that are damped alike, and change the residuals by about 1 at most."""
         trust = self._trust
         norms = linear.norms
-        if trust.resort:
+        if trust.fallback_stage:
             return (1 / norms).nan_to_num_(posinf=0)
         if self._is_network:  # The weights of one tensor share their units, and any of them may pass through 0.
             trust.peaks = torch.maximum(trust.peaks, norms)
@@ -207,15 +207,15 @@ class Descent:
         move = planned.move
         assert point.linear is not None
         is_clear = torch.linalg.vector_norm(point.linear.norms * move) > 1e4 * resolution
-        if is_clear and self._can_bend():
+        if is_clear and self._can_accelerate():
             near = problem.at(self._moved(_PROBE * move))
             if not math.isfinite(near.loss):
                 return None
             if near.counts == point.counts:
-                pulled, missed = problem.bend(point, near)
+                pulled, missed = problem.nonlinear_part(point, near)
                 if missed > 4 * resolution:
                     acceleration = planned.solve(pulled) * (-2 / _PROBE**2)
-                    if not _length(acceleration, units) <= self._pace.most_bend * _length(move, units):
+                    if not _length(acceleration, units) <= self._tuning.most_acceleration * _length(move, units):
                         return None
                     move = move + acceleration / 2
         return self._moved(move)
@@ -224,20 +224,23 @@ class Descent:
         """Steer a trial towards the residuals that the model expected. That needs no new Jacobian or factor."""
         point = self.point
         problem = self._problem
-        for _ in range(self._pace.corrections):
+        for _ in range(self._tuning.corrections):
             gap = trial.loss - (point.loss - expected)
-            if not (0.2 * expected < gap < 1e6 * point.loss and trial.counts == point.counts and self._can_bend()):
+            if not (
+                0.2 * expected < gap < 1e6 * point.loss and trial.counts == point.counts and self._can_accelerate()
+            ):
                 break
-            other = problem.at(self._moved(planned.move - planned.solve(problem.bend(point, trial)[0])))
+            other = problem.at(self._moved(planned.move - planned.solve(problem.nonlinear_part(point, trial)[0])))
             if not other.loss < trial.loss:  # Only the latest evaluation can be differentiated.
                 return problem.at(trial.position) if trial.loss < point.loss else trial
-            trial, gain = other, trial.loss - other.loss
+            gain = trial.loss - other.loss
+            trial = other
             if gain < 0.3 * gap:
                 break
         return trial
 
-    def _can_bend(self) -> bool:
-        """Whether the budget allows that, and two evaluations besides."""
+    def _can_accelerate(self) -> bool:
+        """Whether the budget allows geodesic acceleration, and two evaluations besides."""
         assert self.point.linear is not None
         return self._problem.remaining >= (3 if self.point.linear.own_rows is None else 2)
 
@@ -260,15 +263,15 @@ class Descent:
         self.point = trial
         trust = self._trust
         self.iterations += 1
-        if trust.resort > 1:
+        if trust.fallback_stage > 1:
             trust.damping = _FIRST_DAMPING
         elif agreement > 0.6:  # The more exact the model was, the sooner it is trusted.
-            shrink = min(max(10 * abs(1 - agreement), self._pace.least_shrink), 1 / 3)
+            shrink = min(max(10 * abs(1 - agreement), self._tuning.least_shrink), 1 / 3)
             trust.damping = max(trust.damping * shrink, _LEAST_DAMPING)
         elif agreement < 0.25:
             trust.damping *= 2
         trust.growth = 2.0
-        trust.resort = 0
+        trust.fallback_stage = 0
         trust.on_plateau = False
 
     def _stop_for_change(self, before: Point) -> Stop | None:
@@ -281,7 +284,7 @@ class Descent:
             return Status.CONVERGED, "The change in the weights or in the loss is within tolerance_change."
         return None
 
-    def _at_the_limit(self, linear: Linear, extent: float) -> Stop | None:
+    def _when_stalled(self, linear: Linear, extent: float) -> Stop | None:
         """Make one trial beyond a plateau or, if none is left, say where the descent has ended."""
         point = self.point
         trust = self._trust
@@ -291,7 +294,7 @@ class Descent:
         distances = torch.where(linear.norms > 0, self._free_gradient() / linear.norms, 0).abs_()
         settled = distances <= minimum.near_enough(point.loss, extent, self.eps, trust.first_extent)
         flat = free & (linear.norms * trust.peaks <= minimum.FAINT * root) & (not self._is_network)
-        if not is_exact and flat.any() and trust.resort - 2 < len(minimum.PLATEAU_FACTORS):
+        if not is_exact and flat.any() and trust.fallback_stage - 2 < len(minimum.PLATEAU_FACTORS):
             self._try_beyond_plateau(flat, extent)
             return None
         if is_exact:
@@ -309,8 +312,8 @@ class Descent:
     def _try_beyond_plateau(self, flat: Tensor, extent: float) -> None:
         point = self.point
         trust = self._trust
-        target = minimum.beyond_plateau(point.position, flat, trust.resort - 2)
-        trust.resort += 1
+        target = minimum.beyond_plateau(point.position, flat, trust.fallback_stage - 2)
+        trust.fallback_stage += 1
         trial = self._problem.at(target if self._limits is None else target.clamp_(*self._limits))
         if not abs(trial.loss - point.loss) <= minimum.MARGIN * minimum.rounding(point.loss, extent, self.eps) ** 2:
             trust.on_plateau = True

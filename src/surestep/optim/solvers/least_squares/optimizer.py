@@ -15,13 +15,13 @@ from surestep.optim.solvers.base import Limits, Solver, projected, require_finit
 from surestep.optim.solvers.bounds import Bounds, Box
 from surestep.optim.solvers.flat import FlatView, largest, widen
 from surestep.optim.solvers.least_squares.covariance import Fit, covariance
-from surestep.optim.solvers.least_squares.descent import Descent, Options, Trust
+from surestep.optim.solvers.least_squares.descent import Descent, Options, TrustRegion
 from surestep.optim.solvers.least_squares.linear import require_memory
 from surestep.optim.solvers.least_squares.problem import Point, Problem, StepClosure
 from surestep.optim.solvers.least_squares.residuals import Residuals
 from surestep.optim.solvers.least_squares.row_jacobians import RowJacobians
 from surestep.optim.solvers.options import ErrorTypes
-from surestep.optim.solvers.randomness import Draws, warn_if_random
+from surestep.optim.solvers.randomness import RandomDraws, warn_if_random
 from surestep.optim.solvers.result import Result, Status
 from surestep.runtime.records import as_stored, from_stored
 from surestep.runtime.text import warn
@@ -105,10 +105,10 @@ class LevenbergMarquardt(Solver):
             with projected(bounds):
                 problem, start, state = self._start(closure, moving, bounds, replicas)
             loss = start.loss
-            trust = Trust(torch.zeros_like(start.position))
+            trust = TrustRegion(torch.zeros_like(start.position))
             if "trust" in state:
-                trust = from_stored(Trust, map_tensors(lambda tensor: tensor.to(trust.peaks), state["trust"]))
-                if trust.resort and state["last_loss"] != loss:
+                trust = from_stored(TrustRegion, map_tensors(lambda tensor: tensor.to(trust.peaks), state["trust"]))
+                if trust.fallback_stage and state["last_loss"] != loss:
                     trust.start_over()
             options = Options(group["max_iter"], group["tolerance_grad"], group["tolerance_change"])
             descent = Descent(problem, start, options, trust)
@@ -119,7 +119,8 @@ class LevenbergMarquardt(Solver):
             try:
                 status, message = descent.run()
             finally:
-                problem.settle(end := descent.point)
+                end = descent.point
+                problem.leave_at(end)
                 if end.linear is not None:
                     self._fit = Fit(end.linear.without_rows(), end.loss, sum(end.counts), end.position, descent.eps)
                 result = Result(end.loss, descent.iterations, problem.evaluations, status, message)
@@ -129,7 +130,7 @@ class LevenbergMarquardt(Solver):
     def _start(
         self, closure: Callable[[], Any], moving: list[Tensor], bounds: Limits, replicas: ReplicaFinder
     ) -> tuple[Problem, Point, dict[str, Any]]:
-        draws = Draws(moving[0].device)
+        draws = RandomDraws(moving[0].device)
         # The call may fill in a lazy module.
         returned = torch.enable_grad()(closure)()
         view = FlatView(moving)

@@ -27,7 +27,8 @@ class PerRow:
             raise TypeError(f"PerRow takes the function first, then its tensors, but got a {type(function).__name__}.")
         if not tensors or not all(isinstance(tensor, Tensor) and tensor.dim() for tensor in tensors):
             raise TypeError("PerRow takes one or more tensors with rows. Let the function capture anything else.")
-        if len(lengths := {len(tensor) for tensor in tensors}) > 1:
+        lengths = {len(tensor) for tensor in tensors}
+        if len(lengths) > 1:
             raise ValueError(
                 f"PerRow's tensors differ in their first dimension ({sorted(lengths)}). Let the function capture those "
                 "that are not per row."

@@ -89,7 +89,7 @@ class Problem:
         point.gradient = self.ranks.sum_(self.ranks.together(lambda: self.latest.pulled_back(point.values)))
         return bool(point.gradient.isfinite().all())
 
-    def bend(self, point: Point, near: Point) -> tuple[Tensor, float]:
+    def nonlinear_part(self, point: Point, near: Point) -> tuple[Tensor, float]:
         """Jᵀ times what the linear model misses of the residuals at `near`, and the norm of that. May evaluate."""
         linear = point.linear
         move = near.position - point.position
@@ -107,7 +107,7 @@ class Problem:
         self.ranks.sum_(total)
         return total[:-1], math.sqrt(total[-1])
 
-    def settle(self, point: Point) -> None:
+    def leave_at(self, point: Point) -> None:
         """Leave the parameters and their gradients at `point`."""
         assert point.gradient is not None
         self._move_to(point.position)

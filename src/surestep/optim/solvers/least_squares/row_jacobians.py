@@ -28,7 +28,7 @@ class RowJacobians:
     def __init__(self) -> None:
         self._records: dict[int, tuple[RowJacobian, float]] = {}  # each with its first mismatch
         self._failed: set[int] = set()
-        self._has_told = False
+        self._has_warned = False
         self._compiler: Compiler | None = None
 
     def begin_step(self, compiler: Compiler | None) -> None:
@@ -44,20 +44,23 @@ class RowJacobians:
         eps = max(torch.finfo(residuals.dtype).eps, torch.finfo(view.dtype).eps)
         with contextlib.suppress(Exception):  # The record may be of another function altogether.
             record, rounding = self._records[index]
-            if mismatch(jacobian := record(*rows), residuals, view) < min(max(eps**0.75, 100 * rounding), eps**0.4):
+            jacobian = record(*rows)
+            if mismatch(jacobian, residuals, view) < min(max(eps**0.75, 100 * rounding), eps**0.4):
                 return jacobian
         try:
             # A record that has once gone out of date would be compiled over and over.
             record = _record(function, rows, view, None if index in self._records else self._compiler)
-            if (rounding := mismatch(jacobian := record(*rows), residuals, view)) < eps**0.4:
+            jacobian = record(*rows)
+            rounding = mismatch(jacobian, residuals, view)
+            if rounding < eps**0.4:
                 self._records[index] = record, rounding
                 return jacobian
             reason = "a record of one row gives other derivatives than autograd"
         except Exception as error:
             reason = printable(str(error).strip().partition("\n")[0][:200])
         self._failed.add(index)
-        if not self._has_told:
-            self._has_told = True
+        if not self._has_warned:
+            self._has_warned = True
             warn(
                 f"This PerRow's Jacobian takes a backward pass for each parameter, which is exact but slow: {reason}. "
                 "For speed, let its function work on one row too, call the model itself, and avoid NumPy, .item() and "
