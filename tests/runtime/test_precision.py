@@ -258,6 +258,5 @@ def test_private_flags_are_the_public_ones():
         for allow in (True, False):
             private.set_cudnn_allow_tf32(allow)
             assert private.get_cudnn_allow_tf32() is backends.cudnn.allow_tf32 is allow
-    assert private.get_onednn_allow_tf32() is backends.mkldnn.allow_tf32
     assert hasattr(torch._C, "_set_onednn_allow_tf32")
     assert {"cpu", "cuda", "mps", "xpu"} <= set(private.autocast_device_types())

@@ -65,12 +65,6 @@ def set_cudnn_allow_tf32_alone(allow: bool) -> None:
 
 
 @_feature
-def get_onednn_allow_tf32() -> bool | None:
-    """None in builds without Intel GPU support."""
-    return torch._C._get_onednn_allow_tf32()
-
-
-@_feature
 def set_onednn_allow_tf32(allow: bool) -> None:
     torch._C._set_onednn_allow_tf32(allow)
 

@@ -5,11 +5,12 @@ Inductor's own check throws inside an OpenMP region, which aborts the process, a
 
 import operator
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import fx
-from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
+from torch._inductor.custom_graph_pass import CustomGraphPass
 
 aten = torch.ops.aten
 _ALONG_ONE_DIMENSION = (aten.gather, aten.scatter, aten.scatter_add, aten.scatter_reduce)
@@ -72,4 +73,4 @@ class IndexChecks(CustomGraphPass):
                     node.update_arg(1 if listed is index else 2, checked[key])
 
     def uuid(self) -> Any:
-        return get_hash_for_files((__file__,))
+        return Path(__file__).read_bytes()

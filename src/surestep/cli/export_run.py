@@ -67,7 +67,7 @@ def _write(tensors: dict[str, Tensor], path: Path) -> None:
         partial.chmod(mode)
         os.replace(partial, path)
     except (OSError, SafetensorError, KeyError, ValueError) as error:
-        raise CommandError(f"cannot write {path}: {printable(str(error))}") from error
+        raise CommandError(f"cannot write {path}: {error}") from error
     finally:
         if partial.is_file():
             partial.unlink()
@@ -92,7 +92,7 @@ def run(options: argparse.Namespace) -> int:
             step = int(state["counters"]["steps"])
             frozen = len(state.get("frozen", ()))
     except ValueError as error:
-        raise CommandError(printable(str(error))) from error
+        raise CommandError(error) from error
     reason = ", with which it was validated" if is_best and takes_average else ""
     print(f"Exporting the {'average' if takes_average else 'weights'} of step {step}{reason}.")
     _write({name: tensor for name, tensor in weights.items() if OUTSIDE not in name}, output)

@@ -10,7 +10,8 @@ from matplotlib.figure import Figure
 
 from surestep.cli.log_extras import Series
 from surestep.cli.log_reader import Run
-from surestep.cli.summary import CAUSES, escaped
+from surestep.cli.summary import CAUSES
+from surestep.runtime.text import printable
 
 # Colours that the colour-blind can tell apart, and a shape for each besides.
 _STYLES = {
@@ -103,7 +104,7 @@ def _draw_figure(axes: Axes, series: Series) -> None:
 
 def _title(name: str) -> str:
     font = font_manager.get_font(font_manager.findfont(font_manager.FontProperties(weight="bold")))
-    title = escaped(name, lambda letter: letter.isprintable() and font.get_char_index(ord(letter)))
+    title = "".join(letter if font.get_char_index(ord(letter)) else ascii(letter)[1:-1] for letter in printable(name))
     return title if len(title) <= _LONGEST_NAME else f"{title[: _LONGEST_NAME - 3]}..."
 
 

@@ -1,11 +1,12 @@
 """A run in a few lines of text."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
 from surestep.cli.log_extras import Series
 from surestep.cli.log_reader import Run
+from surestep.runtime.text import printable
 
 CAUSES = {
     "loss": "non-finite loss",
@@ -17,11 +18,6 @@ CAUSES = {
     "empty": "nothing counted",
 }
 _MOST_LISTED = 5
-
-
-def escaped(text: str, can_show: Callable[[str], object] = str.isprintable) -> str:
-    """A user's text may hold what would steer a terminal, or what no font has."""
-    return "".join(letter if can_show(letter) else ascii(letter)[1:-1] for letter in text)
 
 
 def _count(number: int, noun: str) -> str:
@@ -102,7 +98,7 @@ def _figure(name: str, series: Series, is_recorded: bool) -> str:
 
 def _section(title: str, texts: Iterable[str]) -> Iterator[tuple[str, str]]:
     for index, text in enumerate(texts):
-        yield "" if index else title, escaped(text)
+        yield "" if index else title, printable(text)
 
 
 def _lines(run: Run) -> Iterator[tuple[str, str]]:
@@ -112,7 +108,7 @@ def _lines(run: Run) -> Iterator[tuple[str, str]]:
     yield "Steps", f"{len(steps):,} ({steps[0]} to {steps[-1]}){gaps}"
     if len(run.phases) > 1:
         phases = [f"{name} from step {step}" for step, name in run.phases.items()]
-        yield "Phases", escaped(", ".join(phases[:_MOST_LISTED]) + ", ..." * (len(phases) > _MOST_LISTED))
+        yield "Phases", printable(", ".join(phases[:_MOST_LISTED]) + ", ..." * (len(phases) > _MOST_LISTED))
     yield from _skips(run)
     if run.rollbacks:
         yield "Rollbacks", f"{len(run.rollbacks):,}, at {_listed('step', [f'{a} (to {b})' for a, b in run.rollbacks])}"

@@ -1,7 +1,6 @@
 """Clipping to a global norm."""
 
 import numbers
-import warnings
 from collections.abc import Iterable, Iterator
 
 import torch
@@ -11,6 +10,7 @@ import surestep.kernels as kernels
 from surestep.gradients.norm import global_square_sums, native_verdict, p_norm_verdict
 from surestep.runtime.arguments import check_range
 from surestep.runtime.eager import eager
+from surestep.runtime.text import warn
 
 
 @eager
@@ -99,7 +99,7 @@ def _gradients_of(parameters: Tensor | Iterable[Tensor]) -> list[Tensor]:
         problem = "No tensor in `parameters` requires a gradient. Pass the parameters, not their .grad or .data."
     else:
         return grads
-    warnings.warn(f"Nothing was clipped. {problem}", stacklevel=4)
+    warn(f"Nothing was clipped. {problem}")
     return grads
 
 

@@ -3,13 +3,13 @@
 import functools
 import importlib
 import os
-import warnings
 from typing import NamedTuple
 
 import torch
 
 from surestep.kernels.interface import Backend
 from surestep.runtime.readout import type_of
+from surestep.runtime.text import warn
 
 _VARIABLE = "SURESTEP_BACKEND"
 _FUSED_MODULES = {"numba": "surestep.kernels.numba_cpu", "triton": "surestep.kernels.triton_gpu"}
@@ -118,5 +118,5 @@ def fused_backend(device: torch.device, dtype: torch.dtype) -> Backend | None:
     choice = _choose(device, dtype, settings())
     if choice.failed and choice.failed not in _warned_about:
         _warned_about.add(choice.failed)
-        warnings.warn(f"surestep is using slower torch operations, because {choice.reason}.", stacklevel=2)
+        warn(f"surestep is using slower torch operations, because {choice.reason}.")
     return choice.backend

@@ -1,6 +1,5 @@
 """One rule's update for one group of parameters of any devices, dtypes and layouts."""
 
-import functools
 import itertools
 import operator
 import weakref
@@ -114,7 +113,7 @@ class Update:
 
     def _piece(self, part: Part, rule: Rule, states: Sequence[State]) -> _Piece:
         part.kernels.load_rule(rule)
-        state_of = functools.partial(_flattened, *_getter(list(slots(rule, part.dtype))))
+        state_of = _flattener(list(slots(rule, part.dtype)))
         state = state_of(layout.pick(states, part.indices))
         if not all(type(tensor) is Tensor for tensor in state):
             return _Piece(part, rule, state_of, None, [])
@@ -181,10 +180,9 @@ def _trait(rule: Rule, param: Tensor, grad: Tensor, state: State, fused: bool) -
     return fused and addressable and all(type(t) is Tensor and t.is_contiguous() for t in small), (grad.dtype, rule)
 
 
-def _getter(keys: list[str]) -> tuple[Callable[[State], Any], bool]:
-    return operator.itemgetter(*keys), len(keys) > 1
-
-
-def _flattened(getter: Callable[[State], Any], gives_tuples: bool, states: Sequence[State]) -> list[Tensor]:
-    found = map(getter, states)
-    return list(itertools.chain.from_iterable(found) if gives_tuples else found)
+def _flattener(keys: list[str]) -> Callable[[Sequence[State]], list[Tensor]]:
+    """Return a function that lists these entries of each state, one state after the other."""
+    getter: Any = operator.itemgetter(*keys)
+    if len(keys) == 1:
+        return lambda states: list(map(getter, states))
+    return lambda states: list(itertools.chain.from_iterable(map(getter, states)))

@@ -4,10 +4,11 @@ import logging
 import numbers
 import os
 import re
-import warnings
 from typing import TYPE_CHECKING, Any
 
 import torch
+
+from surestep.runtime.text import warn
 
 if TYPE_CHECKING:
     from accelerate import Accelerator
@@ -64,15 +65,15 @@ def _cuda_device(index: int) -> torch.device:
     count = _cuda_count()
     if not count:
         reason = "no CUDA GPU is visible" if torch.backends.cuda.is_built() else "this build of torch has no CUDA"
-        return _fallback(f"GPU {index} was asked for, but {reason}", stacklevel=4)
+        return _fallback(f"GPU {index} was asked for, but {reason}")
     if index >= count:
         raise ValueError(f"There is no GPU {index}: this host has {count}. Use a gpuid from 0 to {count - 1}.")
     return torch.device("cuda", index)
 
 
-def _fallback(reason: str, stacklevel: int = 3) -> torch.device:
+def _fallback(reason: str) -> torch.device:
     device = torch.device("mps" if torch.backends.mps.is_available() else "cpu")
-    warnings.warn(f"{reason}; using {'MPS' if device.type == 'mps' else 'the CPU'} instead.", stacklevel=stacklevel)
+    warn(f"{reason}; using {'MPS' if device.type == 'mps' else 'the CPU'} instead.")
     return device
 
 
