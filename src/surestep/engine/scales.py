@@ -33,7 +33,9 @@ class _Scale:
     def update(self, overflow: Tensor | bool, skipped: Tensor | None = None) -> None:
         """Take in whether a step overflowed, without reading it. A step or a guard does this itself.
 
-        A step that was `skipped` without an overflow moves nothing.
+        Args:
+            overflow: Whether the step's gradients were not finite.
+            skipped: Whether the step was skipped, by default `overflow`. A skip without an overflow moves nothing.
         """
         flag = overflow if isinstance(overflow, Tensor) else self.value.new_full((), overflow)
         flag = (flag.reshape(()) if flag.dim() else flag).bool()
@@ -47,7 +49,11 @@ class _Scale:
         return {"version": formats.LOSS_SCALE.version, "type": type(self).__name__, **self._state}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Resume from `state_dict()`'s result. The options stay this object's own."""
+        """Resume from a saved state. The options stay this object's own.
+
+        Args:
+            state: What `state_dict()` of a scale of the same class returned.
+        """
         state = formats.upgraded(formats.LOSS_SCALE, state)
         if state.get("type") != type(self).__name__:
             raise ValueError(f"This state is for a {state.get('type')}, not a {type(self).__name__}. Use that class.")
@@ -142,10 +148,18 @@ class DynamicScale(_Scale):
 
 
 class AdaptiveScale(DynamicScale):
-    """A `DynamicScale` whose window moves on the ladder 20, 30, 40, 50, 100, 200, 500, 1000.
+    """A `DynamicScale` whose window adapts, through the sizes 20, 30, 40, 50, 100, 200, 500 and 1000.
 
-    Three growths widen a size. Three overflows with no growth between them drop the window to 1, unless it is on the
-    lowest size; three growths from there return it to 20.
+    After the scale has grown three times, the window moves to the next larger size. Three overflows with no growth
+    between them drop a window above 20 to 1; three growths from there return it to 20.
+
+    Args:
+        initial: The first step's scale.
+        factor: What the scale is divided or multiplied by.
+        window: Clean steps in a row that raise the scale, at first.
+        hysteresis: Overflows in a row that lower it.
+        minimum: The scale never falls below this.
+        maximum: The scale never rises above this.
     """
 
     def __init__(

@@ -32,7 +32,11 @@ class NonFiniteGradGuard:
         self._first_bad: dict[torch.device, Tensor] = {}
 
     def update(self, total_norm: Tensor | float) -> None:
-        """Record one step's norm, without reading it."""
+        """Record one step's norm, without reading it.
+
+        Args:
+            total_norm: The gradient norm, as `clip_grad_norm_` returned it.
+        """
         if not isinstance(total_norm, Tensor):
             total_norm = torch.tensor(float(total_norm), dtype=torch.float64, device="cpu")
         finite = local_shard(total_norm.detach()).isfinite().all()
@@ -61,7 +65,11 @@ class NonFiniteGradGuard:
 
 
 def raise_nonfinite_gradient_norm(named_parameters: NamedParameters) -> NoReturn:
-    """Raise a RuntimeError that lists the non-finite gradients among `model.named_parameters()`."""
+    """Raise a RuntimeError that lists the parameters whose gradients are not finite.
+
+    Args:
+        named_parameters: Pairs of a name and a parameter, as `model.named_parameters()` gives them.
+    """
     raise RuntimeError(_diagnosis(named_parameters, ""))
 
 

@@ -97,7 +97,11 @@ class FusedOptimizer(SkippingOptimizer):
         self._reset_plans()
 
     def add_param_group(self, param_group: Group) -> None:
-        """Add a group, unless one of its options is out of range."""
+        """Add a group, unless one of its options is out of range.
+
+        Args:
+            param_group: A dict with "params", and any options that differ from the constructor's.
+        """
         super().add_param_group(param_group)
         group = self.param_groups[-1]
         try:
@@ -122,7 +126,12 @@ class FusedOptimizer(SkippingOptimizer):
 
     @eager
     def step(self, closure: Callable[[], Any] | None = None, *, measured: Measured | None = None) -> Any:
-        """Update every parameter that has a gradient, and return the closure's loss. Only a guard gives `measured`."""
+        """Update every parameter that has a gradient, and return the closure's loss.
+
+        Args:
+            closure: A function that computes the gradients and returns the loss. It is called once, first.
+            measured: What a guard already knows of the gradients. Leave it out in your own calls.
+        """
         loss = None
         if closure is not None:
             with torch.enable_grad():
@@ -222,7 +231,11 @@ class FusedOptimizer(SkippingOptimizer):
         return update
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Load this class's state dict, or a peer's. If it does not fit, raise a ValueError and change nothing."""
+        """Load a saved state. If it does not fit, raise a ValueError and change nothing.
+
+        Args:
+            state_dict: That of this class, or of the same optimizer in torch or another library.
+        """
         load_uncast(self, state_dict, self._read)
 
     def _read(self, saved: dict[str, Any]) -> tuple[list[Group], dict[Tensor, State]]:

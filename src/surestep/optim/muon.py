@@ -118,7 +118,11 @@ class Muon(FusedOptimizer):
         return groups_for(models, stated, roles_in)
 
     def sort_again(self, takes_muon: Mapping[Tensor, bool]) -> None:
-        """Move a model's parameters between the first two groups. Only the whole pipeline knows its head."""
+        """Move a model's parameters between Muon and AdamW. `PipelineStep` calls this, since only it knows the head.
+
+        Args:
+            takes_muon: For each parameter, whether it takes Muon. It has no effect once there is state.
+        """
         if self._names and not any(self.state.values()):
             now = {param: group["use_muon"] for group in self.param_groups[:2] for param in group["params"]}
             for group in self.param_groups[:2]:
@@ -127,9 +131,14 @@ class Muon(FusedOptimizer):
                 ]
 
     def sort_as_in(self, saved: dict[str, Any], params: Sequence[Tensor | None]) -> dict[str, Any]:
-        """Give a model's parameters the roles that they have in a state, whose parameters are `params`.
+        """Assign a model's parameters to Muon and AdamW as a saved state has them. A step calls this as it loads.
 
-        Return that state for a caller that matches it to the groups by itself.
+        Args:
+            saved: The state dict of a Muon.
+            params: The live parameter for each of the saved ones, in their order, or None if there is none.
+
+        Returns:
+            That state, for a caller that matches it to the groups by itself.
         """
         saved = formats.upgraded(formats.MUON, saved)
         saved_roles = [role_of(group) for group in saved["param_groups"] for _ in group["params"]]
@@ -146,12 +155,16 @@ class Muon(FusedOptimizer):
         return {key: value for key, value in saved.items() if key != "layout"}
 
     def state_dict(self) -> dict[str, Any]:
-        """For a model, it also has the names in each group, so that it loads however the model is sorted by then."""
+        """Return the state. For a model, it has the names in each group, so that loading restores the groups."""
         layout = {"layout": named_layout(self.param_groups, self._names)} if self._names else {}
         return {**super().state_dict(), **layout}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Load this class's state dict, with its sorting, or torch's. If it does not fit, change nothing."""
+        """Load a saved state, with its assignment of parameters to Muon and AdamW. If it does not fit, change nothing.
+
+        Args:
+            state_dict: That of this class, or of `torch.optim.Muon`.
+        """
         state_dict = formats.upgraded(formats.MUON, state_dict)
         before = self.param_groups
         try:
@@ -226,7 +239,11 @@ class Muon(FusedOptimizer):
                 )
 
     def add_param_group(self, param_group: Group) -> None:
-        """Add a group. Its `"params"` may be a module."""
+        """Add a group.
+
+        Args:
+            param_group: A dict with "params", which may be a module, and any options, such as "use_muon".
+        """
         if isinstance(param_group, dict) and isinstance(param_group.get("params"), nn.Module):
             param_group = {**param_group, "params": listed(param_group["params"])}
         if isinstance(param_group, dict) and "weight_decay" in param_group:  # It is meant for all that the group holds.

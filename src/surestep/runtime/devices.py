@@ -84,7 +84,8 @@ def _from_launcher(variables: tuple[str, ...], default: int) -> int:
 def set_accelerator(**accelerator_options: Any) -> "Accelerator | None":
     """Return an `Accelerator` that splits batches and lets DDP find unused parameters, or None without Accelerate.
 
-    The options go to `Accelerator`, and win over those two defaults.
+    Args:
+        **accelerator_options: They go to `Accelerator`, and win over those two defaults.
     """
     try:
         from accelerate import Accelerator, DataLoaderConfiguration, DistributedDataParallelKwargs

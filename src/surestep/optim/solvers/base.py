@@ -60,7 +60,11 @@ class Solver(torch.optim.Optimizer):
         )
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        """Add a group. Only `lr` and `bounds` may differ from the other groups'."""
+        """Add a group.
+
+        Args:
+            param_group: A dict with "params". Only its "lr" and "bounds" may differ from the other groups'.
+        """
         if self.param_groups and isinstance(param_group, dict):  # A loaded state may have changed the shared options.
             first = self.param_groups[0]
             param_group = {name: first[name] for name in SHARED if name in first} | param_group
@@ -87,6 +91,10 @@ class Solver(torch.optim.Optimizer):
 
         Within one step the closure must be a function of the weights alone. `result` then tells where the step ended,
         and why.
+
+        Args:
+            closure: For `LBFGS` and `SSBroyden`, it clears the gradients, calls `backward()` and returns the loss. For
+                `LevenbergMarquardt`, it returns the residuals.
 
         Raises:
             RuntimeError: The loss, the gradient or a weight is not finite at the start. Nothing is changed.
@@ -139,7 +147,11 @@ class Solver(torch.optim.Optimizer):
         self.result = result
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Load a copy of a saved state, at the precision it was saved in. If it does not fit, change nothing."""
+        """Load a copy of a saved state, at the precision it was saved in. If it does not fit, change nothing.
+
+        Args:
+            state_dict: That of a solver of the same class. `LBFGS` also takes that of `torch.optim.LBFGS`.
+        """
         load_uncast(self, state_dict, self._read)
 
     def _read(self, saved: dict[str, Any]) -> tuple[list[dict[str, Any]], dict[Tensor, Any]]:

@@ -45,6 +45,10 @@ def split_model(model: nn.Module, stages: int) -> list[nn.Module]:
     The stages share their weights with `model` and keep its parameter names. Tied weights are marked, so that the step
     keeps them tied. Rank r of n takes `[r::n]` of the result. The model may be on the meta device: see `load_weights`.
 
+    Args:
+        model: The whole model, not yet wrapped in DDP, FSDP2 or `torch.compile`.
+        stages: How many stages to make, over all ranks.
+
     Example:
         >>> model = nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 4))
         >>> [list(stage.state_dict()) for stage in split_model(model, 2)]
@@ -109,6 +113,10 @@ def split_sequential(model: nn.Sequential, stages: int) -> list[nn.Sequential]:
 
     The stages share their layers with `model` and keep its parameter names. Weights that are tied across stages are
     marked, so that the step keeps them tied. Rank r of n takes `[r::n]` of the result.
+
+    Args:
+        model: An `nn.Sequential` without a `forward` of its own.
+        stages: How many stages to make, over all ranks. At most one for each layer.
 
     Example:
         >>> model = nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 4))

@@ -22,8 +22,17 @@ class SSBroyden(QuasiNewton):
     """Self-scaled Broyden: a dense quasi-Newton method for small models that must be fitted very precisely.
 
     It keeps an N × N matrix for N parameters, and on problems such as physics-informed networks reaches errors far
-    below those of L-BFGS. It has the arguments, the line search, the guarantees and the `result` of `LBFGS`, without
-    bounds.
+    below those of L-BFGS. It has the line search, the guarantees and the `result` of `LBFGS`, but no bounds.
+
+    Args:
+        params: Parameters or parameter groups. Groups may differ in `lr`.
+        lr: The first step length that each iteration tries.
+        max_iter: The most iterations in one step.
+        max_eval: The most calls of the closure in one step. The default is `1.25 * max_iter`, and at least 25.
+        tolerance_grad: Stop once no component of the gradient is larger. None goes on to the limit of precision.
+        tolerance_change: Stop once the loss or the weights change by less. None goes on to the limit of precision.
+        full_precision: Run the closure inside `full_precision()`, without TF32 or an enclosing autocast.
+        back_away_from: Types of errors which, like `torch.linalg.LinAlgError`, only mark a trial point as a bad one.
 
     Raises:
         MemoryError: The matrix would not fit on the parameters' device.

@@ -32,8 +32,19 @@ class LevenbergMarquardt(Solver):
     """Minimizes a sum of squares, for curve fits, inverse problems and small physics-informed networks.
 
     The closure returns the residuals, and does not call `backward()`: a real or complex tensor, a `PerRow`, or a list
-    or dict of those. `step` returns their sum of squares from before it. The guarantees, the arguments and `result` are
-    those of `LBFGS`; `max_eval=None` sets no limit. Under DDP, the sum runs over all ranks' residuals.
+    or dict of those. `step` returns their sum of squares from before it. The guarantees and `result` are those of
+    `LBFGS`. Under DDP, the sum runs over all ranks' residuals.
+
+    Args:
+        params: Parameters or parameter groups. Groups may differ in `bounds`, and one with `lr=0` is held still.
+        max_iter: The most iterations in one step.
+        max_eval: The most calls of the closure in one step. None sets no limit.
+        tolerance_grad: Stop once no component of the gradient is larger. None goes on to the limit of precision.
+        tolerance_change: Stop once the loss or the weights change by less. None goes on to the limit of precision.
+        bounds: `(low, high)`, each a number, a tensor that broadcasts to the parameters, or None. The closure sees
+            only weights within them.
+        full_precision: Run the closure inside `full_precision()`, without TF32 or an enclosing autocast.
+        back_away_from: Types of errors which, like `torch.linalg.LinAlgError`, only mark a trial point as a bad one.
 
     Raises:
         MemoryError: The Jacobian or its square would not fit on the parameters' device.

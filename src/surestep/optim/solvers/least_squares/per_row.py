@@ -13,8 +13,12 @@ class PerRow:
     """The residuals `function(*tensors)`, whose row i depends only on row i of the tensors, and on the weights.
 
     `LevenbergMarquardt` calls the function on a few rows at a time, so its time is linear in the rows and its memory
-    hardly depends on them. The function may call `torch.autograd.grad`. It returns a tensor with a row for each row
-    that it got, or a list or dict of such. Rows that turn out to be coupled, as by a mean over them, are an error.
+    hardly depends on them. Rows that turn out to be coupled, as by a mean over them, are an error.
+
+    Args:
+        function: It takes some rows of each tensor, and returns a tensor with as many rows, or a list or dict of such.
+            It may call `torch.autograd.grad`.
+        *tensors: The data, with equally many rows each.
 
     Example:
         >>> import torch
