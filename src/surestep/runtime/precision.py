@@ -8,6 +8,7 @@ import contextlib
 import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -61,7 +62,7 @@ def _force_ieee() -> _Settings:
         cudnn_allow_tf32 = flags.get_cudnn_allow_tf32()
     except RuntimeError:  # It disagrees with IEEE.
         cudnn_allow_tf32 = True
-    onednn_allow_tf32 = torch.backends.mkldnn.allow_tf32  # None in builds without Intel GPU support.
+    onednn_allow_tf32: Any = torch.backends.mkldnn.allow_tf32  # None in builds without Intel GPU support.
     found = _Settings(stored, untouched, torch.get_float32_matmul_precision(), cudnn_allow_tf32, onednn_allow_tf32)
 
     # The old settings follow, because Inductor and cudnn.flags() still read them.

@@ -32,7 +32,7 @@ class CurvatureProbe:
     """Estimates the Hessian's diagonal by finite differences, an evaluation at a time, so that it can span steps."""
 
     widths: Tensor  # of the next probes
-    # The root of half the second derivative, negative where the curvature is: `minimum`'s units per variable.
+    # The root of half the second derivative, with its sign: `minimum`'s units per variable.
     roots: Tensor
     pending: Tensor  # 1 for the variables that this round has yet to probe
     rounds: int = 0

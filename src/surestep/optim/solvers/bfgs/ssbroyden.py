@@ -110,9 +110,8 @@ class InverseHessian(Curvature):
         image = dot_rows(self.matrix, pair.y)
         curvature = image.dot(pair.y).item()
         shrink = self.scale / pair.scale
-        if not (
-            0 < curvature < math.inf and 1e-15 < shrink < 1e15
-        ):  # Rounding, or a new loss, has made the matrix useless.
+        # Rounding, or a new loss, may have made the matrix useless.
+        if not (0 < curvature < math.inf and 1e-15 < shrink < 1e15):
             self.forget()
             self.learn(pair)
             return
