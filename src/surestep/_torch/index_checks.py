@@ -5,11 +5,12 @@ Inductor's own check throws inside an OpenMP region, which aborts the process, a
 
 import operator
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import fx
-from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
+from torch._inductor.custom_graph_pass import CustomGraphPass
 
 aten = torch.ops.aten
 _ALONG_ONE_DIMENSION = (aten.gather, aten.scatter, aten.scatter_add, aten.scatter_reduce)
@@ -65,10 +66,11 @@ class IndexChecks(CustomGraphPass):
                 if key not in checked:
                     with graph.inserting_before(node):
                         checked[key] = _checked(graph, node.args[0], index, dimension, wraps)
-                if isinstance(listed := node.args[1], list | tuple):
+                listed = node.args[1]
+                if isinstance(listed, list | tuple):
                     node.update_arg(1, [*listed[:place], checked[key], *listed[place + 1 :]])
                 else:
                     node.update_arg(1 if listed is index else 2, checked[key])
 
     def uuid(self) -> Any:
-        return get_hash_for_files((__file__,))
+        return Path(__file__).read_bytes()

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+import surestep.formats as formats
 from surestep.kernels import reference, wide_dtype
 from surestep.runtime.arguments import number, whole_number
 
-_FORMAT_VERSION = 1
-_LADDER = (20, 30, 40, 50, 100, 200, 500, 1000)
+_WINDOWS = (20, 30, 40, 50, 100, 200, 500, 1000)
 _EVENTS_PER_MOVE = 3
 
 
@@ -33,28 +33,31 @@ class _Scale:
     def update(self, overflow: Tensor | bool, skipped: Tensor | None = None) -> None:
         """Take in whether a step overflowed, without reading it. A step or a guard does this itself.
 
-        A step that was `skipped` without an overflow moves nothing.
+        Args:
+            overflow: Whether the step's gradients were not finite.
+            skipped: Whether the step was skipped, by default `overflow`. A skip without an overflow moves nothing.
         """
         flag = overflow if isinstance(overflow, Tensor) else self.value.new_full((), overflow)
-        flag, device = (flag.reshape(()) if flag.dim() else flag).bool(), flag.device
+        flag = (flag.reshape(()) if flag.dim() else flag).bool()
+        device = flag.device
         if self.value.device != device or self.value.dtype != wide_dtype(device):
             self._state = {key: reference.moved(old, device, wide_dtype(device)) for key, old in self._state.items()}
         self._update(flag, flag if skipped is None else skipped)
 
     def state_dict(self) -> dict[str, Any]:
         """Return the scale's value and counters."""
-        return {"version": _FORMAT_VERSION, "type": type(self).__name__, **self._state}
+        return {"version": formats.LOSS_SCALE.version, "type": type(self).__name__, **self._state}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Resume from `state_dict()`'s result. The options stay this object's own."""
-        if state.get("version", _FORMAT_VERSION) > _FORMAT_VERSION:
-            raise ValueError(f"This loss scale state has the newer version {state['version']}. Upgrade surestep.")
+        """Resume from a saved state. The options stay this object's own.
+
+        Args:
+            state: What `state_dict()` of a scale of the same class returned.
+        """
+        state = formats.upgraded(formats.LOSS_SCALE, state)
         if state.get("type") != type(self).__name__:
             raise ValueError(f"This state is for a {state.get('type')}, not a {type(self).__name__}. Use that class.")
         self._take(state)
-
-    def __setstate__(self, pickled: dict[str, Any]) -> None:
-        vars(self).update({"minimum" if key == "_lowest" else key: value for key, value in pickled.items()})
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}(value={self.value if self.value.is_meta else self.value.item()})"
@@ -145,17 +148,25 @@ class DynamicScale(_Scale):
 
 
 class AdaptiveScale(DynamicScale):
-    """A `DynamicScale` whose window moves on the ladder 20, 30, 40, 50, 100, 200, 500, 1000.
+    """A `DynamicScale` whose window adapts, through the sizes 20, 30, 40, 50, 100, 200, 500 and 1000.
 
-    Three growths climb a rung. Three overflows with no growth between them drop the window to 1, unless it is on the
-    lowest rung; three growths from there return it to 20.
+    After the scale has grown three times, the window moves to the next larger size. Three overflows with no growth
+    between them drop a window above 20 to 1; three growths from there return it to 20.
+
+    Args:
+        initial: The first step's scale.
+        factor: What the scale is divided or multiplied by.
+        window: Clean steps in a row that raise the scale, at first.
+        hysteresis: Overflows in a row that lower it.
+        minimum: The scale never falls below this.
+        maximum: The scale never rises above this.
     """
 
     def __init__(
         self,
         initial: float = 2**16,
         factor: float = 2,
-        window: int = _LADDER[0],
+        window: int = _WINDOWS[0],
         hysteresis: int = 1,
         minimum: float = 1,
         maximum: float = 2**24,
@@ -167,16 +178,16 @@ class AdaptiveScale(DynamicScale):
     def _adapted(self, grow: Tensor, overflow: Tensor) -> dict[str, Tensor]:
         growths = self._state["growths"] + grow
         overflows = (self._state["overflows_since_growth"] + overflow) * ~grow
-        climb = growths >= _EVENTS_PER_MOVE
-        shaken = overflows >= _EVENTS_PER_MOVE
-        drop = shaken & (self.window > _LADDER[0])
-        next_rung = self.window
-        for rung in reversed(_LADDER):
-            next_rung = next_rung.masked_fill(self.window < rung, rung)
+        widen = growths >= _EVENTS_PER_MOVE
+        is_unstable = overflows >= _EVENTS_PER_MOVE
+        drop = is_unstable & (self.window > _WINDOWS[0])
+        next_window = self.window
+        for size in reversed(_WINDOWS):
+            next_window = next_window.masked_fill(self.window < size, size)
         return {
-            "window": torch.where(climb, next_rung, self.window).masked_fill(drop, 1),
-            "growths": growths * ~(climb | drop),
-            "overflows_since_growth": overflows * ~shaken,
+            "window": torch.where(widen, next_window, self.window).masked_fill(drop, 1),
+            "growths": growths * ~(widen | drop),
+            "overflows_since_growth": overflows * ~is_unstable,
         }
 
 

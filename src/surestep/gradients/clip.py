@@ -1,7 +1,6 @@
 """Clipping to a global norm."""
 
 import numbers
-import warnings
 from collections.abc import Iterable, Iterator
 
 import torch
@@ -11,6 +10,7 @@ import surestep.kernels as kernels
 from surestep.gradients.norm import global_square_sums, native_verdict, p_norm_verdict
 from surestep.runtime.arguments import check_range
 from surestep.runtime.eager import eager
+from surestep.runtime.text import warn
 
 
 @eager
@@ -78,7 +78,8 @@ def _checked_limit(max_norm: float | Tensor) -> float | Tensor:
         return max_norm.detach().reshape(())  # Checking it would make the host wait; a negative one clips nothing.
     if not isinstance(max_norm, numbers.Real | str) and not hasattr(max_norm, "__float__"):
         raise TypeError(f"max_norm must be a number, not {max_norm!r}. Use float('inf') to measure without clipping.")
-    check_range("max_norm", limit := float(max_norm), 0, hint="Use float('inf') to measure without clipping.")
+    limit = float(max_norm)
+    check_range("max_norm", limit, 0, hint="Use float('inf') to measure without clipping.")
     return limit
 
 
@@ -98,7 +99,7 @@ def _gradients_of(parameters: Tensor | Iterable[Tensor]) -> list[Tensor]:
         problem = "No tensor in `parameters` requires a gradient. Pass the parameters, not their .grad or .data."
     else:
         return grads
-    warnings.warn(f"Nothing was clipped. {problem}", stacklevel=4)
+    warn(f"Nothing was clipped. {problem}")
     return grads
 
 

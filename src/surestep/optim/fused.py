@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
+import surestep.formats as formats
 from surestep._torch.optimizers import SkippingOptimizer
 from surestep.distributed.dtensors import placed_like
 from surestep.distributed.ranks import Copies
@@ -23,8 +24,6 @@ from surestep.optim.state import State
 from surestep.runtime.arguments import check_range
 from surestep.runtime.eager import eager
 from surestep.runtime.interrupts import StepLock, uninterrupted
-
-FORMAT_VERSION = 1
 
 Group = dict[str, Any]
 
@@ -63,8 +62,8 @@ class FusedOptimizer(SkippingOptimizer):
 
     def __init__(self, params: ParamsT, defaults: Group) -> None:
         self._check(defaults)
-        self._forget()
-        super().__init__(params, {**defaults, "format_version": FORMAT_VERSION})
+        self._reset_plans()
+        super().__init__(params, {**defaults, "format_version": formats.PARAMETER_GROUP.version})
 
     def _rules(self, group: Group, param: Tensor) -> tuple[Rule, ...]:
         """Return the rules that keep state for a parameter."""
@@ -89,16 +88,20 @@ class FusedOptimizer(SkippingOptimizer):
         """Return state that another of this optimizer's rules has kept, in this rule's terms."""
         return state
 
-    def _forget(self) -> None:
+    def _reset_plans(self) -> None:
         self._updates: dict[object, Update] = {}
         self._lock = StepLock()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self._forget()
+        self._reset_plans()
 
     def add_param_group(self, param_group: Group) -> None:
-        """Add a group, unless one of its options is out of range."""
+        """Add a group, unless one of its options is out of range.
+
+        Args:
+            param_group: A dict with "params", and any options that differ from the constructor's.
+        """
         super().add_param_group(param_group)
         group = self.param_groups[-1]
         try:
@@ -123,7 +126,12 @@ class FusedOptimizer(SkippingOptimizer):
 
     @eager
     def step(self, closure: Callable[[], Any] | None = None, *, measured: Measured | None = None) -> Any:
-        """Update every parameter that has a gradient, and return the closure's loss. Only a guard gives `measured`."""
+        """Update every parameter that has a gradient, and return the closure's loss.
+
+        Args:
+            closure: A function that computes the gradients and returns the loss. It is called once, first.
+            measured: What a guard already knows of the gradients. Leave it out in your own calls.
+        """
         loss = None
         if closure is not None:
             with torch.enable_grad():
@@ -184,11 +192,9 @@ class FusedOptimizer(SkippingOptimizer):
 
     def _plan_group(self, index: int, group: Group, known: TensorList | None) -> list[Planned]:
         params = group["params"]
-        return (
-            self._plan(index, self._rules(group, params[0])[0], self._options(group), params, group, known)
-            if params
-            else []
-        )
+        if not params:
+            return []
+        return self._plan(index, self._rules(group, params[0])[0], self._options(group), params, group, known)
 
     def _plan(
         self, key: object, rule: Rule, options: Options, params: list[Tensor], group: Group, known: TensorList | None
@@ -225,7 +231,11 @@ class FusedOptimizer(SkippingOptimizer):
         return update
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Load this class's state dict, or a peer's. If it does not fit, raise a ValueError and change nothing."""
+        """Load a saved state. If it does not fit, raise a ValueError and change nothing.
+
+        Args:
+            state_dict: That of this class, or of the same optimizer in torch or another library.
+        """
         load_uncast(self, state_dict, self._read)
 
     def _read(self, saved: dict[str, Any]) -> tuple[list[Group], dict[Tensor, State]]:
@@ -239,17 +249,15 @@ class FusedOptimizer(SkippingOptimizer):
         groups = []
         found = {}
         for saved_group, current in zip(saved["param_groups"], self.param_groups, strict=True):
-            groups.append(group := self._matched_group(saved_group, current))
+            group = self._matched_group(saved_group, current)
+            groups.append(group)
             for key, param in zip(saved_group["params"], current["params"], strict=True):
                 if saved["state"].get(key):
                     found[param] = self._matched_state(self._read_state(saved["state"][key], saved_group), group, param)
         return groups, found
 
     def _matched_group(self, saved: Group, current: Group) -> Group:
-        if (version := saved.get("format_version", FORMAT_VERSION)) > FORMAT_VERSION:
-            raise ValueError(
-                f"This {self._name} state has format version {version}, from a newer surestep. Upgrade surestep."
-            )
+        saved = formats.upgraded(formats.PARAMETER_GROUP, saved)
         if len(saved["params"]) != len(current["params"]):
             raise ValueError(
                 f"A saved parameter group has {len(saved['params'])} parameters, but the optimizer's has "
@@ -261,7 +269,7 @@ class FusedOptimizer(SkippingOptimizer):
             )
         # The choice of backend belongs to this machine, not to the checkpoint.
         backend: Group = {key: current[key] for key in ("foreach", "fused") if key in current}
-        merged = {**current, **saved, **backend, "format_version": FORMAT_VERSION}
+        merged = {**current, **saved, **backend, "format_version": formats.PARAMETER_GROUP.version}
         group = self._read_group({k: v for k, v in merged.items() if k not in ("step", *self._UNSUPPORTED)}, current)
         self._check(group)
         return group
@@ -298,7 +306,8 @@ def named_betas(name: str, betas: Any, wanted: str, example: tuple[float, ...]) 
 
 
 def rate_of(group: Group) -> float | Tensor:
-    return lr if isinstance(lr := group["lr"], Tensor) else float(lr)
+    lr = group["lr"]
+    return lr if isinstance(lr, Tensor) else float(lr)
 
 
 def _in_range(options: Options) -> bool:

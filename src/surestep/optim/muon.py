@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import ParamsT
 
+import surestep.formats as formats
 from surestep._torch.ddp import ddp_keeps_ranks_alike
 from surestep._torch.tensors import local_shard
 from surestep.distributed.dtensors import ShardGroups
@@ -32,8 +33,6 @@ from surestep.runtime.wrappers import plain_name
 _ADJUSTMENTS = ("match_rms_adamw", "original", None)
 # A matrix without a gradient would coast at full speed on its momentum. Below this norm it slows down, as torch's does.
 _IDLE_FLOOR = 1e-7
-# A state that lacks this option was trained so.
-_OPTIONS_V1 = {"decay_vectors": True}
 
 
 class Muon(FusedOptimizer):
@@ -119,7 +118,11 @@ class Muon(FusedOptimizer):
         return groups_for(models, stated, roles_in)
 
     def sort_again(self, takes_muon: Mapping[Tensor, bool]) -> None:
-        """Move a model's parameters between the first two groups. Only the whole pipeline knows its head."""
+        """Move a model's parameters between Muon and AdamW. `PipelineStep` calls this, since only it knows the head.
+
+        Args:
+            takes_muon: For each parameter, whether it takes Muon. It has no effect once there is state.
+        """
         if self._names and not any(self.state.values()):
             now = {param: group["use_muon"] for group in self.param_groups[:2] for param in group["params"]}
             for group in self.param_groups[:2]:
@@ -128,10 +131,16 @@ class Muon(FusedOptimizer):
                 ]
 
     def sort_as_in(self, saved: dict[str, Any], params: Sequence[Tensor | None]) -> dict[str, Any]:
-        """Give a model's parameters the roles that they have in a state, whose parameters are `params`.
+        """Assign a model's parameters to Muon and AdamW as a saved state has them. A step calls this as it loads.
 
-        Return that state for a caller that matches it to the groups by itself.
+        Args:
+            saved: The state dict of a Muon.
+            params: The live parameter for each of the saved ones, in their order, or None if there is none.
+
+        Returns:
+            That state, for a caller that matches it to the groups by itself.
         """
+        saved = formats.upgraded(formats.MUON, saved)
         saved_roles = [role_of(group) for group in saved["param_groups"] for _ in group["params"]]
         roles = dict(zip(params, saved_roles, strict=True))
         own = [group for group in self.param_groups if self._stated.isdisjoint(group["params"])]
@@ -143,16 +152,20 @@ class Muon(FusedOptimizer):
             for param in (param for param in group["params"] if param in moved):
                 homes[roles[param]]["params"] = [*homes[roles[param]]["params"], param]
             group["params"] = [param for param in group["params"] if param not in moved]
-        groups = [{**_OPTIONS_V1, **group} for group in saved["param_groups"]]
-        return {key: value for key, value in saved.items() if key != "layout"} | {"param_groups": groups}
+        return {key: value for key, value in saved.items() if key != "layout"}
 
     def state_dict(self) -> dict[str, Any]:
-        """For a model, it also has the names in each group, so that it loads however the model is sorted by then."""
+        """Return the state. For a model, it has the names in each group, so that loading restores the groups."""
         layout = {"layout": named_layout(self.param_groups, self._names)} if self._names else {}
         return {**super().state_dict(), **layout}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Load this class's state dict, with its sorting, or torch's. If it does not fit, change nothing."""
+        """Load a saved state, with its assignment of parameters to Muon and AdamW. If it does not fit, change nothing.
+
+        Args:
+            state_dict: That of this class, or of `torch.optim.Muon`.
+        """
+        state_dict = formats.upgraded(formats.MUON, state_dict)
         before = self.param_groups
         try:
             layout = self._layout_of(state_dict)
@@ -165,15 +178,17 @@ class Muon(FusedOptimizer):
 
     def _layout_of(self, saved: dict[str, Any]) -> list[list[Tensor]] | None:
         """Return the parameters in each group of a state that was saved for the same model."""
-        if "layout" in saved:
-            own = zip(named_layout(self.param_groups, self._names), self.param_groups, strict=True)
-            by_name = {name: param for names, group in own for name, param in zip(names, group["params"], strict=True)}
-            if sorted(name for names in saved["layout"] for name in names) != sorted(by_name):
-                return None
-            return [[by_name[name] for name in names] for names in saved["layout"]]
-        groups = saved.get("param_groups", ())
-        if not self._names or any("decay_vectors" in group for group in groups):
+        if not self._names or "layout" not in saved:
             return None
+        if saved["layout"] == formats.POSITIONAL_LAYOUT:
+            return self._positional_layout(saved.get("param_groups", ()))
+        own = zip(named_layout(self.param_groups, self._names), self.param_groups, strict=True)
+        by_name = {name: param for names, group in own for name, param in zip(names, group["params"], strict=True)}
+        if sorted(name for names in saved["layout"] for name in names) != sorted(by_name):
+            return None
+        return [[by_name[name] for name in names] for names in saved["layout"]]
+
+    def _positional_layout(self, groups: Sequence[Group]) -> list[list[Tensor]] | None:
         first = {param for params in self._layout_v1 for param in params}
         added = [
             group["params"] for group in self.param_groups if group["params"] and first.isdisjoint(group["params"])
@@ -184,13 +199,6 @@ class Muon(FusedOptimizer):
     def __getstate__(self) -> dict[str, Any]:
         kept = {name: vars(self)[name] for name in ("_names", "_vectors", "_stated", "_layout_v1")}
         return {**super().__getstate__(), **kept, "_copies": None, "_wrappers": []}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        if "_names" in state and "_vectors" not in state:  # An older pickle.
-            state = {**state, "_vectors": set(), "_stated": set(), "_layout_v1": []}
-            for options in (state["defaults"], *state["param_groups"]):
-                options.update(_OPTIONS_V1)
-        super().__setstate__(state)
 
     def __repr__(self) -> str:
         lines = []
@@ -231,7 +239,11 @@ class Muon(FusedOptimizer):
                 )
 
     def add_param_group(self, param_group: Group) -> None:
-        """Add a group. Its `"params"` may be a module."""
+        """Add a group.
+
+        Args:
+            param_group: A dict with "params", which may be a module, and any options, such as "use_muon".
+        """
         if isinstance(param_group, dict) and isinstance(param_group.get("params"), nn.Module):
             param_group = {**param_group, "params": listed(param_group["params"])}
         if isinstance(param_group, dict) and "weight_decay" in param_group:  # It is meant for all that the group holds.
@@ -239,16 +251,14 @@ class Muon(FusedOptimizer):
         super().add_param_group(param_group)
         if misplaced := {"betas", "eps"} & self.param_groups[-1].keys():
             self.param_groups.pop()
-            raise ValueError(f"Muon's groups have no option {(name := min(misplaced))!r}. Write 'adamw_{name}'.")
-
-    def _matched_group(self, saved: Group, current: Group) -> Group:
-        return super()._matched_group({**_OPTIONS_V1, **saved}, current)
+            name = min(misplaced)
+            raise ValueError(f"Muon's groups have no option {name!r}. Write 'adamw_{name}'.")
 
     def _read_group(self, group: Group, current: Group) -> Group:
         return {key: value for key, value in group.items() if key != "eps"}  # torch's floor of the norm.
 
     def _plan_group(self, index: int, group: Group, known: TensorList | None) -> list[Planned]:
-        (matrices, others) = _divided(group)
+        matrices, others = _divided(group)
         options = self._options(group)
         mean = Options(options.lr, float(group["momentum"]), weight_decay=options.weight_decay)
         plan = self._plan((index, MOMENTUM), MOMENTUM, mean, matrices, group, known)
@@ -311,9 +321,8 @@ def _takes_muon(group: Mapping[str, Any], param: Tensor) -> bool:
 def _divided(group: Group) -> tuple[list[Tensor], list[Tensor]]:
     if group["use_muon"] is not None:
         return (group["params"], []) if group["use_muon"] else ([], group["params"])
-    return [param for param in group["params"] if param.dim() > 1], [
-        param for param in group["params"] if param.dim() < 2
-    ]
+    matrices = [param for param in group["params"] if param.dim() > 1]
+    return matrices, [param for param in group["params"] if param.dim() < 2]
 
 
 def _gain(group: Group, shape: Sequence[int]) -> float:

@@ -8,6 +8,7 @@ import contextlib
 import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -61,7 +62,7 @@ def _force_ieee() -> _Settings:
         cudnn_allow_tf32 = flags.get_cudnn_allow_tf32()
     except RuntimeError:  # It disagrees with IEEE.
         cudnn_allow_tf32 = True
-    onednn_allow_tf32 = flags.get_onednn_allow_tf32()
+    onednn_allow_tf32: Any = torch.backends.mkldnn.allow_tf32  # None in builds without Intel GPU support.
     found = _Settings(stored, untouched, torch.get_float32_matmul_precision(), cudnn_allow_tf32, onednn_allow_tf32)
 
     # The old settings follow, because Inductor and cudnn.flags() still read them.
@@ -92,7 +93,7 @@ def _restore(found: _Settings) -> None:
             set_precision(flag, value)
 
 
-class _Holders:
+class _OpenBlocks:
     """The open blocks of all threads. The first saves the user's settings and the last restores them."""
 
     def __init__(self) -> None:
@@ -126,7 +127,7 @@ class _Holders:
                     _restore(outer_settings)
 
 
-_holders = _Holders()
+_open_blocks = _OpenBlocks()
 
 
 @contextlib.contextmanager
@@ -155,5 +156,5 @@ def full_precision() -> Iterator[None]:
         >>> with full_precision():
         ...     product = torch.randn(64, 64) @ torch.randn(64, 64)
     """
-    with _holders.hold(), _autocast_suspended():
+    with _open_blocks.hold(), _autocast_suspended():
         yield

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 from torch.optim.optimizer import ParamsT
 
+import surestep.formats as formats
 from surestep.optim.foreign_options import warn_of_foreign_options
 from surestep.optim.loading import load_uncast
 from surestep.optim.solvers.bounds import limits
@@ -19,8 +20,6 @@ from surestep.optim.solvers.result import Result
 from surestep.runtime.eager import eager
 from surestep.runtime.precision import full_precision
 from surestep.runtime.trees import map_tensors
-
-STATE_VERSION = 1
 
 Limits = dict[Tensor, tuple[Tensor, Tensor]]
 
@@ -33,7 +32,7 @@ class Solver(torch.optim.Optimizer):
     result: Result | None = None
     """How the last step ended, or None before the first."""
 
-    back_away_from: tuple[type[Exception], ...] = (torch.linalg.LinAlgError,)
+    back_away_from: tuple[type[Exception], ...]
     """The errors that mark a trial point as one to back away from."""
 
     _STATE_KEY: ClassVar[str]  # What no other optimizer's state holds.
@@ -61,7 +60,11 @@ class Solver(torch.optim.Optimizer):
         )
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        """Add a group. Only `lr` and `bounds` may differ from the other groups'."""
+        """Add a group.
+
+        Args:
+            param_group: A dict with "params". Only its "lr" and "bounds" may differ from the other groups'.
+        """
         if self.param_groups and isinstance(param_group, dict):  # A loaded state may have changed the shared options.
             first = self.param_groups[0]
             param_group = {name: first[name] for name in SHARED if name in first} | param_group
@@ -89,6 +92,10 @@ class Solver(torch.optim.Optimizer):
         Within one step the closure must be a function of the weights alone. `result` then tells where the step ended,
         and why.
 
+        Args:
+            closure: For `LBFGS` and `SSBroyden`, it clears the gradients, calls `backward()` and returns the loss. For
+                `LevenbergMarquardt`, it returns the residuals.
+
         Raises:
             RuntimeError: The loss, the gradient or a weight is not finite at the start. Nothing is changed.
         """
@@ -114,8 +121,9 @@ class Solver(torch.optim.Optimizer):
 
     @property
     def _budget(self) -> float:
-        """Moving at all takes two evaluations."""
-        return math.inf if (max_eval := self.param_groups[0]["max_eval"]) is None else max(2, max_eval)
+        """The most evaluations in one step. Moving at all takes two."""
+        max_eval = self.param_groups[0]["max_eval"]
+        return math.inf if max_eval is None else max(2, max_eval)
 
     def _limits(self, rates: dict[Tensor, float]) -> Limits:
         bounded = (group for group in self.param_groups if group.get("bounds") is not None)
@@ -129,7 +137,7 @@ class Solver(torch.optim.Optimizer):
         if state.get("sizes") == sizes:
             return state
         counts = {name: state.get(name, 0) for name in ("n_iter", "func_evals")}
-        return {"version": STATE_VERSION, **counts, "sizes": sizes}
+        return {"version": formats.SOLVER.version, **counts, "sizes": sizes}
 
     def _conclude(self, state: dict[str, Any], result: Result) -> None:
         # torch counts the iteration that finds nothing, and DeepXDE's loop ends when only that one is counted.
@@ -139,7 +147,11 @@ class Solver(torch.optim.Optimizer):
         self.result = result
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Load a copy of a saved state, at the precision it was saved in. If it does not fit, change nothing."""
+        """Load a copy of a saved state, at the precision it was saved in. If it does not fit, change nothing.
+
+        Args:
+            state_dict: That of a solver of the same class. `LBFGS` also takes that of `torch.optim.LBFGS`.
+        """
         load_uncast(self, state_dict, self._read)
 
     def _read(self, saved: dict[str, Any]) -> tuple[list[dict[str, Any]], dict[Tensor, Any]]:
@@ -154,11 +166,7 @@ class Solver(torch.optim.Optimizer):
         return groups, states
 
     def _checked_state(self, state: dict[str, Any]) -> dict[str, Any]:
-        if state.get("version", 0) > STATE_VERSION:
-            raise ValueError(
-                f"This state dict has version {state['version']}, and this surestep reads up to {STATE_VERSION}. "
-                "Upgrade surestep."
-            )
+        state = formats.upgraded(formats.SOLVER, state)
         if self._STATE_KEY not in state:
             return self._adopt(state)
         parameters = self._params

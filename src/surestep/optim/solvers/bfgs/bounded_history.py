@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from surestep.optim.solvers.curvature import Pair
+from surestep.optim.solvers.bfgs.curvature import Pair
+from surestep.optim.solvers.bfgs.history import History
+from surestep.optim.solvers.bfgs.products import add_rows_, dot_rows
 from surestep.optim.solvers.flat import widen
-from surestep.optim.solvers.history import History
-from surestep.optim.solvers.products import add_rows_, dot_rows
 
 # The Cauchy point is nearly always among the first few breakpoints. Each stage costs one host read.
 _BREAKPOINT_STAGES = (64, 4096, math.inf)
@@ -140,8 +140,12 @@ class BoundedHistory(History):
             stopped = torch.cat([stopped_before[None], travelled]).cumsum(0)
             stopped_before = stopped[-1]
             bent = velocities @ middle_inverse
-            bend = (speeds[block] - (bent * velocities).sum(1)).maximum(torch.finfo(ends.dtype).eps * speeds[block])
-            flat_at = ((speeds[block] + (bent * stopped[:-1]).sum(1)) / bend).nan_to_num(nan=0).maximum(starts[block])
+            curvature = (speeds[block] - (bent * velocities).sum(1)).maximum(
+                torch.finfo(ends.dtype).eps * speeds[block]
+            )
+            flat_at = (
+                ((speeds[block] + (bent * stopped[:-1]).sum(1)) / curvature).nan_to_num(nan=0).maximum(starts[block])
+            )
             candidates.append(flat_at.masked_fill(flat_at >= ends[block], math.inf).min())
         return torch.stack([torch.stack(candidates).min(), ends[-1]])
 

@@ -9,12 +9,12 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 from torch.optim.optimizer import ParamsT
 
-from surestep.optim.solvers.curvature import Curvature, Pair
+from surestep.optim.solvers.bfgs.curvature import Curvature, Pair
+from surestep.optim.solvers.bfgs.products import dot_rows
+from surestep.optim.solvers.bfgs.quasi_newton import QuasiNewton
 from surestep.optim.solvers.flat import real_size, working_dtype
 from surestep.optim.solvers.memory import require_room
 from surestep.optim.solvers.options import ErrorTypes, default_max_eval
-from surestep.optim.solvers.products import dot_rows
-from surestep.optim.solvers.quasi_newton import QuasiNewton
 from surestep.runtime.records import from_stored
 
 
@@ -22,8 +22,17 @@ class SSBroyden(QuasiNewton):
     """Self-scaled Broyden: a dense quasi-Newton method for small models that must be fitted very precisely.
 
     It keeps an N × N matrix for N parameters, and on problems such as physics-informed networks reaches errors far
-    below those of L-BFGS. It has the arguments, the line search, the guarantees and the `result` of `LBFGS`, without
-    bounds.
+    below those of L-BFGS. It has the line search, the guarantees and the `result` of `LBFGS`, but no bounds.
+
+    Args:
+        params: Parameters or parameter groups. Groups may differ in `lr`.
+        lr: The first step length that each iteration tries.
+        max_iter: The most iterations in one step.
+        max_eval: The most calls of the closure in one step. The default is `1.25 * max_iter`, and at least 25.
+        tolerance_grad: Stop once no component of the gradient is larger. None goes on to the limit of precision.
+        tolerance_change: Stop once the loss or the weights change by less. None goes on to the limit of precision.
+        full_precision: Run the closure inside `full_precision()`, without TF32 or an enclosing autocast.
+        back_away_from: Types of errors which, like `torch.linalg.LinAlgError`, only mark a trial point as a bad one.
 
     Raises:
         MemoryError: The matrix would not fit on the parameters' device.
@@ -99,19 +108,20 @@ class InverseHessian(Curvature):
             self.scale = pair.scale
             predicted = pair.ss * pair.yy / pair.sy**2
         image = dot_rows(self.matrix, pair.y)
-        bend = image.dot(pair.y).item()
+        curvature = image.dot(pair.y).item()
         shrink = self.scale / pair.scale
-        if not (0 < bend < math.inf and 1e-15 < shrink < 1e15):  # Rounding, or a new loss, has made the matrix useless.
+        # Rounding, or a new loss, may have made the matrix useless.
+        if not (0 < curvature < math.inf and 1e-15 < shrink < 1e15):
             self.forget()
             self.learn(pair)
             return
-        tau, phi = self_scaling(b=predicted, h=shrink * bend / pair.yy, size=len(image))
+        tau, phi = self_scaling(b=predicted, h=shrink * curvature / pair.yy, size=len(image))
 
         # The update for the new `scale`, as a sum of signed squares so that the matrix stays exactly symmetric.
         keep = shrink / max(tau, 1e-15)
         terms = [
-            (image, -keep / bend),
-            (pair.s / pair.sy - image / bend, keep * phi * bend),
+            (image, -keep / curvature),
+            (pair.s / pair.sy - image / curvature, keep * phi * curvature),
             (pair.s, pair.yy / pair.sy**2),
         ]
         roots = torch.stack([vector * math.sqrt(abs(weight)) for vector, weight in terms])
