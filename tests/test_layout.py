@@ -1,6 +1,8 @@
 """The package keeps to its layers, and private torch APIs and collectives keep to theirs."""
 
 import ast
+import collections
+import graphlib
 import re
 from pathlib import Path
 
@@ -9,9 +11,11 @@ import pytest
 import surestep
 
 PACKAGE = Path(surestep.__file__).parent
-LAYERS = ["_torch", "runtime", "kernels", "distributed", "gradients", "optim", "loss", "checkpoint", "guard"]
-LAYERS += ["diagnose", "steps", "run", "integrations", "compat", "training", "_api", "cli", "__main__", "__init__"]
+LAYERS = ["formats", "_torch", "runtime", "kernels", "distributed", "gradients", "optim", "loss", "checkpoint"]
+LAYERS += ["snapshot", "engine", "plugins", "saving", "guard", "diagnose", "steps", "run", "integrations", "compat"]
+LAYERS += ["_api", "cli", "__main__", "__init__"]
 NAMED_TUPLE_API = {"_replace", "_asdict", "_fields", "_make"}
+ENGINES_OWN = re.compile(r"(\b|_)(engine|training)\b")
 COLLECTIVES = re.compile(
     r"(all_(reduce|gather|to_all)|reduce_scatter)(_single|_object|_tensor|_into_tensor)?|broadcast(_object_list)?"
     r"|barrier|i?send|i?recv|batch_isend_irecv|(gather|scatter)_object(_list)?|new_group|full_tensor|redistribute"
@@ -42,6 +46,9 @@ def faults(source, layer):
                 yield "a collective"
             if root == "torch" and path and COLLECTIVES.fullmatch(path[-1]) and layer != "distributed":
                 yield "a collective"
+        is_write = isinstance(node, ast.Attribute) and not isinstance(node.ctx, ast.Load)
+        if is_write and layer != "engine" and ENGINES_OWN.search(ast.unparse(node.value)):
+            yield "a write to the engine"
         owner = name = None
         if isinstance(node, ast.Attribute):
             owner, name = ast.unparse(node.value), node.attr
@@ -64,6 +71,21 @@ def test_the_package_keeps_its_layers():
     assert (len(found) > 50, {path: each for path, each in found.items() if each}) == (True, {})
 
 
+def test_no_modules_import_each_other():
+    modules = {".".join(("surestep", *p.relative_to(PACKAGE).with_suffix("").parts)): p for p in PACKAGE.rglob("*.py")}
+    modules = {name.removesuffix(".__init__"): path for name, path in modules.items()}
+    graph = {}
+    for name, path in modules.items():
+        names = [each for node in ast.walk(ast.parse(path.read_text())) for each in imported(node)]
+        graph[name] = {each if each in modules else each.rpartition(".")[0] for each in names} & modules.keys() - {name}
+    assert set(graphlib.TopologicalSorter(graph).static_order()) == modules.keys()
+
+
+def test_no_folder_has_more_than_20_files():
+    counts = collections.Counter(path.parent for path in PACKAGE.rglob("*.py"))
+    assert {folder.name: count for folder, count in counts.items() if count > 20} == {}
+
+
 @pytest.mark.parametrize(
     ("source", "fault"),
     [
@@ -77,6 +99,8 @@ def test_the_package_keeps_its_layers():
         ("torch.distributed.all_reduce(a)", "a collective"),
         ("from torch.distributed import broadcast", "a collective"),
         ("loss.full_tensor()", "a collective"),
+        ("self._engine.overflow = None", "a write to the engine"),
+        ("training.step.is_open |= True", "a write to the engine"),
     ],
 )
 def test_each_kind_of_fault_is_seen(source, fault):

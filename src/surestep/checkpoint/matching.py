@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-import surestep.formats as formats
 from surestep._torch.optimizers import INNER_SCHEDULERS, PER_GROUP
 from surestep._torch.tensors import is_dtensor
 from surestep.checkpoint.names import Names
@@ -29,10 +28,6 @@ def optimizer_parts(state: State) -> list[State]:
 def with_optimizer_parts(state: State, parts: Sequence[State]) -> State:
     """Return the state with these entries for its optimizers, under the keys that its version has."""
     return {**state, **parts[0], **({"further_optimizers": list(parts[1:])} if state["version"] > 1 else {})}
-
-
-def check_version(state: Any) -> None:
-    formats.check_version(formats.CHECKPOINT, state)
 
 
 @contextlib.contextmanager

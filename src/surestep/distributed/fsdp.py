@@ -1,6 +1,5 @@
 """Keeps a model's FSDP2 modules sharded between steps."""
 
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,6 +14,7 @@ from surestep._torch.fsdp import (
     fsdp_widen_gradients,
     is_fsdp,
 )
+from surestep.runtime.text import warn
 
 _AMBIGUOUS = (
     "A sharded parameter and FSDP2's whole copy of it disagree on requires_grad, and the shard's is used. After a "
@@ -45,7 +45,7 @@ class FsdpModules:
                     if shard.requires_grad == self._trainable.get(id(shard), shard.requires_grad):
                         shard.requires_grad_(copy.requires_grad)
                     else:
-                        warnings.warn(_AMBIGUOUS, stacklevel=1)
+                        warn(_AMBIGUOUS)
                 self._trainable[id(shard)] = shard.requires_grad
             module.reshard()
 

@@ -10,7 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from surestep.distributed.dtensors import device_of
 from surestep.distributed.ranks import ALONE, Ranks, world_size
-from surestep.distributed.replicas import straight_through
+from surestep.distributed.strategies.ddp import straight_through
 
 
 class ReplicaFinder:

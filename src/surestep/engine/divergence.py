@@ -18,6 +18,7 @@ class DivergenceError(RuntimeError):
     """Training cannot go on: too many skips in a row, weights lost in an update, recurring damage, or a refused `save`.
 
     Attributes:
+        message: What happened, and the remedy.
         step: The first bad step, counted from 1; None when raised by `save` for non-finite state.
         cause: "loss", "gradient", "buffer", "update", "weights", "spike", "empty", "damage" after repeated rollbacks,
             or "state" in `save`.
@@ -34,6 +35,7 @@ class DivergenceError(RuntimeError):
         explanation: Explanation | None = None,
     ) -> None:
         super().__init__(message)
+        self.message = message
         self.step = step
         self.cause = cause
         self.parameters = list(parameters)

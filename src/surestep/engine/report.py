@@ -39,7 +39,13 @@ class StepReport:
     sizes: Tensor | None = None
 
     def __init__(self, record: StepRecord, loss: Tensor, local_norms: tuple[Tensor, Tensor] | None = None) -> None:
-        """Steps make their reports themselves, from their `record`, their `loss` tensor and their `local_norms`."""
+        """Steps make their reports themselves.
+
+        Args:
+            record: All that the engine knows of the step.
+            loss: Its loss, on the model's device.
+            local_norms: Its local norms and their sizes, if asked for.
+        """
         vars(self).update(_record=record, loss=loss)
         if local_norms is not None:
             vars(self).update(zip(("local_norms", "sizes"), local_norms, strict=True))

@@ -164,7 +164,7 @@ class Statistics:
             before = rank_layout.stage * width
             after = (rank_layout.stages - rank_layout.stage) * width - len(self._params)
             pieces.append(torch.nn.functional.pad(self._padded(rows), (0, 0, before, after)).flatten())
-        sums, agreed, *others = strategy.all_reduce(torch.cat(pieces)).split_with_sizes(
+        sums, agreed, *others = strategy.sum_statistics(torch.cat(pieces)).split_with_sizes(
             [piece.numel() for piece in pieces]
         )
         totals = dict(zip(scalars, agreed.tolist() if reads_are_free(device) else agreed.unbind(), strict=True))

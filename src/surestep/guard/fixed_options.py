@@ -3,7 +3,7 @@
 import inspect
 from typing import Any
 
-from surestep.engine.options import GuardOptions
+from surestep.guard.options import GuardOptions
 
 
 class FixedOptions:

@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+import surestep.formats as formats
 import surestep.kernels as kernels
 from surestep._torch.ddp import reduced_by_ddp
 from surestep._torch.modules import all_modules
@@ -17,12 +18,12 @@ from surestep.distributed.dtensors import device_of, whole
 from surestep.distributed.ranks import ALONE, Copies, RankLayout, Ranks
 from surestep.distributed.strategies.base import Strategy
 from surestep.engine.explanation import CAUSES
-from surestep.engine.options import GuardOptions
 from surestep.engine.plugin import Plugin, Produced
 from surestep.engine.report import StepReport
 from surestep.engine.state import clear_gradients
 from surestep.guard import controls
 from surestep.guard.assembly import build_engine
+from surestep.guard.options import GuardOptions
 from surestep.integrations.script import Script
 from surestep.kernels import layout, reference
 from surestep.loss.reading import LossResult, PartLoss
@@ -34,7 +35,6 @@ from surestep.plugins.rollback.fixed_batch import check_function
 from surestep.runtime.trees import map_tensors
 from surestep.saving.checkpointer import recorded_options
 
-_FORMAT_VERSION = 1
 _FRAMEWORKS_OWN = {"loss_scale": "scales the loss", "scheduler": "steps the scheduler"}
 
 
@@ -202,7 +202,7 @@ class FrameworkGuard:
 
     def load_averages(self, saved: dict[str, Any]) -> None:
         if self._ema is not None:
-            self._ema.prepare_load({"version": _FORMAT_VERSION, **saved})()
+            self._ema.prepare_load({"version": formats.CALLBACK.version, **saved})()
 
     def figures(self) -> dict[str, float]:
         latest = {} if self.report is None else self.report.as_dict()
@@ -228,14 +228,13 @@ class FrameworkGuard:
     def state_dict(self) -> dict[str, Any]:
         """Plain values, since Trainer stores them as JSON."""
         self._engine.updater.refuse_torn_state()
-        state = {"version": _FORMAT_VERSION, "counters": self._training.counter.state_dict(), "spikes": {}}
+        state = {"version": formats.CALLBACK.version, "counters": self._training.counter.state_dict(), "spikes": {}}
         for plugin in self._small_plugins():
             state |= map_tensors(Tensor.item, plugin.state_dict())
         return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        if state["version"] > _FORMAT_VERSION:
-            raise ValueError(f"GuardCallback's saved state has the newer version {state['version']}. Upgrade surestep.")
+        state = formats.upgraded(formats.CALLBACK, state)
         loads = [plugin.prepare_load(state) for plugin in self._small_plugins()]
         self._training.counter.load_state_dict(state["counters"])
         for load in loads:

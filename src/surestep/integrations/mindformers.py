@@ -1,7 +1,6 @@
 """An adapter for code that is ported from MindFormers."""
 
 import inspect
-import warnings
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
@@ -10,6 +9,7 @@ from torch import Tensor, nn
 
 from surestep.engine.scales import LossScale, as_scale
 from surestep.loss.batches import Batch
+from surestep.runtime.text import warn
 from surestep.runtime.wrappers import unwrapped
 from surestep.steps.pipeline.step import PipelineStep
 
@@ -79,7 +79,7 @@ class MFPipelineWithLossScaleCell:
         use_clip_grad: Whether to clip to `max_grad_norm`.
         max_grad_norm: The global norm to clip to.
         scale_sense: The loss scale: a scale object, a number, or a tensor of shape () or (1,).
-        micro_batch_num: How many parts each batch is split into.
+        micro_batch_num: How many micro-batches each batch is split into.
         local_norm: Whether to return each tensor's gradient norm and size too.
         **kwargs: Other options of `PipelineStep`. Unknown ones are ignored, with a warning.
 
@@ -99,7 +99,7 @@ class MFPipelineWithLossScaleCell:
         **kwargs: Any,
     ) -> None:
         if unknown := sorted(kwargs.keys() - inspect.signature(PipelineStep).parameters.keys()):
-            warnings.warn(f"These options have no effect in surestep: {', '.join(unknown)}.", stacklevel=2)
+            warn(f"These options have no effect in surestep: {', '.join(unknown)}.")
         self._clips = use_clip_grad
         self.step: PipelineStep = _SharedInputsStep(
             network,
@@ -113,7 +113,11 @@ class MFPipelineWithLossScaleCell:
         )
 
     def __call__(self, *inputs: Any) -> tuple[Tensor | None, ...]:
-        """Return `(loss, overflow, loss_scale, learning_rate, global_norm)`, then `local_norms, sizes` if asked for."""
+        """Return `(loss, overflow, loss_scale, learning_rate, global_norm)`, then `local_norms, sizes` if asked for.
+
+        Args:
+            *inputs: All inputs of the batch, on every rank, with the labels last.
+        """
         report = self.step(*inputs)
         results = (
             report.loss,

@@ -10,6 +10,7 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
+import surestep.formats as formats
 from surestep.checkpoint.matching import State
 from surestep.checkpoint.names import Names
 from surestep.engine.engine import Engine
@@ -18,17 +19,13 @@ from surestep.saving.configuration import Configuration, flags_to_save
 from surestep.saving.resuming import Resumption
 from surestep.saving.saved_sorting import note_sorting
 
-FORMAT_VERSION = 1
-
 
 class Script:
     """Build it before the framework loads. `saved` is what `state_dict` gave, if the run resumes."""
 
     def __init__(self, model: nn.Module, optimizer: Optimizer, schedulers: Sequence[Any], saved: State | None) -> None:
-        if saved is not None and saved["version"] > FORMAT_VERSION:
-            raise ValueError(f"GuardCallback's saved state has the newer version {saved['version']}. Upgrade surestep.")
         self.optimizer = optimizer
-        self._saved = saved
+        self._saved = None if saved is None else formats.upgraded(formats.CALLBACK_SCRIPT, saved)
         self._model = model
         self._engine: Engine | None = None
         self._names = Names([model], [optimizer], None)
@@ -81,7 +78,7 @@ class Script:
 
     def state_dict(self) -> State:
         return {
-            "version": FORMAT_VERSION,
+            "version": formats.CALLBACK_SCRIPT.version,
             "configuration": self._configuration.record(),
             "flags": flags_to_save(self._names, [self._model], self._engine.latest_modes if self._engine else {}),
             "groups": [self._names.of(group["params"]) for group in self.optimizer.param_groups],

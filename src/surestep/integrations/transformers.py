@@ -17,6 +17,7 @@ from transformers.trainer_callback import CallbackHandler
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 from transformers.utils import logging
 
+import surestep.formats as formats
 from surestep._torch.optimizers import note_as_stepped
 from surestep.checkpoint import checked_file
 from surestep.guard.fixed_options import FixedOptions
@@ -130,7 +131,7 @@ class GuardCallback(FixedOptions, TrainerCallback):
         if _STATE_KEY in state.stateful_callbacks:
             self._guard.load_state_dict(state.stateful_callbacks[_STATE_KEY])
         if state.global_step and self._options.get("ema") is not None:
-            self._guard.load_averages(_resumed(_AVERAGE_FILE) or {})
+            self._guard.load_averages(formats.upgraded(formats.AVERAGE_FILE, _resumed(_AVERAGE_FILE) or {}))
         is_noted = self._noted is not None and self._noted.optimizer is optimizer
         self._script = (is_noted and self._noted) or Script(parts["model"], optimizer, [], _resumed(_SCRIPT_FILE))
         self._noted = None
@@ -200,7 +201,7 @@ class GuardCallback(FixedOptions, TrainerCallback):
             return
         checked_file.write(folder / _SCRIPT_FILE, self._script.state_dict())
         if averages := self._guard.averages():
-            checked_file.write(folder / _AVERAGE_FILE, {"version": 2, **averages})
+            checked_file.write(folder / _AVERAGE_FILE, {"version": formats.AVERAGE_FILE.version, **averages})
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
         args.max_grad_norm = _limit(args)

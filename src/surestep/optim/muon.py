@@ -16,7 +16,7 @@ from surestep._torch.tensors import local_shard
 from surestep.distributed.dtensors import ShardGroups
 from surestep.distributed.matrices import shared_out
 from surestep.distributed.ranks import Copies
-from surestep.distributed.replicas import ddp_copies, ddp_in
+from surestep.distributed.strategies.ddp import ddp_copies, ddp_in
 from surestep.kernels import TensorList, Update, layout, reference
 from surestep.kernels.interface import FIRST_FACTOR, SECOND_FACTOR, SKIP
 from surestep.kernels.orthogonal import COEFFICIENTS, orthogonalise_

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+import surestep.formats as formats
 from surestep._torch.tensors import local_shard
 from surestep.checkpoint.matching import mismatch
 from surestep.distributed.dtensors import sharded_like
@@ -25,7 +26,6 @@ from surestep.snapshot.copies import same_bits
 from surestep.snapshot.snapshot import Snapshot
 from surestep.snapshot.training import Table, Weights
 
-FORMAT_VERSION = 1
 _SWAPPED_IN = (
     "The average stands in for the weights, so nothing can be trained, saved or loaded. Do that after the "
     "`with averaged():` block. For the average's values alone, copy model.state_dict() inside it."
@@ -35,7 +35,6 @@ _NOT_SAVED = "The checkpoint has no average of the weights, so the average start
 _OWNER = "The average"
 # The average of one dummy value. Its count of updates is on the device, which alone knows of a skip in time.
 _CLOCK = "clock"
-_WARMED_UP = 2**40  # Updates.
 
 States = dict[Any, states.State]  # By parameter, by a buffer's slot, and the clock's.
 
@@ -134,7 +133,11 @@ class EMA(Plugin):
         followed = self._followed()
         buffers = {name: self.states[slot]["average"] for name, slot in self._slots().items() if slot in followed}
         updates = self.states[_CLOCK]["step"]
-        own = {"version": FORMAT_VERSION, "updates": 0 if updates.is_meta else int(updates), "buffers": list(buffers)}
+        own = {
+            "version": formats.AVERAGE.version,
+            "updates": 0 if updates.is_meta else int(updates),
+            "buffers": list(buffers),
+        }
         return {"average": self.tensors() | buffers, "average_state": own}
 
     def _slots(self) -> dict[str, Slot]:
@@ -145,11 +148,9 @@ class EMA(Plugin):
 
     def prepare_load(self, checkpoint: Mapping[str, Any]) -> Callable[[], None]:
         """Without a saved average, it starts afresh."""
-        saved = checkpoint.get("average", {})
-        # An average without a count has had the share of a warmed-up one in all its updates.
-        own = checkpoint.get("average_state", {"version": 1, "updates": _WARMED_UP if saved else 0})
-        if own["version"] > FORMAT_VERSION:
-            raise ValueError(f"The saved average has the newer version {own['version']}. Upgrade surestep.")
+        entries = formats.upgraded(formats.AVERAGE, dict(checkpoint))
+        saved = entries["average"]
+        own = entries["average_state"]
         if type(updates := own["updates"]) is not int or not 0 <= updates < 2**62:
             raise mismatch(f"its average counts {updates!r} updates")
         found = self._with_clock(updates)

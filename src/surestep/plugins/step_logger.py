@@ -9,6 +9,7 @@ from typing import IO, Any
 
 from torch import Tensor
 
+import surestep.formats as formats
 from surestep.distributed.dtensors import whole
 from surestep.engine.plugin import Plugin, Rewind
 from surestep.engine.record import StepRecord
@@ -16,8 +17,6 @@ from surestep.engine.report import SCALARS
 from surestep.engine.state import TrainingState
 from surestep.plugins.log_file import LogFile
 from surestep.runtime.trees import map_tensors
-
-FORMAT_VERSION = 1
 
 LogTarget = str | os.PathLike[str] | IO[str]
 
@@ -30,7 +29,7 @@ class StepLogger(Plugin):
         self.has_target = target is not None
         self._file = None if target is None or training.ranks.rank else LogFile(target)
         optimizer = " and ".join(type(each).__name__ for each in training.optimizers)
-        self._last_fields = {"optimizer": optimizer, "version": FORMAT_VERSION}
+        self._last_fields = {"optimizer": optimizer, "version": formats.LOG.version}
         self._figures: list[dict[str, Any]] = []
 
     def on_record(self, record: StepRecord) -> None:

@@ -148,7 +148,7 @@ class Position:
     def _go_to(self, saved: State) -> None:
         """The global random streams stay as they are."""
         streams = self._random()["streams"]
-        self._opening = saved.get("opening", [])
+        self._opening = saved["opening"]
         self._set_random(self._beginning)  # A sampler without a state of its own is replayed.
         self._set_epoch()
         length = self.length

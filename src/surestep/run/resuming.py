@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from torch.optim.lr_scheduler import LRScheduler
 
+import surestep.formats as formats
 from surestep.checkpoint import location, run_folder
 from surestep.checkpoint.matching import State, unless_malformed
 from surestep.engine.schedules import Schedule
@@ -17,8 +18,6 @@ from surestep.runtime.random_state import RandomState
 from surestep.runtime.text import listing, printable
 from surestep.saving.checkpointer import Checkpointer
 from surestep.saving.run_link import RunLink
-
-FORMAT_VERSION = 2
 
 
 class Start(NamedTuple):
@@ -120,15 +119,14 @@ def _take_own_part(
         return
     folder = printable(str(settings.folder))
     with unless_malformed():
-        if saved["version"] > FORMAT_VERSION:
-            raise ValueError(f"The run in {folder} has the newer version {saved['version']}. Upgrade surestep.")
+        saved = formats.upgraded(formats.RUN, saved, f" in {folder}")
         if others := saved["stateful"].keys() ^ settings.stateful.keys():
             raise ValueError(
                 f"The run in {folder} and this one differ in these names of `stateful`: "
                 f"{listing(sorted(map(str, others)))}. Pass the same, or use another folder."
             )
         position.resume(saved["position"], saved["next_batch"])
-        settings.validation.load_state_dict(saved.get("validation", {}))
+        settings.validation.load_state_dict(saved["validation"])
     for name, held in settings.stateful.items():
         if in_use.get(name) is held:
             continue

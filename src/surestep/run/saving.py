@@ -4,12 +4,13 @@ import contextlib
 import time
 from pathlib import Path
 
+import surestep.formats as formats
 from surestep.checkpoint import run_folder
 from surestep.checkpoint.matching import State
 from surestep.checkpoint.storable import REMEDY, unstorable_in
 from surestep.run.boundary import Boundary, with_modes
 from surestep.run.position import Position, stored
-from surestep.run.resuming import FORMAT_VERSION, Start
+from surestep.run.resuming import Start
 from surestep.run.settings import Settings
 from surestep.run.writer import Writer
 from surestep.saving.checkpointer import Checkpointer
@@ -41,7 +42,7 @@ class Saver:
 
     def _own_part(self, place: State, *, rewound: bool) -> State:
         return {
-            "version": FORMAT_VERSION,
+            "version": formats.RUN.version,
             "position": stored(place, self._training.device()),
             "next_batch": None,
             "stateful": self._boundary.stateful(rewound=rewound),

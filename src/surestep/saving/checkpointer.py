@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import surestep.formats as formats
 from surestep.checkpoint.frozen import InitialWeights
 from surestep.checkpoint.matching import State
 from surestep.engine.engine import Engine
@@ -64,5 +65,6 @@ class Checkpointer:
             if not self.training.steps:  # The script will load these again before it resumes.
                 self._initial_weights = InitialWeights(self.training.names)
         else:
+            state = self.training.ranks.together(lambda: formats.upgraded(formats.CHECKPOINT, state))
             with sorted_as_saved(self.training, self._configurations, state) as resorted:
                 loading.restore(self.engine, self._configurations, resorted)

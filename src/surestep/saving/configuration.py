@@ -12,6 +12,7 @@ import numpy as np
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+import surestep.formats as formats
 from surestep._torch.optimizers import INNER_SCHEDULERS, PER_GROUP
 from surestep.checkpoint.frozen import fingerprint
 from surestep.checkpoint.matching import State, options_of
@@ -19,7 +20,6 @@ from surestep.checkpoint.names import Names
 from surestep.engine.schedules import Schedule
 from surestep.runtime.trees import copied
 
-FORMAT_VERSION = 1
 SCHEDULER = "the scheduler's "  # Begins the names of a scheduler's entries among a group's options.
 
 
@@ -118,4 +118,9 @@ class Configuration:
             for optimizer, own in self.groups.items()
             for index, group in enumerate(own)
         ]
-        return {"version": FORMAT_VERSION, "groups": groups, "flags": self.flags(), "options": self.options}
+        return {
+            "version": formats.CONFIGURATION.version,
+            "groups": groups,
+            "flags": self.flags(),
+            "options": self.options,
+        }

@@ -13,7 +13,6 @@ from surestep.checkpoint.frozen import with_frozen
 from surestep.checkpoint.matching import (
     OPTIMIZER_KEYS,
     State,
-    check_version,
     matched_model,
     matched_optimizer,
     mismatch,
@@ -60,13 +59,8 @@ def _load_all_but_the_model(
     training: TrainingState, configurations: Mapping[str, Configuration], state: State, everywhere: set[str]
 ) -> tuple[State, Resumption]:
     """Return the model's part, matched to the model, and the rest of the work."""
-    check_version(state)
     if missing := _KEYS - state.keys():
         raise ValueError(f"The checkpoint is incomplete: it lacks {listing(sorted(missing))}. Use another one.")
-    if state["version"] > 1 and "further_optimizers" not in state:
-        raise ValueError(
-            "The checkpoint has version 2 or 3, but is incomplete or from a newer release. Upgrade surestep."
-        )
     parts = optimizer_parts(state)
     saved = (part["optimizer_type"] for part in parts)
     current = (type(each).__name__ for each in training.optimizers)

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+import surestep.formats as formats
 from surestep._torch.optimizers import PER_GROUP
 from surestep.checkpoint.matching import State, mismatch, optimizer_parts, options_of
 from surestep.engine.scales import FixedScale
@@ -21,7 +22,6 @@ from surestep.optim.adamw import AdamW
 from surestep.runtime.text import listing, warn
 from surestep.runtime.trees import copied
 from surestep.saving.configuration import (
-    FORMAT_VERSION,
     SCHEDULER,
     Configuration,
     comparable,
@@ -44,15 +44,13 @@ class Resumption:
         self._training = training
         self._state = state
         self._has_trained = training.steps > 0
-        records = state.get("configurations", {})
+        records = state["configurations"]
         started = configurations.get("started")
         # The moments at which two Runs began compare only if their steps had come equally far.
         is_comparable = started and "started" in records and _ages(started.record()) == _ages(records["started"])
         moment = "started" if is_comparable else "built"
         self._now: Configuration = configurations[moment]
-        self._before = records[moment] if records else self._guessed_record()
-        if self._before["version"] > FORMAT_VERSION:
-            raise ValueError("The checkpoint's record of its script has a newer version. Upgrade surestep.")
+        self._before = formats.upgraded(formats.CONFIGURATION, records[moment]) if records else self._guessed_record()
         self._groups_before = {name: group for group in self._before["groups"] for name in group["names"]}
         self._changes: dict[str, None] = {}
         self._overruled: dict[str, None] = {}
@@ -88,7 +86,7 @@ class Resumption:
         optimizer.param_groups[own:] = later  # In place, since a wrapper shares this list with its optimizer.
         available = names.trainable()
         taken = names.trained().keys() | self._groups_before.keys() | self._state.get("first_rates", {}).keys()
-        has_record = "configurations" in self._state or "first_rates" in self._state
+        has_record = bool(self._state["configurations"]) or "first_rates" in self._state
         remaining = iter(part["parameter_names"])
         for group in part["optimizer"].get("param_groups", ()) if has_record else ():
             members = [name for _, name in zip(group["params"], remaining, strict=False)]
@@ -207,7 +205,7 @@ class Resumption:
             )
 
     def _apply_flags(self) -> None:
-        saved = self._state.get("flags", {})
+        saved = self._state["flags"]
         before = self._before["flags"]
         now = self._now.flags()
         found = flags_by_name(self._training.names)

@@ -20,7 +20,7 @@ class Fingerprints:
         self._count = len(tensors)
         # For each copy, the indices of its tensors, and how many of its bytes belong to each.
         self.copies: list[tuple[HostCopy, list[int], list[int]]] = []
-        kinds = collections.defaultdict(dict[int, Tensor])
+        kinds: dict[tuple[torch.device, torch.dtype], dict[int, Tensor]] = collections.defaultdict(dict)
         for index, tensor in enumerate(tensors):
             values = layout.writable_values(tensor.detach())
             kinds[values.device, values.dtype][index] = values

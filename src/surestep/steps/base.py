@@ -15,7 +15,6 @@ from surestep.diagnose.explain import explain
 from surestep.diagnose.replay import Pass, Replay, Replayer
 from surestep.distributed.strategies.base import Strategy
 from surestep.engine.explanation import Explanation
-from surestep.engine.options import GuardOptions
 from surestep.engine.plugin import Produced
 from surestep.engine.report import StepReport
 from surestep.engine.scales import DynamicScale
@@ -23,6 +22,7 @@ from surestep.engine.state import clear_gradients
 from surestep.guard.assembly import build_engine
 from surestep.guard.base import Guarded
 from surestep.guard.fixed_options import FixedOptions
+from surestep.guard.options import GuardOptions
 from surestep.loss.batches import Batch, Parts, list_with_rows, split
 from surestep.loss.weighting import BatchLoss
 from surestep.plugins.checks.runner import Checks

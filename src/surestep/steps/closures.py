@@ -22,7 +22,7 @@ from surestep.optim.solvers.base import Solver
 from surestep.runtime.interrupts import uninterrupted
 from surestep.runtime.trees import tensors_in
 from surestep.snapshot.snapshot import Snapshot
-from surestep.snapshot.training import RandomStreams, Tables, Weights
+from surestep.snapshot.training import RandomStreams, Table, Tables, Weights
 from surestep.steps.residuals import SumOfSquares
 
 
@@ -69,7 +69,7 @@ def step_by_closure(
         )
     weights = Weights(params, on_host=False)
     # Our solvers keep their large matrices valid whatever happens, so those need no copy.
-    states = [] if isinstance(optimizer, Solver) else [optimizer.state]
+    states: list[Table] = [] if isinstance(optimizer, Solver) else [optimizer.state]
     before = Snapshot(start.forward, weights, Tables(lambda: states, params, on_host=False, shares_lists=True))
     first: _Ending | None = None
 

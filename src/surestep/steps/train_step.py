@@ -11,9 +11,9 @@ from torch.optim import Optimizer
 from surestep.diagnose.audit import audit
 from surestep.diagnose.replay import Pass
 from surestep.distributed.strategies.choice import strategy_for
-from surestep.engine.options import GuardOptions
 from surestep.engine.report import StepReport
 from surestep.engine.scales import LossScale
+from surestep.guard.options import GuardOptions
 from surestep.loss.batches import FILLER, Batch, Parts, as_batch, with_rows
 from surestep.loss.weighting import BatchLoss
 from surestep.plugins.step_logger import LogTarget

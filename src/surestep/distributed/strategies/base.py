@@ -55,7 +55,7 @@ class Strategy:
     def reduce_gradients(self, params: Sequence[Tensor]) -> None:
         """Average over the ranks those gradients that no wrapper has."""
 
-    def all_reduce(self, statistics: Tensor) -> Tensor:
+    def sum_statistics(self, statistics: Tensor) -> Tensor:
         """Return the sum over the ranks of the small vector that decides a step."""
         try:
             return self.ranks.total(statistics)

@@ -58,8 +58,8 @@ class RestorePoint:
         self._norms = norms
         params = training.parameters()
         self.modules = modules
-        self.weights: Weights = Weights(params, on_host=True, spare=spare and spare.weights)
-        self.tables: Tables = Tables(tables, params, on_host=True, spare=spare and spare.tables)
+        self.weights: Weights = Weights(params, on_host=True, spare=spare.weights if spare else None)
+        self.tables: Tables = Tables(tables, params, on_host=True, spare=spare.tables if spare else None)
         # Some libraries count steps there. All else in a group may be a hyperparameter.
         self._group_steps = [copy.deepcopy(group.get("step")) for group in self._groups()]
 

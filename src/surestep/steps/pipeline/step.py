@@ -13,9 +13,9 @@ from surestep.diagnose.replay import Pass
 from surestep.distributed.collective_trace import PeerFailed
 from surestep.distributed.strategies.pipeline import Pipeline
 from surestep.distributed.ties import Ties
-from surestep.engine.options import GuardOptions
 from surestep.engine.report import StepReport
 from surestep.engine.scales import LossScale
+from surestep.guard.options import GuardOptions
 from surestep.loss.batches import Batch, Parts, with_rows
 from surestep.loss.counting import Counter
 from surestep.loss.weighting import BatchLoss
@@ -144,9 +144,8 @@ class PipelineStep(Step):
 
     def _check_stages(self) -> None:
         if self._training.by_closure:
-            raise ValueError(
-                f"{type(self._training.optimizers[0]).__name__} needs all parameters on each rank. Use TrainStep with DDP."
-            )
+            name = type(self._training.optimizers[0]).__name__
+            raise ValueError(f"{name} needs all parameters on each rank. Use TrainStep with DDP.")
         if self._training.device().type == "meta" and isinstance(unwrapped(self._training.modules[0]), ModelStage):
             raise ValueError("These stages are on the meta device. Fill them first, with surestep.load_weights.")
         if len(self._training.modules) > 1 and self._schedule in ("gpipe", "1f1b"):
