@@ -105,7 +105,8 @@ class Engine:
 
     def judge(self, produced: Produced) -> Verdict:
         """The first half of `finish`, which changes nothing. A solver runs between the two."""
-        comparison = self.training.step.end_comparison()
+        comparison = self.training.step.take_comparison()
+        written = None if comparison is None else comparison.end(produced.loss.loss.device)
         statistics = self.measure(produced)
         self._ever_trained.update(map(id, statistics.live))
         for plugin in self._hooks["before_update"]:
@@ -114,6 +115,9 @@ class Engine:
         metrics = statistics.metrics(may_wait=statistics.host_loss is not None or self._is_first)
         self._is_first = False
         verdict = decide(self.training, produced, statistics, metrics, self._hooks["veto"])
+        if written is not None:
+            flags = written if statistics.host_loss is None else written.tolist()
+            verdict = verdict._replace(record=verdict.record._replace(written=flags))
         return verdict if comparison is None else verdict._replace(comparison=comparison)
 
     def measure(self, produced: Produced) -> Statistics:
@@ -146,18 +150,19 @@ class Engine:
         training = self.training
         assert training.step.start is not None
         start = training.step.start.forward
-        record = verdict.record
-        report = StepReport(record, verdict.statistics.loss, verdict.local_norms)
         self.latest_modes = {module: module.training for module in start.modules}
         self._note_unmanaged(verdict.produced)
 
         # Where the host does not wait, the device undoes the forward or not, and the update skips itself.
-        skipping = report.skipped if self._is_left_to_the_device(verdict) else None
-        ids_with_state = set() if skipping is None else self.updater.ids_with_state()
+        is_late = self._is_left_to_the_device(verdict)
+        record = verdict.record
+        if not is_late and verdict.statistics.host_loss is None:
+            record = RecordInTransit(record, verdict.statistics.loss).read()
+        report = StepReport(record, verdict.statistics.loss, verdict.local_norms)
+        skipping = report.skipped if is_late else None
+        ids_with_state = self.updater.ids_with_state() if is_late else set()
         if skipping is not None:
             start.restore_if(skipping)
-        elif verdict.statistics.host_loss is None:
-            record = RecordInTransit(record, report.loss).read()
         is_skipped = skipping is None and bool(record.skipped)
         hook_error = None
         if is_skipped:
@@ -338,7 +343,7 @@ class Engine:
             training.findings.take_answers(record.answers)
         training.writes.count_step(skipped is not None)
         if comparison is not None:
-            training.learn_from(comparison, is_undone=skipped is not None)
+            training.learn_from(comparison, record.written, is_undone=skipped is not None)
         self.latest_loss = record.loss
         for plugin in self._hooks["on_record"]:
             plugin.on_record(record)

@@ -44,15 +44,13 @@ class OpenStep:
 
     def take_snapshot(self, modules: Sequence[nn.Module], *, may_compare: bool) -> Snapshot:
         """`modules` are all those under the roots. `may_compare` says that nothing but forward will write to them."""
-        self._drop_comparison()
+        self.take_comparison()
         if may_compare and self._writes.is_due:
             self.comparison = self._writes.compare(modules, trained_parameters(self.optimizers))
             self._hook.enter_context(register_optimizer_step_post_hook(_weakly(self._note_other_optimizer)))
-            self.start = Snapshot(ModuleState(modules, self.comparison.tracked, spare=self._spare))
-            self._spare = None  # The provisional copies go with the step.
-        else:
-            self.start = Snapshot(ModuleState(modules, self._writes.tracked(), spare=self._spare))
-            self._spare = self.start.forward.copies
+        tracked = self._writes.tracked() if self.comparison is None else self.comparison.tracked
+        self.start = Snapshot(ModuleState(modules, tracked, spare=self._spare))
+        self._spare = self.start.forward.copies
         return self.start
 
     def _note_other_optimizer(self, optimizer: Optimizer) -> None:
@@ -68,16 +66,11 @@ class OpenStep:
             self.comparison.restart()
             self.start.forward.retake_values(self.comparison.tensors)
 
-    def end_comparison(self) -> Comparison | None:
+    def take_comparison(self) -> Comparison | None:
         if (comparison := self.comparison) is not None:
-            self._drop_comparison()
-            comparison.end()
-        return comparison
-
-    def _drop_comparison(self) -> None:
-        if self.comparison is not None:
             self.comparison = None
             self._hook.close()
+        return comparison
 
     def open(self) -> None:
         self.is_open = True
@@ -90,7 +83,7 @@ class OpenStep:
             other.saw_another_step |= other.is_open and self.has_own_gradients
             if other.start is not None:
                 other.start.forward.retake(all_modules(self._roots))
-        self._drop_comparison()
+        self.take_comparison()
         self.start = None
         self.is_open = self.has_own_gradients = self.saw_another_step = False
 

@@ -1,5 +1,6 @@
 """What is known of one step, and how it gets from the device to the host."""
 
+import itertools
 import math
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -33,6 +34,7 @@ class StepRecord(NamedTuple):
     metrics: Mapping[str, Scalar]
     sums: Mapping[str, Scalar]  # Over the ranks, of what each plug-in contributed.
     answers: Mapping[str, Scalar]  # To the checks' questions.
+    written: Scalar = ()  # The flags of a comparison that looks for what forward writes.
     bad_update: bool = False
     loses_weights: Scalar = False  # By this step's update.
     solver: Result | None = None
@@ -69,13 +71,19 @@ class RecordInTransit:
         self._record = record
         tensors: list[Tensor] = []
         _with_tensors_mapped(record, tensors.append)
-        self._copy = HostCopy(torch.stack([tensor.to(like) for tensor in tensors])) if tensors else None
+        self._copy = None
+        if tensors:
+            self._copy = HostCopy(torch.hstack([tensor.to(like) for tensor in tensors]))
 
     def read(self) -> StepRecord:
         """The host waits, unless the device has got that far."""
         if self._copy is None:
             return self._record
-        values = iter(self._copy.result().tolist())
-        return _with_tensors_mapped(
-            self._record, lambda t: bool(next(values)) if t.dtype == torch.bool else next(values)
-        )
+        values = iter(self._copy.tolist())
+
+        def take(tensor: Tensor) -> Any:
+            if tensor.dim():
+                return list(itertools.islice(values, len(tensor)))
+            return bool(next(values)) if tensor.dtype == torch.bool else next(values)
+
+        return _with_tensors_mapped(self._record, take)

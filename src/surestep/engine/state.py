@@ -144,8 +144,8 @@ class TrainingState:
             except BaseException:
                 self.strategy.recover()
                 raise
-            comparison.end()
-            self.learn_from(comparison, is_undone=True)
+            flags = comparison.end(self.device())
+            self.learn_from(comparison, [] if flags is None else flags.tolist(), is_undone=True)
 
     @contextlib.contextmanager
     def without_open_step(self) -> Iterator[None]:
@@ -157,8 +157,8 @@ class TrainingState:
             start.restore()
             yield
 
-    def learn_from(self, comparison: Comparison, *, is_undone: bool) -> None:
-        if (missed := self.writes.learn(comparison)) and is_undone:
+    def learn_from(self, comparison: Comparison, flags: Sequence[float], *, is_undone: bool) -> None:
+        if (missed := self.writes.learn(comparison, flags)) and is_undone:
             prefixes = self.names.modules()
             names = [f"{prefixes.get(module, '')}.{name}".lstrip(".") for module, name in missed]
             self.findings.add(

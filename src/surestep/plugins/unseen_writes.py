@@ -2,10 +2,12 @@
 
 import itertools
 
+from surestep._torch.modules import all_modules
 from surestep.engine.plugin import Plugin
 from surestep.engine.record import StepRecord
 from surestep.kernels import TensorList
 from surestep.runtime.text import listing
+from surestep.snapshot.module_state import float_buffers
 
 UNSEEN = (
     "The guard did not see this step's forward begin, so it cannot undo what that did to {}. Call guard.begin() before "
@@ -24,7 +26,7 @@ class UnseenWrites(Plugin):
             return
         # Where the host learns of an overflow one step late, the next forward has written to the buffers by now.
         start = training.step.start if training.step.is_open else None
-        values = (start or training.snapshot()).forward.noted_buffers()
+        values = float_buffers(all_modules(training.modules)) if start is None else start.forward.noted_buffers()
         if not values:
             return
         flags = TensorList(list(values.values())).square_sums(per_tensor=True).isnan().any(1)

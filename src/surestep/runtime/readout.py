@@ -17,7 +17,7 @@ def reads_are_free(device: torch.device) -> bool:
 
 
 class HostCopy:
-    """Starts copying a tensor to the host now. A plain read would also wait for all that is queued later."""
+    """Starts copying a vector to the host now. A plain read would also wait for all that is queued later."""
 
     def __init__(self, tensor: Tensor) -> None:
         self._tensor = tensor
@@ -27,9 +27,9 @@ class HostCopy:
             self._tensor.copy_(tensor, non_blocking=True)
             self._event = torch.cuda.current_stream(tensor.device).record_event()
 
-    def result(self) -> Tensor:
+    def tolist(self) -> list[float]:
         if self._tensor.is_meta:  # There are no values, so nothing can have gone wrong.
-            return torch.zeros_like(self._tensor, device="cpu")
+            return [0.0] * len(self._tensor)
         if self._event is not None and not self._event.query():
             self._event.synchronize()
-        return self._tensor.cpu()
+        return self._tensor.tolist()

@@ -1,52 +1,48 @@
 """Tells which tensors have changed, also through `.data`, without copying them and without a wait for the device."""
 
 import collections
-import itertools
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from surestep.kernels import TensorList, layout
-from surestep.runtime.readout import HostCopy
 
 _SAMPLE = 512  # Elements of each tensor.
 
 
-class Fingerprints:
-    """Each tensor's sum of squares, which reads all of it, and a sample, which shows signs and places."""
+class Fingerprints(NamedTuple):
+    """Each tensor's sum of squares, which reads all of it, and a sample, which shows signs and places.
 
-    def __init__(self, tensors: Sequence[Tensor]) -> None:
-        self._count = len(tensors)
-        # For each copy, the indices of its tensors, and how many of its bytes belong to each.
-        self.copies: list[tuple[HostCopy, list[int], list[int]]] = []
-        kinds: dict[tuple[torch.device, torch.dtype], dict[int, Tensor]] = collections.defaultdict(dict)
-        for index, tensor in enumerate(tensors):
-            values = layout.writable_values(tensor.detach())
-            kinds[values.device, values.dtype][index] = values
-        for (_, dtype), same in kinds.items():
-            samples = list(map(_sample, same.values()))
-            self.copies.append((HostCopy(torch.cat(samples)), list(same), [sample.nbytes for sample in samples]))
-            if dtype.is_floating_point:
-                sums = TensorList(list(same.values())).square_sums(per_tensor=True)
-                self.copies.append((HostCopy(sums), list(same), [sums[0].nbytes] * len(same)))
+    `blocks` are matrices of bytes, and `owners` has the index of the tensor behind each of their rows.
+    """
 
-    def differ_from(self, other: "Fingerprints") -> list[bool]:
-        """Compare with the same tensors at another time. The host waits, unless the device has got that far."""
-        found = [False] * self._count
-        for (own, indices, sizes), (others, _, _) in zip(self.copies, other.copies, strict=True):
-            first = _bytes_of(own)
-            second = _bytes_of(others)
-            for index, (start, end) in zip(indices, itertools.pairwise([0, *itertools.accumulate(sizes)]), strict=True):
-                found[index] |= first[start:end] != second[start:end]
-        return found
+    blocks: list[Tensor]
+    owners: list[int]
+
+
+def fingerprints(tensors: Sequence[Tensor]) -> Fingerprints:
+    values = [layout.writable_values(tensor.detach()) for tensor in tensors]
+    kinds = collections.defaultdict(list)
+    for index, each in enumerate(values):
+        kinds[each.device, each.dtype, min(each.numel(), _SAMPLE)].append(index)
+    blocks = [torch.stack([_sample(values[index]) for index in indices]) for indices in kinds.values()]
+    owners = [index for indices in kinds.values() for index in indices]
+    if large := [index for index, each in enumerate(values) if each.numel() > _SAMPLE and each.is_floating_point()]:
+        blocks.append(TensorList([values[index] for index in large]).square_sums(per_tensor=True))
+    return Fingerprints([block.contiguous().view(torch.uint8) for block in blocks], owners + large)
 
 
 def _sample(values: Tensor) -> Tensor:
-    sample = values.reshape(-1)[:: values.numel() // _SAMPLE | 1]
+    stride = max(values.numel() // _SAMPLE - 1, 0) | 1  # Odd, or it might stay in one column.
+    sample = values.reshape(-1)[: stride * _SAMPLE : stride]
     return sample if values.is_contiguous() else sample.clone()  # Or it would keep a whole copy alive.
 
 
-def _bytes_of(copy: HostCopy) -> bytes:
-    values = copy.result().flatten()
-    return values.view(torch.uint8).numpy().tobytes() if values.numel() else b""
+def differences(first: Fingerprints, second: Fingerprints, device: torch.device) -> Tensor:
+    """Return a flag for each of the `owners`. The tensors must have kept their layouts."""
+    pairs = zip(first.blocks, second.blocks, strict=True)
+    return torch.cat(
+        [(before != after).any(1).to(device, non_blocking=device.type == "cuda") for before, after in pairs]
+    )

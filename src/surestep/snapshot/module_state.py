@@ -48,6 +48,12 @@ def _write_back(values: Tensor, copy: Tensor) -> None:
         values.copy_(copy)
 
 
+def float_buffers(modules: Sequence[nn.Module]) -> dict[int, Tensor]:
+    """Return each floating-point buffer by its id."""
+    buffers = (buffer for module in modules for buffer in module.buffers(recurse=False))
+    return {id(buffer): buffer for buffer in buffers if _is_writable_float(buffer)}
+
+
 class _SomeParameters:
     """A live view of those entries of a module's table of parameters that are tracked."""
 

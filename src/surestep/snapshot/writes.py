@@ -5,12 +5,13 @@ import operator
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from surestep._torch.tensors import local_shard, versions
 from surestep.distributed.checksums import has_plain_bits
 from surestep.snapshot.copies import is_watched
-from surestep.snapshot.fingerprints import Fingerprints
+from surestep.snapshot.fingerprints import differences, fingerprints
 from surestep.snapshot.slots import Slot, Tracked, all_slots, is_parameter, tensors_at
 
 _FIRST_UPDATES = 8
@@ -56,28 +57,31 @@ class Comparison:
         """Forget the writes so far."""
         self._versions = versions(self.tensors)
         self._layouts = list(map(_layout, self.tensors))
-        self._before = Fingerprints(self.tensors)
-        self._after = self._before
+        self._before = fingerprints(self.tensors)
 
     def leave_out(self, tensors: Iterable[Tensor]) -> None:
         """Something other than forward has written to these."""
         self._left_out.update(map(id, tensors))
 
-    def end(self) -> None:
+    def end(self, device: torch.device) -> Tensor | None:
+        """Return flags on that device, if there are any, whose values `written` will need."""
         tensors = self.tensors
         self.assigned = [
             slot for slot, before in self._slots.items() if list(map(id, before)) != list(map(id, tensors_at(slot)))
         ]
         resized = list(map(operator.ne, self._layouts, map(_layout, tensors)))
         self._written = list(map(operator.or_, resized, map(operator.ne, self._versions, versions(tensors))))
-        if not any(resized):  # Otherwise the fingerprints do not line up, and a later comparison finds the rest.
-            self._after = Fingerprints(tensors)
+        if any(resized) or not tensors:  # The fingerprints would not line up. A later comparison finds the rest.
+            return None
+        return differences(self._before, fingerprints(tensors), device)
 
-    def written(self) -> list[Slot]:
-        """Return the slots whose tensors were changed in place. The host waits, unless the device has got that far."""
-        changed = map(operator.or_, self._written, self._before.differ_from(self._after))
-        found = itertools.compress(zip(self._owners, self.tensors, strict=True), changed)
-        return [slot for slot, tensor in found if id(tensor) not in self._left_out]
+    def written(self, flags: Sequence[float]) -> list[Slot]:
+        """Return the slots whose tensors were changed in place."""
+        indices = {
+            *itertools.compress(self._before.owners, flags),
+            *itertools.compress(itertools.count(), self._written),
+        }
+        return [self._owners[index] for index in sorted(indices) if id(self.tensors[index]) not in self._left_out]
 
 
 class ForwardWrites:
@@ -135,11 +139,11 @@ class ForwardWrites:
         compared = {slot: slots[slot] for slot in unknown + attributes}
         return Comparison(compared, unknown, Tracked(known + provisional, attributes))
 
-    def learn(self, comparison: Comparison) -> list[Slot]:
+    def learn(self, comparison: Comparison, flags: Sequence[float]) -> list[Slot]:
         """Take in a comparison that has ended. Return the written slots that its snapshot had no copy of."""
         # FSDP2 swaps its parameters by itself.
         replaced = [slot for slot in comparison.assigned if is_parameter(slot)]
-        written = comparison.written() + self._readable({slot: tensors_at(slot) for slot in replaced})
+        written = comparison.written(flags) + self._readable({slot: tensors_at(slot) for slot in replaced})
         self._copied |= dict.fromkeys(written)
         self._assigned |= dict.fromkeys(slot for slot in comparison.assigned if not is_parameter(slot))
         covered = set(comparison.tracked.copied)
