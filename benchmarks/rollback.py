@@ -100,6 +100,27 @@ def spoiled_state(model, optimizer, since):
 
 FAULTS = (wild_update, noise, slow_blow_up, flipped_bit, a_nan, spoiled_state)
 HEALTHY = ("plain", "noisy", "stray batch", "burst of bad batches", "other data", "warm restarts", "SGD")
+MOVING = ("loss weights in a buffer", "weights that ascend", "a queue that fills")
+
+
+class MovingObjective(nn.Module):
+    """Raises a healthy model's loss in mid-run, as an annealed term, self-adaptive weights or more negatives do."""
+
+    def __init__(self, model, criterion, kind):
+        super().__init__()
+        self.model = model
+        self.criterion = criterion
+        self.kind = kind
+        self.ascending = nn.Parameter(torch.zeros(2), requires_grad=kind == "weights that ascend")
+        self.register_buffer("weights", torch.ones(2))
+        self.register_buffer("queue", torch.zeros(400))
+
+    def forward(self, x, y):
+        loss = self.criterion(self.model(x), y)
+        if self.kind == "a queue that fills":
+            self.queue = torch.cat([self.queue[1:], torch.ones(1)])
+            return loss + self.queue[:300].sum() / 10
+        return loss * (self.weights * self.ascending.exp()).mean()
 
 
 def train(task, options, fault=None, at=0, kind="plain", seed=0, steps=STEPS):
@@ -108,11 +129,16 @@ def train(task, options, fault=None, at=0, kind="plain", seed=0, steps=STEPS):
     torch.manual_seed(seed)
     model, order, draws = build(), torch.Generator().manual_seed(seed), (source(False), source(True))
     make = functools.partial(torch.optim.SGD, lr=0.05, momentum=0.9) if kind == "SGD" else surestep.AdamW
-    optimizer = make(model.parameters(), **{} if kind == "SGD" else {"lr": 1e-2})
+    groups = [{"params": list(model.parameters())}]
+    if kind in MOVING:
+        model = MovingObjective(model, criterion, kind)
+        groups.append({"params": [model.ascending], "maximize": True, "lr": 0.05})
+    optimizer = make(groups, **{} if kind == "SGD" else {"lr": 1e-2})
     period = steps // 3 if kind == "warm restarts" else steps
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda done: 1 - done % period / period)
     options = {"max_grad_norm": 1.0, **options}
-    step = surestep.TrainStep(model, optimizer, lambda m, x, y: criterion(m(x), y), scheduler=schedule, **options)
+    loss_fn = None if kind in MOVING else lambda m, x, y: criterion(m(x), y)
+    step = surestep.TrainStep(model, optimizer, loss_fn, scheduler=schedule, **options)
     with warnings.catch_warnings(record=True) as told:
         warnings.simplefilter("always")
         try:
@@ -122,6 +148,8 @@ def train(task, options, fault=None, at=0, kind="plain", seed=0, steps=STEPS):
                 )
                 if 0 <= number - steps // 2 < {"stray batch": 1, "burst of bad batches": 4}.get(kind, 0):
                     y = y.flip(0) * (30 if y.is_floating_point() else 1)
+                if kind == "loss weights in a buffer" and 0 <= number - steps // 2 < 40:
+                    model.weights.mul_(1.15)
                 if fault is not None and number >= at:
                     with torch.no_grad():
                         fault(model, optimizer, number - at)
@@ -149,7 +177,7 @@ def fault_rows():
 
 
 def healthy_rows(seed=6):
-    for kind in HEALTHY:
+    for kind in HEALTHY + MOVING:
         runs = [[train(task, options, kind=kind, seed=seed) for options in MODES.values()] for task in TASKS]
         same = [sum(all(map(torch.equal, run[i][2].values(), run[1][2].values())) for run in runs) for i in (0, 2)]
         yield kind, len(runs), sum(run[0][1] for run in runs), *same

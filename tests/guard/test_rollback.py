@@ -229,3 +229,35 @@ def test_an_annealed_weight_in_a_buffer_is_no_damage():
         model.penalty.fill_(n // 60 * 5)
         step(*batch(n))
     assert model.penalty == 5
+
+
+@pytest.mark.parametrize("kind", benchmark.MOVING)
+def test_an_objective_that_moves_is_no_damage(kind):
+    options = [{"rollback": rollback, "checks": None} for rollback in (True, False)]
+    (_, rollbacks, weights), (_, _, expected) = (benchmark.train("MLP", each, kind=kind, steps=200) for each in options)
+    assert rollbacks == 0
+    assert_identical(weights, expected)
+
+
+def test_damage_is_found_where_all_weights_ascend():
+    model = network(0.05)
+    step = TrainStep(model, AdamW(model.parameters(), 0.02, maximize=True), lambda *a: -mse(*a), rollback=True)
+    for number in range(60):
+        step(*batch(number))
+    model[4].weight.data.add_(50)
+    with pytest.warns(TrainingWarning, match="step 50 are back"):
+        for number in range(5):
+            step(*batch(number))
+
+
+def test_a_group_that_came_after_the_last_snapshot_goes_back(device):
+    trainer = Trainer()
+    extra = nn.Parameter(torch.ones(2))
+    trainer.model.register_forward_hook(lambda _, __, output: output * extra.mean())
+    trainer.train(52)
+    trainer.optimizer.add_param_group({"params": [extra]})
+    trainer.train(3)
+    extra.data[0] = math.nan
+    trainer.until_rollback(5)
+    assert extra.tolist() == [1, 1]
+    trainer.train(5)
