@@ -59,6 +59,6 @@ class Pipeline(Strategy):
     def on_error(self, error: Exception) -> None:
         """A stage that fails goes on sending zeros, so this is for an error outside the stages."""
         if self.failures.has_given_up:
-            raise error
+            raise self.failures.give_up(error)
         self.failures.hold(error)
         self.failures.require_company()
