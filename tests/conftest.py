@@ -12,6 +12,8 @@ from tests.support.tensors import CPU_BACKENDS
 
 pytest_plugins = ["tests.simulator.plugin"]
 
+gc.set_threshold(50_000)  # Python's default spends much of the suite's time on objects that live on.
+
 if importlib.util.find_spec("hypothesis"):  # `make gpu-check` runs without it.
     from hypothesis import HealthCheck, settings
 
