@@ -73,7 +73,11 @@ class _Auditor:
         """Say whether the gradient depends on the seed even without torch's draws."""
         first = self.neutral_gradient(parts)
         self._rewind()
-        torch.rand(1, device="cpu"), torch.rand(1, device=self._device), random.random(), np.random.rand(1)
+        # One draw moves each global stream on.
+        torch.rand(1, device="cpu")
+        torch.rand(1, device=self._device)
+        random.random()
+        np.random.rand(1)
         self._start_here()
         return self.compare(first, self.neutral_gradient(parts), _NOISY)
 
@@ -209,8 +213,7 @@ def _split_faults(auditor: _Auditor, samples: Sequence[tuple[Batch, int]]) -> li
     for sample, rows in (each for each in samples if each[1]):
         cut = rows // 3 if rows > 5 else rows // 2  # Equal halves would hide a wrong weight.
         parts = [(take_rows(sample, rows, slice(a, b)), b - a) for a, b in ((0, cut), (cut, rows))]
-        if found := auditor.compare(
-            auditor.neutral_gradient([(sample, rows)]), auditor.neutral_gradient(parts), _SPLIT
-        ):
+        unsplit = auditor.neutral_gradient([(sample, rows)])
+        if found := auditor.compare(unsplit, auditor.neutral_gradient(parts), _SPLIT):
             return found
     return []

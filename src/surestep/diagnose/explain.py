@@ -36,7 +36,7 @@ def _trace(step: Replayer) -> tuple[bool, Origin | None]:
         origin = tracer.origin_of(produced.loss) if not produced.loss.isfinite() else None
         measured = step.measure(run, produced, params)
         if origin is None and (spoiled := measured.suspects.spoiled_buffers(step.training.names)):
-            (buffer, *_) = spoiled  # Batch norm writes its statistics where no trace can see.
+            buffer, *_ = spoiled  # Batch norm writes its statistics where no trace can see.
             fallback = Origin(0, 0, buffer.rpartition(".")[0], f"the update of '{buffer}'", "forward", None, None)
             origin = (tracer.origin_of(step.training.names.tensors()[buffer]) if buffer in named else None) or fallback
         bad = (param.grad for param in measured.suspects.bad_parameters() if param.grad is not None)
@@ -90,19 +90,18 @@ def _is_finite(step: Replayer, scale: Tensor | None, dtype: torch.dtype | None) 
             replayed = replayed._replace(precision=None)
         return not step.measure(replayed, step.produce(replayed), params).overflowed()
 
-    plain = dtype is not None and torch.amp.is_autocast_available(kind := step.training.device().type)
+    kind = step.training.device().type
+    plain = dtype is not None and torch.amp.is_autocast_available(kind)
     with step.sandbox() as start, torch.autocast(kind, enabled=False) if plain else contextlib.nullcontext():
         swaps = {name: copies[id(tensor)] for name, tensor in state.items() if copies}
         return bool(torch.func.functional_call(holder, swaps, (lambda: run(start),)))
 
 
 def _precision_cure(step: Replayer) -> tuple[bool | None, str | None]:
-    narrowest = (
-        min(param.dtype.to_real().itemsize for param in step.training.parameters()) if step.training.parameters() else 4
-    )
-    ladder = (
-        [torch.float32] if step.precision is not None or (narrowest < 4 and step.training.ranks.group is None) else []
-    )
+    narrowest = min((param.dtype.to_real().itemsize for param in step.training.parameters()), default=4)
+    ladder = []
+    if step.precision is not None or (narrowest < 4 and step.training.ranks.group is None):
+        ladder.append(torch.float32)
     if step.training.ranks.group is None and narrowest < 8:
         ladder.append(torch.float64)
     cures = False if narrowest == 8 else None

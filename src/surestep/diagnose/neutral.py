@@ -19,7 +19,6 @@ class NoBatchStatistics(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        call = func
         if func is functional.batch_norm:
             values, mean, variance = args[:3]
             if mean is None:
@@ -27,11 +26,10 @@ class NoBatchStatistics(TorchFunctionMode):
                 variance = values.new_ones(values.size(1))
             return func(values, mean, variance, **kwargs | {"training": False})
         if func is functional.scaled_dot_product_attention:
-            return (
-                call(*args[:4], 0.0, *args[5:], **kwargs)
-                if len(args) > 4
-                else func(*args, **kwargs | {"dropout_p": 0.0})
-            )
+            if len(args) > 4:
+                args = (*args[:4], 0.0, *args[5:])
+            else:
+                kwargs = kwargs | {"dropout_p": 0.0}
         if func is functional.multi_head_attention_forward:
             kwargs = kwargs | {"training": False}
         if func in _RECURRENT:

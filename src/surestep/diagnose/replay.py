@@ -48,9 +48,12 @@ class Replay(NamedTuple):
     @classmethod
     def of(cls, parts: Parts, scale: Tensor | None, device: torch.device, step: int) -> "Replay":
         random = RandomStreams.now(device)
-        if len(parts) == 1 and not (batch := parts[0][0]).kwargs and set(map(type, batch.args)) == {Tensor}:
-            return cls(parts, random, scale, versions(batch.args), step)  # Usual, and twice as fast.
-        if all(found := [plain_tensors(batch) for batch, _ in parts]):
+        if len(parts) == 1:
+            batch = parts[0][0]
+            if not batch.kwargs and set(map(type, batch.args)) == {Tensor}:
+                return cls(parts, random, scale, versions(batch.args), step)  # Usual, and twice as fast.
+        found = [plain_tensors(batch) for batch, _ in parts]
+        if all(found):
             parts = [(Batch(tuple(args), dict(kwargs)), rows) for (args, kwargs), rows in parts]
             return cls(parts, random, scale, versions([t for own in found for t in own or ()]), step)
         return cls(repacked(parts), random, scale, versions(list(tensors_in(parts))), step)

@@ -108,7 +108,7 @@ class Tracer(DispatchMode):
         return self._origins.get(_storage(tensor))
 
     def _here(self, suspicion: int, operation: str, source: str | None = None) -> Origin:
-        (module, micro_batch) = self._place()
+        module, micro_batch = self._place()
         phase = "forward"
         node = running_node()
         if node is not None:
@@ -146,7 +146,8 @@ class Tracer(DispatchMode):
         results = list(tensors_in(args[:1] if result is None else result))
         if "attention" in operation and "backward" not in operation and operation.startswith("_"):
             # Fused attention also returns what its backward needs, and CUDA's pads that with +inf.
-            results, saved = results[:1], results[1:]
+            saved = results[1:]
+            results = results[:1]
             self._padded.update(map(_storage, (tensor for tensor in saved if not tensor.is_nested)))
         given = any(mark in operation for mark in ("fill", "full", "where", "scalar_tensor", "lift_fresh"))
         for tensor in results:

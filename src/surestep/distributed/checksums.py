@@ -32,7 +32,8 @@ class Holder(NamedTuple):
 
 
 def holder_of(tensor: Any, layout: RankLayout) -> Holder:
-    part, count, is_first = holder = _holder_in_its_stage(tensor, layout)
+    holder = _holder_in_its_stage(tensor, layout)
+    part, count, is_first = holder
     if (stages := layout.ties.get(id(tensor))) is None:
         return holder
     return Holder((-1, *part[1:]), count * stages, is_first and id(tensor) not in layout.later_ties)
@@ -94,7 +95,8 @@ def balanced(checksums: Sequence[tuple[Checksum, int]], like: Tensor) -> float |
         return rest * rest % prime * rest % prime * coefficient % prime  # Else opposite errors would cancel.
 
     known = sum(term(value, coefficient) for value, coefficient in checksums if not isinstance(value, Tensor))
-    if not (unread := [(value.to(like.device), each) for value, each in checksums if isinstance(value, Tensor)]):
+    unread = [(value.to(like.device), each) for value, each in checksums if isinstance(value, Tensor)]
+    if not unread:
         return float(known % prime)
     values, coefficients = zip(*unread, strict=True)
     terms = term(torch.stack(values), constant(coefficients, like.device, torch.int64))

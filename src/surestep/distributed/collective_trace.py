@@ -4,7 +4,6 @@ A pass of a new kind has no trace yet. There the ranks call the roll before each
 """
 
 import dataclasses
-import functools
 import weakref
 from collections.abc import Callable, Hashable
 from typing import NamedTuple, TypeVar
@@ -55,7 +54,8 @@ class CollectiveTrace:
         self._kind: Hashable = object()
         self._groups: list[object] = []
         self._asks = False
-        self._start = self._expected = 0
+        self._start = 0
+        self._expected = 0
         self._stop_began: int | None = None
 
     def begin(self, kind: Hashable, *, may_ask: bool, is_whole: bool = True) -> None:
@@ -64,8 +64,8 @@ class CollectiveTrace:
         self._made = []
         self._groups = training_groups()
         self._asks = may_ask and kind not in self._known
-        self._start = self._expected = self._count()
-        self._expected -= not is_whole  # What came before counts as a stranger.
+        self._start = self._count()
+        self._expected = self._start if is_whole else self._start - 1  # What came before counts as untraced.
         self._stop_began = None
         self.is_open = True
         _latest[:] = [weakref.ref(self)]
@@ -79,7 +79,8 @@ class CollectiveTrace:
         if self._asks:
             self._call_the_roll(stop.is_common)
         self._made.append(stop)
-        self._stop_began = began = self._count()
+        began = self._count()
+        self._stop_began = began
         result = action()
         self._expected += self._count() - began + stop.follow_ups
         self._stop_began = None
@@ -132,11 +133,10 @@ class CollectiveTrace:
         if self.has_strangers or met_strangers or rest is None or any(call is None for call, _ in calls):
             failures.hold(error, len(made))
             return failures.require_company(f"{len(made)}/{here - self._start}/{is_inside}")
-        hold = functools.partial(failures.hold, error, len(made))
         if self._asks:
-            hold(FOR_AN_ANSWER)
+            failures.hold(error, len(made), FOR_AN_ANSWER)
         else:
-            hold()
+            failures.hold(error, len(made))
         with failures.keeping_up():
             if not made and first is not None:
                 first()

@@ -47,7 +47,10 @@ class StoreBarrier:
     def wait(self, seconds: float) -> bool:
         """Return whether all have come."""
         start = time.monotonic()
-        while self._outcome is None and self._decide("") is None and (waited := time.monotonic() - start) < seconds:
+        while self._outcome is None and self._decide("") is None:
+            waited = time.monotonic() - start
+            if waited >= seconds:
+                break
             time.sleep(min(0.0005 + waited / 10, _LONGEST_PAUSE))
         return self._outcome == "all"
 

@@ -20,9 +20,8 @@ def _tie_keys(tied: Iterable[Sequence[str]]) -> dict[str, str]:
         if isinstance(group, str) or len(group) < 2:
             raise ValueError(f'`tied` takes groups of names, as in [("embed.weight", "head.weight")], not {group!r}.')
         joined = [keys.get(name, name) for name in group]
-        keys = {name: joined[0] if key in joined else key for name, key in keys.items()} | dict.fromkeys(
-            group, joined[0]
-        )
+        keys = {name: joined[0] if key in joined else key for name, key in keys.items()}
+        keys |= dict.fromkeys(group, joined[0])
     return keys
 
 
@@ -31,9 +30,8 @@ def _treatment(param: Tensor, optimizers: Sequence[Optimizer]) -> str:
     groups = ((optimizer, group) for optimizer in optimizers for group in optimizer.param_groups)
     optimizer, group = next((pair for pair in groups if any(p is param for p in pair[1]["params"])), (None, {}))
     options = {key: value for key, value in sorted(group.items()) if isinstance(value, int | float | tuple)}
-    return (
-        f"{param.dtype} {list(param.shape)}, {f'{type(optimizer).__name__} with {options}' if group else 'untrained'}"
-    )
+    update = f"{type(optimizer).__name__} with {options}" if group else "untrained"
+    return f"{param.dtype} {list(param.shape)}, {update}"
 
 
 class Ties:

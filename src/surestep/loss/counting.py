@@ -84,7 +84,10 @@ class Counter:
 
     def _form(self, loss: Tensor, rows: int, fill: Callable[[Form, Tensor], None] | None) -> Form:
         form = Form(max(rows, 1), self._all_rows)
-        fill_from_graph(form, loss, thorough=self._thorough) if fill is None else fill(form, loss)
+        if fill is None:
+            fill_from_graph(form, loss, thorough=self._thorough)
+        else:
+            fill(form, loss)
         return form
 
     def _count(
@@ -138,7 +141,8 @@ class Counter:
                 "adds up means over different numbers of things, such as labels and all positions",
                 share != _chosen(by_entropy, shares[0], 1.0),
             )
-        if len(sizes := form.sizes()) > (by_entropy is True):
+        sizes = form.sizes()
+        if len(sizes) > (by_entropy is True):
             self._compare_means(*(form.sample or (rows, sizes)))
         if not counts and (not form.means or form.hidden is not None) and self._findings.wants("loss_form"):
             self._tell("does not tell how many of the batch's labels of -100 it left out", labels.holds_ignored(batch))
@@ -149,7 +153,9 @@ class Counter:
 
     def _compare_means(self, rows: int, sizes: list[int]) -> None:
         """A mean is exact by rows if it has as many elements per row in every part, or is the same in all."""
-        first_rows, first = self.first_means = self.first_means or (rows, sizes)
+        if self.first_means is None:
+            self.first_means = rows, sizes
+        first_rows, first = self.first_means
         if len(first) == len(sizes) and any(
             a != b and a * rows != b * first_rows for a, b in zip(first, sizes, strict=True)
         ):

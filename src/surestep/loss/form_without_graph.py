@@ -61,7 +61,8 @@ class Reductions(TorchFunctionMode):
         return [source for tensor in tensors_in(value) for source in self._sources.get(id(tensor), (None, ()))[1]]
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs := kwargs or {}))
+        kwargs = kwargs or {}
+        result = func(*args, **kwargs)
         if (
             isinstance(result, Tensor)
             and func not in _FROM_OUTSIDE
@@ -71,10 +72,10 @@ class Reductions(TorchFunctionMode):
             return result
         if isinstance(result, Tensor) and result.is_floating_point() and args:
             name = getattr(func, "__name__", "").strip("_").removeprefix("linalg_")
-            if (not result.dim() or name == "stack") and (
-                found := self._derived(name, args) if self._of(args[:2]) else self._reduced(func, name, args, kwargs)
-            ):
-                self._sources[id(result)] = result, found
+            if not result.dim() or name == "stack":
+                found = self._derived(name, args) if self._of(args[:2]) else self._reduced(func, name, args, kwargs)
+                if found:
+                    self._sources[id(result)] = result, found
         return result
 
     def _reduced(self, func: Any, name: str, args: Any, kwargs: Any) -> list[_Source]:

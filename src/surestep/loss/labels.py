@@ -81,9 +81,11 @@ def counted_labels(output: Any, inputs: Mapping[str, Any], model: Any, findings:
     if isinstance(start, Tensor) and isinstance(end, Tensor) and isinstance(scores, Tensor):
         # An answer past the end of a truncated passage is ignored.
         return ((start < scores.size(1)).sum() + (end < scores.size(1)).sum()) / 2
-    if _is_named(model, "ElectraForPreTraining") and isinstance(mask := inputs.get("attention_mask"), Tensor):
+    mask = inputs.get("attention_mask")
+    if _is_named(model, "ElectraForPreTraining") and isinstance(mask, Tensor):
         return (mask == 1).sum()
-    if isinstance(shifted := inputs.get("shift_labels"), Tensor):
+    shifted = inputs.get("shift_labels")
+    if isinstance(shifted, Tensor):
         return (shifted != _IGNORED_LABEL).sum()
     labels = inputs.get("labels")
     if labels is None and model is not None and getattr(field(output, "logits"), "ndim", 0) == 3:
@@ -95,7 +97,8 @@ def counted_labels(output: Any, inputs: Mapping[str, Any], model: Any, findings:
     if not isinstance(labels, Tensor) or labels.is_floating_point():
         return None
     # Prompt tuning puts virtual tokens in front, and the last of them predicts the first label.
-    is_prompted = getattr(logits := field(output, "logits"), "ndim", 0) == 3 and logits.size(1) > labels.size(-1)
+    logits = field(output, "logits")
+    is_prompted = getattr(logits, "ndim", 0) == 3 and logits.size(1) > labels.size(-1)
     if _shifts_labels(model) and not is_prompted:
         labels = labels[..., 1:]
     return (labels != getattr(getattr(model, "config", None), "semantic_loss_ignore_index", _IGNORED_LABEL)).sum()

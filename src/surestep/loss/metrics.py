@@ -37,7 +37,10 @@ class MetricAccumulator:
             )
             total = number if part.is_sum else number * count
             # The mean of nothing is NaN, and must add nothing.
-            total = torch.where(count == 0, 0.0, total) if isinstance(count, Tensor) else total if count else 0.0
+            if isinstance(count, Tensor):
+                total = torch.where(count == 0, 0.0, total)
+            elif not count:
+                total = 0.0
             row = (0.0, 0.0, total / self._copies, 1.0) if part.is_total else (total, count, 0.0, 1.0)
             self.rows[name] = list(map(operator.add, self.rows[name], row)) if name in self.rows else row
 

@@ -49,7 +49,8 @@ class Boundary:
     def note_place(self, *, is_saved_now: bool) -> None:
         """Note where the data and the random streams are, before a batch is taken."""
         self.random = RandomState.capture(self._training.device(), exact=is_saved_now)
-        self.place = place = self._position.note()
+        place = self._position.note()
+        self.place = place
         if place["loader"] is not None and not is_saved_now:  # Without its state, the loader is replayed.
             self.place = {**place, "loader": copied(place["loader"]) if _is_small(place["loader"]) else None}
         self.steps = self._training.steps  # Last, so that an interrupted note is made again.

@@ -41,7 +41,10 @@ def claimed(folder: Path) -> Iterator[None]:
                 raise RuntimeError(f"Another process is training in {shown}. Stop it, or use another folder.") from None
             warn(f"{shown} cannot be locked ({error.strerror}), so a second process there would go unnoticed.")
         for leftover in [path for path in folder.iterdir() if _LEFTOVER.fullmatch(path.name)]:  # From a killed run.
-            shutil.rmtree(leftover) if leftover.is_dir() else leftover.unlink()
+            if leftover.is_dir():
+                shutil.rmtree(leftover)
+            else:
+                leftover.unlink()
         yield
 
 

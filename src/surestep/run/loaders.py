@@ -82,7 +82,9 @@ def _is_dense(tensor: Tensor) -> bool:
 def _mark(item: Any) -> Any:
     if isinstance(item, Tensor):
         return fingerprint(item) if _is_dense(item) else None
-    return (None if item.dtype.hasobject else zlib.crc32(item.tobytes())) if isinstance(item, np.ndarray) else item
+    if isinstance(item, np.ndarray):
+        return None if item.dtype.hasobject else zlib.crc32(item.tobytes())
+    return item
 
 
 def sample_of(batch: Any) -> list[Any]:

@@ -69,7 +69,8 @@ class Loop:
         training = self._training
         training.ranks.together(lambda: None if training.ranks.rank else stack.enter_context(claimed(settings.folder)))
         start = resuming.start(settings, self._checkpointer, self.position)
-        self.position = self._position = start.position
+        self.position = start.position
+        self._position = start.position
         if start.has_loaded:
             self._progress.say(f"Resuming after step {training.steps}.")
         # A later Run of the script wrote the checkpoint, so what the script does before that Run is in it already.
@@ -235,9 +236,8 @@ class Loop:
     def _finish(self, *, has_trained: bool) -> None:
         validation = self._settings.validation
         has_taken = self._batch is not END
-        if (
-            self._training.steps and validation.function is not None and validation.step is None
-        ):  # Else there is no best.
+        # A run that has never validated would have no best checkpoint.
+        if self._training.steps and validation.function is not None and validation.step is None:
             self._validate(self._position.finished_epochs(has_taken=has_taken), has_taken=has_taken)
         with self._saving():
             if self._saver.has_news:

@@ -47,15 +47,16 @@ class Progress:
         if not self._is_shown or (now < self._due and not is_last):
             return
         # The first step may compile kernels, so rates are taken from its end.
-        began, first_steps, first_share = self._start = self._start or (now, training.steps, share or 0.0)
+        if self._start is None:
+            self._start = now, training.steps, share or 0.0
+        began, first_steps, first_share = self._start
         parts = [f"step {training.steps}" + (f"/{steps}" if steps else ""), f"loss {self._engine.latest_loss:.4g}"]
         if now > began:
             parts.append(f"{(training.steps - first_steps) / (now - began):.3g} steps/s")
         parts.append(f"{training.counter.skips} skipped")
         if share is not None and share > first_share:
-            parts.append(
-                f"{datetime.timedelta(seconds=round((now - began) * (1 - share) / (share - first_share)))} left"
-            )
+            seconds_left = round((now - began) * (1 - share) / (share - first_share))
+            parts.append(f"{datetime.timedelta(seconds=seconds_left)} left")
         if self._bar is not None:
             self._bar.update(self._task, description=", ".join(parts), total=share and 1, completed=share)
         elif training.steps != self._shown_steps:

@@ -114,7 +114,8 @@ class Run(FixedOptions):
             earlier.close()
         position = self._loop.position if self._loop is not None and self._loop.can_go_on else None
         self._loop = Loop(self._settings, self._checkpointer, position)
-        batches = _open_loops[self._settings.folder] = self._loop.batches()
+        batches = self._loop.batches()
+        _open_loops[self._settings.folder] = batches
         atexit.unregister(_close_loops)
         atexit.register(_close_loops)  # The latest to register runs first, while all that a save needs is still there.
         return batches

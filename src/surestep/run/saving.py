@@ -21,7 +21,8 @@ class Saver:
     def __init__(self, settings: Settings, checkpointer: Checkpointer, start: Start, boundary: Boundary) -> None:
         self._settings = settings
         self._checkpointer = checkpointer
-        self._training = training = checkpointer.training
+        training = checkpointer.training
+        self._training = training
         self._link = checkpointer.link
         self._boundary = boundary
         self._position: Position = start.position
@@ -102,7 +103,8 @@ class Saver:
         state["stamp"] = self._stamp
         # A job that diverges and is restarted again and again must not push out its last good checkpoints.
         rotates = not as_best and self._checkpointer.engine.stopped_at != training.steps
-        (self.writer.write if wait else self.writer.start)(state, training.names.parameter_keys(), as_best, rotates)
+        write = self.writer.write if wait else self.writer.start
+        write(state, training.names.parameter_keys(), as_best, rotates)
         if not as_best:
             self._saved_steps = state["counters"]["steps"]
             self._saved_time = time.monotonic()

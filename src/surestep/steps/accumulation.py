@@ -164,16 +164,17 @@ class Accumulation:
         elif self._strategy.ranks.size > 1:
             estimate = self._mean_over_ranks(estimate)
         self._count = estimate
-        if not is_one(factor := weighting.revise(estimate)):
+        factor = weighting.revise(estimate)
+        if not is_one(factor):
             held = self._strategy.held_gradients(self._params) if self._wide is None else list(self._wide.sums.values())
             rescale_(held, factor, self._device)
 
     def _mean_over_ranks(self, count: Weight) -> Weight:
         """The same collective shows whether a mean's size, both in all and per row, differs between the ranks."""
         ranks = self._strategy.ranks
-        (rows, sizes) = self._counter.first_means or (0, [])
+        rows, sizes = self._counter.first_means or (0, [])
         size = sum(sizes)
-        per_row = ratio(sum(sizes), rows)
+        per_row = ratio(size, rows)
         known = [0.0 if isinstance(count, Tensor) else count, bool(rows), size, size**2, per_row, per_row**2]
         own = torch.tensor(known, dtype=wide_dtype(self._device), device="cpu")
         own = own.to(self._device, non_blocking=self._device.type == "cuda")

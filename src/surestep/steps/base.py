@@ -123,9 +123,8 @@ class Step(Guarded, FixedOptions):
         if len(parts) > 1 and self._checks.is_looking and findings.wants("unsplit_list"):
             rows = sum(rows for _, rows in parts)
             named = {f"argument {i + 1}": arg for i, arg in enumerate(batch.args)}
-            for name in filter(
-                None, (list_with_rows(value, rows, name) for name, value in {**named, **batch.kwargs}.items())
-            ):
+            lists = (list_with_rows(value, rows, name) for name, value in {**named, **batch.kwargs}.items())
+            for name in filter(None, lists):
                 findings.add(
                     "unsplit_list",
                     f"{name} has {rows} items, as many as the batch has rows, but only tensors and arrays are split: "

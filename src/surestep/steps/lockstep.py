@@ -48,7 +48,8 @@ class Lockstep:
         while True:  # Every forward gathers shards, so a rank that has run out repeats its last part, at no weight.
             part: tuple[Batch, int] | None = None
             with self._holding():
-                last = (part := next(parts, None)) or last
+                part = next(parts, None)
+                last = part or last
             if not self._meet(part is not None, last is None) or last is None:
                 return
             self._add_sharded(functools.partial(add, *part or (last[0], FILLER)))

@@ -60,7 +60,8 @@ class Passes:
         self._inner = unwrapped(model)
         self._loss_fn = loss_fn
         self._training = training
-        self._strategy = strategy = training.strategy
+        strategy = training.strategy
+        self._strategy = strategy
         self._checks = checks
         self._term_counts = TermCounts(strategy)
         self.where = place_of(loss_fn or self._inner.forward)
@@ -109,7 +110,7 @@ class Passes:
     def _forward_part(
         self, run: Pass, used: _Used, index: int, term_counts: Mapping[str, Weight] | None, device: torch.device
     ) -> _Forwarded:
-        (batch, rows) = used[index]
+        batch, rows = used[index]
         first_node = next_node_number()
         if self._graphs is None or not run.may_compile:
             return _Forwarded(first_node, self.forward(batch, device, run.precision))
@@ -183,7 +184,8 @@ class Passes:
         """One part on one process. A bare mean then needs no counting, which would cost a small step 4%."""
         used = {0: run.parts[0]}
         device = self._training.device()
-        _, result, computed = forwarded = self._forward_part(run, used, 0, None, device)
+        forwarded = self._forward_part(run, used, 0, None, device)
+        _, result, computed = forwarded
         loss = result.terms.get("")
         if loss is None or loss.source or loss.count is not None or result.metrics or self._checks.is_looking:
             return self._accumulate(run, used, None, forwarded)
@@ -210,9 +212,8 @@ class Passes:
                 self._has_terms = result.is_named
                 if not result.is_named:
                     break
-                metrics.add(
-                    result.terms, self._counter.counts(result.terms, batch, rows, device, computed and computed.fill)
-                )
+                counts = self._counter.counts(result.terms, batch, rows, device, computed and computed.fill)
+                metrics.add(result.terms, counts)
                 del result, computed  # The graph goes with them.
         run.start.restore()
         return self._term_counts.of(metrics, device) if self._has_terms else None
@@ -240,7 +241,8 @@ class Passes:
                 if result.is_named and term_counts is None and position == 1:
                     if self._counts_first(run, used):
                         raise _HasTerms
-                    (counted := MetricAccumulator(device)).add(result.terms, counts)
+                    counted = MetricAccumulator(device)
+                    counted.add(result.terms, counts)
                     accumulation.term_counts = self._term_counts.of(counted, device)
                 if self._checks.is_looking:
                     self._checks.look_at_loss(result, self.where)

@@ -41,7 +41,8 @@ class SumOfSquares:
         """The terms of a dict are also metrics. As for any loss, only metrics stand beside a key "loss"."""
         with self.past_ddp():
             returned = self._loss_fn(model, *args, **kwargs)
-            if (residuals := _residuals_in(returned)) is not returned:
+            residuals = _residuals_in(returned)
+            if residuals is not returned:
                 return {**returned, "loss": Loss(sum=sum(map(self._sum_of, blocks_in(residuals))))}
             terms = returned.items() if isinstance(returned, Mapping) and returned else [("loss", returned)]
             sums = {name: sum(map(self._sum_of, blocks_in(term))) for name, term in terms}

@@ -91,7 +91,8 @@ class TrainStep(Step):
                 'compile="cuda-graph" needs a model on a CUDA device. Move it there, or pass compile=True.'
             )
         self._loss_fn = loss_fn
-        self._micro_batches = self._parts_expected = whole_number("micro_batches", micro_batches)
+        self._micro_batches = whole_number("micro_batches", micro_batches)
+        self._parts_expected = self._micro_batches
         self._strategy = strategy_for([model])
         options = GuardOptions(
             max_grad_norm, loss_scale, scheduler, spike_threshold, max_skips, local_norm, log, checks, ema, rollback
@@ -118,7 +119,8 @@ class TrainStep(Step):
             *args: The batch, as `loss_fn` or the model takes it. Tensors and arrays are split by rows.
             **kwargs: The same, by keyword.
         """
-        self._parts_expected = count = self._micro_batches
+        count = self._micro_batches
+        self._parts_expected = count
         return self._run(lambda: self._padded(self._split(self._batch(args, kwargs), count), count))
 
     def _batch(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Batch:
@@ -140,7 +142,8 @@ class TrainStep(Step):
         def own_parts() -> Parts:
             if isinstance(batches, Tensor | Mapping):
                 raise TypeError("accumulate takes a list of micro-batches. For one batch, call the step itself.")
-            if not (parts := with_rows([as_batch(item, self._passes.signature) for item in batches])):
+            parts = with_rows([as_batch(item, self._passes.signature) for item in batches])
+            if not parts:
                 raise ValueError("accumulate got no micro-batch. If you passed a generator, it was used up.")
             return parts
 

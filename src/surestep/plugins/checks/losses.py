@@ -49,9 +49,8 @@ class Broadcast(Check):
                     return
                 if not hasattr(columns[0], "variable") and (is_plain or nodes.kind_of(columns[0]) not in _NEW_AXES):
                     tables.append(shape[0])
-            elif not (
-                shape and kind == "Mul" and len(inputs) == 1 and nodes.constant_of(node) is None
-            ):  # Or weighted pairs.
+            # A table that is multiplied by data holds weighted pairs, which are meant too.
+            elif not (shape and kind == "Mul" and len(inputs) == 1 and nodes.constant_of(node) is None):
                 is_plain = is_plain and (not shape or kind in _OF_A_PLAIN_ERROR)
                 found += [(up, of, is_plain) for up, of in inputs if not of or (len(of) == 2 and of[0] == of[1] > 1)]
         if tables:
@@ -72,7 +71,9 @@ class RisenLoss(Check):
     def forget_history(self) -> None:
         self._losses: list[float] = []
         self._levels: collections.deque[float] = collections.deque(maxlen=5)
-        self._first = self._before = self._limit = math.nan
+        self._first = math.nan
+        self._before = math.nan
+        self._limit = math.nan
         self._blocks_up = 0
         self._is_unjudged: bool | None = None
 

@@ -26,10 +26,9 @@ class EvalMode(Check):
 
     def on_gradients(self, step: int, live: Sequence[Tensor]) -> None:
         roots = [] if self.training.by_closure else list(map(unwrapped, self.training.modules))
-        for root in (
-            *roots,
-            *(found for found in map(pretrained_model, roots) if found is not None),
-        ):  # A user's wrapper starts in training mode.
+        # A user's wrapper starts in training mode, so the Hugging Face model inside it is checked too.
+        pretrained = [found for found in map(pretrained_model, roots) if found is not None]
+        for root in roots + pretrained:
             if root.training:
                 continue
             modules = all_modules([root])

@@ -95,12 +95,8 @@ class NeverAGradient(Check):
             if p.requires_grad and id(p) in trained and not any(each.get(p) for each in state)
         ]
         # Where its siblings take turns, as experts do, its own may yet come.
-        taking_turns = {
-            _family(name)
-            for name in names.of(
-                [p for key, p in self._absences.items() if key not in self._waiting and key in trained]
-            )
-        }
+        intermittent = [p for key, p in self._absences.items() if key not in self._waiting and key in trained]
+        taking_turns = {_family(name) for name in names.of(intermittent)}
         self._waiting = {}
         self.needs_every_step = False
         if found := [name for name in names.of(never) if _family(name) not in taking_turns]:
@@ -148,9 +144,11 @@ class StuckWeights(Check):
             return
         self._samples = []
         device = samples[0][1].device
-        pushed = moved = torch.zeros((), device=device)
+        pushed = torch.zeros((), device=device)
+        moved = pushed
         for param, old in samples:
-            has_gradient, weight = _sample(param.grad) != 0, param.numel() / old.numel()  # type: ignore[arg-type]
+            has_gradient = _sample(param.grad) != 0  # type: ignore[arg-type]
+            weight = param.numel() / old.numel()
             pushed = pushed + has_gradient.sum().to(device) * weight
             moved = moved + (has_gradient & (_sample(param) != old.to(param.device))).sum().to(device) * weight
         self.tell(

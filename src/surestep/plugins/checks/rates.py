@@ -58,7 +58,8 @@ class NegativeRate(Check):
         # The last row's rate was used. A schedule that only ends below zero does no harm.
         used = rows[-1].lr
         for rate in _rates(self.training) if used > 0 else [used]:
-            if (is_negative := rate < -1e-15) is not False:
+            is_negative = rate < -1e-15
+            if is_negative is not False:
                 amount = "negative" if isinstance(rate, Tensor) else f"{rate:.3g}"
                 self.tell(
                     f"The learning rate is {amount} (at {place_of()}), so the loss is being maximized. The schedule "
@@ -95,7 +96,8 @@ class Plateau(Check):
     def forget_history(self) -> None:
         self._before: collections.deque[float] = collections.deque(maxlen=_WINDOW)
         self._after: list[float] = []
-        self._first_rate = self._first_loss = math.nan
+        self._first_rate = math.nan
+        self._first_loss = math.nan
 
     def on_records(self, rows: Sequence[StepRecord]) -> None:
         if not self.training.schedules.wants_loss:
@@ -107,7 +109,10 @@ class Plateau(Check):
             if not self._before:
                 self._first_rate = row.lr
                 self._first_loss = row.loss
-            (self._after if row.lr < self._first_rate / 8 else self._before).append(row.loss)
+            if row.lr < self._first_rate / 8:
+                self._after.append(row.loss)
+            else:
+                self._before.append(row.loss)
         if len(self._after) >= _WINDOW:
             after = self._after
             self._after = []

@@ -77,7 +77,8 @@ class ManySkips(Check):
     name = "many_skips"
 
     def forget_history(self) -> None:
-        self._steps = self._skips = 0
+        self._steps = 0
+        self._skips = 0
 
     def on_records(self, rows: Sequence[StepRecord]) -> None:
         skips = [row for row in rows if row.skipped]

@@ -31,7 +31,8 @@ class Backend:
         self._graphs: list[tuple[Any, Graph]] = []
 
     def __call__(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-        if not self.varying >= (varying := compiler.varying_numbers(self.function)):
+        varying = compiler.varying_numbers(self.function)
+        if not self.varying >= varying:
             self.varying |= varying
             raise RuntimeError("The trace must be repeated, with more numbers as inputs")
         if compiler.differentiates_custom_function(module):

@@ -38,7 +38,7 @@ class Computed(NamedTuple):
         assert self.graph.forms is not None
         index = next(index for index, term in enumerate(self.loss.terms.values()) if term.value is value)
         checked = self.graph.forms[index]
-        (_, counts, targets) = self.results[PER_TERM * index :][:PER_TERM]
+        _, counts, targets = self.results[PER_TERM * index :][:PER_TERM]
         form.take_over(checked)
         if checked.entropies and counts is not None and targets is not None:
             form.entropies = list(zip(counts, targets.shape[1:], strict=True))

@@ -40,9 +40,7 @@ def _epsilon(tensor: Tensor) -> float:
         return 0.0
     own = torch.finfo(tensor.dtype).eps
     kind = tensor.device.type
-    if tensor.dtype != torch.float32:
-        return own
-    if torch.is_autocast_enabled(kind):
+    if tensor.dtype == torch.float32 and torch.is_autocast_enabled(kind):
         return torch.finfo(torch.get_autocast_dtype(kind)).eps
     return own
 
@@ -72,7 +70,8 @@ class Trial:
         random = RandomState.capture(self._device, exact=True)
         try:
             for copy in copies.values() if nudge else ():
-                if copy.requires_grad and (memory := copy.detach()).is_contiguous():
+                if copy.requires_grad and copy.is_contiguous():
+                    memory = copy.detach()
                     memory.add_(memory * torch.randn_like(memory), alpha=_NUDGE * _epsilon(copy))
             before = versions(list(copies.values()))
             random.restore(self._device)

@@ -41,11 +41,13 @@ class WholeGraphs:
         self._loss_fn = loss_fn
         self._notices = notices
         self._ranks = ranks
-        self._backend = backend = Backend(notices, cuda_graphs)
+        backend = Backend(notices, cuda_graphs)
+        self._backend = backend
         self._cached = compiler.from_cache(backend.function)
         self._compiling = torch.compile(backend.function, backend=backend, fullgraph=True)
         self._inputs = GradientInputs(backend.function)
-        self._is_finished = self._is_off = False
+        self._is_finished = False  # No more graphs are compiled.
+        self._is_off = False  # No graph is used.
 
     def switch_off(self, error: BaseException) -> None:
         self._notices.stopped(*compiler.what_stopped(error))
@@ -55,7 +57,7 @@ class WholeGraphs:
         """Without a `Computed`, the loss has its autograd graph, and backward is still to run."""
         if self._is_off:
             return read(self._eagerly(part)), None
-        (scale, whole, share) = self._weights(part)
+        scale, whole, share = self._weights(part)
         switched = self._switch_on(part)
         try:
             result = self._cached(self._loss_fn, self._model, *part.batch, scale, whole)
@@ -96,7 +98,7 @@ class WholeGraphs:
     def _collected(self, result: Any, read: Callable[[Any], LossResult], share: float) -> tuple[LossResult, Computed]:
         box = self._backend.box
         assert box.latest is not None
-        (graph, leaves, results) = box.latest
+        graph, leaves, results = box.latest
         box.latest = None
         if graph.counts_labels and (counts := results[1]) is not None:
             result["loss"] = Loss(mean=result["loss"], count=counts[0])
@@ -140,11 +142,12 @@ class WholeGraphs:
         except Exception as error:
             trial = error
         with torch.compiler.set_stance("force_eager"):
-            loss = read(result := self._eagerly(part))
+            result = self._eagerly(part)
+            loss = read(result)
         if isinstance(trial, Exception):
             self.switch_off(trial)
             return loss, None
-        (scale, whole, share) = self._weights(part)
+        scale, whole, share = self._weights(part)
         leaves = graph.leaves(inputs)
         with compiler.without_hooks(leaves):
             expected = traced.differentiate(*traced.arguments(result, scale, whole), leaves)

@@ -62,7 +62,8 @@ class Keywords:
 
     def batch(self, inputs: Sequence[Any], target: Any, keywords: Mapping[str, Any]) -> Batch:
         if self._is_cut_model:
-            inputs, keywords = (), self._by_name(inputs, target, keywords)
+            keywords = self._by_name(inputs, target, keywords)
+            inputs = ()
             if not isinstance(keywords.get("input_ids"), Tensor | None):
                 raise TypeError('input_ids must be a tensor. Call the tokenizer with return_tensors="pt".')
         if keywords and self._known is not None:

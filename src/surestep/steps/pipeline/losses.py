@@ -36,11 +36,11 @@ class StageLosses:
         self._plan = plan
         self._scale = scale
         self._counter = counter
-        self._data_ranks = data_ranks = training.strategy.data_ranks
+        self._data_ranks = training.strategy.data_ranks
         self._checks = checks
         self._device = training.device()
         self._weighting = Weighting(self._device)
-        self._metrics = MetricAccumulator(self._device, topology.replicas // data_ranks)
+        self._metrics = MetricAccumulator(self._device, topology.replicas // self._data_ranks)
         self._has_averaged = False
         self._term_names: set[frozenset[str]] = set()
         counter.begin_step(plan.rows, None, thorough=checks.is_looking)
@@ -61,7 +61,8 @@ class StageLosses:
         # Parts that counted nothing commit to no estimate, but replicas would have to agree on that.
         if part == 0 or not (self._topology.copies or isinstance(weighting.count, Tensor) or weighting.count):
             weighting.revise(self._estimate(loss, count, rows))
-        return (loss.value * seed_for(loss, count, weighting.add(loss, count), self._scale)).float()
+        weight = weighting.add(loss, count)
+        return (loss.value * seed_for(loss, count, weight, self._scale)).float()
 
     def keep_up(self) -> None:
         """For a last stage that has failed on its first micro-batch."""

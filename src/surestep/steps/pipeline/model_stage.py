@@ -70,11 +70,15 @@ class ModelStage(nn.Module):
         parent = whole.get_submodule(prefix)
         delattr(parent, name)
         if isinstance(piece, Tensor):
-            vars(parent)[name] = outline = _on_meta(piece)
-            self._zeroed += [(parent, name, outline)] * is_run
+            outline = _on_meta(piece)
+            vars(parent)[name] = outline
+            if is_run:
+                self._zeroed.append((parent, name, outline))
         else:
-            vars(parent)[name] = hollow = tree_copy(piece, _on_meta).eval()
-            self._zeroed += [(m, key, held) for m in hollow.modules() for key, held, _ in own_tensors(m) if is_run]
+            hollow = tree_copy(piece, _on_meta).eval()
+            vars(parent)[name] = hollow
+            if is_run:
+                self._zeroed += [(m, key, held) for m in hollow.modules() for key, held, _ in own_tensors(m)]
 
     @property
     def config(self) -> Any:
@@ -117,9 +121,8 @@ class ModelStage(nn.Module):
     def _put_zeros(self, like: Tensor) -> None:
         """Masks and rotary tables take the embeddings' dtype and device, which are the hidden state's."""
         for module, name, outline in self._zeroed:
-            zeros = like.new_zeros((), dtype=None if outline.is_floating_point() else outline.dtype).expand(
-                outline.shape
-            )
+            dtype = None if outline.is_floating_point() else outline.dtype
+            zeros = like.new_zeros((), dtype=dtype).expand(outline.shape)
             if name in vars(module):
                 vars(module)[name] = zeros
             else:

@@ -98,7 +98,10 @@ class StagePass:
                 if (result := self._forward(stage, part, arrived, outputs)) is not None:
                     return result
             except Exception as error:
-                self._mishap.note(error, stage) if outputs else self._mishap.note_inside(error, stage, part)
+                if outputs:  # The stage itself has finished, so it has missed no collective.
+                    self._mishap.note(error, stage)
+                else:
+                    self._mishap.note_inside(error, stage, part)
         if stage == self._last and self._calls.training is not None:
             self._calls.training.without_a_loss()
         zeros = wire.blanks(_LOSS if stage == self._last else self.wires[stage], self._device)

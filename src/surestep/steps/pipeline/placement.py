@@ -15,7 +15,8 @@ def check_order(stages: Mapping[int, nn.Module], pipeline: Ranks) -> None:
     own = {index: getattr(unwrapped(stage), PLACE, (0, 0))[:2] for index, stage in stages.items()}
     places = {index: place for found in pipeline.gather(own) for index, place in found.items()}
     numbers, counts = zip(*map(places.__getitem__, sorted(places)), strict=True)
-    if len(set(counts)) > 1 or not (count := counts[0]):  # Some were built by hand, or cut from another model.
+    count = counts[0]
+    if len(set(counts)) > 1 or not count:  # Some were built by hand, or cut from another model.
         return
     if numbers == (*range(count),) * max(len(numbers) // count, 1):
         return

@@ -42,7 +42,7 @@ class Plan(NamedTuple):
 
 
 class _Shapes(NamedTuple):
-    """One pipeline's part of a plan. It is kept apart, since many replicas seldom repeat all their shapes at once."""
+    """One pipeline's share of a plan. It is kept apart, since many replicas seldom repeat all their shapes at once."""
 
     rows: list[int]
     boundaries: list[list[Specs]]
@@ -141,9 +141,11 @@ class Planner:
         pipeline = self._topology.pipeline
         hosts = self._own_hosts
         places = [hosts.members.index(member) for member in pipeline.members]
-        if None in (outlines := hosts.gather(own)) or not (outline := outlines[places[0]]):
+        outlines = hosts.gather(own)
+        outline = outlines[places[0]]
+        if None in outlines or not outline:
             return None
-        samples = [outline.index(part) for part in outline]
+        samples = [outline.index(each) for each in outline]
         received: dict[int, Specs] | None = dict.fromkeys(self._with_those_of_replicas(samples), ())
         boundaries = []
         for stage in range(self._stages - 1):

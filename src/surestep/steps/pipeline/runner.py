@@ -177,8 +177,6 @@ class Runner:
 
 
 def _moved(value: Any, device: torch.device) -> Any:
-    return (
-        value
-        if device.type == "cpu"
-        else map_tensors(lambda tensor: tensor.to(device, non_blocking=tensor.is_pinned()), value)
-    )
+    if device.type == "cpu":
+        return value
+    return map_tensors(lambda tensor: tensor.to(device, non_blocking=tensor.is_pinned()), value)

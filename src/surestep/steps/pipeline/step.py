@@ -97,8 +97,10 @@ class PipelineStep(Step):
             raise TypeError(f"loss_fn must be a function of the last stage's output and the target, not {loss_fn!r}.")
         self._schedule = schedule
         self._micro_batches = whole_number("micro_batches", micro_batches)
-        self._strategy = strategy = Pipeline(modules, mesh)
-        self._topology = topology = strategy.topology
+        strategy = Pipeline(modules, mesh)
+        topology = strategy.topology
+        self._strategy = strategy
+        self._topology = topology
         self._shards = strategy.shards
         everyone = topology.everyone
         pipeline = topology.pipeline
@@ -180,7 +182,8 @@ class PipelineStep(Step):
         """
 
         def parts() -> Parts:
-            if isinstance(batches, Tensor | Mapping) or not (items := list(batches)):
+            items = [] if isinstance(batches, Tensor | Mapping) else list(batches)
+            if not items:
                 raise ValueError("accumulate takes a list of micro-batches, each a tuple (*inputs, target) or a dict.")
             return with_rows(list(map(self._keywords.from_item, items)))
 
@@ -204,9 +207,9 @@ class PipelineStep(Step):
         if index == 0:
             return batch.args
         # The layers of a Sequential hand a tuple on as one value.
-        return (
-            (received,) if len(received) > 1 and isinstance(unwrapped(self._stages[index]), nn.Sequential) else received
-        )
+        if len(received) > 1 and isinstance(unwrapped(self._stages[index]), nn.Sequential):
+            return (received,)
+        return received
 
     def _produce(self, run: Pass) -> BatchLoss:
         with self._streams.in_place(run.step, self._training.device()):
@@ -234,14 +237,8 @@ class PipelineStep(Step):
                 self._shards.widen_gradients()
 
         self._strategy.share_buffers()
-        runner.run(
-            parts,
-            plan,
-            precision,
-            stage_error,
-            losses.weighted,
-            Training(run.before_part, losses.keep_up, after_backward),
-        )
+        hooks = Training(run.before_part, losses.keep_up, after_backward)
+        runner.run(parts, plan, precision, stage_error, losses.weighted, hooks)
         if wide is not None:
             wide.release()
         self._strategy.reduce_gradients(params)
@@ -262,6 +259,5 @@ class PipelineStep(Step):
 def _without_ddp(module: nn.Module) -> nn.Module:
     if isinstance(module, DistributedDataParallel):
         return module.module
-    return (
-        unwrapped(module) if any(isinstance(inner, DistributedDataParallel) for inner in module.modules()) else module
-    )
+    holds_ddp = any(isinstance(inner, DistributedDataParallel) for inner in module.modules())
+    return unwrapped(module) if holds_ddp else module
