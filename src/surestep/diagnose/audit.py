@@ -19,7 +19,7 @@ from surestep.distributed.dtensors import placed_like
 from surestep.distributed.ranks import Ranks
 from surestep.engine.state import TrainingState, clear_gradients
 from surestep.kernels import reference
-from surestep.loss.batches import Batch, Parts, common_rows, take_rows, with_rows
+from surestep.loss.batches import Batch, MicroBatches, common_rows, take_rows, with_rows
 from surestep.loss.weights import as_tensor
 from surestep.runtime.precision import full_precision
 from surestep.runtime.text import listing, warn
@@ -51,6 +51,8 @@ _NOT_FINITE = "The gradient of {names} is not finite on this batch, so nothing c
 
 
 class _Auditor:
+    """Computes a batch's gradient in several ways from one starting state, and compares the results."""
+
     def __init__(self, training: TrainingState, produce: Produce, start: Snapshot) -> None:
         self._training = training
         self._produce = produce
@@ -69,9 +71,9 @@ class _Auditor:
     def _rewind(self, _: int = 0) -> None:
         self._start.restore()
 
-    def noise_in(self, parts: Parts) -> list[str]:
+    def noise_in(self, micro_batches: MicroBatches) -> list[str]:
         """Say whether the gradient depends on the seed even without torch's draws."""
-        first = self.neutral_gradient(parts)
+        first = self.neutral_gradient(micro_batches)
         self._rewind()
         # One draw moves each global stream on.
         torch.rand(1, device="cpu")
@@ -79,33 +81,37 @@ class _Auditor:
         random.random()
         np.random.rand(1)
         self._start_here()
-        return self.compare(first, self.neutral_gradient(parts), _NOISY)
+        return self.compare(first, self.neutral_gradient(micro_batches), _NOISY)
 
-    def evaluate(self) -> None:
+    def switch_to_eval(self) -> None:
         self._rewind()
         for root in self._training.modules:
             root.eval()
         self._start_here()
 
-    def gradient(self, parts: Parts, scale: float | None = None) -> list[Tensor | None]:
-        """Every part starts from the same buffers and random state."""
+    def gradient(self, micro_batches: MicroBatches, scale: float | None = None) -> list[Tensor | None]:
+        """Return the unscaled gradient. Every micro-batch starts from the same buffers and random state."""
         clear_gradients(self._params)
         factor = None if scale is None else as_tensor(scale, self._device)
-        parts = [(_with_own_objects(batch), rows) for batch, rows in map_tensors(_own_copy, parts)]
-        self._produce(Pass(parts, self._params, factor, None, self._start, self._rewind))
+        micro_batches = [(_with_own_objects(batch), rows) for batch, rows in map_tensors(_own_copy, micro_batches)]
+        self._produce(Pass(micro_batches, self._params, factor, None, self._start, self._rewind))
         grads = [None if param.grad is None else local_shard(placed_like(param.grad, param)) for param in self._trained]
         return [grad if grad is None else grad / (scale or 1) for grad in grads]
 
-    def neutral_gradient(self, parts: Parts, scale: float | None = None) -> list[Tensor | None]:
+    def neutral_gradient(self, micro_batches: MicroBatches, scale: float | None = None) -> list[Tensor | None]:
+        """Return the gradient without random draws and batch statistics."""
         noise = NoNoise()
         try:
             with NoBatchStatistics(), noise:
-                return self.gradient(parts, scale)
+                return self.gradient(micro_batches, scale)
         finally:
             noise.put_generators_back()
 
     def compare(self, expected: Sequence[Tensor | None], found: Sequence[Tensor | None], fault: str) -> list[str]:
-        """Each parameter is judged alone, since a small term may reach only a few."""
+        """Return the message `fault` in a list if the gradients differ, or else an empty list.
+
+        Each parameter is judged alone, since a small term may reach only a few.
+        """
         zero = as_tensor(0.0, self._device)
         rows = []
         for first, second in zip(expected, found, strict=True):
@@ -132,7 +138,7 @@ def _own_copy(tensor: Tensor) -> Tensor:
 
 
 def _with_own_objects(batch: Batch) -> Batch:
-    """A batch of graphs, say, holds tensors that no walk can see."""
+    """Deep-copy the batch's opaque containers. A batch of graphs, say, holds tensors that no walk can see."""
 
     def own(value: Any) -> Any:
         is_opaque = (
@@ -172,7 +178,10 @@ def audit(
     batch: Batch,
     micro_batches: int | None,
 ) -> list[str]:
-    """`micro_batches` is None for a step that can never split a batch."""
+    """Return a sentence for each fault that is found.
+
+    `micro_batches` is None for a step that can never split a batch.
+    """
     training.strategy.shards.reshard()
     samples = _samples(batch, micro_batches or 1, training.ranks)
     whole = with_rows([samples[0][0]])
@@ -180,7 +189,7 @@ def audit(
         for module in all_modules(training.modules):
             if isinstance(module, nn.SyncBatchNorm):
                 module.eval()
-        training.strategy.share_buffers()  # Otherwise a pass's first part would get other buffers than its second.
+        training.strategy.share_buffers()  # Otherwise the first micro-batch would get other buffers than the second.
         auditor = _Auditor(training, produce, start)
         watcher = NoNoise(only_watches=True)
         try:
@@ -203,17 +212,18 @@ def audit(
             split = []
             warn(f"The audit could not measure splitting, which this step does not do either: {error}")
         if split and auditor.noise_in(whole):  # Noise per row that is not torch's, which evaluation mode may turn off.
-            auditor.evaluate()
+            auditor.switch_to_eval()
             split = _split_faults(auditor, samples)
             split = split and (auditor.noise_in(whole) or split)
     return faults + split
 
 
 def _split_faults(auditor: _Auditor, samples: Sequence[tuple[Batch, int]]) -> list[str]:
+    """Compare each sample's gradient with the gradient of the same rows in two micro-batches."""
     for sample, rows in (each for each in samples if each[1]):
         cut = rows // 3 if rows > 5 else rows // 2  # Equal halves would hide a wrong weight.
-        parts = [(take_rows(sample, rows, slice(a, b)), b - a) for a, b in ((0, cut), (cut, rows))]
+        micro_batches = [(take_rows(sample, rows, slice(a, b)), b - a) for a, b in ((0, cut), (cut, rows))]
         unsplit = auditor.neutral_gradient([(sample, rows)])
-        if found := auditor.compare(unsplit, auditor.neutral_gradient(parts), _SPLIT):
+        if found := auditor.compare(unsplit, auditor.neutral_gradient(micro_batches), _SPLIT):
             return found
     return []

@@ -22,17 +22,18 @@ _INPUT = "<input>"
 
 
 def _trace(step: Replayer) -> tuple[bool, Origin | None]:
-    parts = step.replay.copied_parts()
+    """Replay the step under a `Tracer`. Return whether it overflowed again, and where that began."""
+    micro_batches = step.replay.copied_micro_batches()
     scale = step.replay.scale
     named = step.training.names.tensors()
     masks = [name for name, tensor in named.items() if not tensor.requires_grad]
-    tracer = Tracer([*named.items(), *((_INPUT, tensor) for tensor in tensors_in(parts))], masks)
+    tracer = Tracer([*named.items(), *((_INPUT, tensor) for tensor in tensors_in(micro_batches))], masks)
     names = step.training.names.modules()
     with step.sandbox() as start:
         params, others = step.training.all_parameters()
-        run = step.as_pass(parts, params + others, scale, start)
+        run = step.as_pass(micro_batches, params + others, scale, start)
         with tracer.watching(names):
-            produced = step.produce(run._replace(before_part=tracer.begin_micro_batch))
+            produced = step.produce(run._replace(before_micro_batch=tracer.begin_micro_batch))
         origin = tracer.origin_of(produced.loss) if not produced.loss.isfinite() else None
         measured = step.measure(run, produced, params)
         if origin is None and (spoiled := measured.suspects.spoiled_buffers(step.training.names)):
@@ -51,7 +52,10 @@ def _trace(step: Replayer) -> tuple[bool, Origin | None]:
 
 
 def _is_the_scale_itself(origin: Origin, scale: Tensor | None) -> bool:
-    """Backward starts from the scale in the loss's dtype. That cast precedes autograd, so it looks like forward."""
+    """Whether the loss scale overflowed when it was cast to float16.
+
+    Backward starts from the scale in the loss's dtype. That cast precedes autograd, so it looks like forward.
+    """
     is_bare_cast = (origin.module, origin.operation, origin.source) == (None, "_to_copy", None)
     return is_bare_cast and scale is not None and bool(scale > torch.finfo(torch.float16).max)
 
@@ -77,15 +81,15 @@ def _is_finite(step: Replayer, scale: Tensor | None, dtype: torch.dtype | None) 
 
     holder = _Holder(step.training.modules)
     copies = {}
-    parts = step.replay.copied_parts()
+    micro_batches = step.replay.copied_micro_batches()
     state = dict((*holder.named_parameters(), *holder.named_buffers()))
     if dtype is not None and step.training.ranks.group is None:  # Wrappers for many ranks own their tensors.
         copies = {id(tensor): widened(tensor) for tensor in state.values()}
-        parts = map_tensors(widened, parts)
+        micro_batches = map_tensors(widened, micro_batches)
     params, others = ([copies.get(id(p), p) for p in some] for some in step.training.all_parameters())
 
     def run(start: Snapshot) -> bool:
-        replayed = step.as_pass(parts, params + others, scale, start)
+        replayed = step.as_pass(micro_batches, params + others, scale, start)
         if dtype is not None:
             replayed = replayed._replace(precision=None)
         return not step.measure(replayed, step.produce(replayed), params).overflowed()
@@ -98,14 +102,15 @@ def _is_finite(step: Replayer, scale: Tensor | None, dtype: torch.dtype | None) 
 
 
 def _precision_cure(step: Replayer) -> tuple[bool | None, str | None]:
+    """Return whether a wider dtype makes the step finite, or None if that is unknown, and which one does."""
     narrowest = min((param.dtype.to_real().itemsize for param in step.training.parameters()), default=4)
-    ladder = []
+    wider_dtypes = []
     if step.precision is not None or (narrowest < 4 and step.training.ranks.group is None):
-        ladder.append(torch.float32)
+        wider_dtypes.append(torch.float32)
     if step.training.ranks.group is None and narrowest < 8:
-        ladder.append(torch.float64)
+        wider_dtypes.append(torch.float64)
     cures = False if narrowest == 8 else None
-    for dtype in ladder:
+    for dtype in wider_dtypes:
         try:
             if _is_finite(step, None, dtype):
                 return True, str(dtype).removeprefix("torch.")
@@ -130,16 +135,17 @@ def _earliest(findings: Sequence[tuple[Origin | None, int]]) -> int | None:
 def explain(
     training: TrainingState, overflow: Overflow | None, precision: torch.dtype | None, produce: Produce
 ) -> Explanation:
+    """Return where the latest overflow began, and whether more precision or a lower loss scale cures it."""
     if overflow is None:
         return Explanation()
     training.strategy.shards.reshard()
     step = Replayer(training, precision, produce, overflow.replay, overflow.modes)
-    parts, _, scale, batch_versions, _ = step.replay
+    micro_batches, _, scale, batch_versions, _ = step.replay
     result = Explanation(
         step=overflow.step,
         weights_moved=training.counter.updates != overflow.updates
         or versions(training.parameters()) != overflow.weight_versions,
-        batch_changed=versions(list(tensors_in(parts))) != batch_versions,
+        batch_changed=versions(list(tensors_in(micro_batches))) != batch_versions,
     )
     reproduced, origin = _trace(step)
     if not reproduced:
@@ -150,7 +156,7 @@ def explain(
     result = dataclasses.replace(result, reproduced=True, rank=None if training.ranks.group is None else rank)
     if origin is not None:
         where = {key: getattr(origin, key) for key in ("module", "operation", "phase", "micro_batch")}
-        bad_input = origin.source == _INPUT or (origin.source == "" and _has_bad_array(parts))
+        bad_input = origin.source == _INPUT or (origin.source == "" and _has_bad_array(micro_batches))
         result = dataclasses.replace(
             result, **where, bad_input=bad_input, bad_state=None if bad_input else origin.source
         )
@@ -161,5 +167,7 @@ def explain(
     return dataclasses.replace(result, higher_precision_cures=cures, cured_by=cured_by, lower_scale_cures=lower)
 
 
-def _has_bad_array(parts: Any) -> bool:
-    return any(array.dtype.kind in "fc" and not np.isfinite(array).all() for array in tensors_in(parts, np.ndarray))
+def _has_bad_array(micro_batches: Any) -> bool:
+    return any(
+        array.dtype.kind in "fc" and not np.isfinite(array).all() for array in tensors_in(micro_batches, np.ndarray)
+    )

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from surestep._torch.tensors import versions
 from surestep.engine.state import TrainingState
 from surestep.engine.statistics import Statistics
-from surestep.loss.batches import Batch, Parts, plain_tensors, repacked
+from surestep.loss.batches import Batch, MicroBatches, plain_tensors, with_fresh_containers
 from surestep.loss.weighting import BatchLoss
 from surestep.runtime.trees import map_tensors, tensors_in
 from surestep.snapshot.snapshot import Snapshot
@@ -21,16 +21,16 @@ from surestep.snapshot.training import RandomStreams
 class Pass(NamedTuple):
     """What one forward and backward over a batch runs on. `precision` is autocast's dtype."""
 
-    parts: Parts
+    micro_batches: MicroBatches
     params: Sequence[Tensor]
     scale: Tensor | None
     precision: torch.dtype | None
     start: Snapshot  # Restoring it lets the pass run again.
-    before_part: Callable[[int], None] | None = None
+    before_micro_batch: Callable[[int], None] | None = None
     may_compile: bool = False  # A replay is observed, so it runs eagerly.
-    is_shared: bool = False  # On several ranks, an error goes to the verdict. A replay has none.
+    is_distributed: bool = False  # On several ranks, an error goes to the verdict. A replay has none.
     step: int = 0  # How many came before. A pipeline's stages are seeded by it.
-    refusal: Exception | None = None  # Why this rank could not split its batch, and has no micro-batches.
+    split_error: Exception | None = None  # Why this rank could not split its batch, and has no micro-batches.
 
 
 Produce = Callable[[Pass], BatchLoss]
@@ -39,31 +39,32 @@ Produce = Callable[[Pass], BatchLoss]
 class Replay(NamedTuple):
     """All that a step's forward and backward depended on, besides the model's tensors."""
 
-    parts: Parts
+    micro_batches: MicroBatches
     random: RandomStreams
     scale: Tensor | None
     batch_versions: list[int]
     step: int
 
     @classmethod
-    def of(cls, parts: Parts, scale: Tensor | None, device: torch.device, step: int) -> "Replay":
+    def of(cls, micro_batches: MicroBatches, scale: Tensor | None, device: torch.device, step: int) -> "Replay":
+        """Record a step's inputs, before its forward can change them."""
         random = RandomStreams.now(device)
-        if len(parts) == 1:
-            batch = parts[0][0]
+        if len(micro_batches) == 1:
+            batch = micro_batches[0][0]
             if not batch.kwargs and set(map(type, batch.args)) == {Tensor}:
-                return cls(parts, random, scale, versions(batch.args), step)  # Usual, and twice as fast.
-        found = [plain_tensors(batch) for batch, _ in parts]
+                return cls(micro_batches, random, scale, versions(batch.args), step)  # Usual, and twice as fast.
+        found = [plain_tensors(batch) for batch, _ in micro_batches]
         if all(found):
-            parts = [(Batch(tuple(args), dict(kwargs)), rows) for (args, kwargs), rows in parts]
-            return cls(parts, random, scale, versions([t for own in found for t in own or ()]), step)
-        return cls(repacked(parts), random, scale, versions(list(tensors_in(parts))), step)
+            micro_batches = [(Batch(tuple(args), dict(kwargs)), rows) for (args, kwargs), rows in micro_batches]
+            return cls(micro_batches, random, scale, versions([t for own in found for t in own or ()]), step)
+        return cls(with_fresh_containers(micro_batches), random, scale, versions(list(tensors_in(micro_batches))), step)
 
-    def copied_parts(self) -> Parts:
-        return map_tensors(copied, self.parts)
+    def copied_micro_batches(self) -> MicroBatches:
+        return map_tensors(copied, self.micro_batches)
 
 
 def copied(tensor: Tensor) -> Tensor:
-    """Replays get copies of the batch, in case the model writes to its input."""
+    """Return a copy of a batch's tensor for a replay, in case the model writes to its input."""
     return tensor if isinstance(tensor, nn.Parameter) else tensor.detach().clone().requires_grad_(tensor.requires_grad)
 
 
@@ -90,15 +91,20 @@ class Replayer(NamedTuple):
 
     @contextlib.contextmanager
     def sandbox(self) -> Iterator[Snapshot]:
+        """Put the step's modes and random state in place, and restore everything afterwards."""
         with self.training.sandbox() as start, observed(self.training):
             for module, mode in self.modes.items():
                 module.training = mode
             self.replay.random.restore()
             yield start
 
-    def as_pass(self, parts: Parts, params: Sequence[Tensor], scale: Tensor | None, start: Snapshot) -> Pass:
+    def as_pass(
+        self, micro_batches: MicroBatches, params: Sequence[Tensor], scale: Tensor | None, start: Snapshot
+    ) -> Pass:
         """Return a pass that begins as the modules are now, and draws the step's random numbers."""
-        return Pass(parts, params, scale, self.precision, start.of_now(self.replay.random), step=self.replay.step)
+        return Pass(
+            micro_batches, params, scale, self.precision, start.of_now(self.replay.random), step=self.replay.step
+        )
 
     def measure(self, run: Pass, loss: BatchLoss, trained: Sequence[Tensor]) -> Statistics:
         return Statistics(self.training, loss, trained, run.scale, run.start)
@@ -107,6 +113,6 @@ class Replayer(NamedTuple):
         """Return the batch's loss under the present weights, or inf if that or its unscaled gradient is not finite."""
         with self.sandbox() as start:
             trained, others = self.training.all_parameters()
-            run = self.as_pass(self.replay.copied_parts(), trained + others, None, start)
+            run = self.as_pass(self.replay.copied_micro_batches(), trained + others, None, start)
             found = self.measure(run, self.produce(run), trained)
             return float(found.loss) if (found.loss + found.sums.sum()).isfinite() else math.inf

@@ -22,6 +22,8 @@ _GIVEN_MASK, _COMPUTED_MINUS_INF, _FAULT = range(3)
 
 
 class Origin(NamedTuple):
+    """The operation that first made a non-finite value, and where it ran."""
+
     suspicion: int
     order: int
     module: str | None
@@ -41,7 +43,7 @@ def _storage(tensor: Tensor) -> Any:
 
 
 def _suspicion(tensor: Tensor, if_minus_inf: int) -> int | None:
-    """Return None for a finite tensor."""
+    """Return how suspect a tensor's non-finite values are, or None if it has none."""
     if not (tensor.is_floating_point() or tensor.is_complex()) or tensor.is_meta or tensor.is_nested:
         return None
     if is_known_zero(tensor):
@@ -79,10 +81,13 @@ class Tracer(DispatchMode):
         return self._modules[-1] if self._modules else None, self._micro_batch
 
     def _mark(self) -> None:
+        """Record that autograd nodes from now on belong to the current module and micro-batch."""
         self._timeline.append((next_node_number(), *self._place()))
 
     @contextlib.contextmanager
     def watching(self, names: Mapping[nn.Module, str]) -> Iterator[None]:
+        """Trace all operations, and follow which of the named modules is running."""
+
         def enter(module: nn.Module, *_: Any) -> None:
             if module in names:
                 self._modules.append(names[module])
@@ -108,6 +113,7 @@ class Tracer(DispatchMode):
         return self._origins.get(_storage(tensor))
 
     def _here(self, suspicion: int, operation: str, source: str | None = None) -> Origin:
+        """Return an origin at the operation that is running now."""
         module, micro_batch = self._place()
         phase = "forward"
         node = running_node()
@@ -120,6 +126,7 @@ class Tracer(DispatchMode):
         return Origin(suspicion, next(self._order), module, operation, phase, micro_batch, source)
 
     def _inherited(self, inputs: Any, operation: str) -> Origin | None:
+        """Return the most suspect origin among an operation's non-finite inputs."""
         found = []
         for tensor in tensors_in(inputs):
             if (suspicion := _suspicion(tensor, _GIVEN_MASK)) is not None and _storage(tensor) not in self._padded:
@@ -128,7 +135,10 @@ class Tracer(DispatchMode):
         return most_suspect(found)
 
     def _is_mask(self, origin: Origin, operation: str) -> bool:
-        """A mask is not to blame for a NaN that is made of it, such as a fully masked row's."""
+        """Whether this origin is an intended mask.
+
+        A mask is not to blame for a NaN that is made of it, such as a fully masked row's.
+        """
         attends = "softmax" in operation or "attention" in operation
         return origin.suspicion == _GIVEN_MASK and (attends or origin.source in self._masks)
 

@@ -1,4 +1,4 @@
-"""Numbers whose sum over the ranks shows whether all that hold the same part of a tensor hold the same bits."""
+"""Numbers whose sum over the ranks shows whether all that hold the same shard of a tensor hold the same bits."""
 
 import zlib
 from collections.abc import Sequence
@@ -19,33 +19,34 @@ Checksum = int | Tensor
 
 
 class Holder(NamedTuple):
-    """This rank among the `count` that hold the same `part` of a tensor."""
+    """This rank among the `count` that hold the same `shard` of a tensor."""
 
-    part: tuple[int, ...]
+    shard: tuple[int, ...]
     count: int  # type: ignore[assignment]
     is_first: bool
 
     @property
     def coefficient(self) -> int:
-        """Those of all holders add up to zero."""
+        """The factor for this rank's checksum. Those of all holders add up to zero."""
         return 1 - self.count if self.is_first else 1
 
 
 def holder_of(tensor: Any, layout: RankLayout) -> Holder:
+    """Return this rank's place among those that hold the same shard of a tensor, tied copies included."""
     holder = _holder_in_its_stage(tensor, layout)
-    part, count, is_first = holder
+    shard, count, is_first = holder
     if (stages := layout.ties.get(id(tensor))) is None:
         return holder
-    return Holder((-1, *part[1:]), count * stages, is_first and id(tensor) not in layout.later_ties)
+    return Holder((-1, *shard[1:]), count * stages, is_first and id(tensor) not in layout.later_ties)
 
 
 def _holder_in_its_stage(tensor: Any, layout: RankLayout) -> Holder:
-    """For anything but a DTensor, all ranks of a stage hold the same."""
+    """Like `holder_of`, without ties. For anything but a DTensor, all ranks of a stage hold the same."""
     if not is_dtensor(tensor):
         ranks = layout.ranks if layout.stages == 1 else layout.copies and layout.copies.ranks
         return Holder((layout.stage,), ranks.size, not ranks.rank) if ranks else Holder((layout.stage,), 1, True)
     mesh = tensor.device_mesh
-    part = [layout.stage]
+    shard = [layout.stage]
     count = 1
     is_first = True
     for dim, (place, position) in enumerate(zip(tensor.placements, mesh.get_coordinate() or (), strict=False)):
@@ -53,13 +54,14 @@ def _holder_in_its_stage(tensor: Any, layout: RankLayout) -> Holder:
             count = count * mesh.size(dim)
             is_first = is_first and not position
         else:
-            part.append(position)
+            shard.append(position)
     if mesh.size() * layout.stages < layout.ranks.size:  # Other meshes hold other tensors of this name.
-        part.append(int(mesh.mesh.min()))
-    return Holder(tuple(part), count, is_first)
+        shard.append(int(mesh.mesh.min()))
+    return Holder(tuple(shard), count, is_first)
 
 
 def has_plain_bits(tensor: Tensor) -> bool:
+    """Whether `checksum` can read this tensor's memory."""
     shard = local_shard(tensor)
     is_plain = type(shard) in (Tensor, nn.Parameter) and shard.layout == torch.strided
     return is_plain and not (shard.is_meta or shard.is_nested or shard.is_quantized)
@@ -104,4 +106,5 @@ def balanced(checksums: Sequence[tuple[Checksum, int]], like: Tensor) -> float |
 
 
 def is_balanced(total: float, dtype: torch.dtype) -> bool:
+    """Whether the sum of all ranks' `balanced` terms shows equal checksums."""
     return total % _modulus(dtype) == 0

@@ -12,7 +12,7 @@ Sums = Sequence[Tensor | float]
 
 
 class NamedSums:
-    """The names that all ranks have agreed on, which give each row of `width` numbers its place in a vector."""
+    """Sums named rows of `width` numbers over the ranks, in one vector whose order all ranks have agreed on."""
 
     def __init__(self, ranks: Ranks, width: int) -> None:
         self._ranks = ranks
@@ -21,12 +21,13 @@ class NamedSums:
         self._new: set[str] = set()
 
     def has_new(self, rows: Mapping[str, Sums]) -> bool:
+        """Note any names that the ranks have not agreed on yet, and return whether there are some."""
         if rows:
             self._new |= rows.keys() - set(self.names)
         return bool(self._new)
 
     def exchange_names(self) -> None:
-        """All ranks must call this if any of them `has_new` names. The host waits."""
+        """Agree on the new names. All ranks must call this if any of them `has_new` names. The host waits."""
         self.names = self._ranks.union([*self.names, *sorted(self._new)])
         self._new = set()
 

@@ -16,21 +16,21 @@ _numbers: "weakref.WeakKeyDictionary[Any, dict[str, Iterator[int]]]" = weakref.W
 
 
 class StoreBarrier:
-    """This rank's arrival at the next barrier for an `occasion`."""
+    """A barrier that can time out. Constructing it marks this rank's arrival at the next one of this `name`."""
 
-    def __init__(self, ranks: Ranks, occasion: str) -> None:
+    def __init__(self, ranks: Ranks, name: str) -> None:
         self._outcome = "all" if ranks.size == 1 or ranks.is_fake else None
         if self._outcome is None:
             self._store = ranks.group.get_group_store()
-            for number in _numbers.setdefault(ranks.group, {}).setdefault(occasion, itertools.count()):
-                self._key = f"surestep/{occasion}/{number}"
+            for number in _numbers.setdefault(ranks.group, {}).setdefault(name, itertools.count()):
+                self._key = f"surestep/{name}/{number}"
                 if self._decide("") != "called off":  # Another rank may have waited at this one in vain.
                     break
             if self._store.add(f"{self._key}/present", 1) >= ranks.size:
                 self._decide("all")
 
     def _decide(self, outcome: str) -> str | None:
-        """The first outcome that any rank gives holds for all. An empty one only asks."""
+        """Propose an outcome, and return the first that any rank has proposed. An empty one only asks."""
         if outcome or self._store.check([self._key]):
             self._outcome = self._store.compare_set(self._key, "", outcome).decode()
         else:
@@ -42,6 +42,7 @@ class StoreBarrier:
         return self._outcome == "called off"
 
     def present(self) -> int:
+        """Return how many ranks have arrived."""
         return self._store.add(f"{self._key}/present", 0)
 
     def wait(self, seconds: float) -> bool:
@@ -55,12 +56,15 @@ class StoreBarrier:
         return self._outcome == "all"
 
     def call_off(self) -> bool:
-        """Return False if all have come after all."""
+        """Cancel the barrier for all ranks. Return False if all have come after all."""
         return (self._outcome or self._decide("called off")) != "all"
 
 
 def require_all_ranks(ranks: Ranks, method: str) -> None:
-    """A call under `if rank == 0:` would hang. Other ranks often wait for a first one that validates, so they go on."""
+    """Raise or warn if only some ranks call `method`, as under `if rank == 0:`, which would hang.
+
+    Ranks other than the first only warn, since they often wait for a first one that validates.
+    """
     barrier = StoreBarrier(ranks, method)
     advice = f"Every rank must call {method}, so take it out of any `if rank == 0:`."
     if barrier.wait(_PATIENCE):

@@ -77,12 +77,14 @@ class Ties:
         self.later = frozenset(id(param) for param, holders in self._shared if holders[0] != pipeline.rank)
 
     def equalise_(self, device: torch.device) -> None:
+        """Make the copies of each tied weight equal."""
         # NCCL's first call on a group must come from all of its ranks, and the exchanges come from the holders alone.
         self._pipeline.sum_(torch.zeros(1, device=device))
         for param, holders in self._shared:
             self._pipeline.copy_among_(param, holders)
 
     def sum_gradients_(self) -> None:
+        """Sum each tied weight's gradient over the ranks that hold it."""
         refusal = None
         for param, holders in self._shared:
             try:

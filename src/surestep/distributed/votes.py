@@ -19,6 +19,8 @@ _PAUSE = 0.002
 
 
 class Votes:
+    """Collectives on a few host values, which can time out."""
+
     def __init__(self, ranks: Ranks) -> None:
         """`ranks` are those of `Ranks.apart`."""
         self._ranks = ranks

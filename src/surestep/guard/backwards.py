@@ -6,7 +6,7 @@ from torch import Tensor
 
 from surestep.engine.state import TrainingState
 from surestep.loss.metrics import MetricAccumulator, TermCounts
-from surestep.loss.reading import LossResult, PartLoss
+from surestep.loss.reading import LossResult, LossTerm
 from surestep.loss.weighting import BatchLoss, Weighting, backward, backward_alone, mute_if_empty, rescale_
 from surestep.loss.weights import Weight, as_tensor, is_one, ratio
 from surestep.runtime.text import place_of
@@ -86,14 +86,14 @@ class Backwards:
         if weighted:
             self._strategy.backward(lambda: backward(weighted, scale, keep_graph))
 
-    def _counts(self, parts: Mapping[str, PartLoss], default: Weight = 1.0) -> dict[str, Weight]:
+    def _counts(self, parts: Mapping[str, LossTerm], default: Weight = 1.0) -> dict[str, Weight]:
         """A guard sees no rows, so a metric without a count takes the loss's."""
         return {
             name: 1.0 if part.is_total else default if part.count is None else part.count
             for name, part in parts.items()
         }
 
-    def _fixed(self, term: PartLoss, count: Weight, total: Weight) -> tuple[PartLoss, Weight, Weight]:
+    def _fixed(self, term: LossTerm, count: Weight, total: Weight) -> tuple[LossTerm, Weight, Weight]:
         weighting = Weighting(self._device)
         weighting.revise(total)
         weight = weighting.add(term, count)
@@ -101,8 +101,8 @@ class Backwards:
         return term, count, weight
 
     def _averaged(
-        self, name: str, term: PartLoss, count: Weight, mean_count: Weight | None
-    ) -> tuple[PartLoss, Weight, Weight]:
+        self, name: str, term: LossTerm, count: Weight, mean_count: Weight | None
+    ) -> tuple[LossTerm, Weight, Weight]:
         training = self._training
         mean = self._mean
         if self._has_several_means or self._mean_name not in (None, name):

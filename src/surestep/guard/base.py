@@ -114,7 +114,7 @@ class Guarded:
         content = self._content(extras, include_frozen)
         if link.active is not None:
             link.active.wait_for_writes()
-            content |= link.active.parts_for_users_save(target)
+            content |= link.active.entries_for_user_save(target)
         content = location.with_stamp(target, content, ranks)
         location.save(target, content, self._training.names.parameter_keys(), ranks)
         if target == link.folder and link.stamp is not None:

@@ -23,7 +23,7 @@ from surestep.guard.beginning import Beginning
 from surestep.guard.fixed_options import FixedOptions
 from surestep.guard.options import GuardOptions
 from surestep.loss.metrics import TermCounts
-from surestep.loss.reading import PartLoss, read_result
+from surestep.loss.reading import LossTerm, read_result
 from surestep.loss.stated import Loss
 from surestep.loss.weighting import BatchLoss
 from surestep.loss.weights import as_tensor
@@ -211,11 +211,11 @@ class Guard(Guarded, FixedOptions):
                 self._end_with(error)
             raise
         if isinstance(loss, Mapping) and isinstance(loss.get("loss"), Tensor):  # It adds up, like any bare tensor.
-            result = result._replace(terms={"": PartLoss(result.terms[""].value, None, False)})
+            result = result._replace(terms={"": LossTerm(result.terms[""].value, None, False)})
         self._beginning.confirm()
         try:
-            if self._checks.is_looking:
-                self._checks.look_at_loss(result, None)
+            if self._checks.is_inspecting:
+                self._checks.inspect_loss(result, None)
             if scale is not None:
                 self._watch_scaled_gradients()
             if self._backwards is None:
@@ -283,7 +283,7 @@ class Guard(Guarded, FixedOptions):
             return Produced(BatchLoss(as_tensor(math.nan, training.device()), 1.0, is_known=False), trained, others)
         loss = self._backwards.total()
         # A loss that gathers all ranks' rows, as a contrastive one does, is the same everywhere.
-        shows_rows = strategy.data_ranks > 1 and not strategy.trace.has_strangers
+        shows_rows = strategy.data_ranks > 1 and not strategy.trace.has_untraced_collectives
         return Produced(loss, trained, others, rows=(lambda: [loss.loss]) if shows_rows else None)
 
     def _require_readiness(self) -> None:

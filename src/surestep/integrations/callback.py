@@ -26,7 +26,7 @@ from surestep.guard.assembly import build_engine
 from surestep.guard.options import GuardOptions
 from surestep.integrations.script import Script
 from surestep.kernels import layout, reference
-from surestep.loss.reading import LossResult, PartLoss
+from surestep.loss.reading import LossResult, LossTerm
 from surestep.loss.weighting import BatchLoss
 from surestep.loss.weights import as_tensor
 from surestep.plugins.checks.runner import Checks
@@ -120,8 +120,8 @@ class FrameworkGuard:
 
     def add_scaled_loss(self, loss: Tensor) -> None:
         device = self._training.device()
-        if self._checks.is_looking:
-            self._checks.look_at_loss(LossResult({"": PartLoss(loss, None, False)}), "training_step")
+        if self._checks.is_inspecting:
+            self._checks.inspect_loss(LossResult({"": LossTerm(loss, None, False)}), "training_step")
         share = reference.moved(whole(loss).detach().reshape(()), device, kernels.wide_dtype(device))
         self._loss = share.clone() if self._loss is None else self._loss + share
 

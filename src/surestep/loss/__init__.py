@@ -1,1 +1,1 @@
-"""Splitting a batch, reading what its loss counts, and weighting the parts."""
+"""Splits a batch into micro-batches, finds what each one's loss averages over, and weights them."""

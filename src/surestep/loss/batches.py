@@ -17,34 +17,39 @@ _WITH_ROWS = (Tensor, np.ndarray, PackedSequence)
 
 
 class Batch(NamedTuple):
+    """The arguments of one call of the model or the loss function."""
+
     args: tuple[Any, ...]
     kwargs: Mapping[str, Any]
 
 
 # Micro-batches, each with its number of rows.
-Parts = list[tuple[Batch, int]]
+MicroBatches = list[tuple[Batch, int]]
 
 
 class _NoRows(int):
+    """The type of `FILLER`: a zero that `is` can tell from an ordinary one."""
+
     pass
 
 
-# The rows of a part that only repeats another, to keep ranks in step. It has no weight, whatever its loss counts.
+# The row count of a micro-batch that only repeats another, to keep ranks in step. Such a one gets no weight.
 FILLER = _NoRows(0)
 
 
 def plain_tensors(batch: Batch) -> list[Tensor] | None:
-    """Return the values of a batch that holds nothing else. That is usual, and spares a small step slow walks."""
+    """Return the batch's values if all are plain tensors, which lets callers skip a slow tree walk."""
     values = [*batch.args, *batch.kwargs.values()]
     return values if set(map(type, values)) == {Tensor} else None
 
 
-def repacked(parts: Parts) -> Parts:
+def with_fresh_containers(micro_batches: MicroBatches) -> MicroBatches:
     """Return the same tensors in new containers, since a loss_fn may pop or replace items of its arguments."""
-    return [(Batch(*with_new_containers((args, dict(kwargs)))), rows) for (args, kwargs), rows in parts]
+    return [(Batch(*with_new_containers((args, dict(kwargs)))), rows) for (args, kwargs), rows in micro_batches]
 
 
 def _lengths(batch: Any) -> list[int]:
+    """Return the size of the first dimension of each tensor and array in a batch."""
     return [
         int(item.batch_sizes[0]) if isinstance(item, PackedSequence) else item.shape[0]
         for item in tensors_in(batch, _WITH_ROWS)
@@ -53,42 +58,46 @@ def _lengths(batch: Any) -> list[int]:
 
 
 def _has_rows(item: Any) -> bool:
+    """Whether this is a container that is no tensor but may have an item per row, such as a list."""
     return isinstance(item, Sized) and not isinstance(item, (*_WITH_ROWS, str, bytes, Mapping))
 
 
-def with_rows(parts: Sequence[Batch]) -> Parts:
-    """Take the rows from the first tensor that is not empty or a single row throughout, as a broadcast one is."""
+def with_rows(batches: Sequence[Batch]) -> MicroBatches:
+    """Pair each micro-batch with its number of rows.
+
+    They are read from the first tensor that has more than one row in some micro-batch, since others may be broadcast.
+    """
     if (
-        len(parts) == 1
-        and (args := parts[0].args)
+        len(batches) == 1
+        and (args := batches[0].args)
         and type(args[0]) is Tensor
         and args[0].dim()
         and args[0].size(0) > 1
     ):
-        return [(parts[0], args[0].size(0))]  # The usual case, at a fifth of the cost.
+        return [(batches[0], args[0].size(0))]  # The usual case, at a fifth of the cost.
     lengths = [
-        _lengths(part) or [len(item) for item in (*part.args, *part.kwargs.values()) if _has_rows(item)] or [1]
-        for part in parts
+        _lengths(batch) or [len(item) for item in (*batch.args, *batch.kwargs.values()) if _has_rows(item)] or [1]
+        for batch in batches
     ]
     columns = list(zip(*lengths, strict=False))
     rows = next((column for column in columns if max(column) > 1), None) or max(columns, key=any, default=())
-    return list(zip(parts, rows, strict=True))
+    return list(zip(batches, rows, strict=True))
 
 
-def is_empty(part: Batch, rows: int) -> bool:
+def is_empty(batch: Batch, rows: int) -> bool:
     """Whether there is nothing to compute a loss of. Another tensor may have rows where the first has none."""
-    return not rows and not any(length > 1 for length in _lengths(part))
+    return not rows and not any(length > 1 for length in _lengths(batch))
 
 
-def doubt_about_rows(parts: Parts) -> str | None:
+def doubt_about_rows(micro_batches: MicroBatches) -> str | None:
     """Say why the rows of micro-batches that the user made may be other ones than `with_rows` found."""
-    real = [(part, rows) for part, rows in parts if rows is not FILLER]
-    lengths = [_lengths(part) for part, _ in real]
+    real = [(batch, rows) for batch, rows in micro_batches if rows is not FILLER]
+    lengths = [_lengths(batch) for batch, _ in real]
     if not all(lengths):
         holds_objects = any(
             _has_rows(item) and not isinstance(item, tuple | list)
-            for part, _ in real
-            for item in (*part.args, *part.kwargs.values())
+            for batch, _ in real
+            for item in (*batch.args, *batch.kwargs.values())
         )
         return "the micro-batches are objects whose rows cannot be seen" if holds_objects else None
     total = sum(rows for _, rows in real)
@@ -137,6 +146,7 @@ def common_rows(batch: Any) -> int:
 
 
 def take_rows(batch: Batch, rows: int, chosen: slice) -> Batch:
+    """Return the `chosen` rows of each tensor that has `rows` rows. Other values stay whole."""
     # A tensor that is passed twice, as inputs and labels often are, stays one tensor.
     taken: dict[int, Any] = {}
 
@@ -155,20 +165,20 @@ def take_rows(batch: Batch, rows: int, chosen: slice) -> Batch:
     return Batch(*map_tensors(take, tuple(batch), _WITH_ROWS))
 
 
-def row_ranges(rows: int, parts: int) -> list[tuple[int, int]]:
+def row_ranges(rows: int, count: int) -> list[tuple[int, int]]:
     """Cut rows into runs whose lengths differ by at most one, the longer ones first."""
-    size, longer = divmod(rows, parts)
-    edges = [part * size + min(part, longer) for part in range(parts + 1)]
+    size, longer = divmod(rows, count)
+    edges = [index * size + min(index, longer) for index in range(count + 1)]
     return list(itertools.pairwise(edges))
 
 
-def split(batch: Batch, parts: int) -> Parts:
-    """Return up to `parts` micro-batches, each with its number of rows."""
-    if parts == 1:
+def split(batch: Batch, count: int) -> MicroBatches:
+    """Return up to `count` micro-batches, each with its number of rows."""
+    if count == 1:
         return with_rows([batch])
     plain = plain_tensors(batch)
     rows = common_rows(plain or batch)
-    ranges = row_ranges(rows, max(1, min(parts, rows)))
+    ranges = row_ranges(rows, max(1, min(count, rows)))
     if plain and all(
         t.dim() and t.size(0) == rows and t.layout == torch.strided and not t.requires_grad for t in plain
     ):
@@ -177,14 +187,15 @@ def split(batch: Batch, parts: int) -> Parts:
         return [(take_rows(batch, rows, slice(start, stop)), stop - start) for start, stop in ranges]
 
 
-def _split_plain(batch: Batch, tensors: list[Tensor], sizes: list[int]) -> Parts:
+def _split_plain(batch: Batch, tensors: list[Tensor], sizes: list[int]) -> MicroBatches:
+    """The fast path of `split`, for dense tensors that need no gradient."""
     edges = list(itertools.accumulate(sizes[:-1]))
     pieces = {id(tensor): tensor.tensor_split(edges) for tensor in tensors}
-    count = len(batch.args)
-    parts = zip(*(pieces[id(tensor)] for tensor in tensors), strict=True)
+    positional = len(batch.args)
+    micro_batches = zip(*(pieces[id(tensor)] for tensor in tensors), strict=True)
     return [
-        (Batch(part[:count], dict(zip(batch.kwargs, part[count:], strict=True))), size)
-        for part, size in zip(parts, sizes, strict=True)
+        (Batch(values[:positional], dict(zip(batch.kwargs, values[positional:], strict=True))), size)
+        for values, size in zip(micro_batches, sizes, strict=True)
     ]
 
 

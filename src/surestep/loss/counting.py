@@ -1,4 +1,4 @@
-"""Counts each micro-batch of a step, and tells the user where an inferred count may be wrong."""
+"""Finds how many items each micro-batch's loss averages over, and warns where an inferred count may be wrong."""
 
 from collections.abc import Callable, Mapping, Sequence
 
@@ -7,9 +7,9 @@ from torch import Tensor
 
 from surestep.loss import labels
 from surestep.loss.batches import FILLER, Batch
-from surestep.loss.form import CURVED, HIDDEN, SUMMED, Form
+from surestep.loss.form import HIDDEN, NONLINEAR, SUMMED, Form
 from surestep.loss.form_of_graph import fill_from_graph
-from surestep.loss.reading import LossResult, PartLoss
+from surestep.loss.reading import LossResult, LossTerm
 from surestep.loss.weights import Weight, as_count
 from surestep.runtime.findings import Findings
 from surestep.runtime.flags import Flag, all_of, any_of, none_of
@@ -21,13 +21,17 @@ _REMEDY = (
 
 
 def _chosen(flag: Flag, if_set: Weight, otherwise: float) -> Weight:
+    """Like `torch.where`, for a flag that may be a Python bool."""
     if isinstance(flag, Tensor):
         return torch.where(flag, if_set, otherwise)
     return if_set if flag else otherwise
 
 
-class Counter:
-    """`where` is the place of the loss function, and `on_ranks` whether other ranks have rows too."""
+class LossCounter:
+    """Finds the count by which each term of a micro-batch's loss is weighted.
+
+    `where` is the loss function's place in the source, and `on_ranks` says whether other ranks have rows too.
+    """
 
     def __init__(self, findings: Findings, where: str, *, on_ranks: bool) -> None:
         self._findings = findings
@@ -36,7 +40,10 @@ class Counter:
         self.begin_step([1], None)
 
     def begin_step(self, rows: Sequence[int], doubt: Callable[[], str | None] | None, *, thorough: bool = True) -> None:
-        """`doubt` says why these may not be the micro-batches' true rows."""
+        """Reset for a step whose micro-batches have these `rows`.
+
+        `doubt` says why these may not be the micro-batches' true rows.
+        """
         self._alone = len(rows) == 1 and not self._on_ranks
         self._all_rows = sum(rows)
         self.doubt = doubt
@@ -44,29 +51,32 @@ class Counter:
         self._reason: str | None = None
         self._first_sums: list[int] | None = None
         self.by_rows: bool | None = None
-        # The first part's rows, and the sizes of its means.
+        # The first micro-batch's rows, and the sizes of its means.
         self.first_means: tuple[int, list[int]] | None = None
 
-    def _tell(self, reason: str, flag: Flag = True) -> None:
+    def _warn(self, reason: str, flag: Flag = True) -> None:
         if flag is not False and self._findings.wants("loss_form"):
             message = f"The loss ({self.where}) {reason}, so the result may not be the whole batch's. {_REMEDY}"
             self._findings.add_if(flag, "loss_form", message)
 
     def counts(
         self,
-        parts: Mapping[str, PartLoss],
+        terms: Mapping[str, LossTerm],
         batch: Batch,
         rows: int,
         device: torch.device,
         fill: Callable[[Form, Tensor], None] | None = None,
     ) -> dict[str, Weight]:
-        """`fill` takes the place of the autograd graph."""
-        return {name: self._count(part, batch, rows, device, fill) for name, part in parts.items()}
+        """Return the count of each term. `fill` describes a term's form where it has no autograd graph."""
+        return {name: self._count(term, batch, rows, device, fill) for name, term in terms.items()}
 
     def metric_counts(
         self, result: LossResult, counts: Mapping[str, Weight], batch: Batch, rows: int, device: torch.device
     ) -> dict[str, Weight]:
-        """A metric without a count goes by rows, unless it is the loss itself or the rows are in doubt."""
+        """Return the count of each metric.
+
+        A metric without a count goes by rows, unless it is the loss itself or the rows are in doubt.
+        """
         found: dict[str, Weight] = {}
         self._resolve_doubt()
         for name, metric in result.metrics.items():
@@ -91,53 +101,56 @@ class Counter:
         return form
 
     def _count(
-        self, part: PartLoss, batch: Batch, rows: int, device: torch.device, fill: Callable[[Form, Tensor], None] | None
+        self, term: LossTerm, batch: Batch, rows: int, device: torch.device, fill: Callable[[Form, Tensor], None] | None
     ) -> Weight:
+        """Return the count that the term states, or else an inferred one, or else the number of rows."""
         if rows is FILLER:
             return 0.0
-        if part.is_total:
+        if term.is_total:
             return 1.0
-        if part.source == "pair" and self._thorough and self._findings.wants("loss_form"):
-            self._inspect_pair(part, self._form(part.value, rows, fill))
-        if part.source and part.count is not None:
-            return part.count
+        if term.source == "pair" and self._thorough and self._findings.wants("loss_form"):
+            self._inspect_pair(term, self._form(term.value, rows, fill))
+        if term.source and term.count is not None:
+            return term.count
         if not rows:
             return 0.0
         if self._alone:
-            return float(rows) if part.count is None else part.count
-        count = part.count
-        if not part.source:
-            form = self._form(part.value, rows, fill)
-            if count is None or form.entropies:
+            return float(rows) if term.count is None else term.count
+        count = term.count
+        if not term.source:
+            form = self._form(term.value, rows, fill)
+            if count is None or form.cross_entropies:
                 inferred = self._inferred(form, batch, rows, device)
                 count = count if inferred is None else inferred
             else:  # The labels gave a count, by which a sum over a mask is right.
-                self._tell(CURVED, form.problem == CURVED)
-            self._tell("is a cross-entropy in only some micro-batches", self.by_rows not in (None, count is None))
+                self._warn(NONLINEAR, form.problem == NONLINEAR)
+            self._warn("is a cross-entropy in only some micro-batches", self.by_rows not in (None, count is None))
             self.by_rows = count is None
-        elif part.source == "Loss" and self._thorough:
-            for counted, targets in self._form(part.value, rows, fill).entropies:
-                self._tell(
+        elif term.source == "Loss" and self._thorough:
+            for counted, targets in self._form(term.value, rows, fill).cross_entropies:
+                self._warn(
                     "is called a mean over rows, but is a cross-entropy with weights or ignored labels",
                     as_count(counted, device) != targets,
                 )
         if count is None and self._findings.wants("loss_form"):
             self._resolve_doubt()
-            self._tell(f"is taken as a mean over rows, but {self._reason}", self._reason is not None)
+            self._warn(f"is taken as a mean over rows, but {self._reason}", self._reason is not None)
         return float(rows) if count is None else count
 
     def _inferred(self, form: Form, batch: Batch, rows: int, device: torch.device) -> Weight | None:
         """Return the count of a cross-entropy, or None for a mean over the rows."""
         if form.problem is not None:
-            self._tell(form.problem)
-        self._tell(SUMMED, form.is_summed)
-        counts = [as_count(count, device) for count, _ in form.entropies]
-        shares = [count / max(targets, 1) for count, (_, targets) in zip(counts, form.entropies, strict=True)]
+            self._warn(form.problem)
+        self._warn(SUMMED, form.is_summed)
+        counts = [as_count(count, device) for count, _ in form.cross_entropies]
+        shares = [count / max(targets, 1) for count, (_, targets) in zip(counts, form.cross_entropies, strict=True)]
         self._first_sums = form.other_sums if self._first_sums is None else self._first_sums
-        self._tell(SUMMED, form.other_sums != self._first_sums)  # One that is alike in all parts may be a constant.
+        self._warn(
+            SUMMED, form.other_sums != self._first_sums
+        )  # One that is alike in all micro-batches may be a constant.
         by_entropy = all_of([bool(counts), form.hidden is None, none_of([form.has_means()])])
         for share in shares[by_entropy is True :]:
-            self._tell(
+            self._warn(
                 "adds up means over different numbers of things, such as labels and all positions",
                 share != _chosen(by_entropy, shares[0], 1.0),
             )
@@ -145,37 +158,41 @@ class Counter:
         if len(sizes) > (by_entropy is True):
             self._compare_means(*(form.sample or (rows, sizes)))
         if not counts and (not form.means or form.hidden is not None) and self._findings.wants("loss_form"):
-            self._tell("does not tell how many of the batch's labels of -100 it left out", labels.holds_ignored(batch))
+            self._warn("does not tell how many of the batch's labels of -100 it left out", labels.holds_ignored(batch))
             if form.hidden and labels.holds_integers(batch):
                 for kept in form.hidden:  # A mean over all targets divides by a multiple of the rows.
-                    self._tell(HIDDEN, (kept % rows != 0) & (kept > 1))
+                    self._warn(HIDDEN, (kept % rows != 0) & (kept > 1))
         return None if by_entropy is False else _chosen(by_entropy, counts[0], float(rows))
 
     def _compare_means(self, rows: int, sizes: list[int]) -> None:
-        """A mean is exact by rows if it has as many elements per row in every part, or is the same in all."""
+        """Warn if weighting by rows is not exact for means of these sizes.
+
+        It is exact if a mean has as many elements per row in every micro-batch, or the same size in all.
+        """
         if self.first_means is None:
             self.first_means = rows, sizes
         first_rows, first = self.first_means
         if len(first) == len(sizes) and any(
             a != b and a * rows != b * first_rows for a, b in zip(first, sizes, strict=True)
         ):
-            self.tell_of_uneven_rows(True)
+            self.warn_of_uneven_rows(True)
 
-    def tell_of_uneven_rows(self, flag: Flag) -> None:
-        self._tell("is a mean whose number of elements in a row varies, but is weighted by rows", flag)
+    def warn_of_uneven_rows(self, flag: Flag) -> None:
+        self._warn("is a mean whose number of elements in a row varies, but is weighted by rows", flag)
 
-    def tell_of_miscount(self, message: str, flag: Tensor) -> None:
+    def warn_of_miscount(self, message: str, flag: Tensor) -> None:
         self._findings.add_if(flag, "loss_form", f"{message} Such a step is skipped.")
 
-    def _inspect_pair(self, part: PartLoss, form: Form) -> None:
-        count = part.count
+    def _inspect_pair(self, term: LossTerm, form: Form) -> None:
+        """Warn if a returned pair does not look like (sum, count)."""
+        count = term.count
         assert count is not None
-        is_mean = all_of([any_of([form.has_means(), bool(form.entropies)]), none_of([form.is_rescaled])])
-        weighs_all_alike = type(part.given_count) is int and count == 1
+        is_mean = all_of([any_of([form.has_means(), bool(form.cross_entropies)]), none_of([form.is_rescaled])])
+        weighs_all_alike = type(term.given_count) is int and count == 1
         looks_wrong = any_of([all_of([is_mean, not weighs_all_alike]), count % 1 > 0])
         suspect = all_of([none_of([form.has_sums()]), looks_wrong])
         self._findings.add_if(
-            getattr(part.given_count, "requires_grad", False) or suspect,
+            getattr(term.given_count, "requires_grad", False) or suspect,
             "loss_form",
             f"The loss ({self.where}) is a pair, which is read as (sum, count), and it does not look like one. For a "
             'metric, return {"loss": loss, "accuracy": accuracy}. For two terms, return {"a": surestep.Loss(mean=a), '

@@ -1,4 +1,4 @@
-"""What a loss tensor that says nothing of itself is made of."""
+"""The form of a bare loss tensor: the means, sums and cross-entropies that it is made of."""
 
 import dataclasses
 import itertools
@@ -13,7 +13,7 @@ from surestep.kernels.backends import wide_dtype
 from surestep.runtime.flags import Flag, all_of, any_of, none_of
 
 SUMMED = "sums over the rows, or divides that sum by something else than their number"
-CURVED = "is no mean over the rows, but a root, norm, ratio or other function of the whole micro-batch"
+NONLINEAR = "is no mean over the rows, but a root, norm, ratio or other function of the whole micro-batch"
 HIDDEN = "may be a mean over class weights or unmasked labels, whose count cannot be seen"
 
 # A tensor is a number that only an accelerator knows, and None is anything but a number.
@@ -23,12 +23,15 @@ Divisors = tuple[Constant, ...]
 
 @dataclasses.dataclass
 class Form:
-    """`rows` are the micro-batch's, and `all_rows` those of all of this rank's micro-batches."""
+    """The reductions that were found behind a loss, from which its count is inferred.
+
+    `rows` are the micro-batch's, and `all_rows` those of all of this rank's micro-batches.
+    """
 
     rows: int
     all_rows: int
     # For each mean cross-entropy: what it divided by, and its number of targets.
-    entropies: list[tuple[Tensor, int]] = dataclasses.field(default_factory=list)
+    cross_entropies: list[tuple[Tensor, int]] = dataclasses.field(default_factory=list)
     # The number of elements of each other mean, and of each sum that does not seem to run over the rows.
     means: list[int] = dataclasses.field(default_factory=list)
     other_sums: list[int] = dataclasses.field(default_factory=list)
@@ -44,9 +47,10 @@ class Form:
     sample: tuple[int, list[int]] | None = None
 
     def sizes(self) -> list[int]:
-        return self.means + [targets for _, targets in self.entropies]
+        return self.means + [targets for _, targets in self.cross_entropies]
 
-    def take_over(self, other: "Form") -> None:
+    def copy_from(self, other: "Form") -> None:
+        """Take the form that another micro-batch showed, without its cross-entropies' counts."""
         self.means = other.means
         self.other_sums = other.other_sums
         self.problem = other.problem
@@ -63,10 +67,14 @@ class Form:
         return any_of([bool(self.other_sums), self.problem == SUMMED, none_of([all_of(self.undecided)])])
 
     def has_rows(self, shape: Sequence[int]) -> bool:
+        """Whether a tensor of this shape seems to have the rows in its first dimension, perhaps flattened."""
         return bool(shape) and (shape[0] == self.rows or (len(shape) < 3 and shape[0] % self.rows == 0))
 
     def add_sum(self, shape: Sequence[int], divisors: Divisors, *, is_loss: bool) -> None:
-        """A sum is a mean if it is divided by the rows, or by more of its dimensions, or by twice that."""
+        """Record a sum over a tensor of this shape.
+
+        A sum is a mean if it is divided by the rows, or by more of its dimensions, or by twice that.
+        """
         sizes = {self.rows, *itertools.accumulate(shape, operator.mul)}
         doubled = {2 * size for size in sizes if size > 1} - {self.all_rows}
         sizes |= doubled
@@ -85,7 +93,10 @@ class Form:
             self.problem = SUMMED
 
     def with_factor(self, divisors: Divisors, factor: Constant) -> Divisors:
-        """A half is taken for what it is, and not for one over two rows."""
+        """Return the divisors after a multiplication by `factor`.
+
+        A factor of 0.5 is taken as a plain half, not as a division by two rows.
+        """
         if isinstance(factor, Tensor):
             factor = _widened(factor)
             self.is_rescaled = any_of([self.is_rescaled, factor == 0, factor.abs() >= 1])

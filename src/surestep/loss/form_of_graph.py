@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from surestep._torch import nodes
-from surestep.loss.form import CURVED, HIDDEN, Divisors, Form, is_zero
+from surestep.loss.form import HIDDEN, NONLINEAR, Divisors, Form, is_zero
 
 _LINEAR = {"Add", "Sub", "Rsub", "Neg", "ToCopy", "Clone", "_DDPSink", "Stack", "View", "Squeeze", "Unsqueeze", "Alias"}
 _SUMS = ("Sum", "Nansum", "Dot")
@@ -19,7 +19,7 @@ _NEARBY = 16
 
 
 def _only_of_weights(node: Any, size: int) -> bool:
-    """Whether these elements are a function of the weights alone, as a penalty's are. Every part has the same."""
+    """Whether these elements depend on the weights alone, as a penalty's do, and not on the batch."""
     found = [node]
     seen = {node}
     weights = 0.0
@@ -61,6 +61,7 @@ class _Walk:
         self._seen: dict[Any, bool] = {}
 
     def uses_batch(self, node: Any, divisors: Divisors = (), depth: int = 0) -> bool:
+        """Record the reductions behind a node, and return whether any of them depends on the batch."""
         if node is not None and node not in self._seen and depth < _DEPTH:
             self._seen[node] = self._visit(node, divisors, depth + 1)
         return self._seen.get(node, False)
@@ -95,7 +96,7 @@ class _Walk:
 
     def _cross_entropy(self, node: Any) -> bool:
         if (counted := nodes.counted_targets(node)) is not None:
-            self._form.entropies.append(counted)
+            self._form.cross_entropies.append(counted)
         elif nodes.has_own_weighting(node):
             self._form.problem = HIDDEN
         return True
@@ -107,7 +108,7 @@ class _Walk:
         if _only_of_weights(source, math.prod(shape)):
             return False
         if any(map(self._mixes_rows, _nearby(source))) or (kind in _NOT_ROW_BY_ROW and form.has_rows(shape)):
-            form.problem = CURVED
+            form.problem = NONLINEAR
         elif reduction == nodes.MEAN:
             form.means.append(math.prod(shape))
         elif reduction == nodes.SUM:
@@ -126,6 +127,7 @@ class _Walk:
         )
 
     def _of_scalars(self, node: Any, kind: str, inputs: list[Any], divisors: Divisors, depth: int) -> bool:
+        """Follow arithmetic on scalars, collecting its divisors and noticing where it is not linear."""
         if kind == "Div":
             divisors = (*divisors, nodes.constant_of(node))
         elif kind == "Mul":
@@ -136,12 +138,12 @@ class _Walk:
         used = [self.uses_batch(up, divisors, depth) for up in inputs]
         is_linear = kind in _LINEAR or (kind == "Mul" and sum(used) < 2) or (kind == "Div" and not any(used[1:]))
         if any(used) and not is_linear:
-            self._form.problem = CURVED
+            self._form.problem = NONLINEAR
         return any(used)
 
 
 def fill_from_graph(form: Form, loss: Tensor, *, thorough: bool) -> None:
-    """Unless `thorough`, what went into one of torch's mean losses is not looked at."""
+    """Fill `form` from the loss's autograd graph. Unless `thorough`, stop at one of torch's mean losses."""
     nodes.require_saved_attributes()
     node = nodes.producer(loss)
     if (

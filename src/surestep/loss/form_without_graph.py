@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from surestep._torch.nodes import as_constant
-from surestep.loss.form import CURVED, Constant, Divisors, Form, is_zero
+from surestep.loss.form import NONLINEAR, Constant, Divisors, Form, is_zero
 from surestep.runtime.trees import tensors_in
 
 _LINEAR = {
@@ -32,7 +32,7 @@ _LINEAR = {
 }
 _FROM_OUTSIDE = (torch.tensor, torch.as_tensor, torch.asarray, torch.zeros, torch.empty, torch.rand, torch.randn)
 _SUMS = ("sum", "nansum")
-_CURVED = ("norm", "vector_norm", "std", "var", "nanmean")
+_NONLINEAR = ("norm", "vector_norm", "std", "var", "nanmean")
 
 
 class _Source(NamedTuple):
@@ -79,6 +79,7 @@ class Reductions(TorchFunctionMode):
         return result
 
     def _reduced(self, func: Any, name: str, args: Any, kwargs: Any) -> list[_Source]:
+        """Return the reduction that this call performs, if it is one."""
         shape = getattr(args[0], "shape", ())
         reduction = kwargs.get("reduction")
         if (
@@ -97,11 +98,18 @@ class Reductions(TorchFunctionMode):
         if reduction is None and (not shape or shape in self._weight_shapes):
             return []
         kind = (
-            "mean" if name == "mean" or reduction else "sum" if name in _SUMS else "curved" if name in _CURVED else None
+            "mean"
+            if name == "mean" or reduction
+            else "sum"
+            if name in _SUMS
+            else "curved"
+            if name in _NONLINEAR
+            else None
         )
         return [] if kind is None else [_Source(kind, shape)]
 
     def _derived(self, name: str, args: Any) -> list[_Source]:
+        """Return the reductions behind the result of arithmetic on scalars."""
         first = self._of(args[0])
         second = self._of(args[1:2])
         if name in _LINEAR or name in ("radd", "iadd", "sum", "mean"):
@@ -114,13 +122,14 @@ class Reductions(TorchFunctionMode):
         return [each._replace(kind="curved") for each in first + second]
 
     def fill(self, form: Form, loss: Tensor) -> None:
+        """Fill `form` with the reductions that were seen behind `loss`."""
         for source in self._of(loss):
             divisors = functools.reduce(form.with_factor, source.factors, source.divisors)
             if source.counted is not None and source.kind == "entropy":
-                form.entropies.append(source.counted)
+                form.cross_entropies.append(source.counted)
             elif source.kind == "mean":
                 form.means.append(math.prod(source.shape))
             elif source.kind != "curved":
                 form.add_sum(source.shape, divisors, is_loss=source.kind != "sum")
             elif form.has_rows(source.shape):
-                form.problem = CURVED
+                form.problem = NONLINEAR

@@ -25,6 +25,7 @@ _UNSHIFTED = ("cpmant", "flaubert", "musicgen_decoder", "musicgen_melody_decoder
 
 
 def field(output: Any, name: str) -> Any:
+    """Return an output's item or attribute of this name, or None."""
     return output.get(name) if isinstance(output, Mapping) else getattr(output, name, None)
 
 
@@ -56,10 +57,12 @@ def _is_named(model: Any, *marks: str) -> bool:
 
 
 def sums_rows(model: Any) -> bool:
+    """Whether the model's loss is a sum over the rows, and no mean."""
     return _is_named(model, "ForCTC") and getattr(model.config, "ctc_loss_reduction", None) == "sum"
 
 
 def _shifts_labels(model: Any) -> bool:
+    """Whether the model predicts each label from the token before it, so that the first does not count."""
     if model is None or not (_is_named(model, "CausalLM", "LMHead") or model.can_generate()):
         return False
     config = model.config

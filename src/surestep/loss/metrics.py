@@ -6,42 +6,44 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from surestep.distributed.collective_trace import Stop
+from surestep.distributed.collective_trace import Collective
 from surestep.distributed.named_sums import NamedSums, Sums
 from surestep.distributed.strategies.base import Strategy
 from surestep.kernels import reference
 from surestep.kernels.backends import wide_dtype
-from surestep.loss.reading import PartLoss
+from surestep.loss.reading import LossTerm
 from surestep.loss.weights import Weight, as_tensor, ratio
 from surestep.runtime.readout import reads_are_free
 
-# A row has the sum of a mean, its count, a sum that stays one, and in how many parts the name occurred.
+# A row has the sum of a mean, its count, a sum that stays one, and in how many micro-batches the name occurred.
 WIDTH = 4
 
 
 class MetricAccumulator:
+    """Keeps a row of running sums for each name, which `means` turns into results."""
+
     def __init__(self, device: torch.device, copies: int = 1) -> None:
         """`copies` is how many ranks see the same rows."""
         self._device = device
         self._copies = copies
         self.rows: dict[str, Sums] = {}
 
-    def add(self, parts: Mapping[str, PartLoss], counts: Mapping[str, Weight]) -> None:
-        for name, part in parts.items():
+    def add(self, terms: Mapping[str, LossTerm], counts: Mapping[str, Weight]) -> None:
+        for name, term in terms.items():
             count = counts[name]
-            value = part.value.detach()
+            value = term.value.detach()
             number = (
                 value.item()
                 if reads_are_free(value.device)
                 else reference.moved(value, self._device, wide_dtype(self._device))
             )
-            total = number if part.is_sum else number * count
+            total = number if term.is_sum else number * count
             # The mean of nothing is NaN, and must add nothing.
             if isinstance(count, Tensor):
                 total = torch.where(count == 0, 0.0, total)
             elif not count:
                 total = 0.0
-            row = (0.0, 0.0, total / self._copies, 1.0) if part.is_total else (total, count, 0.0, 1.0)
+            row = (0.0, 0.0, total / self._copies, 1.0) if term.is_total else (total, count, 0.0, 1.0)
             self.rows[name] = list(map(operator.add, self.rows[name], row)) if name in self.rows else row
 
 
@@ -56,13 +58,16 @@ class TermCounts:
         """Return each term's count over the whole batch, as the mean over the ranks."""
         names = self._names
         like = as_tensor(0.0, device)
-        stop = Stop("terms", lambda _: names.total({}, like))
-        totals = self._strategy.trace.visit(stop, lambda: names.total(counted.rows, like))
+        collective = Collective("terms", lambda _: names.total({}, like))
+        totals = self._strategy.trace.run(collective, lambda: names.total(counted.rows, like))
         return {name: count / self._strategy.ranks.size for name, (_, count, _, _) in totals.items()}
 
 
 def means(rows: Mapping[str, Sums]) -> dict[str, Weight]:
-    """A name that occurred nowhere is left out or, where only the device knows, NaN."""
+    """Return each name's value from its sums.
+
+    A name that occurred nowhere is left out or, where only the device knows, NaN.
+    """
     found: dict[str, Weight] = {}
     for name, (summed, count, total, present) in rows.items():
         value = ratio(summed, count) + total

@@ -21,7 +21,9 @@ from surestep.runtime.findings import Findings
 _NOTHING: Mapping[str, Any] = {}
 
 
-class PartLoss(NamedTuple):
+class LossTerm(NamedTuple):
+    """One micro-batch's value of a loss, a named term or a metric, with what is known of its count."""
+
     value: Tensor
     count: Weight | None  # type: ignore[assignment]  # None stands for the micro-batch's rows.
     is_sum: bool
@@ -32,10 +34,10 @@ class PartLoss(NamedTuple):
 
 
 class LossResult(NamedTuple):
-    """Either one loss, under the name "", or named terms. Those are metrics too."""
+    """What a loss function returned: one loss under the name "", or named terms, which are metrics too."""
 
-    terms: Mapping[str, PartLoss]
-    metrics: Mapping[str, PartLoss] = _NOTHING
+    terms: Mapping[str, LossTerm]
+    metrics: Mapping[str, LossTerm] = _NOTHING
 
     @property
     def is_named(self) -> bool:
@@ -55,19 +57,20 @@ def is_pair(result: Any) -> bool:
 
 
 def read_result(result: Any, device: torch.device, findings: Findings, call: Call | None = None) -> LossResult:
+    """Convert anything that a loss function may return to a `LossResult`."""
     if isinstance(result, Tensor):
-        return LossResult({"": PartLoss(_scalar(result), None, False)})
+        return LossResult({"": LossTerm(_scalar(result), None, False)})
     if isinstance(result, Loss):
         return LossResult({"": _stated(result, device)})
     if isinstance(result, float) and not math.isfinite(result):  # How a loss_fn says that it is not defined here.
         return read_result(as_tensor(result, device), device, findings)
     if is_pair(result):
         return LossResult(
-            {"": PartLoss(_scalar(result[0]), as_count(result[1], device), True, "pair", given_count=result[1])}
+            {"": LossTerm(_scalar(result[0]), as_count(result[1], device), True, "pair", given_count=result[1])}
         )
     value = labels.field(result, "loss")
     named = {name: item for name, item in result.items() if name != "loss"} if isinstance(result, Mapping) else {}
-    metrics = {_name(name): part for name, item in named.items() if (part := _metric(item, device)) is not None}
+    metrics = {_name(name): term for name, item in named.items() if (term := _metric(item, device)) is not None}
     if isinstance(value, Tensor):
         return LossResult({"": _of_an_output(result, _scalar(value), device, findings, call)}, metrics)
     if value is not None:
@@ -89,10 +92,12 @@ def read_result(result: Any, device: torch.device, findings: Findings, call: Cal
 
 
 def _name(key: Any) -> str:
+    """Return a key as a name that is never "", which stands for an unnamed loss."""
     return str(key) or "''"
 
 
-def _stated(loss: Loss, device: torch.device, *, is_metric: bool = False) -> PartLoss:
+def _stated(loss: Loss, device: torch.device, *, is_metric: bool = False) -> LossTerm:
+    """Convert a user's `Loss` to a term."""
     value = loss.mean if loss.sum is None else loss.sum
     if isinstance(value, numbers.Real):
         value = as_tensor(float(value), device)
@@ -102,11 +107,11 @@ def _stated(loss: Loss, device: torch.device, *, is_metric: bool = False) -> Par
         value = value.to(wide_dtype(value.device))
     count = None if loss.count is None else as_count(loss.count, device)
     is_sum = loss.sum is not None
-    return PartLoss(_scalar(value), count, is_sum, "Loss", is_total=is_sum and count is None)
+    return LossTerm(_scalar(value), count, is_sum, "Loss", is_total=is_sum and count is None)
 
 
-def _metric(item: Any, device: torch.device) -> PartLoss | None:
-    """An output may hold anything else beside its scalars."""
+def _metric(item: Any, device: torch.device) -> LossTerm | None:
+    """Return an output's item as a metric, or None if it is no scalar."""
     if isinstance(item, numbers.Real) or (
         isinstance(item, Tensor) and not (item.dim() or item.is_complex() or item.is_meta)
     ):
@@ -114,16 +119,17 @@ def _metric(item: Any, device: torch.device) -> PartLoss | None:
     return _stated(item, device, is_metric=True) if isinstance(item, Loss) else None
 
 
-def _of_an_output(output: Any, value: Tensor, device: torch.device, findings: Findings, call: Call | None) -> PartLoss:
+def _of_an_output(output: Any, value: Tensor, device: torch.device, findings: Findings, call: Call | None) -> LossTerm:
+    """Return the term for a model output's `.loss`, counted by its labels where possible."""
     entropy = mean_cross_entropy(producer(value))
     if entropy is not None and (counted := counted_targets(entropy)) is not None:
-        return PartLoss(value, as_count(counted[0], device), False, "labels")
+        return LossTerm(value, as_count(counted[0], device), False, "labels")
     if call is None:
-        return PartLoss(value, None, False)
+        return LossTerm(value, None, False)
     pretrained = labels.pretrained_model(call.model)
     count = labels.counted_labels(output, labels.named_inputs(call.batch, call.signature), pretrained, findings)
     is_sum = labels.sums_rows(pretrained)
-    return PartLoss(value, None if count is None else as_count(count, device), is_sum, "labels" if is_sum else "")
+    return LossTerm(value, None if count is None else as_count(count, device), is_sum, "labels" if is_sum else "")
 
 
 def _scalar(value: Any) -> Tensor:

@@ -1,8 +1,8 @@
-"""The one rule that weights micro-batches: a part's gradient counts as its count over an estimate of the total.
+"""Weights micro-batches: each gradient is multiplied by its count, and divided by an estimate of the total count.
 
-The total is known only after the last forward, and summing first and dividing later would overflow float16. Where the
-estimate can follow, it ends exact and the gradients are rescaled as it moves. A pipeline's early stages cannot learn of
-that in time, so there it stays fixed, and the verdict divides by the remainder.
+The total is known only after the last forward, and summing first and dividing later would overflow float16. So the
+estimate is revised after each forward, the gradients are rescaled with it, and it ends exact. A pipeline's early stages
+cannot learn of a revision in time, so there it stays fixed, and the verdict divides by the remainder.
 """
 
 from collections.abc import Mapping, Sequence
@@ -17,7 +17,7 @@ from surestep._torch.tensors import is_dtensor
 from surestep.distributed.named_sums import Sums
 from surestep.kernels import reference
 from surestep.kernels.backends import wide_dtype
-from surestep.loss.reading import PartLoss
+from surestep.loss.reading import LossTerm
 from surestep.loss.weights import Weight, as_tensor, is_one, ratio
 from surestep.runtime.readout import reads_are_free
 
@@ -41,7 +41,7 @@ class BatchLoss(NamedTuple):
 
 
 class Weighting:
-    """Adds up one step's parts, each divided by `estimate`."""
+    """Adds up one step's micro-batches, each divided by `estimate`."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
@@ -62,8 +62,8 @@ class Weighting:
         self.estimate = estimate
         return factor
 
-    def add(self, loss: PartLoss, count: Weight) -> Weight:
-        """Book a part, and return the weight of its mean. The mean of nothing is NaN, and must add nothing."""
+    def add(self, loss: LossTerm, count: Weight) -> Weight:
+        """Record a micro-batch's loss, and return its weight. The mean of nothing is NaN, and must add nothing."""
         kind = "a sum" if loss.is_total else "(sum, count)" if loss.is_sum and loss.source != "Loss" else "a mean"
         if self._kind not in (None, kind):
             raise ValueError(f"The loss is {self._kind} for one micro-batch and {kind} for another. Choose one.")
@@ -80,20 +80,23 @@ class Weighting:
         return weight
 
 
-def seed_for(loss: PartLoss, count: Weight, weight: Weight, scale: Tensor | None) -> Weight:
-    """Return the gradient that backward starts from, so that the part's mean counts `weight` times."""
+def seed_for(loss: LossTerm, count: Weight, weight: Weight, scale: Tensor | None) -> Weight:
+    """Return the gradient that backward starts from, so that the micro-batch's mean counts `weight` times."""
     seed = ratio(weight, count) if loss.is_sum else weight
     if scale is not None:
         seed = scale if is_one(seed) else scale * seed
     return reference.moved(seed, loss.value.device, loss.value.dtype) if isinstance(seed, Tensor) else seed
 
 
-def share_of_a_part(scale: Tensor | None, parts: int) -> float:
-    """A loss scale that suits the whole batch would overflow a part, and a power of two rounds nothing."""
-    return 1.0 if scale is None else 2.0 ** (1 - parts.bit_length())
+def micro_batch_share(scale: Tensor | None, micro_batch_count: int) -> float:
+    """Return a power of two near 1 / `micro_batch_count`, to multiply the loss scale by.
+
+    A loss scale that suits the whole batch would overflow a micro-batch, and a power of two rounds nothing.
+    """
+    return 1.0 if scale is None else 2.0 ** (1 - micro_batch_count.bit_length())
 
 
-def backward(terms: Sequence[tuple[PartLoss, Weight, Weight]], scale: Tensor | None, keep_graph: bool) -> None:
+def backward(terms: Sequence[tuple[LossTerm, Weight, Weight]], scale: Tensor | None, keep_graph: bool) -> None:
     """Run one backward for terms, each with its count and its weight."""
     values = []
     seeds = []
@@ -107,7 +110,7 @@ def backward(terms: Sequence[tuple[PartLoss, Weight, Weight]], scale: Tensor | N
     torch.autograd.backward(values, seeds, keep_graph)
 
 
-def backward_alone(loss: PartLoss, scale: Tensor | None, keep_graph: bool, device: torch.device) -> Tensor:
+def backward_alone(loss: LossTerm, scale: Tensor | None, keep_graph: bool, device: torch.device) -> Tensor:
     """Run backward for a loss that needs no weight, and return a wide copy of its value."""
     value = loss.value
     if not value.requires_grad:
@@ -117,15 +120,16 @@ def backward_alone(loss: PartLoss, scale: Tensor | None, keep_graph: bool, devic
 
 
 def wide_copy(value: Tensor, device: torch.device) -> Tensor:
+    """Return a detached copy of a scalar, in the widest float dtype of `device`."""
     if reads_are_free(value.device):  # Half the cost of a conversion.
         return torch.scalar_tensor(value.item(), dtype=wide_dtype(device), device=device)
     return reference.moved(value.detach(), device, wide_dtype(device)).clone()
 
 
-def mute_if_empty(loss: PartLoss, count: Weight, first_node: int) -> None:
-    """Let a part that counts nothing run backward, although its loss may have divided by that count.
+def mute_if_empty(loss: LossTerm, count: Weight, first_node: int) -> None:
+    """Let a micro-batch that counts nothing run backward, although its loss may have divided by that count.
 
-    Autograd nodes from before `first_node` may serve other parts too, and are left alone.
+    Autograd nodes from before `first_node` may serve other micro-batches too, and are left alone.
     """
     if not isinstance(count, Tensor) and count:
         return

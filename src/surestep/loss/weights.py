@@ -30,6 +30,7 @@ def as_tensor(weight: Weight, device: torch.device) -> Tensor:
 
 
 def as_count(count: Any, device: torch.device) -> Weight:
+    """Check a user's count, and return it as a float, or as a tensor if reading it would make the host wait."""
     if isinstance(count, Tensor) and count.numel() == 1:
         count = whole(count)
         if not (count.is_cpu and reads_are_free(count.device)):
@@ -41,7 +42,8 @@ def as_count(count: Any, device: torch.device) -> Weight:
         raise TypeError(
             f'A loss\'s count must be one number, not {found}. Return other results as {{"loss": loss, "name": value}}.'
         )
-    if (number := float(count)) < 0:
+    number = float(count)
+    if number < 0:
         raise ValueError(f"A loss's count must be zero or more, not {number}.")
     # Weights that came out non-finite belong to a bad batch, which the tensor path turns into a skip.
     return number if number - number == 0 else torch.full((), torch.nan, dtype=wide_dtype(device), device=device)

@@ -131,11 +131,11 @@ class ReplicaDrift(Plugin):
 
     def _differences(self, chosen: _Chosen, layout: RankLayout) -> str:
         names = self.training.names.of([param for param, _ in chosen])
-        part = holder_of(None, layout).part
+        part = holder_of(None, layout).shard
         own: dict[Any, Any] = {
             (name, part): repr(value.item() if isinstance(value, Tensor) else value) for name, value in self._options()
         }
-        own |= {(name, holder.part): int(checksum(p)) for name, (p, holder) in zip(names, chosen, strict=True)}
+        own |= {(name, holder.shard): int(checksum(p)) for name, (p, holder) in zip(names, chosen, strict=True)}
         holders: dict[Any, dict[Any, list[int]]] = collections.defaultdict(lambda: collections.defaultdict(list))
         for rank, found in layout.ranks.gather((layout.ranks.global_rank, own)):
             for key, value in found.items():

@@ -27,6 +27,8 @@ class Vote(NamedTuple):
 
 
 class Agreement:
+    """Casts this rank's votes, which also spread a stop signal to all ranks."""
+
     def __init__(self, link: RunLink, ranks: Ranks, stop: StopRequest) -> None:
         self._link = link
         self._votes = Votes(link.group_for("votes", ranks))
@@ -42,7 +44,10 @@ class Agreement:
         return vote
 
     def stay(self, mine: Vote, *, may_stop: bool) -> Vote:
-        """Raise if the loop must be left: because another rank has, or with `may_stop` because of a signal."""
+        """Vote from inside the loop, and return the result.
+
+        Raise if the loop must be left: because another rank has, or with `may_stop` because of a signal.
+        """
         if (vote := self._cast(mine._replace(stays=1))) is None:
             raise RuntimeError("Another rank has left the Run's loop, or has died. Start the job again to resume.")
         if vote.signal and (vote.leaves or may_stop):
@@ -52,12 +57,12 @@ class Agreement:
         return vote
 
     def leave(self, mine: Vote, step_seconds: float) -> Vote | None:
-        """Ranks that are still in the loop hear of this in their next vote. Return None if they don't all follow."""
+        """Vote to leave until all ranks do, and return the result, or None if they don't all follow."""
         while True:
             vote = self._cast(mine._replace(leaves=1), _SECONDS_FOR_OTHERS + 2 * step_seconds)
             if vote is None or not vote.stays:
                 return vote
 
     def gather(self, item: _Item) -> list[_Item]:
-        """Call it right after a vote, which shows that all ranks are there."""
+        """Return every rank's item. Call it right after a vote, which shows that all ranks are there."""
         return self._votes.gather(item)

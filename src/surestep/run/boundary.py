@@ -37,6 +37,8 @@ def _is_small(state: Any) -> bool:
 
 
 class Boundary:
+    """Remembers the data position, the random state and the user's small objects as they were between two steps."""
+
     def __init__(self, training: TrainingState, position: Position, stateful: Mapping[str, Any]) -> None:
         self._training = training
         self._position = position
@@ -71,12 +73,15 @@ class Boundary:
         return {name: held.steps for name, held in self._stateful.items() if isinstance(held, Guarded)}
 
     def can_rewind(self, batches: int) -> bool:
-        """`batches` have been handed out since the boundary. Large objects are taken to move with each batch's end."""
+        """Whether the state at the boundary can still be saved, `batches` after it.
+
+        Objects that are too large to copy are taken to change at the end of each batch.
+        """
         has_large = len(self._history[-1]) < len(self._stateful)
         have_stepped = any(self._history[-1][name] != steps for name, steps in self._steps_of_other_guards().items())
         return not (have_stepped or (has_large and batches > 1))
 
-    def has_straggler(self) -> bool:
+    def has_lagging_object(self) -> bool:
         """Whether an object that has moved in each recent iteration has yet to move in this one."""
         now = {name: self._stateful[name].state_dict() for name in self._small} | self._steps_of_other_guards()
         for name, state in now.items():
@@ -88,6 +93,7 @@ class Boundary:
         return False
 
     def stateful(self, *, rewound: bool) -> State:
+        """Return the states of the user's objects: as they are now or, if `rewound`, at the boundary."""
         kept = self._states if rewound else {}
         return {name: kept[name] if name in kept else held.state_dict() for name, held in self._stateful.items()}
 
@@ -111,6 +117,7 @@ class Boundary:
 
 @contextlib.contextmanager
 def with_modes(modes: Mapping[nn.Module, bool]) -> Iterator[None]:
+    """Set these modules' `training` flags for the length of the block."""
     with contextlib.ExitStack() as stack:
         for module, mode in modes.items():
             if module.training != mode:

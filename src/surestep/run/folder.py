@@ -18,7 +18,7 @@ _LEFTOVER = re.compile(rf"\.({run_folder.STEP_NAME.pattern}|{run_folder.BEST})(\
 
 
 def _lock(file: IO[bytes]) -> None:
-    """The lock ends with the process. Unlike `flock`, it does not live on in a loader's forked workers."""
+    """Lock a file until the process ends. Unlike `flock`, this does not live on in a loader's forked workers."""
     if sys.platform == "win32":
         import msvcrt
 
@@ -31,6 +31,7 @@ def _lock(file: IO[bytes]) -> None:
 
 @contextlib.contextmanager
 def claimed(folder: Path) -> Iterator[None]:
+    """Create and lock a run's folder, and remove what a killed run left half-written."""
     folder.mkdir(parents=True, exist_ok=True)
     shown = printable(str(folder))
     with (folder / ".lock").open("ab") as file:
@@ -59,7 +60,7 @@ def _names(stem: str) -> Iterator[str]:
 
 
 def name_for_step(folder: Path, step: int) -> str:
-    """The usual name gets a suffix if the user has taken it."""
+    """Return the name for a step's checkpoint. The usual name gets a suffix if the user has taken it."""
     return next(name for name in _names(run_folder.step_name(step)) if _may_replace(folder / name))
 
 
@@ -84,6 +85,7 @@ def set_aside(damaged: Iterable[Path]) -> None:
 
 
 def drop_old(folder: Path, keep: int, just_written: str) -> None:
+    """Remove the run's own checkpoints, all but the latest `keep`."""
     others = [entry for entry in run_folder.numbered(folder) if entry.is_from_run and entry.path.name != just_written]
     for entry in sorted(others, reverse=True)[keep - 1 :]:
         _remove(entry.path)

@@ -1,4 +1,4 @@
-"""What a run needs to know of the user's data: its parts, its length, and whether two batches are the same."""
+"""What a run needs to know of the user's data: its components, its length, and whether two batches are the same."""
 
 import contextlib
 import inspect
@@ -21,45 +21,48 @@ _VALUES = (Tensor, np.ndarray, str, bytes, numbers.Number)
 _SAMPLED = 256
 
 
-def parts_of(data: Any) -> list[Any]:
+def components_of(data: Any) -> list[Any]:
     """Return the data and the loaders, samplers and data sets inside it, at any depth."""
     # Checkpoints list the generators in this order.
     usual = [data, *(getattr(data, name, None) for name in ("sampler", "batch_sampler", "dataset"))]
     usual.append(getattr(usual[2], "sampler", None))
-    found = {id(part): part for part in usual if part is not None}
+    found = {id(component): component for component in usual if component is not None}
     waiting = list(found.values())
-    for part in waiting:
-        for value in _attributes(part):
-            is_list_of_parts = isinstance(value, list | tuple) and value and _is_part(value[0])
-            for inner in filter(_is_part, value if is_list_of_parts else [value]):
+    for component in waiting:
+        for value in _attributes(component):
+            is_list_of_components = isinstance(value, list | tuple) and value and _is_component(value[0])
+            for inner in filter(_is_component, value if is_list_of_components else [value]):
                 if id(inner) not in found:
                     found[id(inner)] = inner
                     waiting.append(inner)
     return list(found.values())
 
 
-def _attributes(part: Any) -> list[Any]:
+def _attributes(component: Any) -> list[Any]:
     try:
-        return list(vars(part).values())
+        return list(vars(component).values())
     except TypeError:  # A list, a tensor or a generator has none.
         return []
 
 
-def _is_part(value: Any) -> bool:
+def _is_component(value: Any) -> bool:
     return isinstance(value, _KINDS) or hasattr(type(value), "set_epoch")
 
 
-def takes_epoch(part: Any) -> bool:
-    """A `set_epoch` that needs further arguments is the user's to call."""
+def takes_epoch(component: Any) -> bool:
+    """Whether `set_epoch(epoch)` can be called. One that needs further arguments is the user's to call."""
     try:
-        inspect.signature(part.set_epoch).bind(0)
+        inspect.signature(component.set_epoch).bind(0)
     except (AttributeError, TypeError):
         return False
     return True
 
 
 def has_state(data: Any) -> bool:
-    """Accelerate's loaders have the methods, but their state loses the order and the end of an epoch."""
+    """Whether the data can save and load its own position.
+
+    Accelerate's loaders have the methods, but their state loses the order and the end of an epoch.
+    """
     has_methods = hasattr(data, "state_dict") and hasattr(data, "load_state_dict")
     return has_methods and not hasattr(data, "use_stateful_dataloader")
 
@@ -71,15 +74,15 @@ def length_of(data: Any) -> int | None:
         return None
 
 
-def batch_mark(batch: Any) -> int:
-    return zlib.crc32(ascii(list(map(_mark, tensors_in(batch, _VALUES)))).encode())
+def batch_checksum(batch: Any) -> int:
+    return zlib.crc32(ascii(list(map(_checksum, tensors_in(batch, _VALUES)))).encode())
 
 
 def _is_dense(tensor: Tensor) -> bool:
     return tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_meta)
 
 
-def _mark(item: Any) -> Any:
+def _checksum(item: Any) -> Any:
     if isinstance(item, Tensor):
         return fingerprint(item) if _is_dense(item) else None
     if isinstance(item, np.ndarray):
@@ -88,7 +91,7 @@ def _mark(item: Any) -> Any:
 
 
 def sample_of(batch: Any) -> list[Any]:
-    """Copy a few of a batch's values, to be marked later, without waiting for a device."""
+    """Copy a few of a batch's values for a later checksum, without waiting for a device."""
     return list(map(_sample, tensors_in(batch, _VALUES)))
 
 
@@ -103,11 +106,15 @@ def _sample(item: Any) -> Any:
 
 
 def samplers_on_their_device() -> contextlib.AbstractContextManager[Any]:
+    """Return a context in which torch's samplers work under any default device."""
     return contextlib.nullcontext() if torch.get_default_device().type == "cpu" else _DrawingOnTheGeneratorsDevice()
 
 
 class _DrawingOnTheGeneratorsDevice(TorchFunctionMode):
-    """torch's samplers pass a CPU generator and no device, which fails when the default device is a GPU."""
+    """Moves random draws to their generator's device.
+
+    torch's samplers pass a CPU generator and no device, which fails when the default device is a GPU.
+    """
 
     def __torch_function__(
         self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None

@@ -12,7 +12,7 @@ from surestep.run import resuming
 from surestep.run.agreement import Agreement, Vote
 from surestep.run.boundary import Boundary
 from surestep.run.folder import claimed, has_best
-from surestep.run.loaders import batch_mark
+from surestep.run.loaders import batch_checksum
 from surestep.run.position import END, Position
 from surestep.run.progress import Progress
 from surestep.run.saving import Saver
@@ -26,6 +26,8 @@ _MOST_BATCHES_IN_A_STEP = 100_000
 
 
 class Loop:
+    """Yields a run's batches, and validates, saves and handles signals between them."""
+
     def __init__(self, settings: Settings, checkpointer: Checkpointer, position: Position | None) -> None:
         self._settings = settings
         self._checkpointer = checkpointer
@@ -42,6 +44,7 @@ class Loop:
         self._step_seconds = 0.0
 
     def batches(self) -> Generator[Any, None, None]:
+        """Yield the batches. However the loop is left, save, and exit if a signal asked for that."""
         stop = self._stop
         try:
             with contextlib.ExitStack() as stack:
@@ -65,6 +68,7 @@ class Loop:
             raise exit_for(stop.signal)
 
     def _start(self, stack: contextlib.ExitStack) -> None:
+        """Lock the folder, resume from it, and set up saving, signals and progress."""
         settings = self._settings
         training = self._training
         training.ranks.together(lambda: None if training.ranks.rank else stack.enter_context(claimed(settings.folder)))
@@ -121,22 +125,26 @@ class Loop:
         self._finish(has_trained=training.steps != first_steps)
 
     def _pass_boundary(self, *, is_saved_now: bool = False) -> None:
-        self._saver.has_news = True
+        """Record that a step has ended, and make this the state that a save would store."""
+        self._saver.has_unsaved_changes = True
         self._handed_out = 0
         self._boundary.note_place(is_saved_now=is_saved_now)
 
     def _vote(self, **own: int) -> Vote:
-        """A signal waits for the end of a step that takes several batches."""
+        """Agree with the other ranks on what comes next.
+
+        A signal waits for the end of a step that takes several batches.
+        """
         epochs = self._position.finished_epochs(has_taken=self._batch is not END)
         return self._agreement.stay(Vote(epochs=epochs, **own), may_stop=not self._handed_out)
 
     def _interruptible(self) -> contextlib.AbstractContextManager[None]:
-        """On several ranks, the others may be waiting in a collective."""
+        """Let a signal interrupt the block, unless other ranks may be waiting in a collective."""
         return self._stop.interrupting() if self._training.ranks.size == 1 else contextlib.nullcontext()
 
     @contextlib.contextmanager
     def _saving(self) -> Iterator[None]:
-        """After a save has failed, leaving the loop does not try another."""
+        """Mark a block that saves. If it fails, leaving the loop does not try another save."""
         try:
             yield
         except Exception:
@@ -164,7 +172,7 @@ class Loop:
         if vote.ended and vote.goes_on:
             warn("The ranks have different numbers of batches, so the run ends with the rank that has the fewest.")
         if staged is not None and not vote.ended:
-            staged["run"]["next_batch"] = batch_mark(self._batch)
+            staged["run"]["next_batch"] = batch_checksum(self._batch)
             saver.write(staged)
         if vote.ended:
             self._drop_unfinished_step()
@@ -184,6 +192,7 @@ class Loop:
             self._pass_boundary()
 
     def _stage(self, *, has_taken: bool) -> State:
+        """Copy a checkpoint to host memory. `has_taken` says whether the next batch has been drawn already."""
         with self._saving():
             if not has_taken:
                 self._boundary.note_place(is_saved_now=True)
@@ -197,6 +206,7 @@ class Loop:
             self._validate(epochs, has_taken=has_taken)
 
     def _validate(self, epochs: int, *, has_taken: bool) -> None:
+        """Validate, log the result, and save the checkpoint if it is the best so far."""
         training = self._training
         step = self._settings.step
         validation = self._settings.validation
@@ -210,15 +220,15 @@ class Loop:
             if isinstance(step, Guard) and training.step.is_open and not was_open:  # It ran the model with gradients.
                 step.discard()
         self._agreement.stay(Vote(), may_stop=False)
-        figures = agreed(self._agreement.gather(own))
+        metrics = agreed(self._agreement.gather(own))
         if self._checkpointer.engine.require_plugin(StepLogger).has_target:
-            step.record(**{f"val_{name}": value for name, value in figures.items()})
+            step.record(**{f"val_{name}": value for name, value in metrics.items()})
         self._saver.wait_for_writes()
         training.ranks.together(lambda: training.ranks.rank == 0 and has_best(self._settings.folder))  # Or raises.
-        self._saver.has_news = True
-        is_best = validation.note(training.steps, epochs, figures["loss"])
+        self._saver.has_unsaved_changes = True
+        is_best = validation.note(training.steps, epochs, metrics["loss"])
         self._progress.say(
-            f"step {training.steps}, validation loss {figures['loss']:.4g}{', the best so far' * is_best}"
+            f"step {training.steps}, validation loss {metrics['loss']:.4g}{', the best so far' * is_best}"
         )
         if is_best:
             state = self._stage(has_taken=has_taken)
@@ -226,6 +236,7 @@ class Loop:
             self._saver.write(state, as_best=True)
 
     def _share(self) -> float | None:
+        """Return the fraction of the run that is done, if it is known."""
         settings = self._settings
         position = self._position
         shares = [self._training.steps / settings.steps] if settings.steps else []
@@ -234,13 +245,14 @@ class Loop:
         return min(max(shares), 1.0) if shares else None
 
     def _finish(self, *, has_trained: bool) -> None:
+        """End a run that has reached its limit: validate if it never has, and write the last checkpoint."""
         validation = self._settings.validation
         has_taken = self._batch is not END
         # A run that has never validated would have no best checkpoint.
         if self._training.steps and validation.function is not None and validation.step is None:
             self._validate(self._position.finished_epochs(has_taken=has_taken), has_taken=has_taken)
         with self._saving():
-            if self._saver.has_news:
+            if self._saver.has_unsaved_changes:
                 self._saver.write(self._stage(has_taken=has_taken), wait=True)
             self._saver.writer.wait()
         self._position.give_back(self._batch, self._boundary.place)
@@ -267,18 +279,18 @@ class Loop:
             self._progress.say(f"Stopped after step {self._training.steps}, and saved in {folder}.")
 
     def _save_on_leaving(self) -> str | None:
-        """Return what stands in the way, if anything."""
+        """Save if all ranks are at one step. Otherwise return why that is not possible."""
         training = self._training
         saver = self._saver
-        is_torn = False
+        is_inconsistent = False
         if training.steps != self._boundary.steps:
-            is_torn = self._is_in_body and self._boundary.has_straggler()
+            is_inconsistent = self._is_in_body and self._boundary.has_lagging_object()
             self._batch = END
             self._pass_boundary(is_saved_now=True)
         elif not (self._is_in_body and training.step.is_open):  # An open step has this batch's gradient.
             self._position.give_back(self._batch, self._boundary.place)
-        is_torn |= self._handed_out > 0 and not self._boundary.can_rewind(self._handed_out)
-        vote = self._wait_for_other_ranks(is_torn)
+        is_inconsistent |= self._handed_out > 0 and not self._boundary.can_rewind(self._handed_out)
+        vote = self._wait_for_other_ranks(is_inconsistent)
         if vote is None:
             return (
                 "The other ranks did not leave it too. Make all ranks leave in the same place, after "
@@ -294,7 +306,10 @@ class Loop:
         return None
 
     def _validate_if_at_the_end(self, vote: Vote) -> None:
-        """`zip(range(steps), run)` leaves the loop before the run sees its own end."""
+        """Run the last validation if the loop was left right after the last step.
+
+        `zip(range(steps), run)` leaves the loop before the run sees its own end.
+        """
         validation = self._settings.validation
         if vote.signal or vote.goes_on or validation.function is None:
             return
@@ -302,9 +317,9 @@ class Loop:
             self._validate(vote.epochs, has_taken=False)
             self._saver.write(self._saver.stage(is_leaving=True), wait=True)
 
-    def _wait_for_other_ranks(self, is_torn: bool) -> Vote | None:
+    def _wait_for_other_ranks(self, is_inconsistent: bool) -> Vote | None:
         steps = self._training.steps
         is_last = steps == self._settings.steps and self._is_in_body and not self._handed_out
         epochs = self._position.finished_epochs(has_taken=False)
-        mine = Vote(save=self._saver.has_news, failed=is_torn, epochs=epochs, goes_on=not is_last)
+        mine = Vote(save=self._saver.has_unsaved_changes, failed=is_inconsistent, epochs=epochs, goes_on=not is_last)
         return self._agreement.leave(mine._replace(steps=steps, minus_steps=-steps), self._step_seconds)

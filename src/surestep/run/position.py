@@ -8,10 +8,10 @@ import torch
 
 from surestep.checkpoint.matching import State
 from surestep.run.loaders import (
-    batch_mark,
+    batch_checksum,
+    components_of,
     has_state,
     length_of,
-    parts_of,
     sample_of,
     samplers_on_their_device,
     takes_epoch,
@@ -22,11 +22,14 @@ from surestep.runtime.trees import map_tensors
 
 END: Any = object()
 _INEXACT = "The run goes on, but not exactly as it would have:"
-_OPENING = 4  # So many of an epoch's first batches show whether it has the same order again.
+_FIRST_BATCHES = 4  # So many of an epoch's first batches show whether it has the same order again.
 
 
 class Position:
-    """`batches` of this `epoch` have been taken. Its order follows from the random state at its beginning."""
+    """Iterates over the data, and can save and restore its place.
+
+    `batches` of this `epoch` have been taken. Its order follows from the random state at its beginning.
+    """
 
     def __init__(self, data: Iterable[Any], device: torch.device, ranks: int) -> None:
         self.epoch = 0
@@ -36,28 +39,28 @@ class Position:
         self._data: Any = data
         self._device = device
         self._ranks = ranks
-        self._parts = parts_of(data)
+        self._components = components_of(data)
         self._iterator: Iterator[Any] | None = None
-        self._beginning: State = {}
-        self._opening: list[Any] = []
+        self._epoch_start_random: State = {}
+        self._first_batches: list[Any] = []
         self._saved: State | None = None  # A place that the data has yet to be taken to.
         self._expected: int | None = None
         self._given_back: tuple[Any, State] | None = None  # A batch, and the place before it.
 
     def finished_epochs(self, *, has_taken: bool) -> int:
-        """With `has_taken`, the latest batch has yet to be trained on."""
+        """Return how many epochs are complete. With `has_taken`, the latest batch has yet to be trained on."""
         is_trained = not has_taken and self._given_back is None
         return self.epoch + (self.has_ended or (is_trained and 0 < self.batches == self.length))
 
     def generators(self) -> list[torch.Generator]:
-        found = (getattr(part, "generator", None) for part in self._parts)
+        found = (getattr(component, "generator", None) for component in self._components)
         return [generator for generator in found if isinstance(generator, torch.Generator)]
 
     def _set_epoch(self) -> None:
-        self._parts = parts_of(self._data)
-        for part in self._parts:
-            if takes_epoch(part):
-                part.set_epoch(self.epoch)
+        self._components = components_of(self._data)
+        for component in self._components:
+            if takes_epoch(component):
+                component.set_epoch(self.epoch)
         self.length = length_of(self._data)
 
     def _random(self) -> State:
@@ -82,13 +85,13 @@ class Position:
                 self._go_to(self._saved)
                 self._saved = None
             batch = self._next(epochs)
-        if self._expected is not None and batch is not END and batch_mark(batch) != self._expected:
-            _tell_of_other_data()
+        if self._expected is not None and batch is not END and batch_checksum(batch) != self._expected:
+            _warn_of_other_data()
         self._expected = None
         return batch
 
     def give_back(self, batch: Any, place: State) -> None:
-        """The latest batch was not trained on, so it comes again."""
+        """Put back a batch that was not trained on, so that it comes again."""
         if batch is not END:
             self._given_back = batch, place
 
@@ -100,14 +103,16 @@ class Position:
                 self.has_ended = False
                 self._iterator = None
             if self._iterator is None:
-                self._beginning = self._random()
-                self._opening = []
+                self._epoch_start_random = self._random()
+                self._first_batches = []
                 self._set_epoch()
                 self._iterator = iter(self._data)
-            random = RandomState.capture(self._device) if self.batches == len(self._opening) < _OPENING else None
+            random = (
+                RandomState.capture(self._device) if self.batches == len(self._first_batches) < _FIRST_BATCHES else None
+            )
             if (batch := next(self._iterator, END)) is not END:
                 if random is not None:
-                    self._opening = [*self._opening, _Sampled(random, sample_of(batch))]
+                    self._first_batches = [*self._first_batches, _Sampled(random, sample_of(batch))]
                 self.batches += 1
                 return batch
             if not self.batches:
@@ -130,8 +135,8 @@ class Position:
             "has_ended": self.has_ended,
             "length": self.length,
             "ranks": self._ranks,
-            "beginning": self._beginning,
-            "opening": self._opening,
+            "beginning": self._epoch_start_random,
+            "opening": self._first_batches,
             "now": {"generators": [generator.get_state() for generator in self.generators()]},
             "loader": self._data.state_dict() if self._iterator is not None and has_state(self._data) else None,
         }
@@ -141,15 +146,15 @@ class Position:
         self.epoch = saved["epoch"]
         self.batches = saved["batches"]
         self.has_ended = saved["has_ended"]
-        self._beginning = saved["beginning"]
-        self._saved = saved if self._beginning else None
+        self._epoch_start_random = saved["beginning"]
+        self._saved = saved if self._epoch_start_random else None
         self._expected = next_batch
 
     def _go_to(self, saved: State) -> None:
-        """The global random streams stay as they are."""
+        """Take the data to a saved place. The global random streams stay as they are."""
         streams = self._random()["streams"]
-        self._opening = saved["opening"]
-        self._set_random(self._beginning)  # A sampler without a state of its own is replayed.
+        self._first_batches = saved["opening"]
+        self._set_random(self._epoch_start_random)  # A sampler without a state of its own is replayed.
         self._set_epoch()
         length = self.length
         is_same = (saved["ranks"], saved["length"]) == (self._ranks, length)
@@ -159,7 +164,7 @@ class Position:
                 f"{self._ranks} and {length}. Some batches of this epoch may repeat or be left out."
             )
             self.batches = self.batches * length // saved["length"] if length and saved["length"] else self.batches
-            self._opening = []
+            self._first_batches = []
             self._expected = None
         if saved["loader"] is not None and has_state(self._data) and is_same:
             self._data.load_state_dict(saved["loader"])
@@ -169,21 +174,24 @@ class Position:
         self._set_random({**saved["now"], "streams": streams})
 
     def _replay(self) -> None:
-        """An epoch that has ended is replayed too, since the data may keep something of it, such as its order."""
+        """Reach the saved place by drawing the epoch's batches again.
+
+        An epoch that has ended is replayed too, since the data may keep something of it, such as its order.
+        """
         loader = getattr(self._data, "base_dataloader", self._data)  # Inside Accelerate's.
         if self.epoch and (getattr(loader, "persistent_workers", False) or has_state(loader)):
             iter(loader)  # Such a loader's first start draws other seeds than its later ones.
-            self._set_random(self._beginning)
+            self._set_random(self._epoch_start_random)
             self._set_epoch()
         self._iterator = iter(self._data)
         is_same = True
-        for saved in self._opening:
+        for saved in self._first_batches:
             RandomState.from_state_dict(_unpacked(saved["random"]), self._device).restore(self._device)
-            is_same &= batch_mark(sample_of(next(self._iterator, None))) == saved["mark"]
-        rest = self.batches + self.has_ended - len(self._opening)
+            is_same &= batch_checksum(sample_of(next(self._iterator, None))) == saved["mark"]
+        rest = self.batches + self.has_ended - len(self._first_batches)
         next(itertools.islice(self._iterator, rest, rest), None)
         if not is_same:
-            _tell_of_other_data()
+            _warn_of_other_data()
             self._expected = None
 
 
@@ -194,7 +202,7 @@ class _Sampled(NamedTuple):
     values: list[Any]
 
     def stored(self, device: torch.device) -> State:
-        return {"random": _packed(self.random.state_dict(device)), "mark": batch_mark(self.values)}
+        return {"random": _packed(self.random.state_dict(device)), "mark": batch_checksum(self.values)}
 
 
 def stored(noted: State, device: torch.device) -> State:
@@ -204,7 +212,7 @@ def stored(noted: State, device: torch.device) -> State:
 
 
 def _packed(value: Any) -> Any:
-    """Loading safely takes a long time for each of a random stream's 624 numbers, but not for a tensor of them."""
+    """Turn a random state's long lists into tensors, which load much faster with `weights_only`."""
     if isinstance(value, dict):
         return {key: _packed(item) for key, item in value.items()}
     if not isinstance(value, list | tuple):
@@ -216,7 +224,7 @@ def _unpacked(value: Any) -> Any:
     return map_tensors(lambda tensor: tuple(tensor.tolist()) if tensor.dtype == torch.int64 else tensor, value)
 
 
-def _tell_of_other_data() -> None:
+def _warn_of_other_data() -> None:
     warn(
         f"{_INEXACT} its next batch is another one, or an earlier one of this epoch was. Either the data changed, or "
         "it has a state that no checkpoint holds: a list that it shuffles in place, a generator of its own, or that of "

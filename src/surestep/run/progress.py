@@ -14,7 +14,7 @@ _LINE_SECONDS = 30.0
 
 
 class Progress:
-    """It shows the latest step that the host has read, so it never waits for the device."""
+    """Shows a run's progress. It uses the latest step that the host has read, so it never waits for the device."""
 
     def __init__(self, engine: Engine, *, is_shown: bool) -> None:
         self._engine = engine
@@ -41,7 +41,7 @@ class Progress:
             print(text, file=sys.stderr, flush=True)
 
     def update(self, steps: int | None, share: float | None, *, is_last: bool = False) -> None:
-        """`share` is how much of the run is done, if that is known."""
+        """Refresh the display if it is time. `share` is how much of the run is done, if that is known."""
         training = self._engine.training
         now = time.monotonic()
         if not self._is_shown or (now < self._due and not is_last):
@@ -50,16 +50,16 @@ class Progress:
         if self._start is None:
             self._start = now, training.steps, share or 0.0
         began, first_steps, first_share = self._start
-        parts = [f"step {training.steps}" + (f"/{steps}" if steps else ""), f"loss {self._engine.latest_loss:.4g}"]
+        fields = [f"step {training.steps}" + (f"/{steps}" if steps else ""), f"loss {self._engine.latest_loss:.4g}"]
         if now > began:
-            parts.append(f"{(training.steps - first_steps) / (now - began):.3g} steps/s")
-        parts.append(f"{training.counter.skips} skipped")
+            fields.append(f"{(training.steps - first_steps) / (now - began):.3g} steps/s")
+        fields.append(f"{training.counter.skips} skipped")
         if share is not None and share > first_share:
             seconds_left = round((now - began) * (1 - share) / (share - first_share))
-            parts.append(f"{datetime.timedelta(seconds=seconds_left)} left")
+            fields.append(f"{datetime.timedelta(seconds=seconds_left)} left")
         if self._bar is not None:
-            self._bar.update(self._task, description=", ".join(parts), total=share and 1, completed=share)
+            self._bar.update(self._task, description=", ".join(fields), total=share and 1, completed=share)
         elif training.steps != self._shown_steps:
-            self.say(", ".join(parts))
+            self.say(", ".join(fields))
         self._due = now + (_LINE_SECONDS if self._bar is None else _BAR_SECONDS)
         self._shown_steps = training.steps

@@ -1,4 +1,4 @@
-"""Takes a run up from its folder's latest checkpoint."""
+"""Resumes a run from its folder's latest checkpoint."""
 
 import contextlib
 import copy
@@ -21,6 +21,8 @@ from surestep.saving.run_link import RunLink
 
 
 class Start(NamedTuple):
+    """Where a loop begins, and what it found in the folder."""
+
     position: Position
     stamp: int  # The largest in the folder.
     saved_steps: int  # Those of the latest checkpoint.
@@ -30,7 +32,10 @@ class Start(NamedTuple):
 
 
 def start(settings: Settings, checkpointer: Checkpointer, position: Position | None) -> Start:
-    """`position` is where the same Run's last loop ended, if it can go on from there."""
+    """Load the folder's latest checkpoint if the step is not past it already, and return where to begin.
+
+    `position` is where the same Run's last loop ended, if it can go on from there.
+    """
     folder = settings.folder
     training = checkpointer.training
     link = checkpointer.link
@@ -71,11 +76,12 @@ def _all_schedules(settings: Settings, training: TrainingState) -> list[Schedule
 
 
 def _resume(settings: Settings, training: TrainingState, link: RunLink, found: Start, *, is_current: bool) -> Start:
+    """Load the latest checkpoint into the data position, the user's objects and, if it needs that, the step."""
     ranks = training.ranks
     training.strategy.shards.reshard()
     state, path, damaged = location.load(settings.folder, training.names, ranks, only_weights=is_current)
     ranks.together(lambda: set_aside(path for path in damaged if ranks.rank == 0 and path != settings.folder))
-    saved = state.get("run") or _latest_own_part(settings, training)
+    saved = state.get("run") or _latest_run_state(settings, training)
     found = found._replace(saved_steps=state["counters"]["steps"], went_back_to=saved.get("went_back_to"))
     earlier = link.loaded
     # The script has gone back by itself. If the folder's run did that already, this is only a restart.
@@ -93,7 +99,7 @@ def _resume(settings: Settings, training: TrainingState, link: RunLink, found: S
     with contextlib.ExitStack() as undo:
         # These come first, since a scheduler may be among them or read them.
         in_use = link.stateful if is_current else {}
-        ranks.together(lambda: _take_own_part(settings, found.position, saved, in_use, undo))
+        ranks.together(lambda: _load_run_state(settings, found.position, saved, in_use, undo))
         if not (is_current or goes_back):
             settings.step.load_state_dict(state)
             found = found._replace(has_loaded=True, limits=saved.get("limits"))
@@ -105,16 +111,22 @@ def _resume(settings: Settings, training: TrainingState, link: RunLink, found: S
     return found
 
 
-def _latest_own_part(settings: Settings, training: TrainingState) -> State:
-    """A checkpoint that `step.save` wrote after a loop goes on from where that loop left the data."""
+def _latest_run_state(settings: Settings, training: TrainingState) -> State:
+    """Return the "run" entry of the latest checkpoint that the run itself wrote.
+
+    A checkpoint that `step.save` wrote after a loop goes on from where that loop left the data.
+    """
     own = [entry for entry in location.candidates(settings.folder, training.ranks) if entry.path != settings.folder]
     return location.load(own[0].path, training.names, training.ranks, only_weights=True).state["run"] if own else {}
 
 
-def _take_own_part(
+def _load_run_state(
     settings: Settings, position: Position, saved: State, in_use: State, undo: contextlib.ExitStack
 ) -> None:
-    """The objects that are `in_use` have gone on from the checkpoint, like the step."""
+    """Load the data position, the validation's state and the user's objects.
+
+    The objects that are `in_use` have gone on from the checkpoint, like the step.
+    """
     if not saved:
         return
     folder = printable(str(settings.folder))

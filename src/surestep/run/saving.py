@@ -18,6 +18,8 @@ from surestep.saving.collecting import tell_of_nan
 
 
 class Saver:
+    """Collects the step's and the run's state into checkpoints, and hands them to the `Writer`."""
+
     def __init__(self, settings: Settings, checkpointer: Checkpointer, start: Start, boundary: Boundary) -> None:
         self._settings = settings
         self._checkpointer = checkpointer
@@ -31,17 +33,19 @@ class Saver:
         self._saved_steps = start.saved_steps
         self._saved_time = time.monotonic()
         self.writer = Writer(settings.folder, settings.keep, self._link.group_for("writing", training.ranks))
-        self.has_news = training.steps != start.saved_steps
+        self.has_unsaved_changes = training.steps != start.saved_steps
 
     def is_due(self) -> bool:
         steps = self._training.steps
         if steps <= self._saved_steps:
             return steps < self._saved_steps  # The user has gone back, and a kill must not undo that.
-        if isinstance(period := self._settings.save_every, int):
+        period = self._settings.save_every
+        if isinstance(period, int):
             return steps // period > self._saved_steps // period
         return time.monotonic() - self._saved_time >= period.total_seconds()
 
-    def _own_part(self, place: State, *, rewound: bool) -> State:
+    def _run_state(self, place: State, *, rewound: bool) -> State:
+        """Return the checkpoint's "run" entry."""
         return {
             "version": formats.RUN.version,
             "position": stored(place, self._training.device()),
@@ -56,19 +60,22 @@ class Saver:
         """Raise now what the first save would raise much later."""
 
         def check() -> None:
-            content = {**self._checkpointer.collect(), "run": self._own_part(self._position.note(), rewound=False)}
+            content = {**self._checkpointer.collect(), "run": self._run_state(self._position.note(), rewound=False)}
             if (found := unstorable_in(content)) is not None:
                 raise TypeError(f"The run could not be saved: its checkpoint would hold {found}. {REMEDY}")
 
         self._training.ranks.together(check)
 
-    def parts_for_users_save(self, target: Path) -> State:
-        """`step.save` into the run's folder may be the latest checkpoint, so the run must be able to resume from it."""
+    def entries_for_user_save(self, target: Path) -> State:
+        """Return what the run adds to a checkpoint that `step.save` writes.
+
+        One in the run's folder may be the latest, so the run must be able to resume from it.
+        """
         if target != self._settings.folder:
             return {}
         is_trained = self._training.steps != self._boundary.steps
         place = self._position.note() if is_trained else self._boundary.place
-        return {"run": self._own_part(place, rewound=not is_trained)}
+        return {"run": self._run_state(place, rewound=not is_trained)}
 
     def wait_for_writes(self) -> None:
         self.writer.join()
@@ -87,7 +94,7 @@ class Saver:
             content = self._settings.step.__content__(self._settings.include_frozen, is_leaving)
 
             def complete() -> State:
-                content["run"] = self._own_part(self._boundary.place, rewound=rewound)
+                content["run"] = self._run_state(self._boundary.place, rewound=rewound)
                 content["random"] = self._boundary.random.state_dict(training.device())
                 staged = self.writer.staged(content)
                 tell_of_nan(staged["run"]["stateful"], "stateful")
@@ -97,6 +104,7 @@ class Saver:
             return training.ranks.together(complete)
 
     def write(self, state: State, *, as_best: bool = False, wait: bool = False) -> None:
+        """Write a staged checkpoint, in the background unless `wait`."""
         training = self._training
         self._stamp = training.ranks.item_of(0, run_folder.next_stamp(max(self._stamp, self._link.stamp or 0)))
         self._link.stamp = self._stamp
@@ -108,4 +116,4 @@ class Saver:
         if not as_best:
             self._saved_steps = state["counters"]["steps"]
             self._saved_time = time.monotonic()
-            self.has_news = False
+            self.has_unsaved_changes = False

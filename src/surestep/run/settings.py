@@ -9,6 +9,8 @@ from surestep.run.validation import Validation
 
 
 class Settings(NamedTuple):
+    """The options of one `Run`, shared by all its loops."""
+
     step: Guarded
     data: Any
     folder: Path

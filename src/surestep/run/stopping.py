@@ -15,6 +15,8 @@ class Interrupted(BaseException):
 
 
 class StopRequest:
+    """Catches stop signals, and keeps the latest in `signal` for the loop to act on."""
+
     def __init__(self) -> None:
         self.signal: int | None = None
         self.has_reached_user = False  # As a KeyboardInterrupt, or through a handler of the user's own.
@@ -28,7 +30,10 @@ class StopRequest:
 
     @contextlib.contextmanager
     def listening(self) -> Iterator[None]:
-        """A handler of the user's own gets SIGTERM too, and keeps Ctrl-C to itself."""
+        """Install the signal handlers for the length of the block.
+
+        A handler of the user's own gets SIGTERM too, and keeps Ctrl-C to itself.
+        """
         if threading.current_thread() is threading.main_thread():
             self._replace(signal.SIGTERM, self._on_signal)
             if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
@@ -74,6 +79,7 @@ class StopRequest:
 
 
 def exit_for(number: int) -> BaseException:
+    """Return the exception that ends the process as this signal would have."""
     return KeyboardInterrupt() if number == signal.SIGINT else SystemExit(128 + number)
 
 

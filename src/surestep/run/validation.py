@@ -16,10 +16,12 @@ from surestep.run.loaders import samplers_on_their_device
 from surestep.runtime.arguments import whole_number
 from surestep.runtime.random_state import RandomState
 
-Figures = dict[str, float]
+Metrics = dict[str, float]
 
 
 class Validation:
+    """Calls the user's `validate` when it is due, and tracks the best result and the patience."""
+
     def __init__(self, validate: Callable[[], Any] | None, every: int | None, patience: int | None) -> None:
         if validate is not None and not callable(validate):
             raise TypeError(f"validate must be a function without arguments that returns the loss, not {validate!r}.")
@@ -56,7 +58,7 @@ class Validation:
             self.step = step
         return step // self._every > (self.step or 0) // self._every
 
-    def measure(self, training: TrainingState, generators: Sequence[torch.Generator]) -> Figures | None:
+    def measure(self, training: TrainingState, generators: Sequence[torch.Generator]) -> Metrics | None:
         """Call the user's function in evaluation mode. Training goes on as it would have without the call."""
         assert self.function is not None
         device = training.device()
@@ -76,10 +78,10 @@ class Validation:
             random.restore(device)
             for generator, state in zip(generators, drawn, strict=True):
                 generator.set_state(state)
-        return None if result is None else _figures(result)
+        return None if result is None else _metrics(result)
 
     def note(self, step: int, epochs: int, loss: float) -> bool:
-        """Return whether this is a new best."""
+        """Record a validation's loss, and return whether it is a new best."""
         self.step = step
         self._epochs = epochs
         is_best = math.isfinite(loss) and (self.best is None or loss < self.best[1])
@@ -89,7 +91,7 @@ class Validation:
         return is_best
 
 
-def _figures(result: Any) -> Figures:
+def _metrics(result: Any) -> Metrics:
     named = result if isinstance(result, Mapping) else {"loss": result}
     if "loss" not in named:
         raise ValueError(f'validate returned {list(named)}, but no "loss". Give that name to what should be lowest.')
@@ -105,10 +107,10 @@ def _number(name: str, value: Any) -> float:
     raise TypeError(f"validate must return one real number, or a dict of them, but its {name!r} is {found}.")
 
 
-def agreed(by_rank: Sequence[Figures | None]) -> Figures:
-    """Return the mean over the ranks that gave figures. Equal ones stay as they are, bit for bit."""
-    given = [figures for figures in by_rank if figures is not None]
+def agreed(by_rank: Sequence[Metrics | None]) -> Metrics:
+    """Return the mean over the ranks that gave metrics. Equal ones stay as they are, bit for bit."""
+    given = [metrics for metrics in by_rank if metrics is not None]
     if not given:
         raise TypeError('validate returned None. Return the loss, or a dict with a "loss".')
-    values = {name: [each[name] for each in given if name in each] for figures in given for name in figures}
+    values = {name: [each[name] for each in given if name in each] for metrics in given for name in metrics}
     return {name: each[0] if len(set(each)) == 1 else sum(each) / len(each) for name, each in values.items()}

@@ -23,7 +23,10 @@ def _layout(tensor: Tensor) -> tuple[Any, ...] | None:
 
 
 class Writer:
-    """Its ranks need a group of their own, since training's collectives go on meanwhile."""
+    """Writes one checkpoint at a time in the background.
+
+    Its ranks need a group of their own, since training's collectives go on meanwhile.
+    """
 
     def __init__(self, folder: Path, keep: int, ranks: Ranks) -> None:
         self._folder = folder
@@ -54,6 +57,7 @@ class Writer:
         return copy.deepcopy(state, memo)
 
     def start(self, state: State, parameter_keys: set[str], as_best: bool, rotates: bool) -> None:
+        """Begin `write` on the background thread."""
         self._pending = self._thread.submit(self.write, state, parameter_keys, as_best, rotates)
 
     def write(self, state: State, parameter_keys: set[str], as_best: bool, rotates: bool) -> None:
@@ -76,7 +80,7 @@ class Writer:
         return self._pending is not None and self._pending.done() and self._pending.exception() is not None
 
     def wait(self) -> None:
-        """Raise what the latest write has raised."""
+        """Wait for the latest write, and raise its error if it failed."""
         pending = self._pending
         self._pending = None
         if pending is not None:

@@ -13,23 +13,23 @@ from surestep.diagnose.replay import Pass
 from surestep.distributed.named_sums import Sums
 from surestep.distributed.strategies.base import Strategy
 from surestep.kernels.backends import wide_dtype
-from surestep.loss.counting import Counter
-from surestep.loss.reading import PartLoss
+from surestep.loss.counting import LossCounter
+from surestep.loss.reading import LossTerm
 from surestep.loss.weighting import (
     NOT_TRAINABLE,
     BatchLoss,
     Weighting,
     backward,
+    micro_batch_share,
     mute_if_empty,
     rescale_,
-    share_of_a_part,
 )
 from surestep.loss.weights import Weight, as_tensor, is_one, ratio
 from surestep.runtime.flags import Flag, all_of, any_of
 from surestep.runtime.readout import reads_are_free
 
 if TYPE_CHECKING:
-    from surestep.steps.compiling.computed import Computed
+    from surestep.steps.compiling.computed import ComputedGradients
 
 _ROUNDING = 1e-6  # A fractional count in float32 may come from kernels that add in any order.
 SAME_TWICE = (
@@ -47,6 +47,7 @@ class WideGradients:
 
     @torch.no_grad()
     def absorb(self, weight: Weight) -> None:
+        """Move each `.grad` into its sum, multiplied by `weight`."""
         for index, param in enumerate(self._params):
             if (grad := param.grad) is not None:
                 param.grad = None
@@ -58,6 +59,7 @@ class WideGradients:
                 self.sums[index] = term
 
     def release(self) -> None:
+        """Move the sums back into `.grad`."""
         while self.sums:
             index, total = self.sums.popitem()
             param = self._params[index]
@@ -69,9 +71,10 @@ def needs_wide_sums(params: Sequence[Tensor]) -> bool:
 
 
 class Accumulation:
-    """One step's sum over micro-batches. The last backward averages over the ranks, so it goes by their mean count.
+    """Runs one step's backward passes, each weighted by its micro-batch's count.
 
-    `keep_graph` is for inputs with a history, which every backward passes through.
+    The last backward averages over the ranks, so it uses their mean count. `keep_graph` is for inputs with a history,
+    which every backward passes through.
     """
 
     def __init__(
@@ -79,7 +82,7 @@ class Accumulation:
         rows: Sequence[int],
         run: Pass,
         strategy: Strategy,
-        counter: Counter,
+        counter: LossCounter,
         device: torch.device,
         keep_graph: bool,
     ) -> None:
@@ -89,7 +92,7 @@ class Accumulation:
         self._counter = counter
         self._device = device
         self._keep_graph = keep_graph
-        self._parts = len(rows)
+        self._micro_batch_count = len(rows)
         self._all_rows = sum(rows)
         self._rows_seen = 0
         needs_sums = len(rows) > 1 and not strategy.gathers_shards and needs_wide_sums(run.params)
@@ -110,14 +113,15 @@ class Accumulation:
 
     def add(
         self,
-        terms: Mapping[str, PartLoss],
+        terms: Mapping[str, LossTerm],
         counts: Mapping[str, Weight],
         rows: int,
         first_node: int,
-        computed: "Computed | None",
+        computed: "ComputedGradients | None",
         *,
         last: bool,
     ) -> None:
+        """Weight one micro-batch's terms, and run their backward."""
         if terms and ("" in terms) != (self.term_counts is None):
             raise ValueError("loss_fn returned named terms for one micro-batch and one loss for another. Choose one.")
         on_ranks = self._strategy.ranks.group is not None
@@ -129,7 +133,7 @@ class Accumulation:
                 weighting.revise(self._fixed_estimate(name, loss))
                 self._count = self._count + count
             else:
-                self._follow(weighting, count, rows, last)
+                self._update_estimate(weighting, count, rows, last)
             weight = weighting.add(loss, count)
             if on_ranks or isinstance(count, Tensor) or count:  # Ranks must meet in every backward.
                 mute_if_empty(loss, count, first_node)
@@ -137,7 +141,7 @@ class Accumulation:
         if self._wide is not None and last and on_ranks:
             self._wide.release()  # The wrapper reduces what it finds in `.grad`.
             self._wide = None
-        # A part may hold constant terms alone, as long as some other part trains.
+        # A micro-batch may hold constant terms alone, as long as some other micro-batch trains.
         trains = any(loss.value.requires_grad for loss, _, _ in weighted) if computed is None else computed.trains()
         if weighted and (trains or on_ranks or "" in terms):
             self._strategy.backward(functools.partial(self._backward, weighted, computed))
@@ -147,7 +151,8 @@ class Accumulation:
         if self._wide is not None and last:
             self._wide.release()
 
-    def _fixed_estimate(self, name: str, loss: PartLoss) -> Weight:
+    def _fixed_estimate(self, name: str, loss: LossTerm) -> Weight:
+        """Return the divisor of a sum or a named term, which is known before the first backward."""
         if loss.is_total:
             return 1 / self._strategy.data_ranks
         assert self.term_counts is not None
@@ -155,8 +160,8 @@ class Accumulation:
             raise ValueError(f"The term {name!r} was missing when the batch was counted. {SAME_TWICE}")
         return self.term_counts[name]
 
-    def _follow(self, weighting: Weighting, count: Weight, rows: int, last: bool) -> None:
-        """Move the estimate, and the gradients with it."""
+    def _update_estimate(self, weighting: Weighting, count: Weight, rows: int, last: bool) -> None:
+        """Revise the estimate of the total count, and rescale the gradients so far to match."""
         self._rows_seen += rows
         estimate = weighting.count + count
         if not last:  # The remaining rows are taken to count like those so far. That is exact for a plain mean.
@@ -170,7 +175,10 @@ class Accumulation:
             rescale_(held, factor, self._device)
 
     def _mean_over_ranks(self, count: Weight) -> Weight:
-        """The same collective shows whether a mean's size, both in all and per row, differs between the ranks."""
+        """Return the mean of the ranks' counts.
+
+        The same collective shows whether a mean's size, both in all and per row, differs between the ranks.
+        """
         ranks = self._strategy.ranks
         rows, sizes = self._counter.first_means or (0, [])
         size = sum(sizes)
@@ -183,18 +191,18 @@ class Accumulation:
             total.tolist() if reads_are_free(self._device) else total
         )
         if rows:
-            self._counter.tell_of_uneven_rows(
+            self._counter.warn_of_uneven_rows(
                 (seen * size_squared > size**2 * (1 + 1e-12)) & (seen * per_row_squared > per_row**2 * (1 + 1e-12))
             )
         mean = count / ranks.size
         return mean if isinstance(mean, Tensor) or math.isfinite(mean) else as_tensor(mean, self._device)
 
-    def _backward(self, terms: list[tuple[PartLoss, Weight, Weight]], computed: "Computed | None") -> None:
+    def _backward(self, terms: list[tuple[LossTerm, Weight, Weight]], computed: "ComputedGradients | None") -> None:
         later: Weight = 1.0
         if self._wide is not None and len(terms) == 1 and (computed is None or self.term_counts is None):
             # The weight is applied in float32, where a small one cannot underflow.
             ((loss, count, weight),) = terms
-            share = share_of_a_part(self._scale, self._parts)
+            share = micro_batch_share(self._scale, self._micro_batch_count)
             terms = [(loss, count, ratio(count, count) * share)]
             later = weight / share
         if computed is None:
@@ -205,6 +213,7 @@ class Accumulation:
             self._wide.absorb(later)
 
     def finish(self) -> None:
+        """Check that something was trained and that the counts held, and reduce the gradients over the ranks."""
         if not self._has_trained and (isinstance(self._count, Tensor) or self._count):
             raise RuntimeError(NOT_TRAINABLE)
         if self._strategy.ranks.size == 1:  # Only one process's own numbers can be compared without a collective.
@@ -218,7 +227,7 @@ class Accumulation:
         differs = all_of([announced != 0, any_of([gap > _ROUNDING * announced, gap < -_ROUNDING * announced])])
         if isinstance(differs, Tensor):  # The host can't be told in time, so the step overflows.
             self._is_miscounted = any_of([self._is_miscounted, differs])
-            self._counter.tell_of_miscount(f"The term {name!r} had another count in each pass. {SAME_TWICE}", differs)
+            self._counter.warn_of_miscount(f"The term {name!r} had another count in each pass. {SAME_TWICE}", differs)
         elif differs:
             raise ValueError(
                 f"The term {name!r} counted {announced:g} in one pass and {found:g} in the next. {SAME_TWICE}"

@@ -23,7 +23,7 @@ from surestep.guard.assembly import build_engine
 from surestep.guard.base import Guarded
 from surestep.guard.fixed_options import FixedOptions
 from surestep.guard.options import GuardOptions
-from surestep.loss.batches import Batch, Parts, list_with_rows, split
+from surestep.loss.batches import Batch, MicroBatches, list_with_rows, split
 from surestep.loss.weighting import BatchLoss
 from surestep.plugins.checks.runner import Checks
 from surestep.runtime.arguments import whole_number
@@ -49,7 +49,7 @@ def _autocast_of_forward(device: torch.device, dtype: torch.dtype) -> Iterator[N
 
 
 class Step(Guarded, FixedOptions):
-    """Subclasses say how gradients are produced."""
+    """The base of `TrainStep` and `PipelineStep`. It drives the engine, and subclasses produce the gradients."""
 
     _squares: SumOfSquares | None = None
     _micro_batches: int
@@ -65,7 +65,7 @@ class Step(Guarded, FixedOptions):
         if count > 1 and self._squares is not None:
             raise ValueError("LevenbergMarquardt cuts the rows into chunks by itself. Leave micro_batches at 1.")
         if count != self._micro_batches:
-            self._checks.look_now()  # The loss may not bear the new split.
+            self._checks.inspect_next_step()  # The loss may not bear the new split.
         self._micro_batches = count
 
     def _set_up(
@@ -86,6 +86,7 @@ class Step(Guarded, FixedOptions):
         self._checks = engine.require_plugin(Checks)
 
     def _loss_on(self, replay: Replay) -> float:
+        """Return the loss of an earlier batch under the present weights."""
         return Replayer(self._training, self._precision, self._produce, replay, {}).loss()
 
     def _produce(self, run: Pass) -> BatchLoss:
@@ -93,7 +94,10 @@ class Step(Guarded, FixedOptions):
         raise NotImplementedError
 
     def _produce_or_fail(self, run: Pass) -> BatchLoss:
-        """On several ranks, an error waits for the verdict, which tells all of them."""
+        """Clear the gradients and call `_produce`.
+
+        On several ranks, an error waits for the verdict, which tells all of them.
+        """
         clear_gradients(run.params)
         try:
             with _NOTHING if torch.is_grad_enabled() else torch.enable_grad():
@@ -102,26 +106,32 @@ class Step(Guarded, FixedOptions):
             return self._engine.loss_after(error, run.params)
         return loss if self._training.strategy.failures.held is None else self._engine.loss_after(None, run.params)
 
-    def _evidence_of_rows(self, parts: Parts, loss: BatchLoss) -> list[Tensor]:
-        """Where the rows may be in something else than a tensor, or drawn by the loss function, the loss shows them."""
+    def _evidence_of_rows(self, micro_batches: MicroBatches, loss: BatchLoss) -> list[Tensor]:
+        """Return tensors that differ between ranks if their batches do.
+
+        The loss is among them where the rows may be in something other than a tensor, or drawn by the loss function.
+        """
         copies = self._training.strategy.layout.copies
         has_replicas = (
             copies is not None and copies.ranks.size > 1 and not any(map(is_dtensor, self._training.parameters()))
         )
         if not (has_replicas or self._training.strategy.shards.data_ranks() > 1):
             return []
-        values = [value for (args, kwargs), _ in parts for value in (*args, *kwargs.values()) if value is not None]
+        values = [
+            value for (args, kwargs), _ in micro_batches for value in (*args, *kwargs.values()) if value is not None
+        ]
         held = [list(tensors_in(value)) for value in values]
         return [tensor for found in held for tensor in found] + ([] if held and all(held) else [loss.loss])
 
     def _explain(self) -> Explanation:
         return explain(self._training, self._engine.overflow, self._precision, self._produce)
 
-    def _split(self, batch: Batch, count: int) -> Parts:
-        parts = split(batch, count)
+    def _split(self, batch: Batch, count: int) -> MicroBatches:
+        """Split a batch, and warn of lists in it that seem to have an item per row."""
+        micro_batches = split(batch, count)
         findings = self._training.findings
-        if len(parts) > 1 and self._checks.is_looking and findings.wants("unsplit_list"):
-            rows = sum(rows for _, rows in parts)
+        if len(micro_batches) > 1 and self._checks.is_inspecting and findings.wants("unsplit_list"):
+            rows = sum(rows for _, rows in micro_batches)
             named = {f"argument {i + 1}": arg for i, arg in enumerate(batch.args)}
             lists = (list_with_rows(value, rows, name) for name, value in {**named, **batch.kwargs}.items())
             for name in filter(None, lists):
@@ -132,22 +142,25 @@ class Step(Guarded, FixedOptions):
                     "batch yourself and call step.accumulate(parts).",
                 )
                 findings.tell()  # Now, since loss_fn may fail on it.
-        return parts
+        return micro_batches
 
     @eager
-    def _run(self, parts: Parts | Callable[[], Parts]) -> StepReport:
-        """Given a function that makes the parts, a batch that it refuses reaches all ranks too."""
+    def _run(self, micro_batches: MicroBatches | Callable[[], MicroBatches]) -> StepReport:
+        """Take one step under the step lock.
+
+        Given a function that makes the micro-batches, an error that it raises reaches all ranks too.
+        """
         try:
-            made = parts() if callable(parts) else parts
-            refusal = None
+            made = micro_batches() if callable(micro_batches) else micro_batches
+            split_error = None
         except Exception as error:
             if self._training.ranks.size == 1:
                 raise
             made = []
-            refusal = error
-        return self._engine.lock.run(True, self._step, made, refusal)
+            split_error = error
+        return self._engine.lock.run(True, self._step, made, split_error)
 
-    def _step(self, parts: Parts, refusal: Exception | None) -> StepReport:
+    def _step(self, micro_batches: MicroBatches, split_error: Exception | None) -> StepReport:
         engine = self._engine
         training = self._training
         engine.require_whole_state()
@@ -159,23 +172,32 @@ class Step(Guarded, FixedOptions):
         device = training.device()
         trained, others = training.all_parameters(modules)
         scale = training.loss_scale(device)
-        replay = Replay.of(parts, scale, device, training.steps)
-        is_shared = training.ranks.size > 1
+        replay = Replay.of(micro_batches, scale, device, training.steps)
+        is_distributed = training.ranks.size > 1
 
-        def produce(batch: Parts) -> Produced:
+        def produce(batch: MicroBatches) -> Produced:
             run = Pass(
-                batch, trained + others, scale, self._precision, start, None, True, is_shared, replay.step, refusal
+                batch,
+                trained + others,
+                scale,
+                self._precision,
+                start,
+                None,
+                True,
+                is_distributed,
+                replay.step,
+                split_error,
             )
             loss = self._produce_or_fail(run)
-            if self._checks.is_looking and not training.by_closure:
-                self._checks.look_at_batch(replay.parts, replay.batch_versions)
-            return Produced(loss, trained, others, replay, lambda: self._evidence_of_rows(replay.parts, loss))
+            if self._checks.is_inspecting and not training.by_closure:
+                self._checks.inspect_batch(replay.micro_batches, replay.batch_versions)
+            return Produced(loss, trained, others, replay, lambda: self._evidence_of_rows(replay.micro_batches, loss))
 
         try:
             start = engine.begin(modules).plus(replay.random)
             if training.by_closure:
-                return step_by_closure(engine, produce, parts, replay, start, self._squares)
-            return engine.finish(produce(parts))
+                return step_by_closure(engine, produce, micro_batches, replay, start, self._squares)
+            return engine.finish(produce(micro_batches))
         except BaseException:
             engine.abort()
             raise

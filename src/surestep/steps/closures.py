@@ -16,7 +16,7 @@ from surestep.engine.engine import Engine
 from surestep.engine.plugin import Produced
 from surestep.engine.report import StepReport
 from surestep.engine.verdict import Verdict
-from surestep.loss.batches import Parts, repacked
+from surestep.loss.batches import MicroBatches, with_fresh_containers
 from surestep.loss.weighting import NOT_TRAINABLE
 from surestep.optim.solvers.base import Solver
 from surestep.runtime.interrupts import uninterrupted
@@ -30,8 +30,8 @@ class _Skip(Exception):
     """Leaves the optimizer's step before it has moved anything."""
 
 
-class _Ending(NamedTuple):
-    """The verdict on the first evaluation, and all that it left."""
+class _FirstEvaluation(NamedTuple):
+    """The verdict on the closure's first evaluation, and the state right after it."""
 
     verdict: Verdict
     snapshot: Snapshot
@@ -43,7 +43,10 @@ def _have_turned_non_finite(weights: Weights) -> bool:
 
 
 def _marks_a_bad_trial(error: Exception, optimizer: torch.optim.Optimizer) -> bool:
-    """A loss function may return a constant, such as inf, where it is not defined."""
+    """Whether this error only means that the loss is not defined at the solver's trial point.
+
+    A loss function may return a constant, such as inf, where it is not defined.
+    """
     return isinstance(optimizer, Solver) and (
         isinstance(error, optimizer.back_away_from) or NOT_TRAINABLE in str(error)
     )
@@ -51,17 +54,20 @@ def _marks_a_bad_trial(error: Exception, optimizer: torch.optim.Optimizer) -> bo
 
 def step_by_closure(
     engine: Engine,
-    produce: Callable[[Parts], Produced],
-    parts: Parts,
+    produce: Callable[[MicroBatches], Produced],
+    micro_batches: MicroBatches,
     replay: Replay,
     start: Snapshot,
     squares: SumOfSquares | None = None,
 ) -> StepReport:
-    """Every evaluation begins from `start`. The first one is judged, and what its forward writes lasts."""
+    """Take one step with an optimizer that calls a closure.
+
+    Every evaluation begins from `start`. The first one is judged, and only what its forward writes is kept.
+    """
     training = engine.training
     (optimizer,) = training.optimizers
     params = training.parameters()
-    inputs = list(tensors_in(parts))
+    inputs = list(tensors_in(micro_batches))
     if set(map(id, leaves_behind(inputs))) & set(map(id, params)):
         raise ValueError(
             "An input was computed from weights that this optimizer moves between its evaluations. Compute it "
@@ -71,18 +77,18 @@ def step_by_closure(
     # Our solvers keep their large matrices valid whatever happens, so those need no copy.
     states: list[Table] = [] if isinstance(optimizer, Solver) else [optimizer.state]
     before = Snapshot(start.forward, weights, Tables(lambda: states, params, on_host=False, shares_lists=True))
-    first: _Ending | None = None
+    first: _FirstEvaluation | None = None
 
-    def rewound() -> Parts:
+    def rewound() -> MicroBatches:
         start.restore()
-        return repacked(replay.parts)
+        return with_fresh_containers(replay.micro_batches)
 
     def closure() -> Tensor:
         nonlocal first
         batch_versions = versions(inputs)  # The optimizer itself moves a trained tensor that is passed in.
         try:
             # The first gets the caller's own containers, in which a loss_fn may leave results.
-            produced = produce(parts if first is None else rewound())
+            produced = produce(micro_batches if first is None else rewound())
             verdict = engine.judge(produced) if first is None else None
             statistics = engine.measure(produced) if verdict is None else verdict.statistics
         except Exception as error:  # It has reached all ranks.
@@ -95,7 +101,7 @@ def step_by_closure(
                 "Clone the tensor first, or turn off inplace=True in the first layer."
             )
         if verdict is not None:
-            first = _Ending(verdict, start.of_now(RandomStreams.now(training.device())))
+            first = _FirstEvaluation(verdict, start.of_now(RandomStreams.now(training.device())))
             if verdict.record.skipped:
                 raise _Skip
         if statistics.divisor is not None:
@@ -109,7 +115,7 @@ def step_by_closure(
             if first is None:
                 closure()
             if squares is not None:
-                with squares.past_ddp():
+                with squares.bypassing_ddp():
                     optimizer.step(squares.closure(rewound))
         assert first is not None
         first.snapshot.restore()

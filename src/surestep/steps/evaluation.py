@@ -10,8 +10,8 @@ import torch
 from surestep._torch.modules import all_modules, own_parameters
 from surestep.distributed.named_sums import NamedSums
 from surestep.engine.state import TrainingState
-from surestep.loss.batches import Batch, Parts, doubt_about_rows, is_empty, repacked
-from surestep.loss.counting import Counter
+from surestep.loss.batches import Batch, MicroBatches, doubt_about_rows, is_empty, with_fresh_containers
+from surestep.loss.counting import LossCounter
 from surestep.loss.form_without_graph import Reductions
 from surestep.loss.metrics import WIDTH, MetricAccumulator
 from surestep.loss.metrics import means as means_of
@@ -20,8 +20,8 @@ from surestep.loss.weights import as_tensor
 from surestep.steps.lockstep import Lockstep
 
 
-class Means:
-    """Adds up the loss and the metrics of any number of parts."""
+class EvaluationMeans:
+    """Adds up the loss and the metrics of any number of micro-batches."""
 
     def __init__(self, training: TrainingState, grad: bool, where: str) -> None:
         data_ranks = training.strategy.data_ranks
@@ -29,7 +29,7 @@ class Means:
         self._training = training
         self._grad = grad
         self._device = training.device()
-        self.counter = Counter(training.findings, where, on_ranks=data_ranks > 1)
+        self.counter = LossCounter(training.findings, where, on_ranks=data_ranks > 1)
         self._losses = MetricAccumulator(self._device, copies)
         self._metrics = MetricAccumulator(self._device, copies)
         self._needs_form = not grad
@@ -37,6 +37,7 @@ class Means:
 
     @contextlib.contextmanager
     def evaluating(self) -> Iterator[None]:
+        """Switch to evaluation mode, and restore all state afterwards."""
         with self._training.sandbox(), torch.set_grad_enabled(self._grad):
             for root in self._training.modules:
                 root.eval()
@@ -69,37 +70,44 @@ class Means:
 def evaluate(
     training: TrainingState,
     forward: Callable[[Batch], LossResult],
-    parts: Iterator[tuple[Batch, int]],
+    micro_batches: Iterator[tuple[Batch, int]],
     grad: bool,
     where: str,
 ) -> dict[str, float]:
+    """Return the means of the loss and the metrics over these micro-batches and all ranks."""
     training.strategy.shards.reshard()
-    means = Means(training, grad, where)
-    first_two: Parts = []
+    means = EvaluationMeans(training, grad, where)
+    first_two: MicroBatches = []
 
-    def own_parts() -> Iterator[tuple[Batch, int]]:
-        used = (part for part in parts if training.strategy.gathers_shards or not is_empty(*part))
+    def own_micro_batches() -> Iterator[tuple[Batch, int]]:
+        used = (
+            micro_batch
+            for micro_batch in micro_batches
+            if training.strategy.gathers_shards or not is_empty(*micro_batch)
+        )
         first_two.extend(itertools.islice(used, 2))
         means.counter.begin_step([0] * len(first_two), None)  # A single batch is exact, whatever its loss.
         yield from itertools.chain(first_two, used)
 
     def add(batch: Batch, rows: int) -> None:
         means.counter.doubt = functools.partial(doubt_about_rows, [first_two[0], (batch, rows)])
-        means.add(functools.partial(forward, repacked([(batch, rows)])[0][0]), batch, rows)
+        means.add(functools.partial(forward, with_fresh_containers([(batch, rows)])[0][0]), batch, rows)
 
     with means.evaluating(), training.strategy.evaluating():
-        Lockstep(training.strategy).run(own_parts(), add)
+        Lockstep(training.strategy).run(own_micro_batches(), add)
     return means.over_all_ranks()
 
 
 @contextlib.contextmanager
 def _watched(reductions: Reductions) -> Iterator[None]:
+    """Record the reductions that run, which needs eager execution."""
     with torch.compiler.set_stance("force_eager"), reductions:
         yield
 
 
 @contextlib.contextmanager
 def _hinting_at_grad(grad: bool) -> Iterator[None]:
+    """Turn autograd's error about a missing graph into advice to pass `grad=True`."""
     try:
         yield
     except RuntimeError as error:

@@ -13,13 +13,15 @@ from surestep.loss.batches import FILLER, Batch
 
 
 class Lockstep:
+    """Evaluates each rank's micro-batches so that the ranks' collectives match, and any error reaches all."""
+
     def __init__(self, strategy: Strategy) -> None:
         self._ranks = strategy.ranks
         self._failures = strategy.failures
         self._strategy = strategy
         self._held: Held | None = None
 
-    def _meet(self, has_more: bool = False, has_none: bool = False) -> bool:
+    def _synchronize(self, has_more: bool = False, has_none: bool = False) -> bool:
         """Return whether any rank has more. Raise any rank's error."""
         own = torch.tensor([has_more, has_none, self._held is not None], dtype=torch.float32, device=self._ranks.device)
         more, none, failed = self._ranks.total(own).tolist()
@@ -30,32 +32,36 @@ class Lockstep:
             raise ValueError("Under FSDP2, every rank needs at least one batch to evaluate. Give each its share.")
         return more > 0
 
-    def run(self, parts: Iterator[tuple[Batch, int]], add: Callable[[Batch, int], None]) -> None:
+    def run(self, micro_batches: Iterator[tuple[Batch, int]], add: Callable[[Batch, int], None]) -> None:
+        """Call `add` on each of this rank's micro-batches."""
         if self._ranks.size == 1:
-            for each in parts:
+            for each in micro_batches:
                 add(*each)
             return
         if not self._strategy.gathers_shards:
             with self._holding():
-                for each in parts:
+                for each in micro_batches:
                     add(*each)
-            if self._held is not None and self._strategy.trace.has_strangers:
+            if self._held is not None and self._strategy.trace.has_untraced_collectives:
                 self._failures.hold(self._held.error)
                 self._failures.require_company("evaluate")
-            self._meet()
+            self._synchronize()
             return
         last = None
-        while True:  # Every forward gathers shards, so a rank that has run out repeats its last part, at no weight.
-            part: tuple[Batch, int] | None = None
+        while (
+            True
+        ):  # Every forward gathers shards, so a rank that has run out repeats its last micro-batch, at no weight.
+            micro_batch: tuple[Batch, int] | None = None
             with self._holding():
-                part = next(parts, None)
-                last = part or last
-            if not self._meet(part is not None, last is None) or last is None:
+                micro_batch = next(micro_batches, None)
+                last = micro_batch or last
+            if not self._synchronize(micro_batch is not None, last is None) or last is None:
                 return
-            self._add_sharded(functools.partial(add, *part or (last[0], FILLER)))
+            self._add_sharded(functools.partial(add, *micro_batch or (last[0], FILLER)))
 
     @contextlib.contextmanager
     def _holding(self) -> Iterator[None]:
+        """Keep an error for the next `_synchronize`, which raises it on all ranks."""
         try:
             yield
         except Exception as error:

@@ -12,8 +12,8 @@ from torch import nn
 from surestep._torch.autograd import has_history, next_node_number
 from surestep.diagnose.replay import Pass
 from surestep.engine.state import TrainingState, clear_gradients
-from surestep.loss.batches import Batch, Parts, doubt_about_rows, is_empty, repacked
-from surestep.loss.counting import Counter
+from surestep.loss.batches import Batch, MicroBatches, doubt_about_rows, is_empty, with_fresh_containers
+from surestep.loss.counting import LossCounter
 from surestep.loss.metrics import MetricAccumulator, TermCounts
 from surestep.loss.reading import Call, LossResult, read_result
 from surestep.loss.weighting import BatchLoss, backward_alone, wide_copy
@@ -24,11 +24,11 @@ from surestep.runtime.trees import tensors_in
 from surestep.runtime.wrappers import unwrapped
 from surestep.steps.accumulation import Accumulation
 from surestep.steps.base import autocast
+from surestep.steps.compiling.graph_call import GraphCall
 from surestep.steps.compiling.notices import MustRunEagerly, Notices
-from surestep.steps.compiling.part import Part
 
 if TYPE_CHECKING:
-    from surestep.steps.compiling.computed import Computed
+    from surestep.steps.compiling.computed import ComputedGradients
     from surestep.steps.compiling.pieces import Pieces
     from surestep.steps.compiling.whole import WholeGraphs
 
@@ -44,15 +44,17 @@ class _Forwarded(NamedTuple):
 
     first_node: int
     result: LossResult
-    computed: "Computed | None" = None
+    computed: "ComputedGradients | None" = None
 
 
 def _from_here(run: Pass) -> Pass:
-    """Going back to the start of the pass must keep the buffers that DDP has just broadcast."""
+    """Return a pass that restarts from the modules' present state, with the buffers that DDP has broadcast."""
     return run._replace(start=run.start.with_modules_as_now())
 
 
 class Passes:
+    """Runs the loss function and backward over a step's micro-batches, eagerly or compiled."""
+
     def __init__(
         self, model: nn.Module, loss_fn: Callable[..., Any] | None, training: TrainingState, checks: Checks
     ) -> None:
@@ -65,7 +67,7 @@ class Passes:
         self._checks = checks
         self._term_counts = TermCounts(strategy)
         self.where = place_of(loss_fn or self._inner.forward)
-        self._counter = Counter(training.findings, self.where, on_ranks=strategy.data_ranks > 1)
+        self._counter = LossCounter(training.findings, self.where, on_ranks=strategy.data_ranks > 1)
         self._has_terms = False
         self._on_ranks = strategy.ranks.group is not None
         self._runs_alone = not (self._on_ranks or strategy.is_sharded or training.by_closure)
@@ -73,6 +75,7 @@ class Passes:
         self._pieces: Pieces | None = None
 
     def compile(self, *, cuda_graphs: bool) -> None:
+        """Compile each micro-batch as one graph if possible, or else only the model."""
         from surestep._torch.compiler import traces_autograd
         from surestep.steps.compiling import pieces, whole
 
@@ -86,6 +89,7 @@ class Passes:
 
     @functools.cached_property
     def signature(self) -> inspect.Signature | None:
+        """The signature that a batch's arguments bind to, if it can be found."""
         try:
             return inspect.signature(
                 self._inner.forward if self._loss_fn is None else functools.partial(self._loss_fn, None)
@@ -107,7 +111,7 @@ class Passes:
     def _is_compiled(self, run: Pass) -> bool:
         return self._graphs is not None and run.may_compile
 
-    def _forward_part(
+    def _forward_micro_batch(
         self, run: Pass, used: _Used, index: int, term_counts: Mapping[str, Weight] | None, device: torch.device
     ) -> _Forwarded:
         batch, rows = used[index]
@@ -115,24 +119,30 @@ class Passes:
         if self._graphs is None or not run.may_compile:
             return _Forwarded(first_node, self.forward(batch, device, run.precision))
         counts = (term_counts or {}) if len(used) > 1 or self._on_ranks else None
-        part = Part(batch, rows, [rows for _, rows in used.values()], counts, run.scale, device)
+        call = GraphCall(batch, rows, [rows for _, rows in used.values()], counts, run.scale, device)
         with autocast(device, run.precision):
-            return _Forwarded(first_node, *self._graphs.run(part, functools.partial(self._read, batch, device)))
+            return _Forwarded(first_node, *self._graphs.run(call, functools.partial(self._read, batch, device)))
 
-    def begin_pass(self, run: Pass, parts: int) -> None:
-        """Under DDP, ranks may differ in their parts. FSDP2 gathers shards for each, and again to count terms."""
-        self._strategy.begin_pass(run.params, (parts, self._has_terms) if self._strategy.gathers_shards else None)
+    def begin_pass(self, run: Pass, micro_batch_count: int) -> None:
+        """Tell the strategy which collectives to expect.
+
+        Under DDP, ranks may differ in their micro-batches. FSDP2 gathers shards for each, and again to count terms.
+        """
+        self._strategy.begin_pass(
+            run.params, (micro_batch_count, self._has_terms) if self._strategy.gathers_shards else None
+        )
 
     def produce(self, run: Pass) -> BatchLoss:
         """Leave the scaled gradients, reduced over the ranks, in `.grad`."""
-        if not run.is_shared:
+        if not run.is_distributed:
             return self._compiled_or_not(run)
-        self.begin_pass(run, len(run.parts))
+        self.begin_pass(run, len(run.micro_batches))
         loss = self._compiled_or_not(run)
         self._strategy.trace.end()
         return loss
 
     def _compiled_or_not(self, run: Pass) -> BatchLoss:
+        """Run the pass compiled if that is on, and repeat it eagerly if the compiled code cannot finish."""
         compiled = self._graphs or self._pieces
         if compiled is None or not run.may_compile:
             return self._produce(run)
@@ -158,57 +168,70 @@ class Passes:
         return loss
 
     def _produce(self, run: Pass) -> BatchLoss:
-        if self._runs_alone and len(run.parts) == 1 and run.parts[0][1] and run.before_part is None:
-            return self._produce_in_one_piece(run)
-        # Ranks must meet in every part, but one process can leave out those that are empty.
-        used = {index: part for index, part in enumerate(run.parts) if self._on_ranks or not is_empty(*part)}
+        """Run all micro-batches, after a forward pass that only counts if the loss has named terms."""
+        if (
+            self._runs_alone
+            and len(run.micro_batches) == 1
+            and run.micro_batches[0][1]
+            and run.before_micro_batch is None
+        ):
+            return self._produce_unsplit(run)
+        # Ranks must meet in every micro-batch, but one process can leave out those that are empty.
+        used = {
+            index: micro_batch
+            for index, micro_batch in enumerate(run.micro_batches)
+            if self._on_ranks or not is_empty(*micro_batch)
+        }
         self._strategy.prepare(run.params, len(used))
         if not self._counts_first(run, used):
             return self._accumulate(run, used, None)
         if not self._is_compiled(run) and self._strategy.broadcast_ahead():
             run = _from_here(run)
-        spare = repacked(list(used.values()))
+        spare = with_fresh_containers(list(used.values()))
         if not self._has_terms:
             with contextlib.suppress(_HasTerms):
                 return self._accumulate(run, used, None)
             self._strategy.shards.reset()
             run.start.restore()
-            used = dict(zip(used, repacked(spare), strict=True))
+            used = dict(zip(used, with_fresh_containers(spare), strict=True))
         return self._accumulate(run, used, self._count_terms(run, dict(zip(used, spare, strict=True))))
 
     def _counts_first(self, run: Pass, used: _Used) -> bool:
         """Whether named terms would need a pass that only counts. A graph has no room for a collective."""
         return len(used) > 1 or (self._on_ranks and self._is_compiled(run))
 
-    def _produce_in_one_piece(self, run: Pass) -> BatchLoss:
-        """One part on one process. A bare mean then needs no counting, which would cost a small step 4%."""
-        used = {0: run.parts[0]}
+    def _produce_unsplit(self, run: Pass) -> BatchLoss:
+        """The fast path for one micro-batch on one process.
+
+        A bare mean then needs no counting, which would cost a small step 4%.
+        """
+        used = {0: run.micro_batches[0]}
         device = self._training.device()
-        forwarded = self._forward_part(run, used, 0, None, device)
+        forwarded = self._forward_micro_batch(run, used, 0, None, device)
         _, result, computed = forwarded
         loss = result.terms.get("")
-        if loss is None or loss.source or loss.count is not None or result.metrics or self._checks.is_looking:
+        if loss is None or loss.source or loss.count is not None or result.metrics or self._checks.is_inspecting:
             return self._accumulate(run, used, None, forwarded)
         if computed is None:
             return BatchLoss(backward_alone(loss, run.scale, False, device), float(used[0][1]))
         computed.add_to_leaves(1.0, False)
         return BatchLoss(wide_copy(loss.value, device), float(used[0][1]))
 
-    def _begin_counting(self, parts: Parts) -> None:
-        is_alone = len(parts) < 2 and self._strategy.ranks.size == 1
-        doubt = None if is_alone else functools.partial(doubt_about_rows, parts)
-        self._counter.begin_step([rows for _, rows in parts], doubt, thorough=self._checks.is_looking)
+    def _begin_counting(self, micro_batches: MicroBatches) -> None:
+        is_alone = len(micro_batches) < 2 and self._strategy.ranks.size == 1
+        doubt = None if is_alone else functools.partial(doubt_about_rows, micro_batches)
+        self._counter.begin_step([rows for _, rows in micro_batches], doubt, thorough=self._checks.is_inspecting)
 
     def _count_terms(self, run: Pass, used: _Used) -> Mapping[str, Weight] | None:
-        """Run all parts forward only to count. Return None if the loss has no named terms after all."""
+        """Run all micro-batches forward only to count. Return None if the loss has no named terms after all."""
         device = self._training.device()
         metrics = MetricAccumulator(device)
         self._begin_counting(list(used.values()))
         with self._strategy.without_backward():
             for index, (batch, rows) in used.items():
-                if run.before_part is not None:
-                    run.before_part(index)
-                _, result, computed = self._forward_part(run, used, index, None, device)
+                if run.before_micro_batch is not None:
+                    run.before_micro_batch(index)
+                _, result, computed = self._forward_micro_batch(run, used, index, None, device)
                 self._has_terms = result.is_named
                 if not result.is_named:
                     break
@@ -221,20 +244,24 @@ class Passes:
     def _accumulate(
         self, run: Pass, used: _Used, term_counts: Mapping[str, Weight] | None, forwarded: _Forwarded | None = None
     ) -> BatchLoss:
-        """`forwarded` is a lone part whose forward has run."""
+        """Run forward and backward on each micro-batch. `forwarded` is a lone one whose forward has run."""
         strategy = self._strategy
         counter = self._counter
         device = self._training.device()
-        keep_graph = (len(used) > 1 or self._training.by_closure) and any(map(has_history, tensors_in(run.parts)))
+        keep_graph = (len(used) > 1 or self._training.by_closure) and any(
+            map(has_history, tensors_in(run.micro_batches))
+        )
         accumulation = Accumulation([rows for _, rows in used.values()], run, strategy, counter, device, keep_graph)
         accumulation.term_counts = term_counts
         metrics = MetricAccumulator(device, strategy.ranks.size // strategy.data_ranks)
         self._begin_counting(list(used.values()))
         for position, (index, (batch, rows)) in enumerate(used.items(), start=1):
-            if run.before_part is not None:
-                run.before_part(index)
+            if run.before_micro_batch is not None:
+                run.before_micro_batch(index)
             with strategy.accumulating(position == len(used)):
-                first_node, result, computed = forwarded or self._forward_part(run, used, index, term_counts, device)
+                first_node, result, computed = forwarded or self._forward_micro_batch(
+                    run, used, index, term_counts, device
+                )
                 counts = counter.counts(result.terms, batch, rows, device, computed and computed.fill)
                 if result.metrics:
                     metrics.add(result.metrics, counter.metric_counts(result, counts, batch, rows, device))
@@ -244,8 +271,8 @@ class Passes:
                     counted = MetricAccumulator(device)
                     counted.add(result.terms, counts)
                     accumulation.term_counts = self._term_counts.of(counted, device)
-                if self._checks.is_looking:
-                    self._checks.look_at_loss(result, self.where)
+                if self._checks.is_inspecting:
+                    self._checks.inspect_loss(result, self.where)
                 accumulation.add(result.terms, counts, rows, first_node, computed, last=position == len(used))
                 del result, computed  # A kept graph goes with them.
         accumulation.finish()

@@ -13,7 +13,7 @@ from surestep._torch.tracing import compiled_over_rows
 from surestep.distributed.ranks import Ranks
 from surestep.distributed.strategies.ddp import straight_through
 from surestep.kernels.backends import wide_dtype
-from surestep.loss.batches import Parts
+from surestep.loss.batches import MicroBatches
 from surestep.loss.stated import Loss
 from surestep.optim.solvers import LevenbergMarquardt
 from surestep.optim.solvers.flat import FlatView, narrow
@@ -27,7 +27,10 @@ from surestep.runtime.wrappers import trained_parameters
 
 
 class SumOfSquares:
-    """To the guard, which judges the first evaluation, a loss function. To the optimizer, the residuals behind it."""
+    """Wraps a function that returns residuals as a loss function that returns the sum of their squares.
+
+    The engine judges that loss, and the optimizer gets the residuals from `closure`.
+    """
 
     def __init__(self, model: nn.Module, optimizer: Optimizer, loss_fn: Any, ranks: Ranks, compiles: bool) -> None:
         self._model = model
@@ -39,7 +42,7 @@ class SumOfSquares:
 
     def __call__(self, model: nn.Module, /, *args: Any, **kwargs: Any) -> dict[str, Any]:
         """The terms of a dict are also metrics. As for any loss, only metrics stand beside a key "loss"."""
-        with self.past_ddp():
+        with self.bypassing_ddp():
             returned = self._loss_fn(model, *args, **kwargs)
             residuals = _residuals_in(returned)
             if residuals is not returned:
@@ -61,13 +64,13 @@ class SumOfSquares:
         gradients = view.unflatten(view.narrow(2 * residuals.pulled_back(residuals.values)))
         return _WithGradients.apply(total, gradients, *view.parameters)
 
-    def past_ddp(self) -> contextlib.AbstractContextManager[None]:
-        """Ranks may have different numbers of chunks."""
+    def bypassing_ddp(self) -> contextlib.AbstractContextManager[None]:
+        """Turn off DDP's collectives, since ranks may have different numbers of chunks."""
         return straight_through(self._model)
 
-    def closure(self, parts: Callable[[], Parts]) -> StepClosure:
+    def closure(self, micro_batches: Callable[[], MicroBatches]) -> StepClosure:
         def residuals() -> list[Any]:
-            return [_residuals_in(self._loss_fn(self._model, *args, **kwargs)) for (args, kwargs), _ in parts()]
+            return [_residuals_in(self._loss_fn(self._model, *args, **kwargs)) for (args, kwargs), _ in micro_batches()]
 
         return StepClosure(residuals, self._ranks, self._compiler)
 
@@ -79,7 +82,7 @@ def _residuals_in(returned: Any) -> Any:
 def sum_of_squares(
     model: nn.Module, optimizer: Optimizer, loss_fn: Any, ranks: Ranks, precision: str, compiles: bool
 ) -> SumOfSquares | None:
-    """None for an optimizer that takes a loss."""
+    """Wrap `loss_fn` for `LevenbergMarquardt`. Return None for any other optimizer."""
     if not isinstance(optimizer, LevenbergMarquardt):
         return None
     if loss_fn is None:
@@ -103,6 +106,7 @@ class _WithGradients(torch.autograd.Function):
 
 
 def _compiled(record: RowJacobian) -> RowJacobian:
+    """Compile a `PerRow`'s Jacobian, falling back to eager execution if the compiler fails."""
     from surestep._torch.compiler import what_stopped
 
     ways: list[RowJacobian] = [compiled_over_rows(record)]

@@ -14,7 +14,7 @@ from surestep.distributed.strategies.choice import strategy_for
 from surestep.engine.report import StepReport
 from surestep.engine.scales import LossScale
 from surestep.guard.options import GuardOptions
-from surestep.loss.batches import FILLER, Batch, Parts, as_batch, with_rows
+from surestep.loss.batches import FILLER, Batch, MicroBatches, as_batch, with_rows
 from surestep.loss.weighting import BatchLoss
 from surestep.plugins.step_logger import LogTarget
 from surestep.runtime.arguments import whole_number
@@ -92,7 +92,7 @@ class TrainStep(Step):
             )
         self._loss_fn = loss_fn
         self._micro_batches = whole_number("micro_batches", micro_batches)
-        self._parts_expected = self._micro_batches
+        self._expected_count = self._micro_batches
         self._strategy = strategy_for([model])
         options = GuardOptions(
             max_grad_norm, loss_scale, scheduler, spike_threshold, max_skips, local_norm, log, checks, ema, rollback
@@ -120,7 +120,7 @@ class TrainStep(Step):
             **kwargs: The same, by keyword.
         """
         count = self._micro_batches
-        self._parts_expected = count
+        self._expected_count = count
         return self._run(lambda: self._padded(self._split(self._batch(args, kwargs), count), count))
 
     def _batch(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Batch:
@@ -139,32 +139,39 @@ class TrainStep(Step):
                 of the micro-batch's first tensor, unless it is a `Loss` with a count.
         """
 
-        def own_parts() -> Parts:
+        def own_micro_batches() -> MicroBatches:
             if isinstance(batches, Tensor | Mapping):
                 raise TypeError("accumulate takes a list of micro-batches. For one batch, call the step itself.")
-            parts = with_rows([as_batch(item, self._passes.signature) for item in batches])
-            if not parts:
+            micro_batches = with_rows([as_batch(item, self._passes.signature) for item in batches])
+            if not micro_batches:
                 raise ValueError("accumulate got no micro-batch. If you passed a generator, it was used up.")
-            return parts
+            return micro_batches
 
-        def agreed_parts() -> Parts:
-            parts: Parts = []
+        def agreed_micro_batches() -> MicroBatches:
+            micro_batches: MicroBatches = []
             try:
-                parts = own_parts()
+                micro_batches = own_micro_batches()
             finally:
-                self._parts_expected = self._training.ranks.largest(len(parts))
-            return self._padded(parts, self._parts_expected)
+                self._expected_count = self._training.ranks.largest(len(micro_batches))
+            return self._padded(micro_batches, self._expected_count)
 
-        return self._run(agreed_parts if self._strategy.gathers_shards else own_parts)
+        return self._run(agreed_micro_batches if self._strategy.gathers_shards else own_micro_batches)
 
-    def _padded(self, parts: Parts, count: int) -> Parts:
-        """Every FSDP2 forward gathers shards, so a rank with fewer parts repeats one, at no weight."""
-        return parts + [(parts[0][0], FILLER)] * (count - len(parts)) if self._strategy.gathers_shards else parts
+    def _padded(self, micro_batches: MicroBatches, count: int) -> MicroBatches:
+        """Pad to `count` micro-batches under FSDP2, by repeating the first at no weight.
+
+        Every forward gathers shards, so all ranks must run equally many.
+        """
+        return (
+            micro_batches + [(micro_batches[0][0], FILLER)] * (count - len(micro_batches))
+            if self._strategy.gathers_shards
+            else micro_batches
+        )
 
     def _produce(self, run: Pass) -> BatchLoss:
-        if run.refusal is not None:
-            self._passes.begin_pass(run, self._parts_expected)
-            raise run.refusal
+        if run.split_error is not None:
+            self._passes.begin_pass(run, self._expected_count)
+            raise run.split_error
         return self._passes.produce(run)
 
     @torch.inference_mode(False)
@@ -178,8 +185,8 @@ class TrainStep(Step):
             **kwargs: The same, by keyword.
         """
         batch = self._batch(args, kwargs)
-        parts = self._micro_batches if self._squares is None else None
-        return self._engine.lock.run(False, audit, self._training, self._produce, batch, parts)
+        count = self._micro_batches if self._squares is None else None
+        return self._engine.lock.run(False, audit, self._training, self._produce, batch, count)
 
     @torch.inference_mode(False)
     def evaluate(self, batches: Iterable[Any], *, grad: bool = False) -> dict[str, float]:
@@ -192,13 +199,14 @@ class TrainStep(Step):
         if isinstance(batches, Tensor | Mapping):
             raise TypeError("evaluate takes an iterable of batches. For one batch, pass a list that holds it.")
         forward = functools.partial(self._passes.forward, device=self._training.device(), precision=self._precision)
-        parts = self._evaluated_parts(batches)
-        return self._engine.lock.run(False, evaluate, self._training, forward, parts, grad, self._passes.where)
+        micro_batches = self._split_each(batches)
+        return self._engine.lock.run(False, evaluate, self._training, forward, micro_batches, grad, self._passes.where)
 
-    def _evaluated_parts(self, batches: Iterable[Any]) -> Iterator[tuple[Batch, int]]:
+    def _split_each(self, batches: Iterable[Any]) -> Iterator[tuple[Batch, int]]:
+        """Yield the micro-batches of each batch, or the whole batch if it cannot be split."""
         for batch in (as_batch(item, self._passes.signature) for item in batches):
             try:
-                parts = self._split(batch, self._micro_batches)
+                micro_batches = self._split(batch, self._micro_batches)
             except ValueError:
-                parts = with_rows([batch])
-            yield from parts
+                micro_batches = with_rows([batch])
+            yield from micro_batches

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from surestep._torch.groups import is_lost_connection
-from surestep.distributed.collective_trace import CollectiveTrace, Stop
+from surestep.distributed.collective_trace import Collective, CollectiveTrace
 from surestep.distributed.failures import Failures
 from surestep.distributed.fsdp import FsdpModules
 from surestep.distributed.ranks import ALONE, RankLayout
@@ -44,7 +44,7 @@ class Strategy:
         self.ranks = self.layout.ranks
         self.shards = FsdpModules(())
         self.failures = Failures(self.ranks)
-        self.trace = CollectiveTrace(self.ranks, lambda: 0, has_strangers=False)
+        self.trace = CollectiveTrace(self.ranks, lambda: 0, has_untraced_collectives=False)
 
     # What the engine needs.
 
@@ -66,7 +66,7 @@ class Strategy:
 
     def on_error(self, error: Exception) -> None:
         """Hold an error from a pass, and make the collectives that the other ranks still make in theirs."""
-        self.trace.keep_up(error, self.failures)
+        self.trace.finish_after_error(error, self.failures)
 
     def recover(self) -> None:
         """Reset the wrappers after a pass that did not end."""
@@ -93,8 +93,8 @@ class Strategy:
     def sum_in_pass(self, vector: Tensor) -> Tensor:
         """A sum over the ranks that one which has failed will join with zeros."""
         ranks = self.ranks
-        stop = Stop(("total", len(vector)), lambda _: ranks.total(torch.zeros_like(vector)))
-        return self.trace.visit(stop, lambda: ranks.total(vector))
+        collective = Collective(("total", len(vector)), lambda _: ranks.total(torch.zeros_like(vector)))
+        return self.trace.run(collective, lambda: ranks.total(vector))
 
     def held_gradients(self, params: Sequence[Tensor]) -> list[Tensor]:
         """Return the gradients so far, wherever the wrappers keep them."""

@@ -115,7 +115,7 @@ class DDP(Parallel):
 
     def on_error(self, error: Exception) -> None:
         # In a user's loop, a rank may fail ahead of the forward in which the others sort their buckets.
-        self.trace.keep_up(error, self.failures, self._disarm if self._is_own_loop else None)
+        self.trace.finish_after_error(error, self.failures, self._disarm if self._is_own_loop else None)
 
     def recover(self) -> None:
         self.trace.close()
@@ -158,7 +158,7 @@ class DDP(Parallel):
         """DDP reduces in it if its latest forward was outside `no_sync`."""
         if not (armed := tuple(ddp for ddp in self._ddp if ddp.require_forward_param_sync is True)):
             return action()
-        return self.trace.visit(self._reduction(armed), action)
+        return self.trace.run(self._reduction(armed), action)
 
     @contextlib.contextmanager
     def without_backward(self) -> Iterator[None]:

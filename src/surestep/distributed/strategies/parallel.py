@@ -33,8 +33,12 @@ class Parallel(Strategy):
         self.shards = shards
         self.is_sharded = any(map(is_dtensor, own_parameters(modules)))
         self.data_ranks = max(ddp[0].process_group.size() if ddp else 1, shards.data_ranks())
-        has_strangers = self.data_ranks < self.ranks.size or any(isinstance(m, nn.SyncBatchNorm) for m in modules)
-        self.trace = CollectiveTrace(self.ranks, lambda: sum(map(ddp_sorting_collectives, ddp)), has_strangers)
+        has_untraced_collectives = self.data_ranks < self.ranks.size or any(
+            isinstance(m, nn.SyncBatchNorm) for m in modules
+        )
+        self.trace = CollectiveTrace(
+            self.ranks, lambda: sum(map(ddp_sorting_collectives, ddp)), has_untraced_collectives
+        )
 
     def begin_pass(self, params: Sequence[Tensor], kind: Hashable) -> None:
         stand_ins.watch(self._ddp, self.shards.modules)
@@ -59,4 +63,4 @@ class Parallel(Strategy):
     def _average(self, params: Sequence[Tensor], ranks: Ranks) -> None:
         if trainable := self._in_model_order(param for param in params if param.requires_grad):
             average = functools.partial(ranks.sum_gradients_, trainable, divisor=ranks.size)
-            self.trace.visit(stand_ins.averaging(trainable, average), average)
+            self.trace.run(stand_ins.averaging(trainable, average), average)

@@ -54,7 +54,7 @@ class Broadcast(Check):
                 is_plain = is_plain and (not shape or kind in _OF_A_PLAIN_ERROR)
                 found += [(up, of, is_plain) for up, of in inputs if not of or (len(of) == 2 and of[0] == of[1] > 1)]
         if tables:
-            self.tell(
+            self.report(
                 f"The loss ({where}) compares each of {tables[0]} predictions with every target, since shapes "
                 f"({tables[0]}, 1) and ({tables[0]},) broadcast to a square. The model will learn the targets' mean. "
                 "Give both one shape, as with prediction.squeeze(-1)."
@@ -62,8 +62,10 @@ class Broadcast(Check):
 
 
 class RisenLoss(Check):
-    """A jump, or a climb to far above the start, that lasts. Losses that pass through an adversary wander, and
-    those that turn negative have no scale, so neither is judged."""
+    """Looks for a loss that has jumped, or climbed far above its start, and stays there.
+
+    Losses that pass through an adversary wander, and those that turn negative have no scale, so neither is judged.
+    """
 
     name = "risen_loss"
     follows_from = ("negative_lr", "lr_spike")
@@ -94,10 +96,11 @@ class RisenLoss(Check):
         self._losses = losses[whole:]
 
     def _take(self, level: float) -> None:
+        """Judge the median loss of the next block of steps."""
         if self._blocks_up and level > self._limit:
             self._blocks_up += 1
             if self._blocks_up == _BLOCKS_UP:
-                self.tell(
+                self.report(
                     f"The loss rose from {self._before:.3g} to {level:.3g} and has stayed up for {_BLOCK * _BLOCKS_UP} "
                     f"steps (at {place_of()}). Unless the data changed, the weights are damaged: load an earlier "
                     "checkpoint, and lower the learning rate or set spike_threshold."

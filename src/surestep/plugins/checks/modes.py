@@ -14,13 +14,19 @@ _DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropo
 
 
 def _drops(module: nn.Module) -> bool:
-    """RNNs, attention and many Hugging Face models keep a rate, and call dropout as a function."""
+    """Whether a module applies dropout.
+
+    RNNs, attention and many Hugging Face models keep a rate, and call dropout as a function.
+    """
     rates = [module.p] if isinstance(module, _DROPOUTS) else [v for key, v in vars(module).items() if "dropout" in key]
     return any(isinstance(rate, float) and rate > 0 for rate in rates)
 
 
 class EvalMode(Check):
-    """A part in evaluation mode is taken to be so on purpose, and so is a model under a closure optimizer."""
+    """Looks for a model with dropout that trains wholly in evaluation mode.
+
+    A single submodule in that mode is taken to be so on purpose, and so is a model under a closure optimizer.
+    """
 
     name = "eval_mode"
 
@@ -35,7 +41,7 @@ class EvalMode(Check):
             dropout = next(filter(_drops, modules), None)
             is_trained = not set(map(id, live)).isdisjoint(map(id, own_parameters(modules)))
             if dropout is not None and is_trained and not any(module.training for module in modules):
-                self.tell(
+                self.report(
                     "The whole model is in eval() mode, as from_pretrained returns it, so it trains without its "
                     f"dropout ('{self.training.names.modules()[dropout]}'). Call model.train() before the step at "
                     f"{place_of()}."

@@ -21,6 +21,8 @@ _STUCK_SHARE = 0.1
 
 
 class ReplacedLayer(Check):
+    """Looks for parameters that were put into the model after the optimizer was built."""
+
     name = "replaced_layer"
 
     def __init__(self, training: TrainingState) -> None:
@@ -32,23 +34,25 @@ class ReplacedLayer(Check):
         trained = trained_parameters(self.training.optimizers)
         owned_ids = set(map(id, owned))
         trained_ids = set(map(id, trained))
-        strangers = [param for param in owned if id(param) not in trained_ids and param.grad is not None]
+        unoptimized = [param for param in owned if id(param) not in trained_ids and param.grad is not None]
         # Others may be left out on purpose, or be another optimizer's.
         if not any(id(param) not in owned_ids and param.grad is None and param.requires_grad for param in trained):
-            strangers = [
+            unoptimized = [
                 param
-                for param in strangers
+                for param in unoptimized
                 if id(param) not in self._at_first or self._at_first[id(param)]() is not param
             ]
-        if strangers:
-            self.tell(
+        if unoptimized:
+            self.report(
                 f"These parameters have gradients but are in no optimizer, so they never train: "
-                f"{listing(self.training.names.of(strangers))}. They were put in after the optimizer was built, by a "
+                f"{listing(self.training.names.of(unoptimized))}. They were put in after the optimizer was built, by a "
                 "new layer or by load_state_dict(assign=True). Build the optimizer and the step after that."
             )
 
 
 class NoGradient(Check):
+    """Looks for steps in which no parameter gets a gradient."""
+
     name = "no_gradient"
     _in_a_row = 0
 
@@ -57,7 +61,7 @@ class NoGradient(Check):
         has_none = bool(trainable) and all(p.grad is None for p in own_parameters(all_modules(self.training.modules)))
         self._in_a_row = self._in_a_row + 1 if has_none else 0
         if self._in_a_row == 3:
-            self.tell(
+            self.report(
                 f"No parameter gets a gradient from the step at {place_of()}, so nothing trains: "
                 f"{listing(self.training.names.of(trainable))}. Return the loss as the model computed it, not one that "
                 "is rebuilt from .item(), .detach() or NumPy."
@@ -65,6 +69,8 @@ class NoGradient(Check):
 
 
 class NeverAGradient(Check):
+    """Looks for trainable parameters that have had no gradient since the run began."""
+
     name = "never_a_gradient"
     follows_from = ("replaced_layer", "no_gradient")
 
@@ -100,18 +106,22 @@ class NeverAGradient(Check):
         self._waiting = {}
         self.needs_every_step = False
         if found := [name for name in names.of(never) if _family(name) not in taking_turns]:
-            self.tell(
+            self.report(
                 f"These trainable parameters have had no gradient in {step} steps: {listing(found)}. Use them in the "
                 "forward without detach(), or freeze them with requires_grad_(False)."
             )
 
 
 def _family(name: str) -> str:
+    """Return a parameter's name without its indices, which siblings such as experts share."""
     return re.sub(r"\d+", "", name)
 
 
 class StuckWeights(Check):
-    """torch's optimizers lose an update that is below half a unit in the last place of a 16-bit weight."""
+    """Looks for 16-bit weights that have gradients but do not move.
+
+    torch's optimizers lose an update that is below half a unit in the last place of a 16-bit weight.
+    """
 
     name = "stuck_weights"
 
@@ -151,7 +161,7 @@ class StuckWeights(Check):
             weight = param.numel() / old.numel()
             pushed = pushed + has_gradient.sum().to(device) * weight
             moved = moved + (has_gradient & (_sample(param) != old.to(param.device))).sum().to(device) * weight
-        self.tell(
+        self.report(
             f"Nine in ten of the {str(samples[0][1].dtype).removeprefix('torch.')} weights have not moved in "
             f"{_STUCK_AFTER} steps, since updates at lr={rate:g} are lost in rounding: "
             f"{listing(self.training.names.of([param for param, _ in samples]))}. Keep float32 weights and use "

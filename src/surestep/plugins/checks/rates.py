@@ -31,6 +31,8 @@ def _rates(training: TrainingState) -> list[float | Tensor]:
 
 
 class ZeroRate(Check):
+    """Looks for a learning rate that stays at zero."""
+
     name = "zero_lr"
     _updates = 0
     _was_zero: Flag = True  # In all of those updates, where only the device knows.
@@ -42,7 +44,7 @@ class ZeroRate(Check):
         self._was_zero = True if is_zero is False else is_zero
         self._updates = 0 if is_zero is False else self._updates + sum(not row.skipped for row in rows)
         if self._updates >= _ZERO_FOR:
-            self.tell(
+            self.report(
                 f"The learning rate has been 0 for {self._updates} steps (at {place_of()}), so nothing trains. Set lr, "
                 "pass a warm-up as scheduler= so that it is stepped, or end the run with its schedule.",
                 is_zero,
@@ -52,6 +54,8 @@ class ZeroRate(Check):
 
 
 class NegativeRate(Check):
+    """Looks for a learning rate below zero."""
+
     name = "negative_lr"
 
     def on_records(self, rows: Sequence[StepRecord]) -> None:
@@ -61,7 +65,7 @@ class NegativeRate(Check):
             is_negative = rate < -1e-15
             if is_negative is not False:
                 amount = "negative" if isinstance(rate, Tensor) else f"{rate:.3g}"
-                self.tell(
+                self.report(
                     f"The learning rate is {amount} (at {place_of()}), so the loss is being maximized. The schedule "
                     "has run past its end: give it the run's true length, or clamp it with max(0, ...).",
                     is_negative,
@@ -69,6 +73,8 @@ class NegativeRate(Check):
 
 
 class RateSpike(Check):
+    """Looks for one update whose learning rate is far above those before and after it."""
+
     name = "lr_spike"
 
     def forget_history(self) -> None:
@@ -82,14 +88,17 @@ class RateSpike(Check):
             return
         for before, rate, after in zip(rates, rates[1:], rates[2:], strict=False):
             if rate > _SPIKE * max(before, after) and min(before, after) > 0:
-                self.tell(
+                self.report(
                     f"One update ran at lr={rate:.3g}, between {before:.3g} and {after:.3g} (at {place_of()}). It may "
                     "have damaged the weights: mend the schedule, and load a checkpoint from before it."
                 )
 
 
 class Plateau(Check):
-    """A loss that jitters as much after the rate has fallen does so because of the batches."""
+    """Looks for a `ReduceLROnPlateau` that maximizes the training loss, or cuts the rate because of its noise.
+
+    A loss that jitters as much after the rate has fallen does so because of the batches.
+    """
 
     name = "plateau"
 
@@ -104,7 +113,7 @@ class Plateau(Check):
             return
         remedy = "Leave it out of scheduler=, and call its step(validation_loss) yourself once an epoch."
         if any(schedule.wants_a_maximum for schedule in self.training.schedules.all):
-            self.tell(f'ReduceLROnPlateau has mode="max", but gets the training loss, which should fall. {remedy}')
+            self.report(f'ReduceLROnPlateau has mode="max", but gets the training loss, which should fall. {remedy}')
         for row in (row for row in rows if not row.skipped):
             if not self._before:
                 self._first_rate = row.lr
@@ -121,7 +130,7 @@ class Plateau(Check):
             turns = sum(a * b < 0 for a, b in itertools.pairwise(now))  # Momentum swings slowly, and noise at once.
             is_noise = turns >= 0.4 * len(now) and jitter > 1e-6 * abs(self._first_loss)
             if is_noise and before and jitter > 0.3 * statistics.median(map(abs, before)):
-                self.tell(
+                self.report(
                     f"ReduceLROnPlateau gets each step's loss, which varies with the batch, and has cut the rate from "
                     f"{self._first_rate:.3g} to {rows[-1].lr:.3g} on that noise. {remedy}"
                 )

@@ -10,7 +10,7 @@ from surestep._torch.tensors import versions
 from surestep.engine.plugin import Plugin, Produced, Rewind
 from surestep.engine.record import StepRecord
 from surestep.engine.state import TrainingState
-from surestep.loss.batches import Parts
+from surestep.loss.batches import MicroBatches
 from surestep.loss.reading import LossResult
 from surestep.plugins.checks.base import Check
 from surestep.plugins.checks.losses import Broadcast, RisenLoss
@@ -54,7 +54,7 @@ NAMES = (
 _ABOUT_EXACTNESS = ("loss_form", "unsplit_list", "unseen_forward", "replica_drift")
 _ACTIONS = ("warn", "raise", None)
 
-# A few steps in a row are looked at out of each period, which is short up to the first number.
+# A few steps in a row are inspected out of each period, which is short up to the first number.
 _CLOSE_WATCH = 200
 _EARLY_PERIOD = 24
 _PERIOD = 192
@@ -64,6 +64,7 @@ _LATER_ROWS = 64
 
 
 def actions_for(option: Any) -> dict[str, str | None]:
+    """Turn the `checks` option into an action for each check."""
     named = option if isinstance(option, Mapping) else {}
     if unknown := [name for name in named if name not in NAMES]:
         raise ValueError(f"checks has no check called {unknown[0]!r}. There are: {', '.join(NAMES)}.")
@@ -80,6 +81,8 @@ def actions_for(option: Any) -> dict[str, str | None]:
 
 
 class Checks(Plugin):
+    """The plug-in that runs all checks. `is_inspecting` says whether they see this step's loss and gradients."""
+
     def __init__(self, training: TrainingState) -> None:
         super().__init__(training)
         self._findings = training.findings
@@ -87,9 +90,10 @@ class Checks(Plugin):
         self._rows: list[StepRecord] = []
         self._steps = 0
         self._next_plan = 1
-        self.is_looking = True
+        self.is_inspecting = True
 
-    def _open(self, method: str) -> list[Any]:
+    def _active_hooks(self, method: str) -> list[Any]:
+        """Return this method of each check that defines it and is still wanted."""
         return [
             getattr(check, method)
             for check in self._checks
@@ -104,25 +108,26 @@ class Checks(Plugin):
 
     def _forget_history(self) -> None:
         self._rows = []
-        for forget in self._open("forget_history"):
+        for forget in self._active_hooks("forget_history"):
             forget()
 
-    def look_now(self) -> None:
-        """Look at the next step, out of turn."""
-        self.is_looking = True
+    def inspect_next_step(self) -> None:
+        """Inspect the next step, whatever the schedule says."""
+        self.is_inspecting = True
         self._next_plan = self._steps + 1
 
-    def look_at_loss(self, result: LossResult, where: str | None) -> None:
-        for on_loss, term in itertools.product(self._open("on_loss"), result.terms.values()):
+    def inspect_loss(self, result: LossResult, where: str | None) -> None:
+        for on_loss, term in itertools.product(self._active_hooks("on_loss"), result.terms.values()):
             on_loss(term.value, where or place_of())
 
-    def look_at_batch(self, parts: Parts, versions_before: Sequence[int]) -> None:
-        tensors = list(tensors_in(parts))
+    def inspect_batch(self, micro_batches: MicroBatches, versions_before: Sequence[int]) -> None:
+        """Report a tensor of the batch that the step has written to."""
+        tensors = list(tensors_in(micro_batches))
         for tensor, before, now in zip(tensors, versions_before, versions(tensors), strict=True):
             if before != now:
                 named = (
                     (name, value)
-                    for (args, kwargs), _ in parts
+                    for (args, kwargs), _ in micro_batches
                     for name, value in (*enumerate(args, start=1), *kwargs.items())
                 )
                 name = next(name for name, value in named if any(found is tensor for found in tensors_in(value)))
@@ -133,29 +138,32 @@ class Checks(Plugin):
                 )
 
     def before_update(self, produced: Produced, live: Sequence[Tensor]) -> None:
-        for on_gradients in self._open("on_gradients") if self.is_looking else ():
+        for on_gradients in self._active_hooks("on_gradients") if self.is_inspecting else ():
             on_gradients(self._steps + 1, live)
 
     def on_record(self, record: StepRecord) -> None:
-        """This is all that most steps pay."""
+        """Keep the record for later. Most steps pay for nothing else."""
         self._steps += 1
         self._rows.append(record)
         if self._steps >= self._next_plan:
             self._plan_ahead()
 
     def _plan_ahead(self) -> None:
+        """Hand the kept records to the checks if there are enough, and decide when to inspect next."""
         steps = self._steps
-        was_looking = self.is_looking
+        was_inspecting = self.is_inspecting
         if len(self._rows) >= (_EARLY_ROWS if steps <= _CLOSE_WATCH else _LATER_ROWS):
             rows = self._rows
             self._rows = []
-            for on_records in self._open("on_records"):
+            for on_records in self._active_hooks("on_records"):
                 on_records(rows)
         is_early = steps < _CLOSE_WATCH
         is_needed = is_early and any(check.needs_every_step for check in self._checks)
-        self.is_looking = is_needed or steps % (_EARLY_PERIOD if is_early else _PERIOD) < _IN_A_ROW
-        if was_looking and not self.is_looking:
-            for on_look_away in self._open("on_look_away"):
-                on_look_away()
-        until_look = _PERIOD - steps % _PERIOD
-        self._next_plan = steps + (1 if self.is_looking or is_early else min(until_look, _LATER_ROWS - len(self._rows)))
+        self.is_inspecting = is_needed or steps % (_EARLY_PERIOD if is_early else _PERIOD) < _IN_A_ROW
+        if was_inspecting and not self.is_inspecting:
+            for on_inspection_end in self._active_hooks("on_inspection_end"):
+                on_inspection_end()
+        until_inspection = _PERIOD - steps % _PERIOD
+        self._next_plan = steps + (
+            1 if self.is_inspecting or is_early else min(until_inspection, _LATER_ROWS - len(self._rows))
+        )

@@ -22,19 +22,24 @@ _GUARDS_OWN = ("surestep.engine.updater", "surestep.steps.closures")
 
 
 class SchedulerTwice(Check):
+    """Looks for a scheduler that the user's code steps too."""
+
     name = "scheduler_twice"
 
     def on_records(self, rows: Sequence[StepRecord]) -> None:
         for schedule in self.training.schedules.all:
             if schedule.foreign_steps > 1:  # Once may be a state that was loaded.
-                self.tell(
+                self.report(
                     f"{schedule.name} is stepped by your code too, so the schedule runs ahead. Remove your "
                     f"scheduler.step() near {place_of()}, or leave the scheduler out of scheduler=."
                 )
 
 
 class _ForeignCalls:
-    """A step hook. It holds nothing of the guard, which the optimizer must not keep alive."""
+    """An optimizer hook that records where the user's code has called `step`.
+
+    It holds nothing of the guard, which the optimizer must not keep alive.
+    """
 
     place: str | None = None
 
@@ -45,6 +50,8 @@ class _ForeignCalls:
 
 
 class OptimizerTwice(Check):
+    """Looks for an optimizer that the user's code steps too."""
+
     name = "optimizer_twice"
 
     def __init__(self, training: TrainingState) -> None:
@@ -65,15 +72,19 @@ class OptimizerTwice(Check):
         self._calls.place = None
         self._seen += place is not None
         if self._seen > 1:  # Once may be a phase of the user's own between two guarded ones.
-            self.on_look_away()
-            self.tell(f"The optimizer is also stepped by your code ({place}), unguarded. Remove that optimizer.step().")
+            self.on_inspection_end()
+            self.report(
+                f"The optimizer is also stepped by your code ({place}), unguarded. Remove that optimizer.step()."
+            )
 
-    def on_look_away(self) -> None:
+    def on_inspection_end(self) -> None:
         self._is_hooked = False
         self._hooks.close()
 
 
 class ManySkips(Check):
+    """Looks for a run in which most steps are skipped."""
+
     name = "many_skips"
 
     def forget_history(self) -> None:
@@ -88,7 +99,7 @@ class ManySkips(Check):
         self._skips = self._skips + len(skips)
         if self._steps >= _SKIP_WINDOW:
             if self._skips > _SKIP_SHARE * self._steps and skips:
-                self.tell(
+                self.report(
                     f"{self._skips} of the last {self._steps} steps were skipped (at {place_of()}), the latest because "
                     f"{CAUSES[skips[-1].cause or 'gradient']}. Call explain() and check the data, or raise "
                     "spike_threshold."

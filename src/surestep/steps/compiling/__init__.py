@@ -1,1 +1,1 @@
-"""`compile=True`. All files but `notices` and `part` import the compiler, which takes seconds."""
+"""`compile=True`. All files but `notices` and `graph_call` import the compiler, which takes seconds."""

@@ -9,7 +9,7 @@ from torch import Tensor
 from surestep._torch.compiler import has_hooks
 from surestep._torch.tensors import add_each_, multiply_each_
 from surestep.loss.form import Form
-from surestep.loss.reading import LossResult, PartLoss
+from surestep.loss.reading import LossResult, LossTerm
 from surestep.loss.weighting import NOT_TRAINABLE
 from surestep.loss.weights import Weight, is_one, ratio
 from surestep.steps.compiling.graph import Graph
@@ -17,8 +17,11 @@ from surestep.steps.compiling.traced import PER_TERM
 from surestep.steps.compiling.trial import Results
 
 
-class Computed(NamedTuple):
-    """A lone loss's gradients are those of its mean, times the loss scale and `share`."""
+class ComputedGradients(NamedTuple):
+    """The gradients that a compiled graph returned for one micro-batch, not yet added to `.grad`.
+
+    A lone loss's gradients are those of its mean, times the loss scale and `share`.
+    """
 
     graph: Graph
     leaves: list[Tensor]
@@ -39,18 +42,21 @@ class Computed(NamedTuple):
         index = next(index for index, term in enumerate(self.loss.terms.values()) if term.value is value)
         checked = self.graph.forms[index]
         _, counts, targets = self.results[PER_TERM * index :][:PER_TERM]
-        form.take_over(checked)
-        if checked.entropies and counts is not None and targets is not None:
-            form.entropies = list(zip(counts, targets.shape[1:], strict=True))
+        form.copy_from(checked)
+        if checked.cross_entropies and counts is not None and targets is not None:
+            form.cross_entropies = list(zip(counts, targets.shape[1:], strict=True))
 
-    def backward(self, terms: Sequence[tuple[PartLoss, Weight, Weight]], keep_graph: bool) -> None:
+    def backward(self, terms: Sequence[tuple[LossTerm, Weight, Weight]], keep_graph: bool) -> None:
+        """Add the gradients to `.grad`, with the weight that an eager backward would give them."""
         loss, count, weight = terms[0]
         if loss.is_sum and loss.source == "labels":  # The graph took it for a mean.
             weight = ratio(weight, count)
         self.add_to_leaves(1.0 if self.loss.is_named else weight / self.share, keep_graph)
 
     def add_to_leaves(self, factor: Weight, keep_graph: bool) -> None:
-        if not (pairs := self._gradients()):
+        """Add `factor` times each gradient to its leaf, through autograd if that has hooks or a history."""
+        pairs = self._gradients()
+        if not pairs:
             raise RuntimeError(NOT_TRAINABLE)
         if isinstance(factor, Tensor) or not factor:  # The mean of nothing is NaN, and must add nothing.
             moved = ((leaf, grad, torch.as_tensor(factor).to(grad.device)) for leaf, grad in pairs)

@@ -23,8 +23,11 @@ def inductor_options(device: torch.device, *, cuda_graphs: bool = False) -> dict
     }
 
 
-class Unchecked(Exception):
-    """Leaves Dynamo's code before it has repeated the loss function's writes to Python objects."""
+class UncheckedGraph(Exception):
+    """Raised when a graph is called before it has been compared with eager execution.
+
+    It leaves Dynamo's code before that has repeated the loss function's writes to Python objects.
+    """
 
     def __init__(self, graph: "Graph", inputs: Sequence[Any]) -> None:
         self.graph = graph
@@ -32,7 +35,7 @@ class Unchecked(Exception):
 
 
 @dataclasses.dataclass
-class Mailbox:
+class ResultSlot:
     """Where a graph leaves the results that Dynamo does not know of."""
 
     latest: tuple["Graph", list[Tensor], Results] | None = None
@@ -70,12 +73,14 @@ def _is_laid_out_alike(leaf: Tensor, grad: Tensor) -> bool:
 
 
 class Graph:
-    """Dynamo calls this in place of its own graph."""
+    """A forward and backward compiled by Inductor, which Dynamo calls in place of its own graph."""
 
-    def __init__(self, module: fx.GraphModule, inputs: Sequence[Any], options: dict[str, Any], box: Mailbox) -> None:
+    def __init__(
+        self, module: fx.GraphModule, inputs: Sequence[Any], options: dict[str, Any], slot: ResultSlot
+    ) -> None:
         self._leaves = [index for index, item in enumerate(inputs) if isinstance(item, Tensor) and item.requires_grad]
         self._outputs = _add_backward(module, self._leaves)
-        self._box = box
+        self._slot = slot
         options = options | compiler.cacheable(traced.differentiate)
         self._compiled: Callable[..., Any] = compiler.inductor(module, inputs, options)
         self.calls = 0
@@ -93,6 +98,7 @@ class Graph:
         return Trial(lambda *copies: self._run_and_copy(copies), inputs, device)
 
     def _run_and_copy(self, inputs: Sequence[Any]) -> Results:
+        """Run the graph for a trial, and find out which gradients will need a copy on every call."""
         results = self._compiled(*inputs)[self._outputs :]
         leaves = self.leaves(inputs)
         tensors = [item for item in (*inputs, *results) if isinstance(item, Tensor)]
@@ -113,9 +119,9 @@ class Graph:
 
     def __call__(self, *inputs: Any) -> Any:
         if self.forms is None:
-            raise Unchecked(self, inputs)
+            raise UncheckedGraph(self, inputs)
         outputs = self._compiled(*inputs)
         leaves = self.leaves(inputs)
         self.calls += 1
-        self._box.latest = self, leaves, self._with_own_gradients(outputs[self._outputs :], leaves)
+        self._slot.latest = self, leaves, self._with_own_gradients(outputs[self._outputs :], leaves)
         return outputs[: self._outputs]

@@ -1,4 +1,4 @@
-"""What the user hears of compiling."""
+"""Messages to the user about compiling."""
 
 import sys
 
@@ -12,7 +12,7 @@ class MustRunEagerly(RuntimeError):
 
 
 class Notices:
-    """`where` is the place of the loss function."""
+    """Tells the user when compiling starts or is given up. `where` is the loss function's place in the source."""
 
     def __init__(self, findings: Findings, where: str, *, is_first_rank: bool) -> None:
         self._findings = findings

@@ -17,12 +17,16 @@ from surestep.steps.compiling.trial import Results, Trial
 
 
 def _refuse_double_backward(_: Any) -> None:
-    """A compiled piece would raise later, or silently leave a term out."""
+    """A backward hook that refuses `create_graph=True`.
+
+    A compiled piece would raise later, or silently leave a term out.
+    """
     if torch.is_grad_enabled():
         raise MustRunEagerly("The loss differentiates the model, which plain torch.compile cannot follow")
 
 
 def _with_gradients(run: Callable[..., Any], inputs: Sequence[Any]) -> Results:
+    """Return a graph's outputs and its gradients for fixed seeds, to compare two versions of it."""
     with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach):  # Checkpointing must not see these.
         outputs = [output for output in run(*inputs) if isinstance(output, Tensor)]
     leaves = [item for item in inputs if isinstance(item, Tensor) and item.requires_grad]
@@ -36,6 +40,8 @@ def _with_gradients(run: Callable[..., Any], inputs: Sequence[Any]) -> Results:
 
 
 class _Piece:
+    """One of the model's graphs. It runs compiled once that has matched eager execution, and otherwise eagerly."""
+
     def __init__(self, module: fx.GraphModule, inputs: Sequence[Any], notices: Notices, device: torch.device) -> None:
         self._eager = module
         self._notices = notices
@@ -74,16 +80,20 @@ class _Piece:
         return outputs
 
 
-def _callable_parts(module: nn.Module) -> Iterator[nn.Module]:
+def _callable_modules(module: nn.Module) -> Iterator[nn.Module]:
+    """Yield the outermost modules to compile, looking inside DDP and containers without a forward."""
     if isinstance(module, DistributedDataParallel) or type(module).forward is nn.Module.forward:
         for child in module.children():
-            yield from _callable_parts(child)
+            yield from _callable_modules(child)
     elif not is_compiled(module):
         yield module
 
 
 class Pieces:
-    """The loss function stays uncompiled, so that its form can be seen."""
+    """Compiles the model alone, with graph breaks allowed.
+
+    The loss function stays uncompiled, so that its form can be seen.
+    """
 
     def __init__(self, model: nn.Module, notices: Notices, device: torch.device) -> None:
         self._notices = notices
@@ -96,7 +106,7 @@ class Pieces:
                 notices.compiling("the model")
             return _Piece(module, inputs, notices, device).__call__
 
-        self._calls = {part: compiler.compiled_call(part, backend) for part in _callable_parts(model)}
+        self._calls = {each: compiler.compiled_call(each, backend) for each in _callable_modules(model)}
 
     def switch_off(self, error: BaseException) -> None:
         self._notices.stopped(*compiler.what_stopped(error))

@@ -12,17 +12,17 @@ from surestep._torch.autograd import graph_behind
 from surestep._torch.compiler import as_backward
 from surestep.kernels.backends import wide_dtype
 from surestep.loss.labels import field
-from surestep.loss.reading import PartLoss, is_pair
+from surestep.loss.reading import LossTerm, is_pair
 from surestep.loss.stated import Loss
 from surestep.loss.weighting import mute_if_empty, seed_for
 from surestep.loss.weights import ratio
 
 
-class Whole(NamedTuple):
+class BatchTotals(NamedTuple):
     """What named terms must know of the whole batch. While `counts` is empty, they get no backward."""
 
     counts: Mapping[str, Tensor]
-    rows: Tensor  # This part's.
+    rows: Tensor  # This micro-batch's.
     ranks: Tensor
 
 
@@ -34,11 +34,14 @@ def forward(loss_fn: Callable[..., Any] | None, model: Any, args: Any, kwargs: A
     return model(*args, **kwargs) if loss_fn is None else loss_fn(model, *args, **kwargs)
 
 
-def graph(loss_fn: Any, model: Any, args: Any, kwargs: Any, scale: Any, whole: Any) -> Any:
+def graph(loss_fn: Any, model: Any, args: Any, kwargs: Any, scale: Any, batch_totals: Any) -> Any:
+    """The function that Dynamo traces. If Python runs it instead, no compiled graph fits, and it raises `NoGraph`."""
     if not torch.compiler.is_dynamo_compiling():
         raise NoGraph
     result = forward(loss_fn, model, args, kwargs)
-    differentiate(*arguments(result, scale, whole), [])  # The backend fills in the leaves, and takes the results.
+    differentiate(
+        *arguments(result, scale, batch_totals), []
+    )  # The backend fills in the leaves, and takes the results.
     return _detached(result)
 
 
@@ -70,16 +73,16 @@ def _terms(result: Any) -> dict[str, Loss]:
     return {str(name) or "''": item for name, item in result.items() if isinstance(item, Loss)}
 
 
-def arguments(result: Any, scale: Tensor | None, whole: Whole | None) -> tuple[Any, ...]:
+def arguments(result: Any, scale: Tensor | None, batch_totals: BatchTotals | None) -> tuple[Any, ...]:
     """Return those of `differentiate` but the last, in types that a graph can hold."""
     terms = _terms(result)
     rows = None
     ranks = None
     totals: list[Tensor | None] = [None for _ in terms]
-    if whole is not None and "" not in terms:
-        totals = [whole.counts.get(name) for name in terms]
-        rows = whole.rows
-        ranks = whole.ranks
+    if batch_totals is not None and "" not in terms:
+        totals = [batch_totals.counts.get(name) for name in terms]
+        rows = batch_totals.rows
+        ranks = batch_totals.ranks
     flat = [(loss.mean if loss.sum is None else loss.sum, loss.count, loss.sum is not None) for loss in terms.values()]
     return flat, totals, rows, ranks, scale
 
@@ -90,7 +93,7 @@ def _wide(number: Any, like: Tensor) -> Tensor:
     return torch.full((), number, dtype=wide_dtype(like.device), device=like.device)
 
 
-def _entropies(value: Tensor) -> tuple[Tensor | None, Tensor | None]:
+def _cross_entropies(value: Tensor) -> tuple[Tensor | None, Tensor | None]:
     """Return the counts of the mean cross-entropies, and their numbers of targets as the shape of an empty tensor."""
     means = [node for node in graph_behind([value]) if nodes.mean_cross_entropy(node) is node]
     found = [counted for counted in map(nodes.counted_targets, means) if counted is not None]
@@ -123,11 +126,11 @@ def differentiate(
         if not (isinstance(value, Tensor) and value.requires_grad and leaves):
             found += [None] * PER_TERM
             continue
-        found += [value.detach(), *(_entropies(value) if count is None and not is_sum else (None, None))]
+        found += [value.detach(), *(_cross_entropies(value) if count is None and not is_sum else (None, None))]
         if rows is not None and total is None:
             continue
         is_total = is_sum and count is None
-        loss = PartLoss(value, None, is_sum)
+        loss = LossTerm(value, None, is_sum)
         own = 1.0 if is_total else _wide(count, value) if count is not None else 1.0 if rows is None else rows
         weight = ranks if is_total and ranks is not None else ratio(own, own if total is None else total)
         if len(terms) > 1 or total is not None:

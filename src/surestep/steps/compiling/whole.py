@@ -13,14 +13,14 @@ from surestep.loss.form import Form
 from surestep.loss.form_of_graph import fill_from_graph
 from surestep.loss.reading import LossResult
 from surestep.loss.stated import Loss
-from surestep.loss.weighting import share_of_a_part
+from surestep.loss.weighting import micro_batch_share
 from surestep.loss.weights import as_tensor
 from surestep.steps.compiling import traced
 from surestep.steps.compiling.backend import Backend
-from surestep.steps.compiling.computed import Computed
-from surestep.steps.compiling.graph import Graph, Unchecked
+from surestep.steps.compiling.computed import ComputedGradients
+from surestep.steps.compiling.graph import Graph, UncheckedGraph
+from surestep.steps.compiling.graph_call import GraphCall
 from surestep.steps.compiling.notices import MOST_GRAPHS, MustRunEagerly, Notices
-from surestep.steps.compiling.part import Part
 from surestep.steps.compiling.trial import Trial
 
 _FAILED = "The compiled step failed on this batch, as it does for an index out of range. compile=False shows the cause."
@@ -32,7 +32,10 @@ def _stop_requiring_gradients(inputs: Sequence[Tensor]) -> None:
 
 
 class WholeGraphs:
-    """A new graph's first micro-batch also runs eagerly. That checks it, and shows the loss's form to the checks."""
+    """Compiles and runs the graphs that each hold a forward, a loss and a backward.
+
+    A new graph's first micro-batch also runs eagerly. That checks it, and shows the loss's form to the checks.
+    """
 
     def __init__(
         self, model: nn.Module, loss_fn: Callable[..., Any] | None, notices: Notices, ranks: int, cuda_graphs: bool
@@ -53,72 +56,82 @@ class WholeGraphs:
         self._notices.stopped(*compiler.what_stopped(error))
         self._is_off = True
 
-    def run(self, part: Part, read: Callable[[Any], LossResult]) -> tuple[LossResult, Computed | None]:
-        """Without a `Computed`, the loss has its autograd graph, and backward is still to run."""
+    def run(self, call: GraphCall, read: Callable[[Any], LossResult]) -> tuple[LossResult, ComputedGradients | None]:
+        """Return a micro-batch's loss and its gradients.
+
+        If the gradients are None, it ran eagerly: the loss has its autograd graph, and backward is still to run.
+        """
         if self._is_off:
-            return read(self._eagerly(part)), None
-        scale, whole, share = self._weights(part)
-        switched = self._switch_on(part)
+            return read(self._eagerly(call)), None
+        scale, batch_totals, share = self._weights(call)
+        switched = self._switch_on(call)
         try:
-            result = self._cached(self._loss_fn, self._model, *part.batch, scale, whole)
+            result = self._cached(self._loss_fn, self._model, *call.batch, scale, batch_totals)
         except traced.NoGraph:
-            known = self._learned()
-            found = self._new_graph(part, scale, whole)
-            if self._learned() != known and not isinstance(found, Unchecked):
+            known = self._special_input_count()
+            found = self._new_graph(call, scale, batch_totals)
+            if self._special_input_count() != known and not isinstance(found, UncheckedGraph):
                 _stop_requiring_gradients(switched)
-                return self.run(part, read)
-        except Unchecked as unchecked:
+                return self.run(call, read)
+        except UncheckedGraph as unchecked:
             found = unchecked
         except Exception as error:
             _stop_requiring_gradients(switched)
             raise MustRunEagerly(_FAILED) from error
         else:
             return self._collected(result, read, share)
-        if isinstance(found, Unchecked):
-            return self._checked(found.graph, found.inputs, part, read)
+        if isinstance(found, UncheckedGraph):
+            return self._checked(found.graph, found.inputs, call, read)
         _stop_requiring_gradients(switched)
-        loss = read(self._eagerly(part))  # The loss function's own error comes first, and stops nothing.
+        loss = read(self._eagerly(call))  # The loss function's own error comes first, and stops nothing.
         if found is not None:
             self._is_finished = True  # The graphs so far stay in use.
             self._notices.stopped(*compiler.what_stopped(found))
         return loss, None
 
-    def _weights(self, part: Part) -> tuple[Tensor | None, traced.Whole | None, float]:
-        if part.term_counts is None:
-            return part.scale, None, 1.0
-        share = 1.0 if part.term_counts else share_of_a_part(part.scale, len(part.all_rows))
-        wide = functools.partial(as_tensor, device=part.device)
-        counts = {name: wide(count).clone() for name, count in sorted(part.term_counts.items())}
-        whole = traced.Whole(counts, wide(float(part.rows)), wide(float(self._ranks)))
-        return None if part.scale is None else part.scale * share, whole, share
+    def _weights(self, call: GraphCall) -> tuple[Tensor | None, traced.BatchTotals | None, float]:
+        """Return the graph's loss scale, its totals, and the share by which that scale was multiplied."""
+        if call.term_counts is None:
+            return call.scale, None, 1.0
+        share = 1.0 if call.term_counts else micro_batch_share(call.scale, len(call.all_rows))
+        wide = functools.partial(as_tensor, device=call.device)
+        counts = {name: wide(count).clone() for name, count in sorted(call.term_counts.items())}
+        batch_totals = traced.BatchTotals(counts, wide(float(call.rows)), wide(float(self._ranks)))
+        return None if call.scale is None else call.scale * share, batch_totals, share
 
-    def _eagerly(self, part: Part) -> Any:
-        return traced.forward(self._loss_fn, self._model, *part.batch)
+    def _eagerly(self, call: GraphCall) -> Any:
+        return traced.forward(self._loss_fn, self._model, *call.batch)
 
-    def _collected(self, result: Any, read: Callable[[Any], LossResult], share: float) -> tuple[LossResult, Computed]:
-        box = self._backend.box
-        assert box.latest is not None
-        graph, leaves, results = box.latest
-        box.latest = None
+    def _collected(
+        self, result: Any, read: Callable[[Any], LossResult], share: float
+    ) -> tuple[LossResult, ComputedGradients]:
+        """Return the loss, and the gradients that the graph has just left in the slot."""
+        slot = self._backend.slot
+        assert slot.latest is not None
+        graph, leaves, results = slot.latest
+        slot.latest = None
         if graph.counts_labels and (counts := results[1]) is not None:
             result["loss"] = Loss(mean=result["loss"], count=counts[0])
         loss = read(result)
-        return loss, Computed(graph, leaves, results, loss, share)
+        return loss, ComputedGradients(graph, leaves, results, loss, share)
 
-    def _switch_on(self, part: Part) -> list[Tensor]:
-        args, kwargs = part.batch
+    def _switch_on(self, call: GraphCall) -> list[Tensor]:
+        """Set `requires_grad` on the inputs on which the loss function would set it, and return them."""
+        args, kwargs = call.batch
         return self._inputs.switch_on(loss_fn=self._loss_fn, model=self._model, args=args, kwargs=kwargs)
 
-    def _learned(self) -> int:
+    def _special_input_count(self) -> int:
         """How many inputs the traces so far have shown to need special care."""
         return len(self._backend.varying) + len(self._inputs.sources)
 
-    def _new_graph(self, part: Part, scale: Tensor | None, whole: traced.Whole | None) -> Exception | None:
-        """Return `Unchecked`, or what stopped the compiler, or None if compiling is switched off."""
+    def _new_graph(
+        self, call: GraphCall, scale: Tensor | None, batch_totals: traced.BatchTotals | None
+    ) -> Exception | None:
+        """Return `UncheckedGraph`, or what stopped the compiler, or None if compiling is switched off."""
         if self._is_finished:
             return None
-        self._backend.device = part.device
-        arguments = (self._loss_fn, self._model, *part.batch, scale, whole)
+        self._backend.device = call.device
+        arguments = (self._loss_fn, self._model, *call.batch, scale, batch_totals)
         try:
             with (
                 compiler.compiling(whole=True, limit=MOST_GRAPHS + 1),
@@ -134,30 +147,31 @@ class WholeGraphs:
         raise AssertionError("A new graph ran unchecked.")
 
     def _checked(
-        self, graph: Graph, inputs: Sequence[Any], part: Part, read: Callable[[Any], LossResult]
-    ) -> tuple[LossResult, Computed | None]:
+        self, graph: Graph, inputs: Sequence[Any], call: GraphCall, read: Callable[[Any], LossResult]
+    ) -> tuple[LossResult, ComputedGradients | None]:
+        """Run a new graph and the eager loss on one micro-batch, and accept the graph if they agree."""
         trial: Trial | Exception
         try:
-            trial = graph.trial(inputs, part.device)
+            trial = graph.trial(inputs, call.device)
         except Exception as error:
             trial = error
         with torch.compiler.set_stance("force_eager"):
-            result = self._eagerly(part)
+            result = self._eagerly(call)
             loss = read(result)
         if isinstance(trial, Exception):
             self.switch_off(trial)
             return loss, None
-        scale, whole, share = self._weights(part)
+        scale, batch_totals, share = self._weights(call)
         leaves = graph.leaves(inputs)
         with compiler.without_hooks(leaves):
-            expected = traced.differentiate(*traced.arguments(result, scale, whole), leaves)
+            expected = traced.differentiate(*traced.arguments(result, scale, batch_totals), leaves)
         difference = trial.disagreement(expected, inputs)
         if difference:
             self._notices.disagreed(difference)
             self._is_off = True
         if difference != 0:
             return loss, None
-        graph.forms = [Form(max(part.rows, 1), sum(part.all_rows)) for _ in loss.terms]
+        graph.forms = [Form(max(call.rows, 1), sum(call.all_rows)) for _ in loss.terms]
         for form, term in zip(graph.forms, loss.terms.values(), strict=True):
             fill_from_graph(form, term.value, thorough=True)
             graph.counts_labels = term.source == "labels" and not term.is_sum
@@ -166,4 +180,4 @@ class WholeGraphs:
         for term, value in zip(loss.terms.values(), trial.results[:: traced.PER_TERM], strict=False):
             if value is not None:
                 term.value.data.copy_(value.reshape(()))
-        return loss, Computed(graph, leaves, trial.results, loss, share)
+        return loss, ComputedGradients(graph, leaves, trial.results, loss, share)

@@ -22,6 +22,8 @@ class CannotCut(Exception):
 
 
 class Anatomy(NamedTuple):
+    """Where a language model's blocks are, and which of its other pieces run before and after them."""
+
     path: str  # Of the list of blocks.
     # The pieces that the first stage needs, and the last. No piece is in both, and a spare one is in neither.
     before: frozenset[str]
@@ -30,7 +32,7 @@ class Anatomy(NamedTuple):
     lengths: list[int | None]
 
 
-def spine(path: str) -> list[str]:
+def ancestor_paths(path: str) -> list[str]:
     """Return the paths of the modules that hold the blocks, from the root down."""
     names = path.split(".")
     return [".".join(names[:depth]) for depth in range(len(names))]
@@ -39,12 +41,12 @@ def spine(path: str) -> list[str]:
 def pieces(model: nn.Module, path: str) -> dict[str, nn.Module | Tensor]:
     """Return all beside the blocks that has saved state, by path. Every stage has the rest, as rotary tables."""
     found: dict[str, nn.Module | Tensor] = {}
-    for prefix in spine(path):
+    for prefix in ancestor_paths(path):
         module = model.get_submodule(prefix)
         found |= {f"{prefix}.{name}": tensor for name, tensor, is_saved in own_tensors(module) if is_saved}
         found |= {f"{prefix}.{name}": child for name, child in children_of(module).items() if child.state_dict()}
     named = {name.lstrip("."): piece for name, piece in found.items()}
-    return {name: piece for name, piece in named.items() if name not in (*spine(path), path)}
+    return {name: piece for name, piece in named.items() if name not in (*ancestor_paths(path), path)}
 
 
 def tensors_of(piece: nn.Module | Tensor) -> list[Tensor]:
@@ -81,21 +83,27 @@ def weightless(model: nn.Module) -> Iterator[tuple[nn.Module, DryRun]]:
 
 
 def anatomy_of(model: nn.Module) -> Anatomy:
-    """Raise `CannotCut` unless the hidden state is all that passes from one block to the next."""
+    """Find a model's blocks and pieces by a dry run.
+
+    Raise `CannotCut` unless the hidden state is all that passes from one block to the next.
+    """
     lists = {name: module for name, module in model.named_modules() if isinstance(module, nn.ModuleList) and module}
     if not lists:
         raise CannotCut("it has no nn.ModuleList of blocks")
     path = max(lists, key=lambda name: sum(param.numel() for param in lists[name].parameters()))
     if patched := [name or "the model" for name, module in model.named_modules() if "forward" in vars(module)]:
         raise CannotCut(f"the forward of {patched[0]} has been replaced, as a device_map does")
-    if any(getattr(model.get_submodule(name), "layerdrop", 0) for name in spine(path)):
+    if any(getattr(model.get_submodule(name), "layerdrop", 0) for name in ancestor_paths(path)):
         raise CannotCut("it drops blocks at random. Set layerdrop=0 in its config")
     with weightless(model) as (twin, run):
         return _trace(twin.train(), path, run)
 
 
 def _trace(model: nn.Module, path: str, run: DryRun) -> Anatomy:
-    """A value's sources are the paths of pieces, and k for block k and the hidden state at boundary k."""
+    """Run the model, and follow what each value depends on.
+
+    A value's sources are the paths of pieces, and k for block k and the hidden state at boundary k.
+    """
     blocks = list(children_of(model.get_submodule(path)).values())
     named = pieces(model, path)
     for source, piece in (*named.items(), *enumerate(blocks)):

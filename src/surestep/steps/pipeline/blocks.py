@@ -1,4 +1,4 @@
-"""Steps in between a Hugging Face model's own forward and its blocks.
+"""Intercepts the calls that a Hugging Face model's own forward makes to its blocks.
 
 In a model of n blocks, boundary k is the hidden state that block k gets, and boundary n is the last one's result.
 """
@@ -17,7 +17,10 @@ AtBoundary = Callable[[int, Tensor], Tensor]
 
 
 class _Proxy:
-    """Models choose a block's mask by its attributes or its class, so both show through."""
+    """Stands in for a block, and redirects calls of it.
+
+    Models choose a block's mask by its attributes or its class, so both show through.
+    """
 
     def __init__(self, block: nn.Module, call: Callable[..., Any]) -> None:
         self._block = block

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from surestep.distributed.ranks import Ranks
-from surestep.loss.batches import Batch, Parts
+from surestep.loss.batches import Batch, MicroBatches
 from surestep.runtime.text import listing
 from surestep.runtime.trees import tensors_in
 from surestep.runtime.wrappers import unwrapped
@@ -28,10 +28,13 @@ def inputs_in(batch: Batch) -> Iterator[Tensor]:
     return tensors_in(batch.args if len(batch.kwargs) == 1 else (batch.args, _shared(batch)))
 
 
-def checksum_of_keywords(parts: Parts) -> int:
-    """Every stage reads its own rank's keywords, so ranks that drew different rows would train on nonsense."""
+def checksum_of_keywords(micro_batches: MicroBatches) -> int:
+    """Return a checksum of the keyword tensors that all ranks of a pipeline must share.
+
+    Every stage reads its own rank's keywords, so ranks that drew different rows would train on nonsense.
+    """
     checksum = 0
-    for batch, _ in parts:
+    for batch, _ in micro_batches:
         for name, value in _shared(batch).items() if len(batch.kwargs) > 1 else ():
             for tensor in tensors_in(value):
                 checksum = zlib.crc32(f"{name} {tensor.shape} {tensor.dtype}".encode(), checksum)
@@ -53,6 +56,8 @@ def _names(stage: nn.Module) -> list[str] | None:
 
 
 class Keywords:
+    """Builds a `Batch` from a pipeline's arguments, and picks the keywords that each stage takes."""
+
     def __init__(self, stages: Mapping[int, nn.Module], has_loss_fn: bool, pipeline: Ranks) -> None:
         self._has_loss_fn = has_loss_fn
         self._names = {index: _names(unwrapped(stage)) for index, stage in stages.items()}
@@ -76,6 +81,7 @@ class Keywords:
         return Batch(tuple(inputs), {"target": keywords.get("labels") if target is None else target, **keywords})
 
     def _by_name(self, inputs: Sequence[Any], target: Any, keywords: Mapping[str, Any]) -> dict[str, Any]:
+        """Return a language model's inputs as keywords."""
         if len(inputs) > 1:
             raise TypeError("Pass a language model's inputs by name, as in step(**batch).")
         first = (
@@ -84,6 +90,7 @@ class Keywords:
         return dict(**first, **keywords, **({} if self._has_loss_fn or target is None else {"labels": target}))
 
     def from_item(self, item: Any) -> Batch:
+        """Build a batch from an item given to `accumulate` or `evaluate`."""
         if isinstance(item, Mapping):
             return self.batch((), item.get("target"), {name: item[name] for name in item if name != "target"})
         if not (isinstance(item, tuple | list) and item):

@@ -12,9 +12,9 @@ from surestep._torch.autograd import next_node_number
 from surestep.distributed.stages import Topology
 from surestep.engine.state import TrainingState
 from surestep.loss.batches import Batch
-from surestep.loss.counting import Counter
+from surestep.loss.counting import LossCounter
 from surestep.loss.metrics import MetricAccumulator
-from surestep.loss.reading import LossResult, PartLoss
+from surestep.loss.reading import LossResult, LossTerm
 from surestep.loss.weighting import BatchLoss, Weighting, mute_if_empty, seed_for
 from surestep.loss.weights import Weight, as_tensor, ratio
 from surestep.plugins.checks.runner import Checks
@@ -22,6 +22,8 @@ from surestep.steps.pipeline.planner import Plan
 
 
 class StageLosses:
+    """Counts, weights and adds up the last stage's losses over one step's micro-batches."""
+
     def __init__(
         self,
         training: TrainingState,
@@ -29,7 +31,7 @@ class StageLosses:
         topology: Topology,
         plan: Plan,
         scale: Tensor | None,
-        counter: Counter,
+        counter: LossCounter,
     ) -> None:
         self._training = training
         self._topology = topology
@@ -43,34 +45,37 @@ class StageLosses:
         self._metrics = MetricAccumulator(self._device, topology.replicas // self._data_ranks)
         self._has_averaged = False
         self._term_names: set[frozenset[str]] = set()
-        counter.begin_step(plan.rows, None, thorough=checks.is_looking)
+        counter.begin_step(plan.rows, None, thorough=checks.is_inspecting)
 
-    def weighted(self, forward: Callable[[], LossResult], batch: Batch, part: int) -> Tensor:
+    def weighted(self, forward: Callable[[], LossResult], batch: Batch, index: int) -> Tensor:
         """Run and count a micro-batch, and return a float32 value with the gradient that it should add."""
         first_node = next_node_number()
         result = forward()
         weighting = self._weighting
-        rows = self._plan.rows[part]
+        rows = self._plan.rows[index]
         counts = self._counter.counts(result.terms, batch, rows, self._device)
         if result.metrics:
             self._metrics.add(result.metrics, self._counter.metric_counts(result, counts, batch, rows, self._device))
-        if self._checks.is_looking:
-            self._checks.look_at_loss(result, self._counter.where)
+        if self._checks.is_inspecting:
+            self._checks.inspect_loss(result, self._counter.where)
         loss, count = self._as_one(result, list(counts.values()), rows)
         mute_if_empty(loss, count, first_node)
-        # Parts that counted nothing commit to no estimate, but replicas would have to agree on that.
-        if part == 0 or not (self._topology.copies or isinstance(weighting.count, Tensor) or weighting.count):
+        # Micro-batches that counted nothing commit to no estimate, but replicas would have to agree on that.
+        if index == 0 or not (self._topology.copies or isinstance(weighting.count, Tensor) or weighting.count):
             weighting.revise(self._estimate(loss, count, rows))
         weight = weighting.add(loss, count)
         return (loss.value * seed_for(loss, count, weight, self._scale)).float()
 
-    def keep_up(self) -> None:
-        """For a last stage that has failed on its first micro-batch."""
+    def join_count_average(self) -> None:
+        """Take part in the replicas' average of the first count, after failing before it."""
         if not self._has_averaged:
             self._over_replicas(0.0)
 
     def _over_replicas(self, count: Weight) -> Weight:
-        """Under a loss scale they meet whatever the loss's form, which one that has failed does not know."""
+        """Average a count over the replicas, if there is a loss scale.
+
+        That happens whatever the loss's form, since a replica that has failed does not know the form.
+        """
         self._has_averaged = True
         for ranks in self._topology.copies if self._scale is not None else ():
             count = ranks.sum_(as_tensor(count, self._device) / ranks.size)
@@ -83,30 +88,31 @@ class StageLosses:
         count = ratio(weighting.count * stages, weighting.estimate)
         return BatchLoss(weighting.loss * stages, count, relative=True, metrics=self._metrics.rows)
 
-    def _as_one(self, result: LossResult, counts: list[Weight], rows: int) -> tuple[PartLoss, Weight]:
+    def _as_one(self, result: LossResult, counts: list[Weight], rows: int) -> tuple[LossTerm, Weight]:
+        """Merge the terms into one loss with one count."""
         plan = self._plan
         terms = list(result.terms.values())
         if not terms:
             raise ValueError("In a pipeline, every micro-batch needs a term. Return one with a count of 0.")
         if all(term.is_total for term in terms):  # As a mean over counts that add up to 1.
             share = ratio(rows, plan.mean_rows * self._data_ranks)
-            return PartLoss(sum((term.value for term in terms[1:]), terms[0].value), share, True, "Loss", True), share
+            return LossTerm(sum((term.value for term in terms[1:]), terms[0].value), share, True, "Loss", True), share
         if result.is_named:
-            self._tell_unless_exact(result)
+            self._warn_unless_exact(result)
         elif terms[0].count is None and self._counter.by_rows is False:  # A cross-entropy's count, in units of rows.
             targets = plan.mean_targets or plan.mean_last_inputs or plan.mean_rows
             return terms[0], counts[0] * ratio(plan.mean_rows, targets)
         if len(terms) == 1:
             return terms[0], counts[0]
         values = list(map(self._own_mean, terms, counts))
-        return PartLoss(sum(values[1:], values[0]), None, False, "Loss"), float(rows)
+        return LossTerm(sum(values[1:], values[0]), None, False, "Loss"), float(rows)
 
-    def _own_mean(self, term: PartLoss, count: Weight) -> Tensor:
+    def _own_mean(self, term: LossTerm, count: Weight) -> Tensor:
         if term.is_sum:
             return term.value * ratio(1.0, count)
         return term.value.masked_fill(as_tensor(count, self._device) == 0, 0)
 
-    def _tell_unless_exact(self, result: LossResult) -> None:
+    def _warn_unless_exact(self, result: LossResult) -> None:
         self._term_names.add(frozenset(result.terms))
         by_rows = all(term.count is None and not term.is_total for term in result.terms.values())
         shares_a_count = len(self._term_names) == 1 and (len(result.terms) == 1 or by_rows)
@@ -118,7 +124,8 @@ class StageLosses:
                 "TrainStep.",
             )
 
-    def _estimate(self, first: PartLoss, count: Weight, rows: int) -> Weight:
+    def _estimate(self, first: LossTerm, count: Weight, rows: int) -> Weight:
+        """Estimate the whole batch's count from the first micro-batch."""
         plan = self._plan
         extrapolated = self._over_replicas(ratio(count * sum(plan.rows), rows))
         if first.is_total:

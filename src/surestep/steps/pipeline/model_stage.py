@@ -20,7 +20,7 @@ _TEXT = ("input_ids", "inputs_embeds", "attention_mask", "position_ids", "token_
 _FROM_ALL_BLOCKS = ("output_router_logits", "output_hidden_states", "output_attentions")
 
 
-class _ShareEnds(Exception):
+class _StageEnds(Exception):
     """Carries the hidden state out of the model's forward."""
 
 
@@ -66,6 +66,7 @@ class ModelStage(nn.Module):
         share_contents(self, whole)
 
     def _leave_out(self, whole: nn.Module, path: str, piece: nn.Module | Tensor, *, is_run: bool) -> None:
+        """Replace another stage's piece by a meta copy, which gets zeros later if the forward runs it."""
         prefix, _, name = path.rpartition(".")
         parent = whole.get_submodule(prefix)
         delattr(parent, name)
@@ -108,18 +109,21 @@ class ModelStage(nn.Module):
 
         def at_boundary(number: int, found: Tensor) -> Tensor:
             if number == self._stop:
-                raise _ShareEnds(found)
+                raise _StageEnds(found)
             return hidden if number == self._start and hidden is not None else found
 
         self.whole.training = self.training
         try:
             with intercepted(self.whole, self._path, blocks, call, at_boundary):
                 return self.whole(**batch | {"use_cache": False, "return_dict": True})
-        except _ShareEnds as end:
+        except _StageEnds as end:
             return end.args[0]
 
     def _put_zeros(self, like: Tensor) -> None:
-        """Masks and rotary tables take the embeddings' dtype and device, which are the hidden state's."""
+        """Put zeros in the place of the first stage's weights.
+
+        Masks and rotary tables take the embeddings' dtype and device, which are the hidden state's.
+        """
         for module, name, outline in self._zeroed:
             dtype = None if outline.is_floating_point() else outline.dtype
             zeros = like.new_zeros((), dtype=dtype).expand(outline.shape)

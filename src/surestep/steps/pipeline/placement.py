@@ -12,6 +12,7 @@ from surestep.steps.pipeline.split import PLACE, fingerprints
 
 
 def check_order(stages: Mapping[int, nn.Module], pipeline: Ranks) -> None:
+    """Raise or warn if the ranks do not hold a cut model's stages in the order of the cut."""
     own = {index: getattr(unwrapped(stage), PLACE, (0, 0))[:2] for index, stage in stages.items()}
     places = {index: place for found in pipeline.gather(own) for index, place in found.items()}
     numbers, counts = zip(*map(places.__getitem__, sorted(places)), strict=True)
@@ -30,7 +31,7 @@ def check_order(stages: Mapping[int, nn.Module], pipeline: Ranks) -> None:
     warn(message)  # A run of a Sequential's layers is a model too.
 
 
-def tell_of_other_stages_weights(stages: Iterable[nn.Module], outside: Iterable[Tensor]) -> None:
+def warn_of_other_stages_weights(stages: Iterable[nn.Module], outside: Iterable[Tensor]) -> None:
     held = fingerprints(outside)
     if any(held & getattr(unwrapped(stage), PLACE, (0, 0, set()))[2] for stage in stages):
         warn(

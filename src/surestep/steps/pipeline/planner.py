@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 import torch
 
 from surestep.distributed.stages import Announcer, Topology
-from surestep.loss.batches import FILLER, Parts
+from surestep.loss.batches import FILLER, MicroBatches
 from surestep.runtime.trees import tensors_in
 from surestep.steps.pipeline.keywords import checksum_of_keywords, inputs_in
 from surestep.steps.pipeline.wire import Specs, specs_of
 
 # Per micro-batch: its rows, and the specs of its inputs.
-Outline = tuple[tuple[int, Specs], ...]
+InputSpecs = tuple[tuple[int, Specs], ...]
 # From a stage's index and the specs that it receives for some micro-batches: those that it sends, or None on an error.
 Probe = Callable[[int, dict[int, Specs]], dict[int, Specs] | None]
 
@@ -30,7 +30,10 @@ _OTHER_ROWS = (
 
 
 class Plan(NamedTuple):
-    """A replica with fewer micro-batches than another repeats its first one, as a filler."""
+    """The rows and shapes of a step's micro-batches, as all ranks of a pipeline have agreed on them.
+
+    A replica with fewer micro-batches than another repeats its first one, as a filler.
+    """
 
     rows: list[int]
     # Per boundary, per micro-batch.
@@ -63,48 +66,53 @@ class _Sums(NamedTuple):
 
 
 class Planner:
-    """A step's errors go to `fail`, and all ranks have learned of one if there is no plan.
+    """Agrees with the other ranks on each batch's `Plan`, running the stages to find shapes that are new.
 
-    With `are_joined`, a stage's forward makes collectives with its replicas, so all of them probe together.
+    With `has_collectives`, a stage's forward makes collectives with its replicas, so all of them probe together.
     """
 
-    def __init__(self, topology: Topology, stages: int, are_joined: bool) -> None:
+    def __init__(self, topology: Topology, stages: int, has_collectives: bool) -> None:
         self._topology = topology
         self._stages = stages
-        self._are_joined = are_joined
+        self._has_collectives = has_collectives
         self.host = topology.everyone.on_host()
         self._own_hosts = topology.pipeline.on_host() if topology.copies else self.host
         self.announcer = Announcer(self.host, topology.pipeline)
         self._shapes: dict[Any, _Shapes] = {}
-        self._most_parts = 0
+        self._largest_count = 0
 
-    def plan(self, parts: Parts, variant: Any, probe: Probe, fail: Callable[[Exception], object]) -> Plan | None:
-        """Return the plan for a batch, which has no parts if this rank has failed. Shapes may depend on `variant` too.
+    def plan(
+        self, micro_batches: MicroBatches, variant: Any, probe: Probe, fail: Callable[[Exception], object]
+    ) -> Plan | None:
+        """Return the plan for a batch, or None if all ranks have learned of an error. Errors go to `fail`.
 
-        The first rank's batch decides, so that the ranks keep step even if the others' batches are wrong.
+        A rank that has failed passes no micro-batches. Shapes may depend on `variant` too. The first rank's batch
+        decides, so that the ranks keep step even if the others' batches are wrong.
         """
         topology = self._topology
         pipeline = self._topology.pipeline
-        outline = tuple((rows, specs_of(list(inputs_in(batch)))) for batch, rows in parts)
-        is_sound = bool(parts)
-        if is_sound and pipeline.rank == 0 and not all(specs for _, specs in outline):
-            is_sound = False
+        outline = tuple((rows, specs_of(list(inputs_in(batch)))) for batch, rows in micro_batches)
+        is_valid = bool(micro_batches)
+        if is_valid and pipeline.rank == 0 and not all(specs for _, specs in outline):
+            is_valid = False
             fail(ValueError("The first stage got no input tensor. Call step(*inputs, target=...) on its rank."))
-        own_checksum = checksum_of_keywords(parts)
+        own_checksum = checksum_of_keywords(micro_batches)
         key = _digest(outline) if pipeline.rank == 0 else 0
-        key, checksum, may_start = self.announcer.announce((key, own_checksum, is_sound))
-        if is_sound and may_start and checksum != own_checksum:
-            is_sound = False
+        key, checksum, may_start = self.announcer.announce((key, own_checksum, is_valid))
+        if is_valid and may_start and checksum != own_checksum:
+            is_valid = False
             fail(ValueError(_OTHER_BATCH.format(pipeline.members[0])))
         is_last = pipeline.rank == pipeline.size - 1
-        targets = sum(_likely_count(t) for batch, _ in parts if is_last for t in list(tensors_in(batch.kwargs))[:1])
+        targets = sum(
+            _likely_count(t) for batch, _ in micro_batches if is_last for t in list(tensors_in(batch.kwargs))[:1]
+        )
         shapes = self._shapes.get((key, variant))
-        own = outline if is_sound else None
+        own = outline if is_valid else None
         sums = self._add_up(own, shapes is None, targets) if topology.copies else None
         if sums.failures if sums else not may_start:
             return None
         if sums.new_shapes if sums else shapes is None:
-            if shapes is None or self._are_joined:
+            if shapes is None or self._has_collectives:
                 shapes = self._probed(own, probe)
             if topology.copies and self.host.largest(shapes is None):
                 return None
@@ -112,11 +120,11 @@ class Planner:
                 self._remember((key, variant), shapes)
         if shapes is None:
             return None
-        if is_sound and is_last and targets and not _has_the_rows(outline, shapes.rows):
+        if is_valid and is_last and targets and not _has_the_rows(outline, shapes.rows):
             fail(ValueError(_OTHER_ROWS.format([rows for rows, _ in outline], shapes.rows)))
         if sums is None:
             return Plan(shapes.rows, shapes.boundaries, sum(shapes.rows), shapes.last_inputs, targets)
-        missing = self._most_parts - len(shapes.rows)
+        missing = self._largest_count - len(shapes.rows)
         means = (total / topology.replicas for total in (sums.rows, sums.last_inputs, sums.targets))
         boundaries = [boundary + boundary[:1] * missing for boundary in shapes.boundaries]
         return Plan(shapes.rows + [FILLER] * missing, boundaries, *means)
@@ -126,18 +134,20 @@ class Planner:
         if len(self._shapes) > _PLANS_KEPT:
             del self._shapes[next(iter(self._shapes))]
 
-    def _add_up(self, own: Outline | None, is_new: bool, targets: int) -> _Sums:
+    def _add_up(self, own: InputSpecs | None, is_new: bool, targets: int) -> _Sums:
+        """Sum this step's numbers over all ranks, and update the largest count of micro-batches."""
         leading = own if own and self._topology.pipeline.rank == 0 else ()
         rows = sum(rows for rows, _ in leading)
         count = len(leading)
-        most = self._most_parts
+        most = self._largest_count
         numbers = _Sums(own is None, is_new, rows, _last_inputs(leading), targets, count > most, 0 < count == most)
         sums = _Sums(*self.host.total(torch.tensor(numbers, dtype=torch.int64, device="cpu")).tolist())
         if sums.with_more or not sums.with_as_many:
-            self._most_parts = self.host.largest(count)
+            self._largest_count = self.host.largest(count)
         return sums
 
-    def _probed(self, own: Outline | None, probe: Probe) -> _Shapes | None:
+    def _probed(self, own: InputSpecs | None, probe: Probe) -> _Shapes | None:
+        """Find the shapes at each boundary, by running the stages in turn on each distinct micro-batch."""
         pipeline = self._topology.pipeline
         hosts = self._own_hosts
         places = [hosts.members.index(member) for member in pipeline.members]
@@ -157,24 +167,30 @@ class Planner:
         return _Shapes([rows for rows, _ in outline], boundaries, _last_inputs(outline))
 
     def _with_those_of_replicas(self, samples: list[int]) -> list[int]:
-        if not self._are_joined:
+        """Add the micro-batches that other replicas probe, if all must probe together."""
+        if not self._has_collectives:
             return samples
-        own = torch.tensor([part in samples for part in range(self._most_parts)], dtype=torch.int64, device="cpu")
-        return [part for part, is_wanted in enumerate(self.host.total(own).tolist()) if is_wanted]
+        own = torch.tensor(
+            [micro_batch in samples for micro_batch in range(self._largest_count)], dtype=torch.int64, device="cpu"
+        )
+        return [micro_batch for micro_batch, is_wanted in enumerate(self.host.total(own).tolist()) if is_wanted]
 
 
-def _last_inputs(outline: Outline) -> int:
+def _last_inputs(outline: InputSpecs) -> int:
     return sum(math.prod(shape) for shape, dtype in (specs[-1] for _, specs in outline) if not dtype.is_floating_point)
 
 
-def _has_the_rows(own: Outline, planned: list[int]) -> bool:
+def _has_the_rows(own: InputSpecs, planned: list[int]) -> bool:
     """Whether the last rank's targets go with the first one's inputs. Alone, they need not have a row per input."""
     found = [rows for rows, _ in own]
     return found == planned if own[0][1] else len(found) == len(planned) or found == [1]
 
 
 def _likely_count(target: torch.Tensor) -> int:
-    """A floating-point target's last dimension holds classes or features, which a count seldom includes."""
+    """Guess how many items a loss on this target averages over.
+
+    A floating-point target's last dimension holds classes or features, which a count seldom includes.
+    """
     return target.shape[:-1].numel() if target.is_floating_point() and target.dim() > 1 else target.numel()
 
 

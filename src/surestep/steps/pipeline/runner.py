@@ -11,7 +11,7 @@ from surestep._torch.modules import all_modules
 from surestep.distributed.failures import Held
 from surestep.distributed.stages import Topology
 from surestep.engine.state import TrainingState
-from surestep.loss.batches import Batch, Parts
+from surestep.loss.batches import Batch, MicroBatches
 from surestep.loss.reading import Call, LossResult, read_result
 from surestep.runtime.text import place_of
 from surestep.runtime.trees import map_tensors
@@ -20,7 +20,14 @@ from surestep.steps.base import autocast
 from surestep.steps.pipeline import wire
 from surestep.steps.pipeline.keywords import Keywords
 from surestep.steps.pipeline.model_stage import ModelStage
-from surestep.steps.pipeline.passes import Book, Calls, Disconnected, StageError, StagePass, Training
+from surestep.steps.pipeline.passes import (
+    Disconnected,
+    RecordLoss,
+    StageError,
+    StageFunctions,
+    StagePass,
+    TrainingHooks,
+)
 from surestep.steps.pipeline.planner import Plan, Planner
 
 if TYPE_CHECKING:
@@ -30,7 +37,10 @@ _SCHEDULES_KEPT = 4
 
 
 class Runner:
-    """`arguments()` is the function that gives a stage's positional arguments."""
+    """Plans and runs this rank's stages, and caches torch's schedules.
+
+    `arguments()` is the function that gives a stage's positional arguments.
+    """
 
     def __init__(
         self,
@@ -54,24 +64,24 @@ class Runner:
         self.where = place_of(loss_fn or self._end.forward)
         is_sharded = training.strategy.is_sharded
         has_collectives = is_sharded or any(isinstance(m, nn.SyncBatchNorm) for m in all_modules(training.modules))
-        self._joined = topology.copies if has_collectives else []
-        self.planner = Planner(topology, len(stages) * topology.pipeline.size, bool(self._joined))
+        self._collective_groups = topology.copies if has_collectives else []
+        self.planner = Planner(topology, len(stages) * topology.pipeline.size, bool(self._collective_groups))
         self._schedules: dict[Any, TorchSchedule] = {}
 
-    def stage_error(self, is_shared: bool) -> StageError:
-        return StageError(self._training.strategy.failures, is_shared, self._joined)
+    def stage_error(self, is_distributed: bool) -> StageError:
+        return StageError(self._training.strategy.failures, is_distributed, self._collective_groups)
 
     def raise_on_all(self, stage_error: StageError) -> None:
-        """For a pass that no verdict follows. If any rank has failed, all raise."""
+        """Raise on all ranks if any has failed. It is for a pass that no verdict follows."""
         if self.planner.host.total(torch.tensor([stage_error.error is not None], dtype=torch.int64, device="cpu")):
             held = None if stage_error.error is None else Held(stage_error.error, stage_error.position)
             raise self._training.strategy.failures.exchange(held, "Nothing has changed.")
 
-    def plan(self, parts: Parts, precision: torch.dtype | None, stage_error: StageError) -> Plan | None:
-        """Return None if some rank has failed, and all know of it."""
-        probe = functools.partial(self._probe, parts, precision, stage_error)
+    def plan(self, micro_batches: MicroBatches, precision: torch.dtype | None, stage_error: StageError) -> Plan | None:
+        """Return the batch's plan, or None if some rank has failed and all know of it."""
+        probe = functools.partial(self._probe, micro_batches, precision, stage_error)
         try:
-            plan = self.planner.plan(parts, precision, probe, stage_error.note)
+            plan = self.planner.plan(micro_batches, precision, probe, stage_error.note)
         except Disconnected as stop:
             raise stop.__cause__ or stop from stage_error.error
         if plan is None:
@@ -80,19 +90,21 @@ class Runner:
 
     def run(
         self,
-        parts: Parts,
+        micro_batches: MicroBatches,
         plan: Plan,
         precision: torch.dtype | None,
         stage_error: StageError,
-        book: Book,
-        backward: Training | None = None,
+        record_loss: RecordLoss,
+        hooks: TrainingHooks | None = None,
     ) -> None:
-        """Without `backward`, only forward runs."""
+        """Run the schedule on the micro-batches. Without `hooks`, only forward runs."""
         device = self._training.device()
-        schedule = None if backward is None else self._schedule
+        schedule = None if hooks is None else self._schedule
         stage, loss = (functools.partial(call, device, precision) for call in (self._call_stage, self._read_loss))
-        calls = Calls(stage, loss, book, backward)
-        stage_pass = StagePass(calls, parts, plan, stage_error, device, split_backward=schedule == "zero-bubble")
+        functions = StageFunctions(stage, loss, record_loss, hooks)
+        stage_pass = StagePass(
+            functions, micro_batches, plan, stage_error, device, split_backward=schedule == "zero-bubble"
+        )
         torch_schedule = self._torch_schedule(stage_pass.wires, len(plan.rows), schedule)
         try:
             torch_schedule.run(stage_pass)
@@ -125,22 +137,26 @@ class Runner:
 
     def _probe(
         self,
-        parts: Parts,
+        micro_batches: MicroBatches,
         precision: torch.dtype | None,
         stage_error: StageError,
         index: int,
         received: dict[int, wire.Specs],
     ) -> dict[int, wire.Specs] | None:
+        """Return the specs that a stage sends for the specs that it receives, or None if it fails."""
         sent = {}
-        for part, specs in received.items():
+        for micro_batch, specs in received.items():
             try:
-                sent[part] = self._specs_sent(index, specs, parts[part if part < len(parts) else 0][0], precision)
+                sent[micro_batch] = self._specs_sent(
+                    index, specs, micro_batches[micro_batch if micro_batch < len(micro_batches) else 0][0], precision
+                )
             except Exception as error:
-                stage_error.note_inside(error, index, part)
+                stage_error.note_inside(error, index, micro_batch)
                 return None
         return sent
 
     def _specs_sent(self, index: int, specs: wire.Specs, batch: Batch, precision: torch.dtype | None) -> wire.Specs:
+        """Run a stage on constant inputs, leaving no trace, and return the specs of its outputs."""
         device = self._training.device()
 
         def attempt(integer: int) -> wire.Specs:

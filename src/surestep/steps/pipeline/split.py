@@ -165,11 +165,14 @@ def _mark(stages: Sequence[nn.Module], model: nn.Module) -> None:
         setattr(stage, WHOLE_NAMES, whole_names)
 
 
-def _balanced_edges(costs: list[int], parts: int) -> list[int]:
-    """Minimise the sum of the parts' squared costs. On a tie, a layer without cost stays with the one before it."""
+def _balanced_edges(costs: list[int], stages: int) -> list[int]:
+    """Return where to cut so that the sum of the stages' squared costs is least.
+
+    On a tie, a layer without cost stays with the one before it.
+    """
     before = [0, *itertools.accumulate(costs)]
     best: dict[int, tuple[float, list[int]]] = {0: (0, [0])}
-    for _ in range(parts):
+    for _ in range(stages):
         previous = best
         best = {}
         for (start, (total, edges)), stop in itertools.product(previous.items(), range(1, len(costs) + 1)):

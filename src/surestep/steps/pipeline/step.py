@@ -16,8 +16,8 @@ from surestep.distributed.ties import Ties
 from surestep.engine.report import StepReport
 from surestep.engine.scales import LossScale
 from surestep.guard.options import GuardOptions
-from surestep.loss.batches import Batch, Parts, with_rows
-from surestep.loss.counting import Counter
+from surestep.loss.batches import Batch, MicroBatches, with_rows
+from surestep.loss.counting import LossCounter
 from surestep.loss.weighting import BatchLoss
 from surestep.optim.muon import Muon
 from surestep.optim.roles import ends_of, merged, roles_in
@@ -32,7 +32,7 @@ from surestep.steps.pipeline.evaluation import evaluate
 from surestep.steps.pipeline.keywords import Keywords
 from surestep.steps.pipeline.losses import StageLosses
 from surestep.steps.pipeline.model_stage import ModelStage
-from surestep.steps.pipeline.passes import Training
+from surestep.steps.pipeline.passes import TrainingHooks
 from surestep.steps.pipeline.runner import Runner
 from surestep.steps.pipeline.streams import StageStreams
 
@@ -117,7 +117,7 @@ class PipelineStep(Step):
         self._last = len(modules) * pipeline.size - 1
         self._stages = {pipeline.rank + i * pipeline.size: _without_ddp(module) for i, module in enumerate(modules)}
         everyone.together(lambda: placement.check_order(self._stages, pipeline))
-        placement.tell_of_other_stages_weights(modules, names.outside().values())
+        placement.warn_of_other_stages_weights(modules, names.outside().values())
         if schedule == "zero-bubble":
             # The split backward looks for weights among the module's parameters, and silently misses resharded ones.
             for sharded in self._shards.modules:
@@ -130,11 +130,11 @@ class PipelineStep(Step):
         self._keywords = Keywords(self._stages, loss_fn is not None, pipeline)
         arguments = weakref.WeakMethod(self._arguments)  # A cycle would keep the step's memory past its last use.
         self._runner = Runner(self._training, topology, self._stages, schedule, loss_fn, self._keywords, arguments)
-        self._counter = Counter(self._training.findings, self._runner.where, on_ranks=strategy.data_ranks > 1)
+        self._counter = LossCounter(self._training.findings, self._runner.where, on_ranks=strategy.data_ranks > 1)
         self._streams = StageStreams(topology, strategy.data_ranks)
 
     def _find_the_head(self) -> None:
-        """Muon has taken each stage's last layer for the head."""
+        """Tell Muon which layer is the whole model's head. It has taken each stage's last layer for that."""
         roles = {index: roles_in(stage) for index, stage in self._stages.items()}
         own = {index: found.outline for index, found in roles.items()}
         outlines = {index: outline for found in self._topology.pipeline.gather(own) for index, outline in found.items()}
@@ -169,9 +169,9 @@ class PipelineStep(Step):
             **batch: Keywords, such as a tokenizer's output, of which each stage gets those that it takes. All ranks of
                 a pipeline pass the same ones.
         """
-        return self._run(lambda: self._parts_of(self._keywords.batch(inputs, target, batch)))
+        return self._run(lambda: self._micro_batches_of(self._keywords.batch(inputs, target, batch)))
 
-    def _parts_of(self, batch: Batch) -> Parts:
+    def _micro_batches_of(self, batch: Batch) -> MicroBatches:
         return self._split(batch, self._micro_batches if any(t.dim() for t in tensors_in(batch)) else 1)
 
     def accumulate(self, batches: Iterable[Any]) -> StepReport:
@@ -181,13 +181,13 @@ class PipelineStep(Step):
             batches: Each a tuple `(*inputs, target)` or a dict of keywords.
         """
 
-        def parts() -> Parts:
+        def given_micro_batches() -> MicroBatches:
             items = [] if isinstance(batches, Tensor | Mapping) else list(batches)
             if not items:
                 raise ValueError("accumulate takes a list of micro-batches, each a tuple (*inputs, target) or a dict.")
             return with_rows(list(map(self._keywords.from_item, items)))
 
-        return self._run(parts)
+        return self._run(given_micro_batches)
 
     @torch.inference_mode(False)
     def evaluate(self, batches: Iterable[Any], *, grad: bool = False) -> dict[str, float]:
@@ -199,11 +199,14 @@ class PipelineStep(Step):
         """
         if isinstance(batches, Tensor | Mapping):
             raise TypeError("evaluate takes an iterable of batches. For one batch, pass a list that holds it.")
-        split = (self._parts_of(self._keywords.from_item(item)) for item in batches)
-        parts = self._streams.for_each(split, self._training.device())
-        return self._engine.lock.run(False, evaluate, self._training, self._runner, self._precision, parts, grad)
+        split = (self._micro_batches_of(self._keywords.from_item(item)) for item in batches)
+        micro_batches = self._streams.for_each(split, self._training.device())
+        return self._engine.lock.run(
+            False, evaluate, self._training, self._runner, self._precision, micro_batches, grad
+        )
 
     def _arguments(self, index: int, received: tuple[Tensor, ...], batch: Batch) -> tuple[Any, ...]:
+        """Return a stage's positional arguments."""
         if index == 0:
             return batch.args
         # The layers of a Sequential hand a tuple on as one value.
@@ -217,12 +220,12 @@ class PipelineStep(Step):
 
     def _run_stages(self, run: Pass) -> BatchLoss:
         runner = self._runner
-        parts, params, scale, precision, *_ = run
-        stage_error = runner.stage_error(run.is_shared)
-        if run.refusal is not None:
-            stage_error.note(run.refusal)
-        if (plan := runner.plan(parts, precision, stage_error)) is None:
-            if run.is_shared:
+        micro_batches, params, scale, precision, *_ = run
+        stage_error = runner.stage_error(run.is_distributed)
+        if run.split_error is not None:
+            stage_error.note(run.split_error)
+        if (plan := runner.plan(micro_batches, precision, stage_error)) is None:
+            if run.is_distributed:
                 raise PeerFailed
             runner.raise_on_all(stage_error)
             raise AssertionError("There is a plan unless a rank has failed.")
@@ -237,8 +240,8 @@ class PipelineStep(Step):
                 self._shards.widen_gradients()
 
         self._strategy.share_buffers()
-        hooks = Training(run.before_part, losses.keep_up, after_backward)
-        runner.run(parts, plan, precision, stage_error, losses.weighted, hooks)
+        hooks = TrainingHooks(run.before_micro_batch, losses.join_count_average, after_backward)
+        runner.run(micro_batches, plan, precision, stage_error, losses.weighted, hooks)
         if wide is not None:
             wide.release()
         self._strategy.reduce_gradients(params)
@@ -247,7 +250,7 @@ class PipelineStep(Step):
         except ValueError as error:
             stage_error.note(error, 2 * self._last + 2)
         self._shards.reshard()
-        if not run.is_shared:
+        if not run.is_distributed:
             runner.raise_on_all(stage_error)
         return losses.total()
 

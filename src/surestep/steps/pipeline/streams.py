@@ -20,7 +20,10 @@ _Item = TypeVar("_Item")
 
 
 class StageStreams:
-    """They keep no state: the global stream and the step's number give the seed, so a replay or a resume repeats it."""
+    """Seeds the global random streams differently on each rank while its stages run.
+
+    It keeps no state: the global stream and the step's number give the seed, so a replay or a resume repeats it.
+    """
 
     def __init__(self, topology: Topology, data_ranks: int) -> None:
         self._place = [topology.pipeline.rank]
@@ -33,7 +36,7 @@ class StageStreams:
 
     @contextlib.contextmanager
     def in_place(self, step: int, device: torch.device) -> Iterator[None]:
-        """Stand in for the global streams, and leave those as they were."""
+        """Reseed the global streams for this step, and restore them afterwards."""
         users = RandomState.capture(device)
         try:
             self._seed(step, device)
@@ -42,7 +45,10 @@ class StageStreams:
             users.restore(device)
 
     def for_each(self, batches: Iterable[_Item], device: torch.device) -> Iterator[_Item]:
-        """Be in place while each batch is used, but not while it is drawn. After an error, the caller restores."""
+        """Yield each batch with the streams reseeded, but draw it from the user's own streams.
+
+        After an error, the caller restores them.
+        """
         for number, batch in enumerate(batches):
             users = RandomState.capture(device)
             self._seed(-1 - number, device)

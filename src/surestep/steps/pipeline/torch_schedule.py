@@ -9,7 +9,7 @@ from torch.distributed import pipelining
 
 from surestep._torch.pipelining import Callbacks, Stage
 from surestep.distributed.ranks import Ranks
-from surestep.steps.pipeline.wire import Specs, blanks
+from surestep.steps.pipeline.wire import LOSS, Specs, blanks
 
 # Each schedule, and the one that takes over for counts of micro-batches that it refuses. Results are the same.
 _SCHEDULES = {
@@ -18,7 +18,6 @@ _SCHEDULES = {
     "interleaved": (pipelining.ScheduleInterleaved1F1B, pipelining.ScheduleLoopedBFS),
     "zero-bubble": (pipelining.ScheduleInterleavedZeroBubble, pipelining.ScheduleLoopedBFS),
 }
-_SCALAR: Specs = (((), torch.float32),)
 _FORWARD_ONLY = [(pipelining.ScheduleGPipe,) * 2, (pipelining.ScheduleLoopedBFS,) * 2]
 
 
@@ -36,7 +35,7 @@ class TorchSchedule:
     ) -> None:
         # The callbacks fetch inputs and targets themselves, so torch gets none but a placeholder for a target.
         self._placeholder = torch.zeros(micro_batches, dtype=torch.int64, device=device)
-        edges = [(), *wires, _SCALAR]
+        edges = [(), *wires, LOSS]
         # Stated shapes keep torch from finding them by a forward on uninitialised memory.
         self._stages = [
             Stage(

@@ -57,7 +57,7 @@ def load_weights(
 
 
 def _become(tensor: Tensor, value: Tensor) -> None:
-    """The object stays the same, so ties hold, and so does an optimizer that has it."""
+    """Give a meta tensor real values. The object stays the same, so ties hold, and so does an optimizer that has it."""
     real = nn.Parameter(value, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else value
     vars(real).update(vars(tensor))
     torch.utils.swap_tensors(tensor, real)
@@ -66,6 +66,7 @@ def _become(tensor: Tensor, value: Tensor) -> None:
 def _saved_values(
     modules: Sequence[nn.Module], path: Path, pretrained: Any, open_files: contextlib.ExitStack
 ) -> dict[Tensor, Tensor]:
+    """Read and check the saved value of each of the modules' tensors."""
     all_names: dict[str, list[str]] = {}
     own: dict[str, Tensor] = {}
     for module in modules:
@@ -102,6 +103,7 @@ def _is_quantized(tensor: Tensor) -> bool:
 def _unsaved_buffers(
     modules: Iterable[nn.Module], saved: Mapping[Tensor, Tensor], pretrained: Any
 ) -> dict[Tensor, Tensor]:
+    """Compute the values of the meta buffers that no file holds."""
     empty = {b: name for module in modules for name, b in module.named_buffers() if b.is_meta and b not in saved}
     computed = _built_without_weights(pretrained) if empty and pretrained is not None else {}
     if unknown := [name for name in empty.values() if name not in computed]:

@@ -15,6 +15,7 @@ from surestep._torch.tensors import is_dtensor
 
 # The shape and dtype of each tensor that crosses a boundary.
 Specs = tuple[tuple[tuple[int, ...], torch.dtype], ...]
+LOSS: Specs = (((), torch.float32),)  # What the last stage returns.
 # Before 2.13, torch asks for the gradient of all that arrives. Integers then cross as bytes, one to a float16.
 _SENDS_INTEGERS = torch.__version__ >= "2.13"
 
@@ -24,6 +25,7 @@ def specs_of(tensors: Sequence[Tensor]) -> Specs:
 
 
 def tensors_from(stage: int, output: Any) -> tuple[Tensor, ...]:
+    """Check a stage's output, and return it as a tuple of tensors."""
     tensors = tuple(output) if isinstance(output, tuple | list) else (output,)
     if not tensors or not all(isinstance(tensor, Tensor) and not is_dtensor(tensor) for tensor in tensors):
         raise TypeError(f"Stage {stage} must return a plain tensor or a tuple of them, not {type(output).__name__}.")
@@ -52,6 +54,7 @@ def _as_sent(shape: tuple[int, ...], dtype: torch.dtype) -> tuple[tuple[int, ...
 
 
 def blanks(specs: Specs, device: torch.device | str) -> tuple[Tensor, ...]:
+    """Return zeros with these specs, which require gradients where their dtype allows it."""
     return tuple(
         torch.zeros(s, dtype=dtype, device=device, requires_grad=_carries_gradient(dtype)) for s, dtype in specs
     )
@@ -63,7 +66,7 @@ def constants(specs: Specs, device: torch.device, integer: int) -> tuple[Tensor,
 
 
 def anchor_in(arrived: Sequence[Tensor]) -> Tensor:
-    """Return nothing, as a tensor that depends on a stage's input.
+    """Return an empty tensor that depends on a stage's input.
 
     A split backward silently leaves out weights whose path to the outputs meets no path from the inputs.
     """
@@ -74,6 +77,7 @@ def anchor_in(arrived: Sequence[Tensor]) -> Tensor:
 
 
 def pack(tensors: Sequence[Tensor], wire: Specs, anchor: Tensor | None) -> tuple[Tensor, ...]:
+    """Convert a stage's outputs to the shapes and dtypes in which they are sent."""
     packed = []
     for tensor, (shape, dtype) in zip(tensors, wire, strict=True):
         if tensor.dtype != dtype:
@@ -89,6 +93,7 @@ def pack(tensors: Sequence[Tensor], wire: Specs, anchor: Tensor | None) -> tuple
 
 
 def unpack(packed: Sequence[Tensor], specs: Specs) -> tuple[Tensor, ...]:
+    """Undo `pack`."""
     return tuple(_unpacked(tensor, shape, dtype) for tensor, (shape, dtype) in zip(packed, specs, strict=True))
 
 

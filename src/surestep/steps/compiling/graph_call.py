@@ -10,8 +10,11 @@ from surestep.loss.batches import Batch
 from surestep.loss.weights import Weight
 
 
-class Part(NamedTuple):
-    """A micro-batch, and all the step's rows on this rank. `term_counts` is None where this part is the whole batch."""
+class GraphCall(NamedTuple):
+    """One micro-batch, and what a graph needs to weight it.
+
+    `all_rows` has the rows of each of this rank's micro-batches. `term_counts` is None if the batch is not split.
+    """
 
     batch: Batch
     rows: int
