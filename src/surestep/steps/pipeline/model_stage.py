@@ -20,7 +20,7 @@ _TEXT = ("input_ids", "inputs_embeds", "attention_mask", "position_ids", "token_
 _FROM_ALL_BLOCKS = ("output_router_logits", "output_hidden_states", "output_attentions")
 
 
-class _ShareEnds(Exception):
+class _StageEnds(Exception):
     """Carries the hidden state out of the model's forward."""
 
 
@@ -66,15 +66,20 @@ class ModelStage(nn.Module):
         share_contents(self, whole)
 
     def _leave_out(self, whole: nn.Module, path: str, piece: nn.Module | Tensor, *, is_run: bool) -> None:
+        """Replace another stage's piece by a meta copy, which gets zeros later if the forward runs it."""
         prefix, _, name = path.rpartition(".")
         parent = whole.get_submodule(prefix)
         delattr(parent, name)
         if isinstance(piece, Tensor):
-            vars(parent)[name] = outline = _on_meta(piece)
-            self._zeroed += [(parent, name, outline)] * is_run
+            outline = _on_meta(piece)
+            vars(parent)[name] = outline
+            if is_run:
+                self._zeroed.append((parent, name, outline))
         else:
-            vars(parent)[name] = hollow = tree_copy(piece, _on_meta).eval()
-            self._zeroed += [(m, key, held) for m in hollow.modules() for key, held, _ in own_tensors(m) if is_run]
+            hollow = tree_copy(piece, _on_meta).eval()
+            vars(parent)[name] = hollow
+            if is_run:
+                self._zeroed += [(m, key, held) for m in hollow.modules() for key, held, _ in own_tensors(m)]
 
     @property
     def config(self) -> Any:
@@ -104,22 +109,24 @@ class ModelStage(nn.Module):
 
         def at_boundary(number: int, found: Tensor) -> Tensor:
             if number == self._stop:
-                raise _ShareEnds(found)
+                raise _StageEnds(found)
             return hidden if number == self._start and hidden is not None else found
 
         self.whole.training = self.training
         try:
             with intercepted(self.whole, self._path, blocks, call, at_boundary):
                 return self.whole(**batch | {"use_cache": False, "return_dict": True})
-        except _ShareEnds as end:
+        except _StageEnds as end:
             return end.args[0]
 
     def _put_zeros(self, like: Tensor) -> None:
-        """Masks and rotary tables take the embeddings' dtype and device, which are the hidden state's."""
+        """Put zeros in the place of the first stage's weights.
+
+        Masks and rotary tables take the embeddings' dtype and device, which are the hidden state's.
+        """
         for module, name, outline in self._zeroed:
-            zeros = like.new_zeros((), dtype=None if outline.is_floating_point() else outline.dtype).expand(
-                outline.shape
-            )
+            dtype = None if outline.is_floating_point() else outline.dtype
+            zeros = like.new_zeros((), dtype=dtype).expand(outline.shape)
             if name in vars(module):
                 vars(module)[name] = zeros
             else:
