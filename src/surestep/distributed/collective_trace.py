@@ -152,12 +152,12 @@ class CollectiveTrace:
             calls.insert(0, (made[-1].stand_in if made[-1].can_resume or not done else None, done))
         if self.has_untraced_collectives or met_untraced or rest is None or any(call is None for call, _ in calls):
             failures.hold(error, len(made))
-            return failures.require_company(f"{len(made)}/{here - self._start}/{is_inside}")
+            return failures.require_all_to_fail(f"{len(made)}/{here - self._start}/{is_inside}")
         if self._polls:
             failures.hold(error, len(made), FOR_AN_ANSWER)
         else:
             failures.hold(error, len(made))
-        with failures.keeping_up():
+        with failures.giving_up_on_error():
             if not made and first is not None:
                 first()
             for call, done in calls:

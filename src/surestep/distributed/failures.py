@@ -71,7 +71,7 @@ class Failures:
     def _with_steps(self, seconds: float) -> float:
         return seconds + _STEPS_OF_PATIENCE * self._step_seconds
 
-    def require_company(self, place: object = "") -> None:
+    def require_all_to_fail(self, place: object = "") -> None:
         """For a rank that cannot keep up. All is well if every rank has failed at the same `place`."""
         assert self.held is not None
         barrier = StoreBarrier(self._ranks, f"failure/{place}")
@@ -100,7 +100,7 @@ class Failures:
         return stop
 
     @contextlib.contextmanager
-    def keeping_up(self) -> Iterator[None]:
+    def giving_up_on_error(self) -> Iterator[None]:
         try:
             yield
         except Exception as error:

@@ -86,11 +86,11 @@ class Backwards:
         if weighted:
             self._strategy.backward(lambda: backward(weighted, scale, keep_graph))
 
-    def _counts(self, parts: Mapping[str, LossTerm], default: Weight = 1.0) -> dict[str, Weight]:
+    def _counts(self, terms: Mapping[str, LossTerm], default: Weight = 1.0) -> dict[str, Weight]:
         """A guard sees no rows, so a metric without a count takes the loss's."""
         return {
-            name: 1.0 if part.is_total else default if part.count is None else part.count
-            for name, part in parts.items()
+            name: 1.0 if term.is_total else default if term.count is None else term.count
+            for name, term in terms.items()
         }
 
     def _fixed(self, term: LossTerm, count: Weight, total: Weight) -> tuple[LossTerm, Weight, Weight]:

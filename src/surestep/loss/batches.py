@@ -131,7 +131,7 @@ def list_with_rows(value: Any, rows: int, name: str) -> str | None:
 def common_rows(batch: Any) -> int:
     """Return the one length that a batch's tensors share. Scalars and single rows fit any length."""
     lengths = set(_lengths(batch))
-    remedy = "split the batch yourself and call step.accumulate(parts)"
+    remedy = "split the batch yourself and call step.accumulate(batches)"
     if not lengths:
         raise ValueError(
             "There is no tensor with rows to split into micro-batches. Pass tensors, or dicts, tuples, lists or "
@@ -152,7 +152,7 @@ def take_rows(batch: Batch, rows: int, chosen: slice) -> Batch:
 
     def take(item: Any) -> Any:
         if isinstance(item, PackedSequence):
-            raise ValueError("A PackedSequence cannot be split. Pack inside loss_fn, or call step.accumulate(parts).")
+            raise ValueError("A PackedSequence cannot be split. Pack inside loss_fn, or call step.accumulate(batches).")
         if not item.ndim or item.shape[0] != rows:
             return item
         if id(item) not in taken:

@@ -139,7 +139,7 @@ class Step(Guarded, FixedOptions):
                     "unsplit_list",
                     f"{name} has {rows} items, as many as the batch has rows, but only tensors and arrays are split: "
                     "every micro-batch gets all of it. Pass torch.tensor(items) or numpy.array(items), or split the "
-                    "batch yourself and call step.accumulate(parts).",
+                    "batch yourself and call step.accumulate(batches).",
                 )
                 findings.tell()  # Now, since loss_fn may fail on it.
         return micro_batches

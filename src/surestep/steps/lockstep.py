@@ -44,7 +44,7 @@ class Lockstep:
                     add(*each)
             if self._held is not None and self._strategy.trace.has_untraced_collectives:
                 self._failures.hold(self._held.error)
-                self._failures.require_company("evaluate")
+                self._failures.require_all_to_fail("evaluate")
             self._synchronize()
             return
         last = None

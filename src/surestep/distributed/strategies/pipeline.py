@@ -61,4 +61,4 @@ class Pipeline(Strategy):
         if self.failures.has_given_up:
             raise self.failures.give_up(error)
         self.failures.hold(error)
-        self.failures.require_company()
+        self.failures.require_all_to_fail()
