@@ -1,8 +1,10 @@
 """All that forward writes is undone by a skip, and left alone by whatever only looks at the model."""
 
+import collections
 import copy
 import math
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -10,6 +12,7 @@ from torch import nn
 import surestep
 from surestep import AdamW, DivergenceError, Guard, TrainingWarning, TrainStep
 from surestep.snapshot import writes
+from tests.support.cuda import host_waits
 from tests.support.tensors import assert_identical
 
 
@@ -100,7 +103,9 @@ def test_looking_at_the_model_changes_nothing(write):
 
     def averaged():
         with step.averaged():
-            model(batch(0))
+            step.evaluate([batch(0)])
+            if "teacher" in write or "codebook" in write:  # In this block, attributes are the user's.
+                model(batch(0))
 
     for looks in ([], [lambda: step(batch(1) * math.nan), step.explain, averaged]):
         before = state_of(model)
@@ -282,3 +287,153 @@ def test_a_guard_for_a_bare_tensor(device, tmp_path):
     temperature.detach().zero_()
     guard.load(tmp_path / "saved")
     assert temperature.item() == twin.item() != 0
+
+
+class ActNorm(nn.Module):
+    """Initialises itself from its first batch."""
+
+    def __init__(self, in_a_buffer):
+        super().__init__()
+        torch.manual_seed(0)
+        self.linear = nn.Linear(3, 3)
+        self.initialized = False
+        self.register_buffer("shift", torch.zeros(3))
+        self.in_a_buffer = in_a_buffer
+
+    def forward(self, x):
+        if not self.initialized:
+            (self.shift if self.in_a_buffer else self.linear.bias).data.copy_(-x.mean(0))
+            self.initialized = True
+        return self.linear(x) + self.shift
+
+
+@pytest.mark.parametrize("in_a_buffer", [False, True])
+@pytest.mark.parametrize("undone_by", ["a skip", "counting terms", "an audit"])
+def test_an_initialisation_that_is_undone_runs_again(device, in_a_buffer, undone_by):
+    clean, model = ActNorm(in_a_buffer), ActNorm(in_a_buffer)
+    loss = (
+        (lambda m, x: {"fit": surestep.Loss(mean=loss_fn(m, x), count=len(x))})
+        if undone_by == "counting terms"
+        else loss_fn
+    )
+    step, _ = stepper(model, "step", loss, micro_batches=2)
+    if undone_by == "a skip":
+        step(batch(0) * math.nan)
+    if undone_by == "an audit":
+        assert not any("Run twice" in fault for fault in step.audit(batch(1)))
+    step(batch(0)), stepper(clean, "step", micro_batches=2)[0](batch(0))
+    torch.testing.assert_close(model.state_dict(), clean.state_dict())
+
+
+def test_a_metric_in_the_model_keeps_all_that_it_was_given():
+    model = Model(lambda m, mean: m.seen(mean.nan_to_num()))
+    model.seen = pytest.importorskip("torchmetrics").CatMetric()
+    step, _ = stepper(model, "step", ema=0.9)
+    step(batch(0)), step(batch(0) * math.nan), step.evaluate([batch(0)])
+    with step.averaged():
+        model(batch(0))
+    assert len(model.seen.compute()) == 12
+
+
+def test_a_rollback_keeps_the_scripts_own_changes():
+    model = Model(WRITES["an attribute assigned"])
+    model.beta = 0
+    step = TrainStep(model, AdamW(model.student.parameters()), loss_fn, rollback=True)
+    step(batch(0))
+    model.beta = 1
+    model.teacher.bias.data.fill_(2)
+    model.student.bias.data.fill_(math.nan)
+    with pytest.warns(TrainingWarning, match="step 0 are back"):
+        step(batch(0)), step(batch(0))
+    assert (model.beta, model.teacher.bias.tolist()) == (1, [2] * 3)
+
+
+@pytest.mark.parametrize("order", ["around another", "first, without gradients"])
+@pytest.mark.parametrize("good_steps", [0, 12])
+def test_a_guard_finds_a_write_in_any_of_its_modules(order, good_steps):
+    encoder, quantizer = nn.Linear(3, 3), Model(WRITES["a trained codebook"])
+    guard = Guard([encoder, quantizer], AdamW(encoder.parameters()))
+    for factor in [1] * good_steps + [math.nan]:
+        before = quantizer.codes.clone()
+        if order == "around another":
+            x = quantizer(encoder(batch(0) * factor))
+        else:
+            with torch.no_grad():
+                x = quantizer(batch(0) * factor)
+        guard.backward(encoder(x).mean())
+        guard.step()
+    assert quantizer.codes.equal(before)
+
+
+@pytest.mark.parametrize("change", ["load", "initialise"])
+def test_a_discard_keeps_what_the_script_did_after_a_trial_forward(change):
+    model = Model(lambda m, mean: None)
+    guard, _ = stepper(model, "guard")
+    model(batch(0))
+    if change == "load":
+        model.teacher.load_state_dict(model.student.state_dict())
+    else:
+        model.student.reset_parameters()
+    before = state_of(copy.deepcopy(model))
+    guard.discard()
+    assert_identical(state_of(model), before)
+
+
+def test_a_teacher_that_takes_the_students_memory_does_not_spoil_it(device):
+    model = Model(lambda m, _: setattr(m.teacher.weight, "data", m.student.weight.data))
+    before = state_of(model)
+    assert stepper(model, "step")[0](batch(0) * math.nan).skipped
+    assert_identical(state_of(model), before)
+
+
+def test_a_retained_gradient_can_be_read(device):
+    def loss(model, x):
+        model.activation = model(x)
+        model.activation.retain_grad()
+        return model.activation.sum()
+
+    model = Model(lambda m, mean: None)
+    step, _ = stepper(model, "step", loss)
+    step(batch(0)), step(batch(0))
+    assert model.activation.grad.unique().tolist() == [1]
+
+
+class Frozen(collections.OrderedDict):
+    def __init__(self, required):
+        super().__init__(rate=required)
+
+
+@pytest.mark.filterwarnings("ignore:The given NumPy array is not writable")
+def test_odd_attributes_are_left_alone(device, tmp_path):
+    np.save(tmp_path / "table.npy", np.ones(3))
+    model = Model(lambda m, mean: setattr(m, "last", mean))
+    model.options = Frozen(1)
+    model.table = torch.from_numpy(np.load(tmp_path / "table.npy", mmap_mode="r"))
+    model.packed = torch.zeros(600, dtype=torch.uint8).view(torch.float4_e2m1fn_x2)
+    step, _ = stepper(model, "step", lambda m, x: torch.vmap(m)(x[:, None]).mean())
+    assert [bool(step(batch(0) * factor).skipped) for factor in (1, math.nan, 1)] == [False, True, False]
+
+
+@pytest.mark.parametrize("write", [name for name in WRITES if "None" not in name] + ["an attention map"])
+def test_the_host_does_not_wait_to_undo_a_write(gpu, write):
+    model = Model(WRITES.get(write, lambda m, mean: None))
+    step, _ = stepper(model, "step", lambda m, x: (setattr(m, "map", m(x)), m.map.mean())[1])
+    batches = [batch(0)[: rows if write == "an attention map" else 6] for rows in (2, 3, 4, 5)]
+    step(batches[0]), step(batches[1])
+    step.check()
+    with host_waits() as waits:
+        step(batches[2])
+    assert waits == []
+
+
+def test_an_adapter_that_merges_itself_for_evaluation_comes_apart_again():
+    class Merging(Adapted):
+        def train(self, mode=True):
+            if mode != self.training:
+                self.base.weight.data.add_(-1 if mode else 1)
+            return super().train(mode)
+
+    model = Merging()
+    before = model.base.weight[0].clone()
+    stepper(model, "step")[0].evaluate([batch(0)])
+    torch.testing.assert_close(model.base.weight[0], before)

@@ -52,7 +52,16 @@ def parameter_table(module: nn.Module) -> dict[str, Any]:
 @_feature
 def pre_hook_tables(modules: Sequence[nn.Module]) -> list[Any]:
     """Return each module's live table of forward pre-hooks. Writing to them is 20 times faster than registering."""
-    tables = [module._forward_pre_hooks for module in modules]
+    return _shielded([module._forward_pre_hooks for module in modules])
+
+
+@_feature
+def load_hook_tables(modules: Sequence[nn.Module]) -> list[Any]:
+    """Return each module's live table of hooks that run after `load_state_dict`."""
+    return _shielded([module._load_state_dict_post_hooks for module in modules])
+
+
+def _shielded(tables: list[Any]) -> list[Any]:
     for table in tables:
         if not vars(table):
             table.__reduce_ex__ = functools.partial(_without_passing_hooks, weakref.ref(table))  # type: ignore[method-assign]

@@ -21,8 +21,8 @@ from surestep.distributed.ranks import Ranks, backends_of, training_groups
 from surestep.distributed.store_barrier import StoreBarrier
 from surestep.runtime.text import listing, printable
 
-# Seconds that a failed rank waits, on top of a few steps' time: for the others to fail too, to answer a roll call, and
-# to reach the verdict.
+# Seconds that a failed rank waits, on top of a few steps' time: for the others to fail too, to say that they have not,
+# and to reach the verdict.
 _FOR_COMPANY = 5.0
 FOR_AN_ANSWER = 10.0
 _FOR_THE_VERDICT = 60.0

@@ -207,6 +207,7 @@ class Engine:
         training = self.training
         training.strategy.failures.release()
         if training.step.is_open and training.step.start is not None:
+            training.step.take_comparison()
             training.step.start.restore()
             clear_gradients(own_parameters(all_modules(training.modules)) + training.parameters())
             self._close()

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from surestep._torch.modules import all_modules
+from surestep._torch.modules import all_modules, load_hook_tables, own_parameters
 from surestep.runtime.wrappers import trained_parameters
 from surestep.snapshot.copies import TensorCopies
 from surestep.snapshot.module_state import ModuleState
@@ -28,8 +28,8 @@ class OpenStep:
         self.start: Snapshot | None = None  # The modules as the step found them, or as the next one will.
         self.comparison: Comparison | None = None
         self._spare: TensorCopies | None = None
-        self._hook = contextlib.ExitStack()
-        weakref.finalize(self, self._hook.close)
+        self._hooks = contextlib.ExitStack()
+        weakref.finalize(self, self._hooks.close)
         self.is_open = False
         self.has_own_gradients = False  # From `guard.backward`.
         self.saw_another_step = False  # One that had its own gradients, and ended while this one was open.
@@ -43,33 +43,55 @@ class OpenStep:
         return [other for found in tuple(_listening.values()) if (other := found()) is not None and other is not self]
 
     def take_snapshot(self, modules: Sequence[nn.Module], *, may_compare: bool) -> Snapshot:
-        """`modules` are all those under the roots. `may_compare` says that nothing but forward will write to them."""
+        """`modules` are all those under the roots. `may_compare` says that the forward is about to begin."""
         self.take_comparison()
         if may_compare and self._writes.is_due:
             self.comparison = self._writes.compare(modules, trained_parameters(self.optimizers))
-            self._hook.enter_context(register_optimizer_step_post_hook(_weakly(self._note_other_optimizer)))
+            if id(self) in _listening:
+                self._watch_other_writers(modules)
         tracked = self._writes.tracked() if self.comparison is None else self.comparison.tracked
         self.start = Snapshot(ModuleState(modules, tracked, spare=self._spare))
         self._spare = self.start.forward.copies
         return self.start
 
-    def _note_other_optimizer(self, optimizer: Optimizer) -> None:
-        """What it has trained in the middle of this step, as a GAN's critic, is not ours to undo."""
-        if self.comparison is not None and self.start is not None:
-            params = trained_parameters([optimizer])
-            self.comparison.leave_out(params)
-            self.start.forward.retake_values(params)
+    def _watch_other_writers(self, modules: Sequence[nn.Module]) -> None:
+        """In a user's loop, not all that happens while a step is open is forward's doing."""
+        self._hooks.enter_context(register_optimizer_step_post_hook(_weakly(self._note_other_optimizer)))
+        hook = _weakly(self._note_load)
+        for table in load_hook_tables(modules):
+            table[-id(self)] = hook
+            self._hooks.callback(table.pop, -id(self), None)
 
-    def restart_comparison(self) -> None:
-        """The latest forward may have been a trial, after which the script loaded other weights."""
+    def _leave_out(self, tensors: Sequence[Tensor]) -> None:
         if self.comparison is not None and self.start is not None:
-            self.comparison.restart()
-            self.start.forward.retake_values(self.comparison.tensors)
+            self.comparison.leave_out(tensors)
+            self.start.forward.forget(tensors)
+
+    def _note_other_optimizer(self, optimizer: Optimizer) -> None:
+        if optimizer not in self.optimizers:
+            params = [param for param in trained_parameters([optimizer]) if param.grad is not None]
+            self._writes.leave_to_others(params)
+            self._leave_out(params)
+
+    def _note_load(self, module: nn.Module) -> None:
+        """The forward that opened the step was only a trial."""
+        if self.comparison is not None and self.start is not None:
+            self.comparison.leave_out(own_parameters([module]))
+            self.start.forward.retake([module])
+
+    def _leave_out_an_initialisation(self, comparison: Comparison) -> None:
+        """Where most trained weights were written in place, the script has initialised them after a trial forward."""
+        trained = {id(param) for param in trained_parameters(self.optimizers) if param.requires_grad}
+        written = comparison.written_in_place()
+        if len(trained.intersection(map(id, written))) > max(len(trained) / 2, 1):
+            self._leave_out(written)
 
     def take_comparison(self) -> Comparison | None:
         if (comparison := self.comparison) is not None:
+            if id(self) in _listening:
+                self._leave_out_an_initialisation(comparison)
             self.comparison = None
-            self._hook.close()
+            self._hooks.close()
         return comparison
 
     def open(self) -> None:
@@ -101,8 +123,8 @@ def _weakly(method: Any) -> Any:
     """A step that is never finished must not keep its model alive through torch's table of hooks."""
     reference = weakref.WeakMethod(method)
 
-    def hook(optimizer: Optimizer, *_: Any) -> None:
+    def hook(subject: Any, *_: Any) -> None:
         if (call := reference()) is not None:
-            call(optimizer)
+            call(subject)
 
     return hook

@@ -27,7 +27,7 @@ from surestep.runtime.text import listing
 from surestep.runtime.wrappers import trained_parameters
 from surestep.snapshot.module_state import ModuleState
 from surestep.snapshot.snapshot import Part, Snapshot
-from surestep.snapshot.training import Gradients, RandomStreams, Weights
+from surestep.snapshot.training import Gradients, Modes, RandomStreams, Weights
 from surestep.snapshot.writes import Comparison, ForwardWrites
 
 
@@ -124,6 +124,12 @@ class TrainingState:
         """Return a snapshot of all that forward is known to write, and of these parts."""
         return Snapshot(ModuleState(all_modules(self.modules), self.writes.tracked()), *parts)
 
+    def lasting_snapshot(self, *parts: Part) -> Snapshot:
+        """Like `snapshot`, for use after more of the user's code has run, whose changes to attributes must stay."""
+        snapshot = self.snapshot(*parts)
+        snapshot.forward.keep_for_later(only_buffers=False)
+        return snapshot
+
     @contextlib.contextmanager
     def sandbox(self) -> Iterator[Snapshot]:
         """Let the model run without a trace, starting without gradients. Yield a snapshot of its beginning."""
@@ -134,6 +140,7 @@ class TrainingState:
         start = Snapshot(ModuleState(modules, comparison.tracked, all_attributes=True))
         parts: list[Part] = [
             RandomStreams.now(self.device(), exact=True),
+            Modes(modules),
             Gradients(leaves, clones=self.ranks.group is not None),
             Weights([param for param in trained if self.by_closure and param.requires_grad], on_host=False),
         ]
@@ -144,8 +151,7 @@ class TrainingState:
             except BaseException:
                 self.strategy.recover()
                 raise
-            flags = comparison.end(self.device())
-            self.learn_from(comparison, [] if flags is None else flags.tolist(), is_undone=True)
+            self.learn_now(comparison, is_undone=True)
 
     @contextlib.contextmanager
     def without_open_step(self) -> Iterator[None]:
@@ -156,6 +162,11 @@ class TrainingState:
         with start.of_now():
             start.restore()
             yield
+
+    def learn_now(self, comparison: Comparison, *, is_undone: bool) -> None:
+        """End a comparison outside a step. The host waits."""
+        flags = comparison.end(self.device())
+        self.learn_from(comparison, [] if flags is None else flags.tolist(), is_undone=is_undone)
 
     def learn_from(self, comparison: Comparison, flags: Sequence[float], *, is_undone: bool) -> None:
         if (missed := self.writes.learn(comparison, flags)) and is_undone:

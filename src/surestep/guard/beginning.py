@@ -53,20 +53,16 @@ class Beginning:
         step = self._step
         if not has_gradients:  # It may be a frozen part, or the first pass of a reentrant checkpoint.
             self._ran_without_gradients = True
-            self._engine.take_snapshot(self.modules)
-            return
-        if step.is_open and self.is_training:  # The hook has stayed for the comparison's sake.
-            if all(param.grad is None for param in self._training.parameters()):
-                step.restart_comparison()
+            self._engine.take_snapshot(self.modules, may_compare=True)
             return
         self._refuse_unknown_ddp(module)
-        # What ran without gradients belongs to the step if it spoiled a buffer, which then goes back too.
+        # What ran without gradients belongs to the step if it spoiled a tensor, which then goes back too.
         if self._ran_without_gradients and step.start is not None and step.start.forward.is_spoiled():
             self._open(take_snapshot=False, before_forward=False)
         else:
+            if self._ran_without_gradients and (comparison := step.take_comparison()) is not None:
+                self._training.learn_now(comparison, is_undone=False)
             self.open(before_forward=self._hook.is_reliable, is_final=module.training)
-        if step.comparison is not None:
-            self._hook.set([module])
         self._roots_suffice &= module in self._training.modules
 
     def _refuse_unknown_ddp(self, module: nn.Module) -> None:

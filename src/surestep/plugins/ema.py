@@ -175,14 +175,14 @@ class EMA(Plugin):
 
     @contextlib.contextmanager
     def swapped_in(self) -> Iterator[None]:
-        """What a forward in the block writes is undone too."""
+        """What a forward in the block writes to buffers and parameters is undone too."""
         if self._is_swapped_in:
-            with self.training.snapshot():
+            with self.training.lasting_snapshot():
                 yield
             return
         followed = self._followed()
         weights = Weights([key for key in followed if isinstance(key, Tensor)], on_host=False)
-        start = self.training.snapshot(weights)
+        start = self.training.lasting_snapshot(weights)
         try:
             self._swap_in(followed)
             yield

@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from surestep._torch.modules import all_modules
 from surestep.checkpoint.matching import State
 from surestep.distributed.dtensors import whole
 from surestep.engine.state import TrainingState
 from surestep.run.loaders import samplers_on_their_device
 from surestep.runtime.arguments import whole_number
 from surestep.runtime.random_state import RandomState
+from surestep.snapshot.training import in_evaluation_mode
 
 Metrics = dict[str, float]
 
@@ -62,19 +62,12 @@ class Validation:
         """Call the user's function in evaluation mode. Training goes on as it would have without the call."""
         assert self.function is not None
         device = training.device()
-        modes = {module: module.training for module in all_modules(training.modules)}
         random = RandomState.capture(device, exact=True)
         drawn = [generator.get_state() for generator in generators]
         try:
-            for root in training.modules:
-                root.eval()
-            with samplers_on_their_device():
+            with in_evaluation_mode(training.modules), samplers_on_their_device():
                 result = self.function()
         finally:
-            for root in training.modules:  # Some modules do more in `train` than set the flag.
-                root.train(modes[root])
-            for module, mode in modes.items():
-                module.training = mode
             random.restore(device)
             for generator, state in zip(generators, drawn, strict=True):
                 generator.set_state(state)

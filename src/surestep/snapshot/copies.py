@@ -30,7 +30,7 @@ def is_watched(tensor: Tensor) -> bool:
 
 
 def same_bits(values: Tensor, copy: Tensor) -> bool:
-    if type(values) is not Tensor or values.is_neg() or values.is_quantized:
+    if type(values) is not Tensor or values.dtype != copy.dtype or values.is_neg() or values.is_quantized:
         return False
     bits = _INTEGERS[values.dtype.itemsize]
     return torch.equal(values.view(bits), copy.view(bits))

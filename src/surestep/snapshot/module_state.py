@@ -1,5 +1,6 @@
 """All that forward may write to some modules, noted so that a step can judge the changes and undo them."""
 
+import collections
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -8,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 import surestep.kernels as kernels
-from surestep._torch.modules import buffer_tables, parameter_table
+from surestep._torch.modules import all_modules, buffer_tables, own_parameters, parameter_table
 from surestep._torch.tensors import is_dtensor, local_shard, max_of_each, stored_values
 from surestep.kernels import layout, reference
 from surestep.kernels.reference.buckets import buckets
@@ -42,10 +43,10 @@ def _defects(tensors: Sequence[Tensor]) -> Tensor:
     return torch.stack([~totals.isfinite(), totals.isnan(), peaks.isposinf()], dim=1)
 
 
-def _write_back(values: Tensor, copy: Tensor) -> None:
+def _write_back(values: Tensor, saved: Tensor) -> None:
     """Leave unchanged host memory alone. It may be a read-only file mapping, and writing to that is a crash."""
-    if not (values.is_cpu and same_bits(values, copy)):
-        values.copy_(copy)
+    if not (values.is_cpu and same_bits(values, saved)):
+        values.copy_(saved)
 
 
 def float_buffers(modules: Sequence[nn.Module]) -> dict[int, Tensor]:
@@ -75,7 +76,7 @@ class ModuleState:
     """These modules' buffers, the `tracked` parameters and tensor attributes, and what their attributes point to.
 
     All buffers are copied, since batch norm and `.data` write without leaving a mark. The copies may overwrite the
-    `spare` ones of an earlier step. With `all_attributes`, counters and modes go back too.
+    `spare` ones of an earlier step. With `all_attributes`, counters go back too.
     """
 
     def __init__(
@@ -91,7 +92,9 @@ class ModuleState:
         # A module's id is the key of its buffers, and the negative id that of its parameters.
         self._tables: dict[int, Any] = buffer_tables(modules)
         noted = [each for each in modules if all_attributes or type(each) not in _STATELESS or self._tables[id(each)]]
-        self._attributes = Attributes(noted, tracked.assigned, everything=all_attributes)
+        self._attributes = Attributes(noted, tracked.assigned)
+        self.all_attributes = all_attributes
+        self._spans_steps = False
         for slot in tracked.copied:
             self._track(slot)
         self._before = {key: dict(table.items()) for key, table in self._tables.items() if table}
@@ -111,10 +114,6 @@ class ModuleState:
 
     def _entries(self) -> list[Tensor | None]:
         return [entry for table in self._tables.values() if table for entry in table.values()]
-
-    def _modules_at(self, keys: Iterable[int]) -> list[nn.Module]:
-        wanted = set(keys)
-        return [module for module in self.modules if id(module) in wanted]
 
     def is_empty(self) -> bool:
         return not self._before
@@ -144,23 +143,44 @@ class ModuleState:
         retaken = TensorCopies([entry for key in keys for entry in self._before[key].values()])
         self._saved = {key: saved for key, saved in self._saved.items() if key in kept} | retaken.saved
         slots = [slot for slot in self.tracked.copied if slot[0] in shared]
-        self.retake_values([tensor for slot in slots for tensor in tensors_at(slot)])
+        loose = [tensor for slot in slots for tensor in tensors_at(slot) if id(tensor) in self._before.get(_LOOSE, ())]
+        self._saved |= TensorCopies(list(loose)).saved
 
-    def retake_values(self, tensors: Iterable[Tensor]) -> None:
-        """Copy afresh those of these tensors that are covered."""
-        self._saved = self._saved | TensorCopies([tensor for tensor in tensors if id(tensor) in self._saved]).saved
+    def forget(self, tensors: Iterable[Tensor]) -> None:
+        """Leave the values of these tensors alone from now on."""
+        ids = set(map(id, tensors))
+        self._saved = {key: saved for key, saved in self._saved.items() if key not in ids}
+
+    def keep_for_later(self, *, only_buffers: bool) -> None:
+        """Any amount of the user's code may run before `restore`, so leave attributes alone, and keep the memory."""
+        if self.copies is not None:
+            self.copies.retain()
+        self.copies = None
+        self._spans_steps = True
+        self._tables = {key: table for key, table in self._tables.items() if key > 0 or (key and not only_buffers)}
+        self._before = {key: table for key, table in self._before.items() if key in self._tables}
+        ids = {id(tensor) for table in self._before.values() for tensor in table.values()}
+        self._saved = {key: saved for key, saved in self._saved.items() if key in ids}
+
+    def _have_changed(self, tensors: Iterable[Tensor | None]) -> bool:
+        """The host waits."""
+        found = (self._saved[id(tensor)] for tensor in tensors if id(tensor) in self._saved)
+        return not all(same_bits(layout.writable_values(saved.tensor.detach()), saved.copy) for saved in found)
+
+    def _described_by(self, module: nn.Module, names: list[str]) -> list[Tensor | None]:
+        """Return the tensors whose writing these attributes may record, as `initialized` does."""
+        inside = set(all_modules([module]))
+        tensors: list[Tensor | None] = [
+            t for slot in self.tracked.copied if slot[0] in inside for t in tensors_at(slot)
+        ]
+        has_flag = any(isinstance(vars(module).get(name), bool) for name in names)
+        return tensors + list(self._before.get(id(module), {}).values()) * has_flag
 
     @torch.no_grad()
     def have_buffers_changed(self) -> bool:
         """The host waits."""
-        for key, name, _, now in self._slots():
-            before = self._before.get(key, {}).get(name)
-            if key > 0 and now is not before:
-                return True
-            saved = self._saved.get(id(before))
-            if key > 0 and saved is not None and not same_bits(layout.writable_values(saved.tensor), saved.copy):
-                return True
-        return False
+        slots = [(self._before.get(key, {}).get(name), now) for key, name, _, now in self._slots() if key > 0]
+        return any(before is not now for before, now in slots) or self._have_changed(now for _, now in slots)
 
     def _slots(self) -> Iterator[tuple[int, str, Tensor | None, Tensor | None]]:
         """Yield each tensor's key and name, a view of the tensor that was there, and the one that is."""
@@ -209,7 +229,8 @@ class ModuleState:
 
     def needs_the_host(self) -> bool:
         """Whether a tensor came, changed shape, or changed along with an attribute. No select can undo that."""
-        replaced = []
+        replaced = set()
+        moved = []
         for key, name, before, now in self._slots():
             if not is_alike(before, now):
                 return True
@@ -220,27 +241,47 @@ class ModuleState:
             if now is not self._before[key][name]:
                 if not all(layout.is_plain(tensor) and not tensor.is_inference() for tensor in (before, now)):
                     return True
-                replaced.append(key)
-        has_described_cache = bool(replaced) and any(map(self._attributes.changed, self._modules_at(replaced)))
-        return has_described_cache or self._attributes.needs_the_host()
+                replaced.add(key)
+            elif layout.is_plain(now) and now.data_ptr() != before.data_ptr():
+                moved.append(now)
+        if moved and self._share_memory(moved):
+            return True
+        return self._attributes.needs_the_host(
+            lambda module, names: id(module) in replaced or bool(self._described_by(module, names))
+        )
+
+    def _share_memory(self, tensors: Sequence[Tensor]) -> bool:
+        """As after `teacher.data = student.data`, where a select would write to both."""
+        params = {id(param): param for param in (*own_parameters(self.modules), *tensors) if layout.is_plain(param)}
+        holders = collections.Counter(param.untyped_storage().data_ptr() for param in params.values())
+        return any(holders[tensor.untyped_storage().data_ptr()] > 1 for tensor in tensors)
 
     @torch.no_grad()
     def restore(self) -> None:
-        replaced = []
+        replaced = set()
         for key, table in self._tables.items():
             before = self._before.get(key, {})
             now = dict(table.items())
             for name in [name for name in before | now if name not in before or before[name] is not now.get(name)]:
-                replaced.append(key)
+                replaced.add(key)
                 if name in before:
                     table[name] = before[name]
                 else:
                     del table[name]
-        self._attributes.restore(self._modules_at(replaced))
-        for tensor, view, copy in self._saved.values():
+
+        def goes_back(module: nn.Module, names: list[str]) -> bool:
+            if self.all_attributes or id(module) in replaced:
+                return True
+            if self._spans_steps:
+                return False
+            has_replaced_state = -id(module) in replaced or self._attributes.holds_other_tensors(module, names)
+            return has_replaced_state or self._have_changed(self._described_by(module, names))
+
+        self._attributes.restore(goes_back, with_containers=not self._spans_steps)
+        for tensor, view, values in self._saved.values():
             if local_shard(tensor) is tensor and tensor.layout in (torch.strided, torch.sparse_coo):
                 tensor.data = view
-            _write_back(layout.writable_values(view), copy)
+            _write_back(layout.writable_values(view), values)
 
     @torch.no_grad()
     def restore_if(self, skipped: Tensor) -> None:
@@ -248,11 +289,14 @@ class ModuleState:
         pairs = {}
         for key, name, _, now in self._slots():
             saved = self._saved.get(id(self._before.get(key, {}).get(name)))
-            if saved is not None and now is not None:
-                if now is not saved.tensor:  # The new tensor may be part of the caller's batch.
-                    copy = now.detach().clone()
-                    now = self._tables[key][name] = nn.Parameter(copy, now.requires_grad) if key < 0 else copy
-                pairs[id(now)] = layout.writable_values(now if key > 0 else local_shard(now).data), saved.copy
+            if saved is None or now is None:
+                continue
+            if now is not saved.tensor:  # The new tensor may be part of the caller's batch.
+                own = now.detach().clone()
+                now = self._tables[key][name] = nn.Parameter(own, now.requires_grad) if key < 0 else own
+            values = layout.writable_values(now if key > 0 else local_shard(now).data)
+            if not (values.is_cpu and same_bits(values, saved.copy)):
+                pairs[id(now)] = values, saved.copy
         for device, same in by_kind(list(pairs.values())):
             flag = reference.moved(skipped, device, torch.bool)
             for bucket in buckets(same, device):

@@ -1,9 +1,11 @@
 """The places in a module, besides its buffers, where forward may keep a tensor: parameters and plain attributes."""
 
 import collections
+import functools
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
@@ -32,14 +34,20 @@ def is_parameter(slot: Slot) -> bool:
 
 
 def has_own_attributes(module: nn.Module) -> bool:
-    """DDP's attributes are its bookkeeping, which it shares with the other ranks."""
-    return not isinstance(module, DistributedDataParallel)
+    return _keeps_model_state(type(module))  # type: ignore[arg-type]
+
+
+@functools.lru_cache(maxsize=256)
+def _keeps_model_state(kind: type) -> bool:
+    """DDP's attributes are its bookkeeping, and a metric's are results that the user is collecting."""
+    is_metric = any(base.__module__.startswith("torchmetrics.") for base in kind.__mro__)
+    return not (is_metric or issubclass(kind, DistributedDataParallel))
 
 
 def tensors_held(value: Any, depth: int = 0) -> Iterator[Tensor]:
-    """Yield an attribute's tensors. Parameters have slots of their own."""
+    """Yield an attribute's tensors. Parameters have slots of their own, and what `vmap` or `jvp` left has no memory."""
     if isinstance(value, Tensor):
-        if not isinstance(value, nn.Parameter):
+        if not isinstance(value, nn.Parameter) and torch.func.debug_unwrap(value) is value:
             yield value
     elif is_small_container(value) and depth < _DEEPEST:
         for item in value.values() if isinstance(value, dict) else value:

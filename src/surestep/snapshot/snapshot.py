@@ -24,7 +24,8 @@ class Snapshot:
 
     def of_now(self, *parts: Part) -> "Snapshot":
         """Return a snapshot of the same places in the modules, as they are now."""
-        return Snapshot(ModuleState(all_modules(self.forward.modules), self.forward.tracked), *parts)
+        old = self.forward
+        return Snapshot(ModuleState(all_modules(old.modules), old.tracked, all_attributes=old.all_attributes), *parts)
 
     def with_modules_as_now(self) -> "Snapshot":
         return self.of_now(*self._parts)

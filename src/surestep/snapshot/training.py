@@ -1,12 +1,14 @@
-"""The parts of a snapshot that forward does not write: weights, optimizer state, gradients and random streams."""
+"""The parts of a snapshot beside the modules' state: weights, optimizer state, gradients, modes and random streams."""
 
+import contextlib
 import copy
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from surestep._torch.modules import all_modules
 from surestep._torch.tensors import copy_each_, is_dtensor, local_shard
 from surestep.distributed.dtensors import from_shard
 from surestep.runtime.interrupts import uninterrupted
@@ -123,6 +125,31 @@ class Gradients:
     def restore(self) -> None:
         for leaf, grad in zip(self._leaves, self._grads, strict=True):
             leaf.grad = grad
+
+
+class Modes:
+    def __init__(self, modules: Sequence[nn.Module]) -> None:
+        self._modes = {module: module.training for module in modules}
+
+    def restore(self) -> None:
+        for module, mode in self._modes.items():
+            if module.training != mode:
+                module.training = mode
+
+
+@contextlib.contextmanager
+def in_evaluation_mode(roots: Sequence[nn.Module]) -> Iterator[None]:
+    """It comes back by `train`, in which some modules do more than set the flag: an adapter may unmerge itself."""
+    modes = Modes(all_modules(roots))
+    own = [root.training for root in roots]
+    try:
+        for root in roots:
+            root.eval()
+        yield
+    finally:
+        for root, mode in zip(roots, own, strict=True):
+            root.train(mode)
+        modes.restore()
 
 
 class RandomStreams(NamedTuple):

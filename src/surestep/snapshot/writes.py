@@ -51,13 +51,14 @@ class Comparison:
         self._left_out: set[int] = set()
         self.assigned: list[Slot] = []
         self._written: list[bool] = []
-        self.restart()
-
-    def restart(self) -> None:
-        """Forget the writes so far."""
         self._versions = versions(self.tensors)
         self._layouts = list(map(_layout, self.tensors))
         self._before = fingerprints(self.tensors)
+
+    def written_in_place(self) -> list[Tensor]:
+        """Return the tensors whose version counters have moved, which a write through `.data` leaves alone."""
+        moved = itertools.compress(self.tensors, map(operator.ne, self._versions, versions(self.tensors)))
+        return [tensor for tensor in moved if id(tensor) not in self._left_out]
 
     def leave_out(self, tensors: Iterable[Tensor]) -> None:
         """Something other than forward has written to these."""
@@ -95,6 +96,7 @@ class ForwardWrites:
         self._copied: dict[Slot, None] = {}
         self._assigned: dict[Slot, None] = {}
         self._nothing = Tracked()
+        self._foreign: dict[int, Tensor] = {}
         self._steps = 0
         self._updates = 0
 
@@ -107,16 +109,24 @@ class ForwardWrites:
         self._steps += 1
         self._updates += not is_skipped
 
+    def leave_to_others(self, params: Iterable[Tensor]) -> None:
+        """Another optimizer trains these while our steps are open."""
+        self._foreign |= {id(param): param for param in params}
+
     def tracked(self) -> Tracked:
         if not (self._copied or self._assigned):
             return self._nothing
         return Tracked(self._readable({slot: tensors_at(slot) for slot in self._copied}), list(self._assigned))
 
     def _readable(self, slots: dict[Slot, list[Tensor]]) -> list[Slot]:
-        taken = {_address(tensor) for tensor in self._off_limits() if has_plain_bits(tensor)}
+        taken = {
+            _address(tensor) for tensor in (*self._off_limits(), *self._foreign.values()) if has_plain_bits(tensor)
+        }
 
         def is_readable(tensor: Tensor) -> bool:
             if not (has_plain_bits(tensor) and is_watched(tensor) and tensor.is_leaf):
+                return False
+            if tensor.is_floating_point() and tensor.itemsize == 1:  # Quantized weights.
                 return False
             return _address(tensor) not in taken and _address(tensor) != 0  # Offloading may have freed its memory.
 

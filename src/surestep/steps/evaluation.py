@@ -17,6 +17,7 @@ from surestep.loss.metrics import WIDTH, MetricAccumulator
 from surestep.loss.metrics import means as means_of
 from surestep.loss.reading import LossResult
 from surestep.loss.weights import as_tensor
+from surestep.snapshot.training import in_evaluation_mode
 from surestep.steps.lockstep import Lockstep
 
 
@@ -38,9 +39,7 @@ class EvaluationMeans:
     @contextlib.contextmanager
     def evaluating(self) -> Iterator[None]:
         """Switch to evaluation mode, and restore all state afterwards."""
-        with self._training.sandbox(), torch.set_grad_enabled(self._grad):
-            for root in self._training.modules:
-                root.eval()
+        with in_evaluation_mode(self._training.modules), self._training.sandbox(), torch.set_grad_enabled(self._grad):
             yield
 
     def add(self, forward: Callable[[], LossResult], batch: Batch, rows: int) -> None:

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import copy
 import functools
 import math
 import statistics
@@ -79,9 +80,9 @@ class Rollback(Plugin):
         if not self._points:
             start = self.training.step.start
             assert start is not None
-            if start.forward.copies is not None:
-                start.forward.copies.retain()
-            self._add_point(start, norms_of(self.training), math.inf)
+            buffers = copy.copy(start.forward)  # This forward may have spoiled the live ones.
+            buffers.keep_for_later(only_buffers=True)
+            self._add_point(Snapshot(buffers), norms_of(self.training), math.inf)
         elif len(produced.trained) != self._parameter_count:
             norms = norms_of(self.training)
             for point in self._points:
@@ -132,7 +133,7 @@ class Rollback(Plugin):
         if training.steps >= self._next_point:
             self._next_point = training.steps + (1 if trend.is_uneasy and self._sees_loss else _SOON)
             if self._ailing_since is None and not trend.is_uneasy:
-                self._add_point(training.snapshot(), norms, trend.latest)
+                self._add_point(training.lasting_snapshot(), norms, trend.latest)
         return None
 
     def _examine_for_a_save(self) -> Rewind | None:
