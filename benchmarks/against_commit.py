@@ -1,4 +1,4 @@
-"""The whole step, uncompiled and compiled, against an earlier commit's: `python -m benchmarks.against_commit COMMIT`."""
+"""The whole step and the compiled one, against an earlier commit's: `python -m benchmarks.against_commit COMMIT`."""
 
 import importlib
 import io
@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tarfile
 import tempfile
+import types
 from pathlib import Path
 from unittest import mock
 
@@ -15,6 +16,7 @@ import torch
 import surestep
 from benchmarks import compiled, step
 from benchmarks.timing import duration, print_table, race
+from examples import potential
 
 SECONDS = 12
 WARM_UP = 260  # Steps, after which the checks and the search for forward's writes have settled.
@@ -24,7 +26,8 @@ def earlier_release(commit: str, folder: str):
     """Import the commit's package under another name, so that both run in one process."""
     archive = subprocess.run(["git", "archive", f"{commit}:src/surestep"], capture_output=True, check=True).stdout
     package = Path(folder, "earlier_surestep")
-    tarfile.open(fileobj=io.BytesIO(archive)).extractall(package, filter="data")
+    with tarfile.open(fileobj=io.BytesIO(archive)) as files:
+        files.extractall(package, filter="data")
     for path in package.rglob("*.py"):
         path.write_text(re.sub(r"\bsurestep\b", package.name, path.read_text(encoding="utf-8")), encoding="utf-8")
     sys.path.append(folder)
@@ -36,7 +39,8 @@ def timed(earlier, module, build, warm_up: int) -> list[str]:
     steps = {}
     for package in (surestep, earlier):
         torch.manual_seed(0)
-        with mock.patch.object(module, "surestep", package), mock.patch.object(compiled.potential, "surestep", package):
+        loss_fn = types.FunctionType(potential.loss_fn.__code__.replace(), vars(potential) | {"Loss": package.Loss})
+        with mock.patch.object(module, "surestep", package), mock.patch.object(potential, "loss_fn", loss_fn):
             steps[package.__name__] = train = build()
         for _ in range(warm_up):
             train()

@@ -64,7 +64,7 @@ def load_hook_tables(modules: Sequence[nn.Module]) -> list[Any]:
 def _shielded(tables: list[Any]) -> list[Any]:
     for table in tables:
         if not vars(table):
-            table.__reduce_ex__ = functools.partial(_without_passing_hooks, weakref.ref(table))  # type: ignore[method-assign]
+            table.__reduce_ex__ = functools.partial(_without_passing_hooks, weakref.ref(table))
     return tables
 
 
