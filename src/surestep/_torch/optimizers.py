@@ -1,12 +1,15 @@
 """Optimizers' hooks and GradScaler protocol, and the state of torch's schedulers."""
 
 import inspect
+import sys
 import traceback
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
+
+from surestep._torch.features import Feature
 
 # The lists in a scheduler's state that have an entry per parameter group, and the key of the schedulers inside it.
 PER_GROUP = ("base_lrs", "_last_lr", "max_lrs", "min_lrs", "base_momentums", "max_momentums", "lr_lambdas")
@@ -40,6 +43,21 @@ def obeys_found_inf(optimizer: Optimizer) -> bool:
     if not (unscales_itself(optimizer) and all(group.get("fused") for group in groups)):
         return False
     return _SKIPS_ON_MPS or not any(param.is_mps for group in groups for param in group["params"])
+
+
+@Feature("Guard and the steps")
+def is_step_observed(optimizer: Optimizer) -> bool:
+    """Whether a hook, the profiler, or a stand-in other than a scheduler's would notice a call of `step`."""
+    module: Any = sys.modules[Optimizer.__module__]
+    stand_in = vars(optimizer).get("step")
+    return bool(
+        optimizer._optimizer_step_pre_hooks
+        or optimizer._optimizer_step_post_hooks
+        or module._global_optimizer_pre_hooks
+        or module._global_optimizer_post_hooks
+        or torch.autograd.profiler._is_profiler_enabled
+        or (stand_in is not None and getattr(stand_in, "__wrapped__", None) is not type(optimizer).step)
+    )
 
 
 def failed_hook(error: BaseException, optimizer: Optimizer) -> str | None:

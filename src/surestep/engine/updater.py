@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
-from surestep._torch.optimizers import failed_hook, obeys_found_inf, step_unless
+from surestep._torch.optimizers import failed_hook, is_step_observed, note_as_stepped, obeys_found_inf, step_unless
 from surestep.distributed.ranks import Copies
 from surestep.engine.statistics import Statistics
 from surestep.kernels.interface import FIRST_FACTOR, SKIP
@@ -21,6 +21,10 @@ def _takes_measured(optimizer: Optimizer) -> bool:
     return isinstance(optimizer, FusedOptimizer) and "measured" in inspect.signature(optimizer.step).parameters
 
 
+def _has_our_step(optimizer: Optimizer) -> bool:
+    return inspect.unwrap(type(optimizer).step) is inspect.unwrap(FusedOptimizer.step)
+
+
 def _changes_gradients(factors: Tensor) -> bool:
     return not reads_are_free(factors.device) or factors.tolist()[FIRST_FACTOR:SKIP] != [1, 1]
 
@@ -30,6 +34,7 @@ class Updater:
         self._max_norm = max_norm
         self._ours: list[Any] = [optimizer for optimizer in optimizers if _takes_measured(optimizer)]
         self._others: list[Any] = [optimizer for optimizer in optimizers if optimizer not in self._ours]
+        self._unchanged = [optimizer for optimizer in self._ours if _has_our_step(optimizer)]
         self.torn_by: str | None = None
 
     def skips_on_device(self) -> bool:
@@ -61,7 +66,10 @@ class Updater:
                 if position == len(self._ours) and (skipped is not None or _changes_gradients(factors)):
                     # torch's fused optimizers could take a divisor, but only one that float32 can hold.
                     statistics.grads.scale_(factors)
-                if is_ours:
+                if optimizer in self._unchanged and not is_step_observed(optimizer):
+                    note_as_stepped(optimizer)
+                    optimizer.update(known)  # torch's wrapper around `step` takes a tenth of a small step.
+                elif is_ours:
                     optimizer.step(measured=known)
                 elif skipped is None:
                     optimizer.step()

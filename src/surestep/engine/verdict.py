@@ -62,8 +62,8 @@ def decide(
         norm, _, _, non_finite = factors.tolist()
     has_failed = read(statistics.failures) != 0
     is_non_finite = non_finite != 0
-    is_void = any_of([read(statistics.count) == 0, has_failed])  # Such a step must not move the loss scale.
-    skipped = any_of([is_non_finite, is_void])
+    is_void = (read(statistics.count) == 0) | has_failed  # Such a step must not move the loss scale.
+    skipped = is_non_finite if is_void is False else is_non_finite | is_void
     spike: Flag = False
     if vetoes:
         spike = unless(read(any_of(plugin.veto(norm) for plugin in vetoes)), skipped)
@@ -74,7 +74,7 @@ def decide(
         findings.answer_now()
     record = StepRecord(
         loss=loss if statistics.host_loss is None else statistics.host_loss,
-        overflow=unless(is_non_finite, is_void),
+        overflow=is_non_finite if is_void is False else unless(is_non_finite, is_void),
         skipped=skipped,
         loss_scale=read(scale),
         lr=read(learning_rate(training, loss) if statistics.lr is None else statistics.lr),
@@ -86,7 +86,7 @@ def decide(
         scale_can_fall=read(scale_can_fall),
         loss_is_known=statistics.loss_is_known,
         has_new_names=statistics.has_new_names is not None and statistics.has_new_names,
-        metrics={name: read(value) for name, value in metrics.items()},
+        metrics=metrics and {name: read(value) for name, value in metrics.items()},
         sums=statistics.contributions,
         answers=findings.take_questions() if findings.has_asked else {},
     )

@@ -115,7 +115,8 @@ def backward_alone(loss: LossTerm, scale: Tensor | None, keep_graph: bool, devic
     value = loss.value
     if not value.requires_grad:
         raise RuntimeError(NOT_TRAINABLE)
-    value.backward(None if scale is None else reference.moved(scale, value.device, value.dtype), keep_graph)
+    seed = None if scale is None else reference.moved(scale, value.device, value.dtype)
+    torch.autograd.backward(value, seed, keep_graph)
     return wide_copy(value, device)
 
 

@@ -137,8 +137,16 @@ class FusedOptimizer(SkippingOptimizer):
             with torch.enable_grad():
                 loss = closure()
 
-        self._lock.run(True, self._step, measured)
+        self.update(measured)
         return loss
+
+    def update(self, measured: Measured | None) -> None:
+        """Like `step`, without a closure and without torch's hooks.
+
+        Args:
+            measured: What a guard already knows of the gradients, or None.
+        """
+        self._lock.run(True, self._step, measured)
 
     def validate(self) -> None:
         """Raise now what `step` would raise for the present options, weights and gradients."""
