@@ -18,7 +18,7 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.utils.checkpoint import checkpoint_sequential
 
-from surestep import LBFGS, Adan, DivergenceError, DynamicScale, Guard, TrainStep
+from surestep import LBFGS, Adan, DivergenceError, DynamicScale, Guard, Loss, TrainingWarning, TrainStep
 from tests.support.modes import host_reads
 from tests.support.steps import OPTIMIZERS, batches, column, lasting_state, mse, network
 from tests.support.tensors import assert_identical
@@ -384,7 +384,7 @@ def test_a_step_that_the_optimizer_is_not_ready_for_is_refused():
         train(model, guard, x, y)
     optimizer.train()
     assert not guard.step().skipped
-    (optimizer := Adan(model.parameters())).gradient_state = types.SimpleNamespace(sync_gradients=False)
+    (optimizer := Adan(model.parameters())).gradient_state = types.SimpleNamespace(sync_gradients=False, num_steps=1)
     with pytest.raises(RuntimeError, match="sync_gradients"):
         train(model, Guard(model, optimizer), x, y)
 
@@ -394,3 +394,22 @@ def test_another_thread_cannot_save_a_step_that_has_begun(tmp_path):
     guard.begin()
     with concurrent.futures.ThreadPoolExecutor(1) as pool, pytest.raises(RuntimeError, match="half done"):
         pool.submit(guard.save, tmp_path / "checkpoint").result()
+
+
+@pytest.mark.parametrize("set_to_none", [True, False])
+def test_a_zero_grad_between_backwards_is_told(device, set_to_none):
+    model = network()
+    guard = Guard(model, optimizer := Adan(model.parameters()), checks={"cleared_gradient": "raise"})
+    first, second = batches(2)
+
+    def step(between):
+        optimizer.zero_grad(set_to_none)
+        guard.backward(Loss(mean=mse(model, *first), count=6))
+        between()
+        guard.backward(Loss(mean=mse(model, *second), count=6))
+        guard.step(), guard.check()
+
+    step(lambda: None)
+    step(lambda: mse(model, *first).backward())
+    with pytest.raises(TrainingWarning, match="Remove your zero_grad"):
+        step(lambda: optimizer.zero_grad(set_to_none))

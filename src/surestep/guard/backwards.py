@@ -4,7 +4,9 @@ from collections.abc import Mapping
 
 from torch import Tensor
 
+from surestep._torch.tensors import versions
 from surestep.engine.state import TrainingState
+from surestep.kernels.tensor_list import TensorList
 from surestep.loss.metrics import MetricAccumulator, TermCounts
 from surestep.loss.reading import LossResult, LossTerm
 from surestep.loss.weighting import BatchLoss, Weighting, backward, backward_alone, mute_if_empty, rescale_
@@ -29,6 +31,7 @@ class Backwards:
         self._has_several_means = self._lacks_rows = False
         self._count: Weight = 1.0
         self._calls = 0
+        self._witness: tuple[Tensor, list[int]] | None = None  # A parameter with a gradient, and that one's version.
 
     def total(self) -> BatchLoss:
         loss = self._added_loss
@@ -43,6 +46,28 @@ class Backwards:
         )
 
     def add(self, result: LossResult, scale: Tensor | None, keep_graph: bool) -> None:
+        if self._witness is not None:
+            self._tell_if_cleared(*self._witness)
+        self._add(result, scale, keep_graph)
+        for param in self._training.parameters():
+            if (grad := param.grad) is not None:
+                self._witness = param, versions([grad])
+                break
+
+    def _tell_if_cleared(self, witness: Tensor, version: list[int]) -> None:
+        """`zero_grad` reaches all gradients, so the rest are read only if this one has changed."""
+        findings = self._training.findings
+        if not findings.wants("cleared_gradient") or (witness.grad is not None and versions([witness.grad]) == version):
+            return
+        grads = [grad for param in self._training.parameters() if (grad := param.grad) is not None]
+        findings.add_if(
+            witness.grad is None or TensorList(grads).square_sums().sum() == 0,
+            "cleared_gradient",
+            f"The gradients were cleared between two calls of guard.backward ({place_of()}), so the step has lost the "
+            "earlier ones. Remove your zero_grad(): guard.step() clears the gradients.",
+        )
+
+    def _add(self, result: LossResult, scale: Tensor | None, keep_graph: bool) -> None:
         self._calls += 1
         loss = result.terms.get("")
         if loss is not None and not (loss.source or result.metrics) and self._calls == 1:  # Usual, and needs no weight.

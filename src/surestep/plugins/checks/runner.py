@@ -44,6 +44,7 @@ NAMES = (
     "loss_form",
     "unsplit_list",
     "foreign_gradient",
+    "cleared_gradient",
     "unseen_forward",
     "no_log",
     "no_ddp",
@@ -51,7 +52,7 @@ NAMES = (
     "replica_drift",
     "compile",
 )
-_ABOUT_EXACTNESS = ("loss_form", "unsplit_list", "unseen_forward", "replica_drift")
+_ABOUT_EXACTNESS = ("loss_form", "unsplit_list", "cleared_gradient", "unseen_forward", "replica_drift")
 _ACTIONS = ("warn", "raise", None)
 
 # A few steps in a row are inspected out of each period, which is short up to the first number.
