@@ -6,7 +6,7 @@ import sys
 import torch
 
 from surestep.integrations import lightning, transformers
-from tests.support import callbacks
+from tests.support import callbacks, own_loops
 from tests.support.callbacks import GOOD, with_bad
 from tests.support.tensors import assert_identical
 
@@ -36,4 +36,11 @@ if sys.argv[1] == "transformers":  # A step is skipped only if no rank has a lab
     )
     assert_identical(found, without)
     assert (counters["skips"], found["schedule"]) == (1, 2)
+else:  # A Guard in manual optimization and under Fabric.
+    own = [(x + rank, y) for x, y in GOOD]
+    for run, options in ((own_loops.lightning, {"use_distributed_sampler": False}), (own_loops.fabric, {})):
+        expected, *others = (
+            run(own, how, "16-mixed", 0.1, strategy="ddp", devices=2, **options) for how in ("own", "guard", "theirs")
+        )
+        torch.testing.assert_close(others, [expected] * 2, atol=1e-3, rtol=0)
 print("matches")

@@ -1,5 +1,6 @@
 """The guard for a loop that the user writes."""
 
+import functools
 import math
 import sys
 import threading
@@ -21,7 +22,9 @@ from surestep.guard.backwards import Backwards
 from surestep.guard.base import Guarded
 from surestep.guard.beginning import Beginning
 from surestep.guard.fixed_options import FixedOptions
+from surestep.guard.frameworks import framework_of, running_lightning, without_lightning
 from surestep.guard.options import GuardOptions
+from surestep.guard.shared_scale import SharedScale
 from surestep.loss.metrics import TermCounts
 from surestep.loss.reading import LossTerm, read_result
 from surestep.loss.stated import Loss
@@ -35,6 +38,11 @@ from surestep.runtime.eager import eager
 from surestep.runtime.interrupts import uninterrupted
 from surestep.runtime.text import place_of, warn
 
+_CHANGED = (
+    "The gradients were changed outside guard.backward, while they are multiplied by the loss scale. Send every loss "
+    "through guard.backward, and leave clipping to the guard."
+)
+
 
 def _with_its_context(error: BaseException | None) -> Iterator[BaseException]:
     while error is not None:
@@ -46,10 +54,11 @@ class Guard(Guarded, FixedOptions):
     """Checks, clips and applies the gradients of your own loop. A step that is not finite is skipped without a trace.
 
     Args:
-        model: A module or a list of modules: plain, compiled, or wrapped by DDP, FSDP2 or Accelerate. The list may be
-            empty, for an optimizer over bare tensors.
+        model: A module or a list of modules: plain, compiled, or wrapped by DDP, FSDP2, Accelerate or Fabric. The
+            list may be empty, for an optimizer over bare tensors.
         optimizer: An optimizer that needs no closure, or a list of them.
-        loss_scale: A scale object, a number or a tensor. Under float16 autocast, pass `DynamicScale()`.
+        loss_scale: A scale object, a number or a tensor. Under float16 autocast, pass `DynamicScale()`. Under
+            Accelerate, Fabric and Lightning, the default is to share their GradScaler's.
         max_grad_norm: The global gradient norm to clip to. None does not clip.
         scheduler: A learning-rate scheduler or a list of them, stepped after every applied update.
         spike_threshold: Also skip a step whose gradient norm reaches this number or, with "auto", five times its
@@ -91,6 +100,12 @@ class Guard(Guarded, FixedOptions):
         if not all(isinstance(root, nn.Module) for root in (model if isinstance(model, list | tuple) else [model])):
             raise TypeError(f"model must be a torch.nn.Module, or a list of them, not {model!r}.")
         roots = list(dict.fromkeys(one_or_many(model)))
+        self._framework = framework_of(roots, one_or_many(optimizer))
+        optimizer = list(map(without_lightning, one_or_many(optimizer)))
+        self._shared: SharedScale | None = None
+        if loss_scale is None and self._framework.scaler is not None:
+            self._shared = SharedScale(self._framework.scaler)
+            loss_scale = self._shared.scale
         options = GuardOptions(
             max_grad_norm, loss_scale, scheduler, spike_threshold, max_skips, local_norm, log, checks, ema, rollback
         )
@@ -109,8 +124,7 @@ class Guard(Guarded, FixedOptions):
         training.step.listen()
         self._checks = engine.require_plugin(Checks)
         self._term_counts = TermCounts(strategy)
-        gradient_states = (getattr(each, "gradient_state", None) for each in one_or_many(optimizer))
-        self._accelerate = next(filter(None, gradient_states), None)
+        self._may_miss_a_scaler = self._framework.scaler is None
         self._beginning = Beginning(engine)
         self._ended_by: int | None = None  # The id of the error with which the guard itself ended the latest step.
         self._forget_backwards()
@@ -126,6 +140,8 @@ class Guard(Guarded, FixedOptions):
     def _on_close(self) -> None:
         clear_gradients(self._training.parameters())
         self._forget_backwards()
+        if self._shared is not None:
+            self._shared.hand_back(self._training.device())
         self._beginning.wait()
 
     def begin(self) -> None:
@@ -205,6 +221,8 @@ class Guard(Guarded, FixedOptions):
             if not isinstance(loss, Tensor | Loss | Mapping):
                 raise TypeError(f"The loss must be a scalar tensor, a Loss or a dict, not this {type(loss).__name__}.")
             result = read_result(loss, device, training.findings)
+            if self._shared is not None:
+                self._shared.take(device)
             scale = training.loss_scale(device)
         except Exception as error:
             if training.ranks.size > 1:
@@ -216,14 +234,15 @@ class Guard(Guarded, FixedOptions):
         try:
             if self._checks.is_inspecting:
                 self._checks.inspect_loss(result, None)
-            if scale is not None:
-                self._watch_scaled_gradients()
+            if scale is not None and self._gradient_versions() != self._scaled_versions:
+                warn(_CHANGED)
             if self._backwards is None:
                 self._tell_of_foreign_gradients()
                 self._backwards = Backwards(training, self._term_counts)
                 training.step.claim_gradients()
             self._has_synced = self._strategy.last_forward_syncs()
-            self._backwards.add(result, scale, retain_graph)
+            result = self._framework.weighted(result)
+            self._framework.backward(functools.partial(self._backwards.add, result, scale, retain_graph))
             if scale is not None:
                 self._scaled_versions = self._gradient_versions()
         except BaseException as error:
@@ -246,13 +265,6 @@ class Guard(Guarded, FixedOptions):
     def _gradient_versions(self) -> list[int]:
         return versions([grad for param in self._training.parameters() if (grad := param.grad) is not None])
 
-    def _watch_scaled_gradients(self) -> None:
-        if self._gradient_versions() != self._scaled_versions:
-            warn(
-                "The gradients were changed outside guard.backward, while they are multiplied by the loss scale. Send "
-                "every loss through guard.backward, and leave clipping to the guard."
-            )
-
     @eager
     def step(self) -> StepReport:
         """Check the gradients, clip, update or skip, step the schedulers, and clear the gradients."""
@@ -263,22 +275,28 @@ class Guard(Guarded, FixedOptions):
         self._require_readiness()
         self._beginning.confirm()
         try:
-            return self._engine.finish(self._produced())
+            report = self._engine.finish(self._produced())
         except BaseException as error:
             self._ended_by = id(error)
             if self._training.step.is_open or self._backwards is not None:
                 self._abort()
             raise
+        self._framework.after_step(self._training.optimizers)
+        return report
 
     def _produced(self) -> Produced:
         training = self._training
         strategy = self._strategy
         strategy.shards.reshard()
         trained, others = training.all_parameters(self._beginning.modules)
-        if training.scale is not None:
-            self._watch_scaled_gradients()
+        is_watched = training.scale is not None and self._backwards is not None
+        is_changed = is_watched and self._gradient_versions() != self._scaled_versions
         strategy.end_own_pass(trained + others, self._has_synced)
         strategy.trace.end()
+        self._framework.before_step(training.optimizers, self._shared)
+        was_unscaled = self._shared is not None and self._shared.scale_again_(training.optimizers, training.device())
+        if is_changed and not was_unscaled:
+            warn(_CHANGED)
         if self._backwards is None:
             return Produced(BatchLoss(as_tensor(math.nan, training.device()), 1.0, is_known=False), trained, others)
         loss = self._backwards.total()
@@ -287,11 +305,7 @@ class Guard(Guarded, FixedOptions):
         return Produced(loss, trained, others, rows=(lambda: [loss.loss]) if shows_rows else None)
 
     def _require_readiness(self) -> None:
-        if self._accelerate is not None and not self._accelerate.sync_gradients:
-            raise RuntimeError(
-                "Accelerate is still accumulating, and the guard would update now. Write `if "
-                "accelerator.sync_gradients: guard.step()`, and divide the loss by the number of accumulation steps."
-            )
+        self._framework.require_readiness()
         for optimizer in self._training.optimizers:
             if hasattr(optimizer, "train") and not _is_in_training_mode(optimizer):
                 raise RuntimeError(
@@ -299,7 +313,14 @@ class Guard(Guarded, FixedOptions):
                 )
         if self._backwards is not None:
             return
-        if self._training.scale is not None:
+        if self._may_miss_a_scaler:
+            if (lightning := running_lightning(self._training.optimizers)) and lightning.scaler is not None:
+                raise RuntimeError(
+                    "This guard was built before Lightning's Trainer ran, so it does not know the loss scale. Nothing "
+                    "was updated. Build it in on_train_start."
+                )
+            self._may_miss_a_scaler = False
+        if self._training.scale is not None and self._shared is None:
             raise RuntimeError(
                 "This guard has a loss scale, but no loss went through it, so nothing was updated. Call "
                 "guard.backward(loss) in place of loss.backward()."
@@ -325,7 +346,11 @@ class Guard(Guarded, FixedOptions):
 
     @uninterrupted
     def _restore(self, loaded: dict[str, Any], only_weights: bool = False) -> None:
+        if self._shared is not None:  # The checkpoint may have no scale.
+            self._shared.take(self._training.device())
         super()._restore(loaded, only_weights)
+        if self._shared is not None:
+            self._shared.hand_back(self._training.device())
         self._clear_gradients()
         self._forget_backwards()
         self._beginning.wait(take_snapshot=True)

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+import re
 from collections.abc import Callable, Mapping, Sequence
 
 import torch
@@ -38,6 +39,7 @@ from surestep.snapshot.slots import Tracked
 from surestep.snapshot.snapshot import Part, Snapshot
 from surestep.snapshot.training import Loadable
 
+_WRAPPER = re.compile("^(Fabric|Lightning)")  # They name their wrapper of an optimizer after it.
 _KEYS = {"model", *OPTIMIZER_KEYS, "scale", "spikes", "counters", "random"}
 
 
@@ -62,8 +64,8 @@ def _load_all_but_the_model(
     if missing := _KEYS - state.keys():
         raise ValueError(f"The checkpoint is incomplete: it lacks {listing(sorted(missing))}. Use another one.")
     parts = optimizer_parts(state)
-    saved = (part["optimizer_type"] for part in parts)
-    current = (type(each).__name__ for each in training.optimizers)
+    saved = (_WRAPPER.sub("", part["optimizer_type"]) for part in parts)
+    current = (_WRAPPER.sub("", type(each).__name__) for each in training.optimizers)
     _require_same("optimizer", " and ".join(saved), " and ".join(current))
     if training.scale is not None and state["scale"] is not None:
         _require_same("loss scale", state["scale"]["type"], type(training.scale).__name__)
