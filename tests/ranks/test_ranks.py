@@ -144,6 +144,8 @@ SCENARIOS = {
         *cases("failures", "all_ranks_fail_at_their_own_places", ["fsdp"]),
         *cases("failures", "accumulate_is_refused_on_one_rank", *WRAPPERS),
         *cases("failures", "an_evaluation_fails_on_all_ranks", *WRAPPERS),
+        *cases("padding", "each_row_counts_once", *WRAPPERS),
+        *cases("padding", "a_loss_that_gathers_keeps_the_padding", *WRAPPERS),
         *cases("failures", "a_compiled_step_goes_on", *WRAPPERS),
         *cases("failures", "all_fail_beside_a_collective_of_their_own"),
         *cases("disagreements", "replicas_are_compared", ["ddp"]),
@@ -181,6 +183,7 @@ SCENARIOS = {
         ),
     ],
     4: [
+        *cases("padding", "each_row_counts_once_in_a_pipeline", ["fsdp"]),
         *ON_BOTH,
         *cases("guards", "a_groups_first_tensor_comes_from_all_ranks"),
         *cases("guards", "matches_one_process", ["ddp", "synced"]),

@@ -1,10 +1,16 @@
 """Started by torchrun."""
 
+import itertools
+
 import torch
-from torch.utils.data import DataLoader, TensorDataset
+from accelerate.data_loader import prepare_data_loader
+from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 from surestep import TrainStep, set_accelerator
 from tests.ranks.common import adan, assert_same_report, assert_same_weights, language_model, on_model, text, token_loss
+from tests.ranks.padding import assert_mean_of, step_for
+from tests.support.callbacks import GOOD
+from tests.support.own_loops import under_accelerator
 
 
 def parts():
@@ -26,5 +32,27 @@ assert (accelerator.num_processes, prepared[0].find_unused_parameters) == (2, Tr
 for report, expected in zip(run(*prepared), run(*single), strict=True):
     assert_same_report(report, expected)
 assert_same_weights(prepared[:1], single[0])
+
+
+class Stream(IterableDataset):
+    def __iter__(self):
+        return (data[index] for index in range(len(data)))
+
+
+for step in map(step_for, ("ddp", "fsdp")):
+    for rows, split, dispatch in itertools.product((9, 1), (False, True), (False, True)):
+        data = TensorDataset(*text(rows))
+        options = {"split_batches": split, "dispatch_batches": dispatch, "rng_types": ["generator"]}
+        loader = prepare_data_loader(DataLoader(data, 4, shuffle=True), "cpu", put_on_device=True, **options)
+        assert_mean_of(step, loader, data)
+    data = TensorDataset(*text(9))
+    assert_mean_of(step, accelerator.prepare(DataLoader(data, 4, drop_last=True)), data, slice(8))
+    assert_mean_of(step, accelerator.prepare(DataLoader(Stream(), 4)), data)
+    assert_mean_of(step, prepare_data_loader(DataLoader(Stream(), 1)), data, [*range(9), 0], "does not say which")
+
+accelerator.gradient_accumulation_steps = 2
+own = [(x + accelerator.process_index, y) for x, y in GOOD]
+expected, *others = (under_accelerator(accelerator, own, how, 0.1)[0] for how in ("own", "guard", "theirs"))
+torch.testing.assert_close(others, [expected] * 2)
 print("matches")
 accelerator.end_training()

@@ -3,14 +3,15 @@
 import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 import torch
 
 from surestep._torch.modules import all_modules, own_parameters
 from surestep.distributed.named_sums import NamedSums
 from surestep.engine.state import TrainingState
-from surestep.loss.batches import Batch, MicroBatches, doubt_about_rows, is_empty, with_fresh_containers
+from surestep.loss.batches import FILLER, Batch, MicroBatches, doubt_about_rows, is_empty, with_fresh_containers
 from surestep.loss.counting import LossCounter
 from surestep.loss.form_without_graph import Reductions
 from surestep.loss.metrics import WIDTH, MetricAccumulator
@@ -19,6 +20,7 @@ from surestep.loss.reading import LossResult
 from surestep.loss.weights import as_tensor
 from surestep.snapshot.training import in_evaluation_mode
 from surestep.steps.lockstep import Lockstep
+from surestep.steps.padding import Padding
 
 
 class EvaluationMeans:
@@ -69,20 +71,47 @@ class EvaluationMeans:
 def evaluate(
     training: TrainingState,
     forward: Callable[[Batch], LossResult],
-    micro_batches: Iterator[tuple[Batch, int]],
+    batches: Iterable[Any],
+    split: Callable[[Any], MicroBatches],
     grad: bool,
     where: str,
 ) -> dict[str, float]:
-    """Return the means of the loss and the metrics over these micro-batches and all ranks."""
-    training.strategy.shards.reshard()
+    """Return the means of the loss and the metrics over these batches and all ranks."""
+    strategy = training.strategy
+    padding = Padding(batches, strategy.data_ranks > 1)
+    # Collectives of the user's own need equal batches. Tensor parallelism's are among ranks with the same rows.
+    needs_watching = padding.can_be_removed and strategy.data_ranks == strategy.ranks.size
+    if needs_watching and padding.may_reach_first_batch:
+        needs_watching = False
+        if strategy.trace.has_untraced_collectives:
+            padding.keep_for_collectives()
     means = EvaluationMeans(training, grad, where)
+    if not _add_all(training, means, forward, padding, split, Lockstep(strategy, needs_watching)):
+        padding.keep_for_collectives()
+        means = EvaluationMeans(training, grad, where)
+        _add_all(training, means, forward, padding, split, Lockstep(strategy, False))
+    return means.over_all_ranks()
+
+
+def _add_all(
+    training: TrainingState,
+    means: EvaluationMeans,
+    forward: Callable[[Batch], LossResult],
+    padding: Padding,
+    split: Callable[[Any], MicroBatches],
+    lockstep: Lockstep,
+) -> bool:
+    """Return whether `lockstep` went through to the end."""
+    training.strategy.shards.reshard()
+    batches = padding.batches()
     first_two: MicroBatches = []
 
     def own_micro_batches() -> Iterator[tuple[Batch, int]]:
         used = (
-            micro_batch
-            for micro_batch in micro_batches
-            if training.strategy.gathers_shards or not is_empty(*micro_batch)
+            (batch, rows if has_weight else FILLER)
+            for item, has_weight in batches
+            for batch, rows in split(item)
+            if training.strategy.gathers_shards or not is_empty(batch, rows)
         )
         first_two.extend(itertools.islice(used, 2))
         means.counter.begin_step([0] * len(first_two), None)  # A single batch is exact, whatever its loss.
@@ -92,9 +121,9 @@ def evaluate(
         means.counter.doubt = functools.partial(doubt_about_rows, [first_two[0], (batch, rows)])
         means.add(functools.partial(forward, with_fresh_containers([(batch, rows)])[0][0]), batch, rows)
 
-    with means.evaluating(), training.strategy.evaluating():
-        Lockstep(training.strategy).run(own_micro_batches(), add)
-    return means.over_all_ranks()
+    with means.evaluating(), training.strategy.evaluating(), contextlib.closing(batches):
+        lockstep.run(own_micro_batches(), add)
+    return not lockstep.has_stopped
 
 
 @contextlib.contextmanager

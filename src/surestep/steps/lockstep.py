@@ -2,10 +2,12 @@
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Callable, Iterator
 
 import torch
 
+from surestep._torch.groups import collectives_begun, process_groups
 from surestep.distributed.collective_trace import PeerFailed
 from surestep.distributed.failures import Held
 from surestep.distributed.strategies.base import Strategy
@@ -13,9 +15,14 @@ from surestep.loss.batches import FILLER, Batch
 
 
 class Lockstep:
-    """Evaluates each rank's micro-batches so that the ranks' collectives match, and any error reaches all."""
+    """Evaluates each rank's micro-batches so that the ranks' collectives match, and any error reaches all.
 
-    def __init__(self, strategy: Strategy) -> None:
+    With `stops_at_collectives`, all ranks stop after their first micro-batch if the user's code made one in it.
+    """
+
+    def __init__(self, strategy: Strategy, stops_at_collectives: bool) -> None:
+        self._stops_at_collectives = stops_at_collectives
+        self.has_stopped = False
         self._ranks = strategy.ranks
         self._failures = strategy.failures
         self._strategy = strategy
@@ -38,6 +45,8 @@ class Lockstep:
             for each in micro_batches:
                 add(*each)
             return
+        if self._stops_at_collectives:
+            micro_batches = self._until_a_collective(micro_batches)
         if not self._strategy.gathers_shards:
             with self._holding():
                 for each in micro_batches:
@@ -58,6 +67,17 @@ class Lockstep:
             if not self._synchronize(micro_batch is not None, last is None) or last is None:
                 return
             self._add_sharded(functools.partial(add, *micro_batch or (last[0], FILLER)))
+
+    def _until_a_collective(self, micro_batches: Iterator[tuple[Batch, int]]) -> Iterator[tuple[Batch, int]]:
+        for first in itertools.islice(micro_batches, 1):
+            before = collectives_begun(process_groups())
+            yield first
+            if self._strategy.gathers_shards:  # Only the trace can tell FSDP2's collectives from others.
+                self.has_stopped = self._strategy.trace.has_untraced_collectives
+            else:
+                self.has_stopped = collectives_begun(process_groups()) != before
+        if not self.has_stopped:
+            yield from micro_batches
 
     @contextlib.contextmanager
     def _holding(self) -> Iterator[None]:

@@ -1,7 +1,7 @@
 """The guarded step on one device, or on replicas and shards of one model."""
 
 import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -193,20 +193,20 @@ class TrainStep(Step):
         """Return the exact means of the loss and the metrics over these batches and all ranks, in evaluation mode.
 
         Args:
-            batches: Each a tuple of arguments, a dict of keywords, or one value, as for `accumulate`.
+            batches: Each a tuple of arguments, a dict of keywords, or one value, as for `accumulate`. Rows that a
+                loader repeats to give all ranks equally many count once.
             grad: Enable gradients, for a loss that differentiates the model. Nothing changes either way.
         """
         if isinstance(batches, Tensor | Mapping):
             raise TypeError("evaluate takes an iterable of batches. For one batch, pass a list that holds it.")
         forward = functools.partial(self._passes.forward, device=self._training.device(), precision=self._precision)
-        micro_batches = self._split_each(batches)
-        return self._engine.lock.run(False, evaluate, self._training, forward, micro_batches, grad, self._passes.where)
+        where = self._passes.where
+        return self._engine.lock.run(False, evaluate, self._training, forward, batches, self._split_item, grad, where)
 
-    def _split_each(self, batches: Iterable[Any]) -> Iterator[tuple[Batch, int]]:
-        """Yield the micro-batches of each batch, or the whole batch if it cannot be split."""
-        for batch in (as_batch(item, self._passes.signature) for item in batches):
-            try:
-                micro_batches = self._split(batch, self._micro_batches)
-            except ValueError:
-                micro_batches = with_rows([batch])
-            yield from micro_batches
+    def _split_item(self, item: Any) -> MicroBatches:
+        """Return the micro-batches of a batch, or the whole batch if it cannot be split."""
+        batch = as_batch(item, self._passes.signature)
+        try:
+            return self._split(batch, self._micro_batches)
+        except ValueError:
+            return with_rows([batch])

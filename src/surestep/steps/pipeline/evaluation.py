@@ -16,16 +16,17 @@ _UNEVEN = "This rank has {} batches to evaluate than its pipeline's first. Give 
 
 
 def _in_lockstep(
-    batches: Iterator[MicroBatches], runner: Runner, stage_error: StageError
+    batches: Iterator[tuple[MicroBatches, bool]], runner: Runner, stage_error: StageError
 ) -> Iterator[tuple[MicroBatches, bool]]:
     """Yield each batch, and whether it counts. Replicas plan together, so one that has run out repeats its last."""
     planner = runner.planner
     last = None
     while True:
         try:
-            micro_batches = next(batches, None)
+            micro_batches, has_weight = next(batches, (None, False))
         except Exception as error:
             micro_batches = None
+            has_weight = False
             stage_error.note(error)
         first_has_more, *_ = planner.announcer.announce((micro_batches is not None, 0, 0))
         if first_has_more != (micro_batches is not None):
@@ -38,13 +39,17 @@ def _in_lockstep(
         runner.raise_on_all(stage_error)
         if not any_has_more or last is None:
             return
-        yield last, micro_batches is not None
+        yield last, has_weight
 
 
 def evaluate(
-    training: TrainingState, runner: Runner, precision: torch.dtype | None, batches: Iterator[MicroBatches], grad: bool
+    training: TrainingState,
+    runner: Runner,
+    precision: torch.dtype | None,
+    batches: Iterator[tuple[MicroBatches, bool]],
+    grad: bool,
 ) -> dict[str, float]:
-    """Return the means of the loss and the metrics over these batches and all replicas."""
+    """Return the means of the loss and the metrics over all replicas, and over those batches that have weight."""
     training.strategy.shards.reshard()
     means = EvaluationMeans(training, grad, runner.where)
     stage_error = runner.stage_error(is_distributed=False)

@@ -1,5 +1,6 @@
 """The guarded step for a model that is cut into stages over several ranks."""
 
+import contextlib
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -27,6 +28,7 @@ from surestep.runtime.trees import tensors_in
 from surestep.runtime.wrappers import unwrapped
 from surestep.steps.accumulation import WideGradients, needs_wide_sums
 from surestep.steps.base import Step
+from surestep.steps.padding import Padding
 from surestep.steps.pipeline import placement
 from surestep.steps.pipeline.evaluation import evaluate
 from surestep.steps.pipeline.keywords import Keywords
@@ -195,15 +197,17 @@ class PipelineStep(Step):
 
         Args:
             batches: Each a tuple `(*inputs, target)` or a dict of keywords. All ranks of a pipeline pass equally many.
+                Rows that a loader repeats to give all replicas equally many count once.
             grad: Enable gradients, for a loss that differentiates the last stage. Nothing changes either way.
         """
         if isinstance(batches, Tensor | Mapping):
             raise TypeError("evaluate takes an iterable of batches. For one batch, pass a list that holds it.")
-        split = (self._micro_batches_of(self._keywords.from_item(item)) for item in batches)
-        micro_batches = self._streams.for_each(split, self._training.device())
-        return self._engine.lock.run(
-            False, evaluate, self._training, self._runner, self._precision, micro_batches, grad
-        )
+        with contextlib.closing(Padding(batches, self._strategy.data_ranks > 1).batches()) as items:
+            split = ((self._micro_batches_of(self._keywords.from_item(item)), has_weight) for item, has_weight in items)
+            micro_batches = self._streams.for_each(split, self._training.device())
+            return self._engine.lock.run(
+                False, evaluate, self._training, self._runner, self._precision, micro_batches, grad
+            )
 
     def _arguments(self, index: int, received: tuple[Tensor, ...], batch: Batch) -> tuple[Any, ...]:
         """Return a stage's positional arguments."""
