@@ -7,7 +7,7 @@ from surestep.engine.scales import AdaptiveScale, DynamicScale, FixedScale
 from surestep.gradients.clip import clip_grad_norm_
 from surestep.gradients.guard import NonFiniteGradGuard, raise_nonfinite_gradient_norm
 from surestep.guard.guard import Guard
-from surestep.loss.stated import Loss
+from surestep.loss.stated import Loss, Whole
 from surestep.optim.adamw import AdamW
 from surestep.optim.adan import Adan
 from surestep.optim.muon import Muon
@@ -41,6 +41,7 @@ __all__ = [
     "StepReport",
     "TrainStep",
     "TrainingWarning",
+    "Whole",
     "clip_grad_norm_",
     "compat",
     "full_precision",

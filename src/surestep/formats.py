@@ -101,6 +101,7 @@ CHECKPOINT = Format(
 AVERAGE = Format("The saved average", 1, (_add_update_count,), version_path=("average_state", "version"))
 CONFIGURATION = Format("The checkpoint's record of its script", 1)  # Each of a checkpoint's "configurations".
 RUN = Format("The run", 2, (_add_validation_and_limits,))  # A checkpoint's "run".
+SPLITTING = Format("The checkpoint's record of its micro-batches", 1)  # Its "splitting".
 LOSS_SCALE = Format("The loss scale's state", 1)
 
 PARAMETER_GROUP = Format("The optimizer's state", 1, version_path=("format_version",))  # Of AdamW, Adan and Muon.

@@ -45,10 +45,15 @@ def masked(model, x, y):
 
 
 @pytest.mark.parametrize("loss_fn", [injected, contrastive, masked, lambda *args: mse(*args).sqrt()])
-@pytest.mark.parametrize("parts", [2, 4, 12])
-def test_it_finds_what_splitting_changes(loss_fn, parts):
-    (fault,) = audited(network(dropout=0.3), loss_fn, X, Y, micro_batches=parts)
+def test_it_finds_what_splitting_the_loss_changes_unless_the_step_splits_the_model(loss_fn):
+    (fault,) = audited(network(dropout=0.3), loss_fn, X, Y, micro_batches=1)
     assert fault.startswith("Splitting the batch changes the gradient of 0.weight")
+    assert audited(network(dropout=0.3), loss_fn, X, Y, micro_batches=4) == []
+
+
+@pytest.mark.parametrize("rows", [(8, -1), (6, 1)])
+def test_a_loss_may_need_its_rows_in_groups(rows):
+    assert audited(network(), lambda m, x: m(x).reshape(rows).logsumexp(1).mean(), X) == []
 
 
 @pytest.mark.parametrize("batch_first", [False, True])
@@ -58,7 +63,9 @@ def test_it_finds_a_time_first_layout(batch_first):
 
 
 def test_it_finds_a_gradient_that_ignores_the_loss_scale():
-    assert [fault.split(" changes")[0] for fault in audited(network(), injected, X, Y, precision="fp16")] == [
+    assert [
+        fault.split(" changes")[0] for fault in audited(network(), injected, X, Y, precision="fp16", micro_batches=1)
+    ] == [
         "The loss scale",
         "Splitting the batch",
     ]

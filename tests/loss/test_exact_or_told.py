@@ -1,4 +1,4 @@
-"""Where the step infers a count, the gradient is the whole batch's, or the user is told once."""
+"""Under `micro_batches`, every loss is exact. Where the user has split the batch, it is exact or told once."""
 
 import pytest
 import torch
@@ -109,13 +109,14 @@ TOLD = {
 }
 
 
-def run(loss_fn, parts, steps=2, **options):
+def run(loss_fn, parts, steps=2, by_hand=False, **options):
     torch.manual_seed(0), torch.compiler.reset()
     model = nn.Linear(4, 3).double()
     optimizer = torch.optim.SGD(model.parameters(), lr=0, fused=True)
     step = TrainStep(model, optimizer, loss_fn, max_grad_norm=None, micro_batches=parts, **options)
+    pieces = list(zip(*(each.tensor_split(parts) for each in here((X, Y))), strict=True))
     with told() as found:
-        reports = [step(*here((X, Y))) for _ in range(steps)]
+        reports = [step.accumulate(pieces) if by_hand else step(*here((X, Y))) for _ in range(steps)]
         step.check()
     return (gradient(model), reports[0].loss), found
 
@@ -125,17 +126,25 @@ def test_these_are_exact_and_quiet(device, name):
     if device == "cuda" and name == "smoothed and ignored":
         pytest.skip("a part that counts nothing runs backward there")
     (split, found), (whole, also_found) = run(EXACT[name], 3), run(EXACT[name], 1)
-    assert found + also_found == []
+    by_hand, found_by_hand = run(EXACT[name], 3, by_hand=True)
+    assert found + also_found + found_by_hand == []
+    torch.testing.assert_close((split, by_hand), (whole, whole))
+
+
+@pytest.mark.parametrize("name", TOLD)
+def test_these_are_exact_too_when_the_step_splits_the_batch(device, name):
+    (split, found), (whole, also_found) = run(TOLD[name], 3), run(TOLD[name], 1)
+    assert [each.check for each in found] == [each.check for each in also_found]
     torch.testing.assert_close(split, whole)
 
 
 @pytest.mark.parametrize("name", TOLD)
 def test_these_are_told_once_with_the_line_to_write(device, name):
-    result, (finding,) = run(TOLD[name], 3, checks=None)
+    result, (finding,) = run(TOLD[name], 3, by_hand=True, checks=None)
     assert (finding.check, "Loss(" in str(finding)) == ("loss_form", True)
     if device == "cuda":
         with torch.device("cpu"):
-            on_cpu, found = run(TOLD[name], 3, checks=None)
+            on_cpu, found = run(TOLD[name], 3, by_hand=True, checks=None)
         assert [str(each) for each in found] == [str(finding)]
         torch.testing.assert_close(result, on_cpu, check_device=False, equal_nan=True)
 
@@ -151,12 +160,14 @@ def stepper(loss_fn, **options):
 
 
 @pytest.mark.parametrize("pack", [list, tuple, lambda y: {"meta": {"labels": y}}])
-def test_a_list_with_an_item_per_row_is_told_before_it_fails(pack):
-    _, step = stepper(
-        lambda m, x, y, sizes: entropy(m, x, torch.tensor(y["meta"]["labels"] if "meta" in y else y)), micro_batches=2
-    )
-    with told() as found, pytest.raises(ValueError, match="batch_size"):
-        step(X, y=pack(Y.tolist()), sizes=(3, 3))
+def test_a_list_with_an_item_per_row_is_exact_if_the_loss_needs_it_and_else_told(pack):
+    def labels(y):
+        return torch.tensor(y["meta"]["labels"] if "meta" in y else y)
+
+    model, step = stepper(lambda m, x, y, sizes: entropy(m, x, labels(y)), micro_batches=2)
+    with told() as found:
+        assert step(X, y=pack(Y.tolist()), sizes=(3, 3)).loss == pytest.approx(entropy(model, X, Y).item())
+        stepper(lambda m, x, y, sizes: m(x).mean(), micro_batches=2)[1](X, y=pack(Y.tolist()), sizes=(3, 3))
     assert [str(each).startswith("unsplit_list: y") for each in found] == [True]
 
 

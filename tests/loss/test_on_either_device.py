@@ -10,6 +10,7 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from surestep import AdamW, Guard, Loss, TrainStep
+from surestep.runtime.trees import map_tensors
 from tests.loss.test_exact_or_told import X, Y, compiled, entropy, errors
 from tests.support.findings import told
 
@@ -41,10 +42,10 @@ HIDDEN = {
 def findings(loss_fn, device, batches, **options):
     torch.compiler.reset()
     model = nn.Linear(4, 3).to(device, torch.float64)
-    step = TrainStep(model, AdamW(model.parameters()), loss_fn, micro_batches=2, **options)
+    step = TrainStep(model, AdamW(model.parameters()), loss_fn, **options)
     with told() as found:
         for batch in batches:
-            step(*batch)
+            step.accumulate([map_tensors(lambda t, rows=rows: t[rows], batch) for rows in (slice(6), slice(6, None))])
         step.check()
     return [str(each) for each in found]
 
@@ -57,6 +58,18 @@ def test_ignored_labels_that_cannot_be_counted_are_told_in_any_step(target, name
     ignoring = clean[0], clean[1].index_fill(0, torch.tensor([row], device=target), -100)
     (message,) = findings(HIDDEN[name], target, [*[clean] * 5, ignoring])
     assert "labels of -100" in message
+
+
+@pytest.mark.parametrize("name", HIDDEN)
+def test_they_are_exact_in_any_step_where_the_step_splits_the_batch(target, name):
+    torch.compiler.reset()
+    model = nn.Linear(4, 3).to(target, torch.float64)
+    step = TrainStep(model, AdamW(model.parameters(), lr=0), HIDDEN[name], micro_batches=2, checks={"zero_lr": None})
+    x, y = X.to(target), Y.to(target)
+    with told() as found:
+        step(x, y)
+        report = step(x, y := y.masked_fill(y == 2, -100))
+    assert (report.loss.item(), found) == (pytest.approx(entropy(model, x, y).item()), [])
 
 
 @pytest.mark.parametrize(
@@ -79,9 +92,9 @@ def number(value, like):
 
 # Each has the start of its finding, or None.
 WITH_TENSOR_CONSTANTS = {
-    "a full mask": (lambda m, x, y: errors(m, x, y).sum() / (y >= 0).sum(), None),
+    "a full mask": (lambda m, x, y: errors(m, x, y).sum() / (y >= 0).sum(), "sums over the rows"),
     "a partial mask": (lambda m, x, y: errors(m, x, y).sum() / (y < 2).sum(), "sums over the rows"),
-    "one over the rows": (lambda m, x, y: errors(m, x, y).sum() * number(1 / len(x), x), None),
+    "one over the rows": (lambda m, x, y: errors(m, x, y).sum() * number(1 / len(x), x), "sums over the rows"),
     "one over another number": (lambda m, x, y: errors(m, x, y).sum() * number(1 / 11, x), "sums over the rows"),
     "a weighted mean and hits": (lambda m, x, y: (entropy(m, x, y) * number(0.5, x), (y >= 0).sum()), "is a pair"),
     "a mean times its count": (lambda m, x, y: (entropy(m, x, y) * (y >= 0).sum(), (y >= 0).sum()), None),
@@ -105,9 +118,9 @@ def test_a_term_whose_count_changes_between_the_passes_is_not_trained_on(target)
 
     model = nn.Linear(4, 3).to(target, torch.float64)
     before = model.weight.detach().clone()
-    step = TrainStep(model, AdamW(model.parameters()), loss_fn, micro_batches=2)
+    step = TrainStep(model, AdamW(model.parameters()), loss_fn)
     with pytest.warns(match="same twice") if target == "cuda" else pytest.raises(ValueError, match="same twice"):
-        step(X.to(target), Y.to(target))
+        step.accumulate(zip(X.to(target).split(6), Y.to(target).split(6), strict=True))
         step.check()
     assert torch.equal(model.weight, before)
 

@@ -63,7 +63,10 @@ def test_one_loss_of_each_form_needs_one_forward_a_part(device, stated_as, plain
     model, (x, y, _), calls = fresh(), data(7), []
     (loss := plain((model(x) - y).square())).backward()
     expected = gradient(model)
-    report = still(model, lambda m, x, y: calls.append(1) or stated_as((m(x) - y).square()), micro_batches=3)(x, y)
+    step = still(model, lambda m, x, y: calls.append(1) or stated_as((m(x) - y).square()), micro_batches=3)
+    step(x, y)  # This one is audited.
+    calls.clear()
+    report = step(x, y)
     torch.testing.assert_close((gradient(model), report.loss, len(calls), report.metrics), (expected, loss, 3, {}))
 
 
@@ -95,9 +98,9 @@ def test_terms_of_sixteen_bit_weights_are_added_in_float32():
 
 def test_counts_that_differ_between_the_passes_are_an_error():
     counts = iter(range(1, 99))
-    step = still(fresh(), lambda m, x: {"a": Loss(sum=m(x).sum(), count=next(counts))}, micro_batches=2)
+    step = still(fresh(), lambda m, x: {"a": Loss(sum=m(x).sum(), count=next(counts))})
     with pytest.raises(ValueError, match="the same twice"):
-        step(data(4)[0])
+        step.accumulate(data(4)[0].split(2))
 
 
 def test_metrics_reach_the_log_without_another_read(gpu):

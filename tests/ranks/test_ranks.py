@@ -51,6 +51,12 @@ SCENARIOS = {
         ),
         *cases("guards", "several_optimizers_resume_under_another_layout", ["ddp", "pipeline"], ["pipeline", "fsdp"]),
         *cases("guards", "a_wrapped_optimizer_resumes_under_ddp"),
+        *cases("splitting", "a_loss_that_compares_rows", *itertools.product(("ddp", "fsdp"), (False, True))),
+        *cases("splitting", "one_rank_runs_out", *itertools.product(("ddp", "fsdp"), ("forward", "backward"))),
+        *cases(
+            "splitting", "one_rank_runs_out", ["ddp", "backward", "contrastive"], ["fsdp", "forward", "contrastive"]
+        ),
+        *cases("splitting", "the_rows_are_named_on_their_rank", *WRAPPERS, ["pipeline"]),
         *cases(
             "losses",
             "match_one_process",

@@ -30,6 +30,7 @@ SCENARIOS = {
         *cases("guards", "one_bad_rank_stops_all", *WRAPPERS),
         *cases("guards", "lost_weights_stop_all_ranks", *itertools.product(("ddp", "fsdp"), (False, True))),
         *cases("losses", "match_one_process", ["ddp", "terms"], ["fsdp", "entropy"]),
+        *cases("splitting", "one_rank_runs_out", ["ddp", "backward"], ["fsdp", "forward"]),
         *cases("losses", "a_name_may_come_late_on_one_rank"),
         *cases("losses", "rows_of_another_length_on_each_rank_are_told"),
         *cases("optimizers", "muon_and_the_average_match_one_process", ["fsdp", False], ["pipeline", True]),

@@ -35,7 +35,7 @@ def explained(step, x):
 
 
 def test_nothing_overflowed(device):
-    _, step = one_weight(spike_threshold=2)
+    _, step = one_weight(spike_threshold=4)
     step(column(1)), step(column(3))
     assert (step.explain().module, str(step.explain())) == (None, "Nothing overflowed, so there is nothing to explain.")
 

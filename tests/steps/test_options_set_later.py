@@ -28,6 +28,8 @@ def test_micro_batches_may_be_set():
     (expected,) = torch.autograd.grad(loss_fn(model, x, labels), model.weight)
     step = TrainStep(model, torch.optim.SGD(model.parameters(), lr=0), loss_fn, checks=None)
     assert step.micro_batches == 1
+    step.micro_batches = 3
+    step(x, labels)  # The first split batch is audited.
     for count in (4, 2, 1):
         rows.clear()
         step.micro_batches = count

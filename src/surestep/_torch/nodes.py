@@ -68,17 +68,20 @@ def _is_recomputed(node: Any, name: str) -> bool:
 
 @_feature
 def constant_of(node: Any) -> float | Tensor | None:
-    """Return the second operand of a product or quotient, if it is one number. An accelerator's stays there."""
+    """Return the second operand of a product or quotient, if it is one number. A tensor is not read."""
     with torch._C._DisableTorchDispatch():  # A dispatch mode cannot take the tensor that wraps a Python number.
-        return as_constant(None if _is_recomputed(node, "other") else getattr(node, "_saved_other", None))
+        value = None if _is_recomputed(node, "other") else getattr(node, "_saved_other", None)
+        if not isinstance(value, Tensor):
+            return value
+        if type(value) is not Tensor or value.numel() != 1 or value.is_complex() or value.is_meta:
+            return None
+        return float(value) if _wraps_a_number(value) else value.detach().reshape(())
 
 
-def as_constant(value: Any) -> float | Tensor | None:
-    if not isinstance(value, Tensor):
-        return value
-    if type(value) is not Tensor or value.numel() != 1 or value.is_complex() or value.is_meta:
-        return None
-    return float(value.detach()) if value.is_cpu else value.detach().reshape(())
+def _wraps_a_number(value: Tensor) -> bool:
+    """Only a Python number leaves the dtype of another scalar as it is."""
+    narrow = torch.empty((), dtype=torch.float16 if value.is_floating_point() else torch.uint8, device="cpu")
+    return value.is_cpu and value.dtype != narrow.dtype and torch.result_type(narrow, value) == narrow.dtype
 
 
 def reduces_first_dimension(node: Any) -> bool:

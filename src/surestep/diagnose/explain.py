@@ -2,7 +2,8 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,23 +12,34 @@ from torch import Tensor, nn
 
 from surestep._torch.tensors import versions
 from surestep.diagnose.replay import Produce, Replayer
+from surestep.diagnose.rows import blamed_rows, gradient_norm
 from surestep.diagnose.tracer import Origin, Tracer, most_suspect
 from surestep.engine.explanation import Explanation
 from surestep.engine.state import TrainingState
 from surestep.engine.suspects import Overflow
-from surestep.runtime.trees import map_tensors, tensors_in
+from surestep.loss.batches import MicroBatches
+from surestep.runtime.trees import map_tensors, path_to, tensors_in
 from surestep.snapshot.snapshot import Snapshot
 
 _INPUT = "<input>"
 
 
-def _trace(step: Replayer) -> tuple[bool, Origin | None]:
+def _arguments(micro_batches: MicroBatches, names: Sequence[str], kind: type) -> Iterator[tuple[str, Any]]:
+    """Yield the batch's tensors or arrays, each with a name such as "batch['x']"."""
+    for (args, kwargs), _ in micro_batches:
+        positional = {names[index] if index < len(names) else f"args[{index}]": arg for index, arg in enumerate(args)}
+        for name, value in {**positional, **kwargs}.items():
+            yield from ((f"{name}{path_to(value, found)}", found) for found in tensors_in(value, kind))
+
+
+def _trace(step: Replayer, inputs: Sequence[str]) -> tuple[bool, Origin | None]:
     """Replay the step under a `Tracer`. Return whether it overflowed again, and where that began."""
     micro_batches = step.replay.copied_micro_batches()
     scale = step.replay.scale
     named = step.training.names.tensors()
     masks = [name for name, tensor in named.items() if not tensor.requires_grad]
-    tracer = Tracer([*named.items(), *((_INPUT, tensor) for tensor in tensors_in(micro_batches))], masks)
+    arguments = [(_INPUT + name, tensor) for name, tensor in _arguments(micro_batches, inputs, Tensor)]
+    tracer = Tracer([*named.items(), *arguments], masks)
     names = step.training.names.modules()
     with step.sandbox() as start:
         params, others = step.training.all_parameters()
@@ -133,41 +145,62 @@ def _earliest(findings: Sequence[tuple[Origin | None, int]]) -> int | None:
 
 @torch.inference_mode(False)
 def explain(
-    training: TrainingState, overflow: Overflow | None, precision: torch.dtype | None, produce: Produce
+    training: TrainingState,
+    overflow: Overflow | None,
+    precision: torch.dtype | None,
+    produce: Produce,
+    spike_limit: float,
+    argument_names: Sequence[str],
 ) -> Explanation:
-    """Return where the latest overflow began, and whether more precision or a lower loss scale cures it."""
+    """Return the rows behind the latest overflow or spike; and where an overflow began, and what cures it."""
     if overflow is None:
         return Explanation()
     training.strategy.shards.reshard()
     step = Replayer(training, precision, produce, overflow.replay, overflow.modes)
-    micro_batches, _, scale, batch_versions, _ = step.replay
     result = Explanation(
         step=overflow.step,
         weights_moved=training.counter.updates != overflow.updates
         or versions(training.parameters()) != overflow.weight_versions,
-        batch_changed=versions(list(tensors_in(micro_batches))) != batch_versions,
+        batch_changed=step.replay.was_written(),
     )
-    reproduced, origin = _trace(step)
+    if overflow.cause == "spike":
+        result = dataclasses.replace(
+            result,
+            cause="spike",
+            parameters=tuple(training.ranks.union(overflow.suspects.culprits("spike", training.names))),
+            reproduced=gradient_norm(step, step.replay.copied_micro_batches()) >= spike_limit,
+        )
+    else:
+        result = _with_origin(result, step, argument_names)
+    if not result.reproduced:
+        return result
+    blame = blamed_rows(step, spike_limit if overflow.cause == "spike" else math.inf, result.rank)
+    return dataclasses.replace(result, rows=blame.rows, rank=result.rank if blame.rank is None else blame.rank)
+
+
+def _with_origin(result: Explanation, step: Replayer, argument_names: Sequence[str]) -> Explanation:
+    training = step.training
+    micro_batches, _, scale, *_ = step.replay
+    reproduced, origin = _trace(step, argument_names)
     if not reproduced:
         return result
+    if origin is not None and origin.source == "":  # No trace follows a value through NumPy.
+        arrays = _arguments(micro_batches, argument_names, np.ndarray)
+        bad = (name for name, array in arrays if array.dtype.kind in "fc" and not np.isfinite(array).all())
+        origin = origin._replace(source=next((_INPUT + name for name in bad), ""))
     findings = training.ranks.gather((origin, training.strategy.layout.stage))
     rank = _earliest(findings)
     origin = None if rank is None else findings[rank][0]
     result = dataclasses.replace(result, reproduced=True, rank=None if training.ranks.group is None else rank)
     if origin is not None:
         where = {key: getattr(origin, key) for key in ("module", "operation", "phase", "micro_batch")}
-        bad_input = origin.source == _INPUT or (origin.source == "" and _has_bad_array(micro_batches))
-        result = dataclasses.replace(
-            result, **where, bad_input=bad_input, bad_state=None if bad_input else origin.source
-        )
+        where["micro_batch"] = origin.micro_batch if step.replay.around is None else None
+        result = dataclasses.replace(result, **where)
+        if origin.source is not None and origin.source.startswith(_INPUT):
+            argument = origin.source.removeprefix(_INPUT)
+            return dataclasses.replace(result, bad_input=True, argument=argument, higher_precision_cures=False)
         if origin.source is not None:
-            return dataclasses.replace(result, higher_precision_cures=False)
+            return dataclasses.replace(result, bad_state=origin.source, higher_precision_cures=False)
     cures, cured_by = _precision_cure(step)
     lower = _is_finite(step, None, None) if scale is not None and scale > 1 else None
     return dataclasses.replace(result, higher_precision_cures=cures, cured_by=cured_by, lower_scale_cures=lower)
-
-
-def _has_bad_array(micro_batches: Any) -> bool:
-    return any(
-        array.dtype.kind in "fc" and not np.isfinite(array).all() for array in tensors_in(micro_batches, np.ndarray)
-    )

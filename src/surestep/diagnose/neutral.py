@@ -1,5 +1,6 @@
 """Modes that take randomness and batch statistics out of a forward, but leave the model in training mode."""
 
+import threading
 from typing import Any
 
 import torch
@@ -17,8 +18,33 @@ _RECURRENT = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
 class NoBatchStatistics(TorchFunctionMode):
     """Also turns off the dropout that fused kernels draw themselves."""
 
+    _entered = threading.local()
+
+    @classmethod
+    def is_active(cls) -> bool:
+        return getattr(cls._entered, "count", 0) > 0
+
+    def __enter__(self) -> Any:
+        self._entered.count = getattr(self._entered, "count", 0) + 1
+        return super().__enter__()
+
+    def __exit__(self, *exception: Any) -> None:
+        self._entered.count -= 1
+        super().__exit__(*exception)
+
+    def _backward(self, tensors: Any, grad_tensors: Any = None, **options: Any) -> None:
+        """A mode is off inside a call that it handles, where checkpoints repeat forward. Edges are not handled."""
+        roots = list(tensors_in(tensors))
+        given = list(grad_tensors) if isinstance(grad_tensors, tuple | list) else [grad_tensors] * len(roots)
+        seeds = [torch.ones_like(root) if seed is None else seed for root, seed in zip(roots, given, strict=True)]
+        edges = list(map(torch.autograd.graph.get_gradient_edge, roots))
+        with self:
+            torch.autograd.backward(edges, seeds, **options)
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if func is torch.autograd.backward and not kwargs.get("inputs"):
+            return self._backward(*args, **kwargs)
         if func is functional.batch_norm:
             values, mean, variance = args[:3]
             if mean is None:
@@ -46,6 +72,10 @@ class NoNoise(DispatchMode):
         super().__init__()
         self._only_watches = only_watches
         self._generators: list[tuple[torch.Generator, Tensor]] = []
+        self.epsilon = 0.0  # Of the coarsest floating-point type that was computed in.
+
+    def has_own_generators(self) -> bool:
+        return bool(self._generators)
 
     def put_generators_back(self) -> None:
         while self._generators:
@@ -59,6 +89,8 @@ class NoNoise(DispatchMode):
         if (generator := kwargs.get("generator")) is not None:
             self._generators.append((generator, generator.get_state()))
         result = func(*args, **kwargs)
+        if isinstance(result, Tensor) and result.dim() and (result.is_floating_point() or result.is_complex()):
+            self.epsilon = max(self.epsilon, torch.finfo(result.dtype).eps)
         if self._only_watches or torch.Tag.nondeterministic_seeded not in getattr(func, "tags", ()):
             return result
         name = func.overloadpacket.__name__

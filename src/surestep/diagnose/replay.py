@@ -12,10 +12,24 @@ from surestep._torch.tensors import versions
 from surestep.engine.state import TrainingState
 from surestep.engine.statistics import Statistics
 from surestep.loss.batches import Batch, MicroBatches, plain_tensors, with_fresh_containers
+from surestep.loss.counting import AuditedForms
 from surestep.loss.weighting import BatchLoss
 from surestep.runtime.trees import map_tensors, tensors_in
 from surestep.snapshot.snapshot import Snapshot
 from surestep.snapshot.training import RandomStreams
+
+# A block around a pass over one batch, in which the model's calls are split.
+Around = Callable[[Batch], contextlib.AbstractContextManager[None]]
+
+
+class Split(NamedTuple):
+    """How one step takes its batch."""
+
+    micro_batches: MicroBatches
+    around: Around | None = None
+    audited: AuditedForms | None = None  # Any other form of loss ends the pass.
+    may_repeat: bool = False  # After running out of memory.
+    error: Exception | None = None  # Why this rank could not split its batch, and has no micro-batches.
 
 
 class Pass(NamedTuple):
@@ -31,6 +45,9 @@ class Pass(NamedTuple):
     is_distributed: bool = False  # On several ranks, an error goes to the verdict. A replay has none.
     step: int = 0  # How many came before. A pipeline's stages are seeded by it.
     split_error: Exception | None = None  # Why this rank could not split its batch, and has no micro-batches.
+    around: Around | None = None
+    audited: AuditedForms | None = None
+    may_repeat: bool = False
 
 
 Produce = Callable[[Pass], BatchLoss]
@@ -44,20 +61,27 @@ class Replay(NamedTuple):
     scale: Tensor | None
     batch_versions: list[int]
     step: int
+    around: Around | None
 
     @classmethod
-    def of(cls, micro_batches: MicroBatches, scale: Tensor | None, device: torch.device, step: int) -> "Replay":
+    def of(cls, split: Split, scale: Tensor | None, device: torch.device, step: int) -> "Replay":
         """Record a step's inputs, before its forward can change them."""
         random = RandomStreams.now(device)
+        micro_batches = split.micro_batches
+        around = split.around
         if len(micro_batches) == 1:
             batch = micro_batches[0][0]
             if not batch.kwargs and set(map(type, batch.args)) == {Tensor}:
-                return cls(micro_batches, random, scale, versions(batch.args), step)  # Usual, and twice as fast.
+                return cls(micro_batches, random, scale, versions(batch.args), step, around)  # Usual, and fast.
         found = [plain_tensors(batch) for batch, _ in micro_batches]
         if all(found):
             micro_batches = [(Batch(tuple(args), dict(kwargs)), rows) for (args, kwargs), rows in micro_batches]
-            return cls(micro_batches, random, scale, versions([t for own in found for t in own or ()]), step)
-        return cls(with_fresh_containers(micro_batches), random, scale, versions(list(tensors_in(micro_batches))), step)
+            return cls(micro_batches, random, scale, versions([t for own in found for t in own or ()]), step, around)
+        batch_versions = versions(list(tensors_in(micro_batches)))
+        return cls(with_fresh_containers(micro_batches), random, scale, batch_versions, step, around)
+
+    def was_written(self) -> bool:
+        return versions(list(tensors_in(self.micro_batches))) != self.batch_versions
 
     def copied_micro_batches(self) -> MicroBatches:
         return map_tensors(copied, self.micro_batches)
@@ -103,7 +127,13 @@ class Replayer(NamedTuple):
     ) -> Pass:
         """Return a pass that begins as the modules are now, and draws the step's random numbers."""
         return Pass(
-            micro_batches, params, scale, self.precision, start.of_now(self.replay.random), step=self.replay.step
+            micro_batches,
+            params,
+            scale,
+            self.precision,
+            start.of_now(self.replay.random),
+            step=self.replay.step,
+            around=self.replay.around,
         )
 
     def measure(self, run: Pass, loss: BatchLoss, trained: Sequence[Tensor]) -> Statistics:

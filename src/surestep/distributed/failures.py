@@ -19,6 +19,7 @@ import torch
 from surestep._torch.groups import is_lost_connection
 from surestep.distributed.ranks import Ranks, backends_of, training_groups
 from surestep.distributed.store_barrier import StoreBarrier
+from surestep.runtime.errors import is_out_of_memory
 from surestep.runtime.text import listing, printable
 
 # Seconds that a failed rank waits, on top of a few steps' time: for the others to fail too, to say that they have not,
@@ -61,7 +62,7 @@ class Failures:
         if is_lost_connection(error):
             raise self.give_up(error)
         if self.held is None:
-            if isinstance(error, torch.OutOfMemoryError):  # Its frames hold the memory that keeping up needs.
+            if is_out_of_memory(error):  # Its frames hold the memory that keeping up needs.
                 traceback.clear_frames(error.__traceback__)
             self.held = Held(error, position)
             self._watchdog = threading.Timer(self._with_steps(patience), self.give_up, [error])

@@ -23,7 +23,8 @@ class DivergenceError(RuntimeError):
         cause: "loss", "gradient", "buffer", "update", "weights", "spike", "empty", "damage" after repeated rollbacks,
             or "state" in `save`.
         parameters: Names of the parameters or buffers involved.
-        explanation: What `explain()` found, if a step overflowed.
+        explanation: What `explain()` found, if a step overflowed or spiked.
+        rows: The rows that it blames, in the latest of those steps.
     """
 
     def __init__(
@@ -38,6 +39,7 @@ class DivergenceError(RuntimeError):
         self.message = message
         self.step = step
         self.cause = cause
+        self.rows = None if explanation is None else explanation.rows
         self.parameters = list(parameters)
         self.explanation = explanation
 
@@ -72,7 +74,7 @@ class Streak:
         ]
         if names:
             lines.append(f"{'Largest gradients' if self.cause == 'spike' else 'Involved'}: {listing(names)}.")
-        if explanation is not None and explanation.cause is None:
+        if explanation is not None and (explanation.cause is None or explanation.reproduced):
             lines.append(str(explanation))
         if self.cause in _REMEDIES:
             lines.append(_REMEDIES[self.cause])

@@ -336,7 +336,7 @@ class Engine:
         training.counter.count(record, skipped and skipped.suspects)
         if skipped is not None:
             self.unmanaged.drop_after_skip()
-            if record.overflow:
+            if record.overflow or record.cause == "spike":
                 self.overflow = skipped._replace(cause=record.cause)
         if record.has_new_names:
             self._metric_names.exchange_names()
@@ -360,7 +360,7 @@ class Engine:
         names = training.ranks.union(culprits)
         spoiled = training.ranks.union(training.names.parameters_with_nan())
         try:
-            explanation = self.explain() if streak.overflowed else None
+            explanation = self.explain() if streak.overflowed or streak.cause == "spike" else None
         except Exception as failure:  # The stop matters more than its explanation.
             raise streak.error(training.counter.max_skips, names, spoiled, None) from failure
         raise streak.error(training.counter.max_skips, names, spoiled, explanation)
@@ -430,7 +430,7 @@ class Engine:
             self._ever_trained |= self.updater.ids_with_state()
 
     def explain(self) -> Explanation:
-        """Explain the latest overflow: by the caller's replay, or else by naming what was non-finite."""
+        """Explain the latest overflow or spike: by the caller's replay, or else by naming what was non-finite."""
         if self._explain is not None and (replay := self._explain()) is not None:
             return replay()
         if (overflow := self.overflow) is None or overflow.cause is None:

@@ -40,7 +40,7 @@ class Suspects(NamedTuple):
 
 
 class Overflow(NamedTuple):
-    """A step as it was left, in case it overflowed. `replay` is whatever its caller needs to run it again."""
+    """A step as it was left, in case it overflowed or spiked. `replay` is whatever its caller needs to run it again."""
 
     step: int
     updates: int

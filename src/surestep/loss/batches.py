@@ -11,9 +11,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
+from surestep.loss.stated import Whole
 from surestep.runtime.trees import map_tensors, tensors_in, with_new_containers
 
 _WITH_ROWS = (Tensor, np.ndarray, PackedSequence)
+_LEAVES = (*_WITH_ROWS, Whole)
 
 
 class Batch(NamedTuple):
@@ -48,11 +50,23 @@ def with_fresh_containers(micro_batches: MicroBatches) -> MicroBatches:
     return [(Batch(*with_new_containers((args, dict(kwargs)))), rows) for (args, kwargs), rows in micro_batches]
 
 
-def _lengths(batch: Any) -> list[int]:
+def unmarked(batch: Batch) -> Batch:
+    """Return the batch as the loss function gets it: with each `Whole` replaced by its value."""
+    if plain_tensors(batch) is not None or next(tensors_in(batch, Whole), None) is None:
+        return batch
+    return unmarked(Batch(*map_tensors(lambda whole: whole.value, tuple(batch), Whole)))
+
+
+def splittable(batch: Any) -> list[Any]:
+    """Return the tensors and arrays of a batch that are not marked as `Whole`."""
+    return [item for item in tensors_in(batch, _LEAVES) if not isinstance(item, Whole)]
+
+
+def lengths_in(batch: Any) -> list[int]:
     """Return the size of the first dimension of each tensor and array in a batch."""
     return [
         int(item.batch_sizes[0]) if isinstance(item, PackedSequence) else item.shape[0]
-        for item in tensors_in(batch, _WITH_ROWS)
+        for item in splittable(batch)
         if isinstance(item, PackedSequence) or item.ndim
     ]
 
@@ -76,7 +90,7 @@ def with_rows(batches: Sequence[Batch]) -> MicroBatches:
     ):
         return [(batches[0], args[0].size(0))]  # The usual case, at a fifth of the cost.
     lengths = [
-        _lengths(batch) or [len(item) for item in (*batch.args, *batch.kwargs.values()) if _has_rows(item)] or [1]
+        lengths_in(batch) or [len(item) for item in (*batch.args, *batch.kwargs.values()) if _has_rows(item)] or [1]
         for batch in batches
     ]
     columns = list(zip(*lengths, strict=False))
@@ -86,13 +100,13 @@ def with_rows(batches: Sequence[Batch]) -> MicroBatches:
 
 def is_empty(batch: Batch, rows: int) -> bool:
     """Whether there is nothing to compute a loss of. Another tensor may have rows where the first has none."""
-    return not rows and not any(length > 1 for length in _lengths(batch))
+    return not rows and not any(length > 1 for length in lengths_in(batch))
 
 
 def doubt_about_rows(micro_batches: MicroBatches) -> str | None:
     """Say why the rows of micro-batches that the user made may be other ones than `with_rows` found."""
     real = [(batch, rows) for batch, rows in micro_batches if rows is not FILLER]
-    lengths = [_lengths(batch) for batch, _ in real]
+    lengths = [lengths_in(batch) for batch, _ in real]
     if not all(lengths):
         holds_objects = any(
             _has_rows(item) and not isinstance(item, tuple | list)
@@ -113,6 +127,8 @@ def doubt_about_rows(micro_batches: MicroBatches) -> str | None:
 
 def list_with_rows(value: Any, rows: int, name: str) -> str | None:
     """Return the name of a list in the batch that has an item per row. No rule can tell whether to split it."""
+    if isinstance(value, Whole):
+        return None
     if isinstance(value, Mapping) or (dataclasses.is_dataclass(value) and not isinstance(value, type)):
         items = (
             value.items()
@@ -121,16 +137,20 @@ def list_with_rows(value: Any, rows: int, name: str) -> str | None:
         )
     elif not _has_rows(value) or isinstance(value, nn.Module):
         return None
-    elif not _lengths(value):
+    elif not lengths_in(value):
         return name if len(value) == rows else None
     else:
         items = enumerate(value)  # type: ignore[assignment]
     return next(filter(None, (list_with_rows(item, rows, f"{name}[{key!r}]") for key, item in items)), None)
 
 
+def differs_in_length(batch: Batch) -> bool:
+    return len(set(lengths_in(plain_tensors(batch) or batch)) - {1}) > 1
+
+
 def common_rows(batch: Any) -> int:
     """Return the one length that a batch's tensors share. Scalars and single rows fit any length."""
-    lengths = set(_lengths(batch))
+    lengths = set(lengths_in(batch))
     remedy = "split the batch yourself and call step.accumulate(batches)"
     if not lengths:
         raise ValueError(
@@ -139,13 +159,13 @@ def common_rows(batch: Any) -> int:
         )
     if len(lengths - {1}) > 1:
         raise ValueError(
-            f"Cannot split into micro-batches: the tensors differ in their first dimension ({sorted(lengths)}). Let "
-            f"loss_fn capture those that are not per row, or {remedy}."
+            f"Cannot split into micro-batches: the tensors differ in their first dimension ({sorted(lengths)}). Pass "
+            f"those that are not per row as surestep.Whole(tensor), or {remedy}."
         )
     return max(lengths - {1}, default=1)
 
 
-def take_rows(batch: Batch, rows: int, chosen: slice) -> Batch:
+def take_rows(batch: Batch, rows: int, chosen: slice | list[int]) -> Batch:
     """Return the `chosen` rows of each tensor that has `rows` rows. Other values stay whole."""
     # A tensor that is passed twice, as inputs and labels often are, stays one tensor.
     taken: dict[int, Any] = {}
@@ -153,7 +173,7 @@ def take_rows(batch: Batch, rows: int, chosen: slice) -> Batch:
     def take(item: Any) -> Any:
         if isinstance(item, PackedSequence):
             raise ValueError("A PackedSequence cannot be split. Pack inside loss_fn, or call step.accumulate(batches).")
-        if not item.ndim or item.shape[0] != rows:
+        if isinstance(item, Whole) or not item.ndim or item.shape[0] != rows:
             return item
         if id(item) not in taken:
             sparse = isinstance(item, Tensor) and item.is_sparse
@@ -162,7 +182,7 @@ def take_rows(batch: Batch, rows: int, chosen: slice) -> Batch:
             )
         return taken[id(item)]
 
-    return Batch(*map_tensors(take, tuple(batch), _WITH_ROWS))
+    return Batch(*map_tensors(take, tuple(batch), _LEAVES))
 
 
 def row_ranges(rows: int, count: int) -> list[tuple[int, int]]:

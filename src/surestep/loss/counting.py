@@ -1,14 +1,13 @@
 """Finds how many items each micro-batch's loss averages over, and warns where an inferred count may be wrong."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping
 
 import torch
 from torch import Tensor
 
 from surestep.loss import labels
 from surestep.loss.batches import FILLER, Batch
-from surestep.loss.form import HIDDEN, NONLINEAR, SUMMED, Form
-from surestep.loss.form_of_graph import fill_from_graph
+from surestep.loss.form import HIDDEN, NONLINEAR, SEVERAL_COUNTS, SUMMED, Form, form_of
 from surestep.loss.reading import LossResult, LossTerm
 from surestep.loss.weights import Weight, as_count
 from surestep.runtime.findings import Findings
@@ -20,11 +19,33 @@ _REMEDY = (
 )
 
 
-def _chosen(flag: Flag, if_set: Weight, otherwise: float) -> Weight:
-    """Like `torch.where`, for a flag that may be a Python bool."""
-    if isinstance(flag, Tensor):
-        return torch.where(flag, if_set, otherwise)
-    return if_set if flag else otherwise
+# Gives the form of a term's value, with so many rows, where that has no autograd graph.
+FormOf = Callable[[Tensor, int], Form]
+
+
+class SplitInDoubt(Exception):
+    """Ends a pass that splits the loss. `reason` says why that is not exact, or is None if the loss has a new form."""
+
+    def __init__(self, reason: str | None) -> None:
+        self.reason = reason
+
+
+class AuditedForms:
+    """The forms of a loss for which an audit has shown that splitting is exact."""
+
+    def __init__(self) -> None:
+        self._outlines: set[Hashable] = set()
+        self.begin(has_cross_entropy=False)
+
+    def begin(self, has_cross_entropy: bool) -> None:
+        """An audit has ended. The step after it shows the forms that it covered."""
+        self.has_cross_entropy = has_cross_entropy  # The audit runs eagerly, so it sees one in compiled code too.
+        self.is_learning = True
+
+    def require(self, outline: Hashable) -> None:
+        if outline not in self._outlines and not self.is_learning:
+            raise SplitInDoubt(None)
+        self._outlines.add(outline)
 
 
 class LossCounter:
@@ -37,24 +58,32 @@ class LossCounter:
         self._findings = findings
         self.where = where
         self._on_ranks = on_ranks
-        self.begin_step([1], None)
+        self.begin_step(1, None)
 
-    def begin_step(self, rows: Sequence[int], doubt: Callable[[], str | None] | None, *, thorough: bool = True) -> None:
-        """Reset for a step whose micro-batches have these `rows`.
+    def begin_step(
+        self,
+        micro_batch_count: int,
+        doubt: Callable[[], str | None] | None,
+        *,
+        thorough: bool = True,
+        audited: AuditedForms | None = None,
+    ) -> None:
+        """Reset for a step. `doubt` says why the micro-batches' rows may be other ones than they seem.
 
-        `doubt` says why these may not be the micro-batches' true rows.
+        With `audited`, the caller has an exact way to fall back on, and gets `SplitInDoubt` in place of a warning.
         """
-        self._alone = len(rows) == 1 and not self._on_ranks
-        self._all_rows = sum(rows)
+        self._alone = micro_batch_count == 1 and not self._on_ranks
+        self._audited = None if self._alone else audited
         self.doubt = doubt
         self._thorough = thorough
         self._reason: str | None = None
-        self._first_sums: list[int] | None = None
         self.by_rows: bool | None = None
         # The first micro-batch's rows, and the sizes of its means.
         self.first_means: tuple[int, list[int]] | None = None
 
     def _warn(self, reason: str, flag: Flag = True) -> None:
+        if flag is True and self._audited is not None:
+            raise SplitInDoubt(reason)
         if flag is not False and self._findings.wants("loss_form"):
             message = f"The loss ({self.where}) {reason}, so the result may not be the whole batch's. {_REMEDY}"
             self._findings.add_if(flag, "loss_form", message)
@@ -65,10 +94,13 @@ class LossCounter:
         batch: Batch,
         rows: int,
         device: torch.device,
-        fill: Callable[[Form, Tensor], None] | None = None,
+        forms: FormOf | None = None,
     ) -> dict[str, Weight]:
-        """Return the count of each term. `fill` describes a term's form where it has no autograd graph."""
-        return {name: self._count(term, batch, rows, device, fill) for name, term in terms.items()}
+        """Return the count of each term."""
+        if self._audited is not None:
+            for name, term in terms.items():
+                self._audited.require((name, term.source))
+        return {name: self._count(term, batch, rows, device, forms) for name, term in terms.items()}
 
     def metric_counts(
         self, result: LossResult, counts: Mapping[str, Weight], batch: Batch, rows: int, device: torch.device
@@ -92,24 +124,17 @@ class LossCounter:
             self._reason = self.doubt()
             self.doubt = None
 
-    def _form(self, loss: Tensor, rows: int, fill: Callable[[Form, Tensor], None] | None) -> Form:
-        form = Form(max(rows, 1), self._all_rows)
-        if fill is None:
-            fill_from_graph(form, loss, thorough=self._thorough)
-        else:
-            fill(form, loss)
-        return form
+    def _form(self, loss: Tensor, rows: int, forms: FormOf | None) -> Form:
+        return form_of(loss, rows, thorough=self._thorough) if forms is None else forms(loss, rows)
 
-    def _count(
-        self, term: LossTerm, batch: Batch, rows: int, device: torch.device, fill: Callable[[Form, Tensor], None] | None
-    ) -> Weight:
+    def _count(self, term: LossTerm, batch: Batch, rows: int, device: torch.device, forms: FormOf | None) -> Weight:
         """Return the count that the term states, or else an inferred one, or else the number of rows."""
         if rows is FILLER:
             return 0.0
         if term.is_total:
             return 1.0
         if term.source == "pair" and self._thorough and self._findings.wants("loss_form"):
-            self._inspect_pair(term, self._form(term.value, rows, fill))
+            self._inspect_pair(term, self._form(term.value, rows, forms))
         if term.source and term.count is not None:
             return term.count
         if not rows:
@@ -118,7 +143,9 @@ class LossCounter:
             return float(rows) if term.count is None else term.count
         count = term.count
         if not term.source:
-            form = self._form(term.value, rows, fill)
+            form = self._form(term.value, rows, forms)
+            if self._audited is not None:
+                self._audited.require(form.outline())
             if count is None or form.cross_entropies:
                 inferred = self._inferred(form, batch, rows, device)
                 count = count if inferred is None else inferred
@@ -127,7 +154,7 @@ class LossCounter:
             self._warn("is a cross-entropy in only some micro-batches", self.by_rows not in (None, count is None))
             self.by_rows = count is None
         elif term.source == "Loss" and self._thorough:
-            for counted, targets in self._form(term.value, rows, fill).cross_entropies:
+            for counted, targets in self._form(term.value, rows, forms).cross_entropies:
                 self._warn(
                     "is called a mean over rows, but is a cross-entropy with weights or ignored labels",
                     as_count(counted, device) != targets,
@@ -141,28 +168,20 @@ class LossCounter:
         """Return the count of a cross-entropy, or None for a mean over the rows."""
         if form.problem is not None:
             self._warn(form.problem)
-        self._warn(SUMMED, form.is_summed)
         counts = [as_count(count, device) for count, _ in form.cross_entropies]
         shares = [count / max(targets, 1) for count, (_, targets) in zip(counts, form.cross_entropies, strict=True)]
-        self._first_sums = form.other_sums if self._first_sums is None else self._first_sums
-        self._warn(
-            SUMMED, form.other_sums != self._first_sums
-        )  # One that is alike in all micro-batches may be a constant.
-        by_entropy = all_of([bool(counts), form.hidden is None, none_of([form.has_means()])])
-        for share in shares[by_entropy is True :]:
-            self._warn(
-                "adds up means over different numbers of things, such as labels and all positions",
-                share != _chosen(by_entropy, shares[0], 1.0),
-            )
-        sizes = form.sizes()
-        if len(sizes) > (by_entropy is True):
-            self._compare_means(*(form.sample or (rows, sizes)))
-        if not counts and (not form.means or form.hidden is not None) and self._findings.wants("loss_form"):
+        by_entropy = bool(counts) and form.hidden is None and not form.means
+        for share in shares[by_entropy:]:
+            self._warn(SEVERAL_COUNTS, share != (shares[0] if by_entropy else 1.0))
+        if len(sizes := form.sizes()) > by_entropy:
+            self._compare_means(form.rows, sizes)
+        if form.hidden is not None and self._audited is not None:
+            self._warn(HIDDEN, self._audited.has_cross_entropy)
+        if form.hidden is not None and self._findings.wants("loss_form"):
             self._warn("does not tell how many of the batch's labels of -100 it left out", labels.holds_ignored(batch))
-            if form.hidden and labels.holds_integers(batch):
-                for kept in form.hidden:  # A mean over all targets divides by a multiple of the rows.
-                    self._warn(HIDDEN, (kept % rows != 0) & (kept > 1))
-        return None if by_entropy is False else _chosen(by_entropy, counts[0], float(rows))
+            for kept in form.hidden if labels.holds_integers(batch) else ():
+                self._warn(HIDDEN, (kept % rows != 0) & (kept > 1))  # A mean over all targets divides by whole rows.
+        return counts[0] if by_entropy else None
 
     def _compare_means(self, rows: int, sizes: list[int]) -> None:
         """Warn if weighting by rows is not exact for means of these sizes.
@@ -187,10 +206,10 @@ class LossCounter:
         """Warn if a returned pair does not look like (sum, count)."""
         count = term.count
         assert count is not None
-        is_mean = all_of([any_of([form.has_means(), bool(form.cross_entropies)]), none_of([form.is_rescaled])])
+        is_mean = all_of([bool(form.sizes()), none_of([form.is_rescaled()])])
         weighs_all_alike = type(term.given_count) is int and count == 1
         looks_wrong = any_of([all_of([is_mean, not weighs_all_alike]), count % 1 > 0])
-        suspect = all_of([none_of([form.has_sums()]), looks_wrong])
+        suspect = all_of([form.problem != SUMMED, looks_wrong])
         self._findings.add_if(
             getattr(term.given_count, "requires_grad", False) or suspect,
             "loss_form",

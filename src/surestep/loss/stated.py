@@ -1,6 +1,7 @@
-"""A loss that says what it is."""
+"""What users state about their losses and batches."""
 
 import dataclasses
+from typing import Any
 
 from torch import Tensor
 
@@ -27,3 +28,18 @@ class Loss:
     def __post_init__(self) -> None:
         if (self.mean is None) == (self.sum is None):
             raise TypeError("Loss takes either mean= or sum=, as in Loss(mean=value) or Loss(sum=value, count=n).")
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Whole:
+    """Marks an argument of a step that is not split into micro-batches. The loss function gets the value itself.
+
+    Args:
+        value: A tensor, or anything that holds tensors, such as points that all rows share.
+
+    Example:
+        >>> import torch
+        >>> shared_points = Whole(torch.linspace(0, 1, 64))
+    """
+
+    value: Any

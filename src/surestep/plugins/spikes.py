@@ -1,6 +1,7 @@
 """Tells a spike in the gradient norm from a healthy step, on the device."""
 
 import functools
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor
 
 from surestep.engine.plugin import Plugin
+from surestep.engine.record import StepRecord
 from surestep.engine.report import StepReport
 from surestep.engine.state import TrainingState
 from surestep.kernels import reference
@@ -35,6 +37,7 @@ class SpikeFilter(Plugin):
             raise ValueError(f"spike_threshold={threshold!r} is unknown. {hint}")
         self._fixed = None if threshold == "auto" else number("spike_threshold", threshold, finite=False, hint=hint)
         self._state: dict[str, Any] = {}
+        self.latest_limit: Weight = math.inf  # The norm that the latest spike has reached.
 
     def _like(self, norm: Tensor) -> list[Tensor]:
         return [
@@ -61,6 +64,10 @@ class SpikeFilter(Plugin):
             "pressure": torch.where(informative | spike, _PRESSURE_DECAY * pressure + spike, pressure),
             "seen": (seen + informative).clamp(max=_WARM_UP),
         }
+
+    def on_record(self, record: StepRecord) -> None:
+        if record.skipped and record.cause == "spike":
+            self.latest_limit = _FACTOR * self._state["level"] if self._fixed is None else self._fixed
 
     def tables(self) -> list[Table]:
         return [self._state]

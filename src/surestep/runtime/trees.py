@@ -79,3 +79,17 @@ def with_new_containers(value: Any) -> Any:
         return type(value)(map(with_new_containers, value))
     is_record = dataclasses.is_dataclass(value) and not isinstance(value, (type, *_MAPPINGS))
     return copy.copy(value) if is_record or isinstance(value, UserDict) or type(value) is OrderedDict else value
+
+
+def path_to(value: Any, wanted: Any) -> str | None:
+    """Return how to get from nested containers to a tensor in them, such as "['inputs'][0]"."""
+    if value is wanted:
+        return ""
+    if isinstance(value, Mapping):
+        items = [(f"[{key!r}]", item) for key, item in value.items()]
+    elif isinstance(value, tuple | list):
+        items = [(f"[{index}]", item) for index, item in enumerate(value)]
+    else:
+        items = [(f".{name}", getattr(value, name)) for name in getattr(value, "__dataclass_fields__", ())]
+    paths = ((key, path_to(item, wanted)) for key, item in items)
+    return next((key + path for key, path in paths if path is not None), None)

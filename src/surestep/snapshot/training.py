@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from surestep._torch.modules import all_modules
+from surestep._torch.modules import all_modules, own_parameters, parameter_table
 from surestep._torch.tensors import copy_each_, is_dtensor, local_shard
 from surestep.distributed.dtensors import from_shard
 from surestep.runtime.interrupts import uninterrupted
@@ -125,6 +125,23 @@ class Gradients:
     def restore(self) -> None:
         for leaf, grad in zip(self._leaves, self._grads, strict=True):
             leaf.grad = grad
+
+
+class ParameterTables:
+    """Which tensors are these modules' parameters, and which of them require gradients. It keeps no values."""
+
+    def __init__(self, modules: Sequence[nn.Module]) -> None:
+        self._tables = [(table, dict(table.items())) for table in map(parameter_table, modules)]
+        self._flags = [(param, param.requires_grad) for param in own_parameters(modules)]
+
+    def restore(self) -> None:
+        for table, params in self._tables:
+            for name, param in params.items():
+                if table[name] is not param:
+                    table[name] = param
+        for param, flag in self._flags:
+            if param.requires_grad != flag:
+                param.requires_grad_(flag)
 
 
 class Modes:

@@ -1,6 +1,7 @@
 """A step that owns forward and backward: what `TrainStep` and `PipelineStep` share."""
 
 import contextlib
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -12,10 +13,10 @@ from surestep._torch.flags import compiling_backward_without_autocast
 from surestep._torch.modules import all_modules
 from surestep._torch.tensors import is_dtensor
 from surestep.diagnose.explain import explain
-from surestep.diagnose.replay import Pass, Replay, Replayer
+from surestep.diagnose.replay import Pass, Replay, Replayer, Split
 from surestep.distributed.strategies.base import Strategy
 from surestep.engine.explanation import Explanation
-from surestep.engine.plugin import Produced
+from surestep.engine.plugin import Plugin, Produced
 from surestep.engine.report import StepReport
 from surestep.engine.scales import DynamicScale
 from surestep.engine.state import clear_gradients
@@ -23,14 +24,16 @@ from surestep.guard.assembly import build_engine
 from surestep.guard.base import Guarded
 from surestep.guard.fixed_options import FixedOptions
 from surestep.guard.options import GuardOptions
-from surestep.loss.batches import Batch, MicroBatches, list_with_rows, split
+from surestep.loss.batches import Batch, MicroBatches, list_with_rows
+from surestep.loss.counting import SplitInDoubt
 from surestep.loss.weighting import BatchLoss
 from surestep.plugins.checks.runner import Checks
-from surestep.runtime.arguments import whole_number
+from surestep.plugins.spikes import SpikeFilter
 from surestep.runtime.eager import eager
 from surestep.runtime.trees import tensors_in
 from surestep.steps.closures import step_by_closure
 from surestep.steps.residuals import SumOfSquares
+from surestep.steps.splitting.memory import RanOutOfMemory
 
 _PRECISIONS = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
 _NOTHING = contextlib.nullcontext()
@@ -52,21 +55,6 @@ class Step(Guarded, FixedOptions):
     """The base of `TrainStep` and `PipelineStep`. It drives the engine, and subclasses produce the gradients."""
 
     _squares: SumOfSquares | None = None
-    _micro_batches: int
-
-    @property
-    def micro_batches(self) -> int:
-        """How many micro-batches each batch is split into. It may be set between steps, alike on all ranks."""
-        return self._micro_batches
-
-    @micro_batches.setter
-    def micro_batches(self, count: int) -> None:
-        count = whole_number("micro_batches", count)
-        if count > 1 and self._squares is not None:
-            raise ValueError("LevenbergMarquardt cuts the rows into chunks by itself. Leave micro_batches at 1.")
-        if count != self._micro_batches:
-            self._checks.inspect_next_step()  # The loss may not bear the new split.
-        self._micro_batches = count
 
     def _set_up(
         self,
@@ -75,13 +63,16 @@ class Step(Guarded, FixedOptions):
         strategy: Strategy,
         precision: str,
         options: GuardOptions,
+        own_plugins: Sequence[type[Plugin]] = (),
     ) -> None:
         if not isinstance(precision, str) or precision not in _PRECISIONS:
             raise ValueError(f'precision must be "fp32", "bf16" or "fp16", not {precision!r}.')
         if precision == "fp16" and options.loss_scale is None:
             options = options._replace(loss_scale=DynamicScale())
         self._precision = _PRECISIONS[precision]
-        engine = build_engine(modules, optimizer, strategy, options, loss_on=self._loss_on, explain=self._explain)
+        engine = build_engine(
+            modules, optimizer, strategy, options, own_plugins=own_plugins, loss_on=self._loss_on, explain=self._explain
+        )
         self._attach(engine, options)
         self._checks = engine.require_plugin(Checks)
 
@@ -124,11 +115,18 @@ class Step(Guarded, FixedOptions):
         return [tensor for found in held for tensor in found] + ([] if held and all(held) else [loss.loss])
 
     def _explain(self) -> Explanation:
-        return explain(self._training, self._engine.overflow, self._precision, self._produce)
+        spikes = self._engine.plugin(SpikeFilter)
+        limit = math.inf if spikes is None else float(spikes.latest_limit)
+        return explain(
+            self._training, self._engine.overflow, self._precision, self._produce, limit, self._argument_names()
+        )
 
-    def _split(self, batch: Batch, count: int) -> MicroBatches:
-        """Split a batch, and warn of lists in it that seem to have an item per row."""
-        micro_batches = split(batch, count)
+    def _argument_names(self) -> Sequence[str]:
+        """Return the names of the batch's positional arguments, as far as they are known."""
+        return ()
+
+    def _tell_of_lists(self, batch: Batch, micro_batches: MicroBatches) -> None:
+        """Warn of lists in a split batch that seem to have an item per row."""
         findings = self._training.findings
         if len(micro_batches) > 1 and self._checks.is_inspecting and findings.wants("unsplit_list"):
             rows = sum(rows for _, rows in micro_batches)
@@ -142,25 +140,23 @@ class Step(Guarded, FixedOptions):
                     "batch yourself and call step.accumulate(batches).",
                 )
                 findings.tell()  # Now, since loss_fn may fail on it.
-        return micro_batches
 
     @eager
-    def _run(self, micro_batches: MicroBatches | Callable[[], MicroBatches]) -> StepReport:
-        """Take one step under the step lock.
+    def _run(self, micro_batches: Callable[[], MicroBatches]) -> StepReport:
+        """Take one step under the step lock."""
+        return self._engine.lock.run(True, self._step, self._made(lambda: Split(micro_batches())))
 
-        Given a function that makes the micro-batches, an error that it raises reaches all ranks too.
-        """
+    def _made(self, make: Callable[[], Split]) -> Split:
+        """On several ranks, an error waits for the verdict, which tells all of them."""
         try:
-            made = micro_batches() if callable(micro_batches) else micro_batches
-            split_error = None
+            return make()
         except Exception as error:
             if self._training.ranks.size == 1:
                 raise
-            made = []
-            split_error = error
-        return self._engine.lock.run(True, self._step, made, split_error)
+            return Split([], error=error)
 
-    def _step(self, micro_batches: MicroBatches, split_error: Exception | None) -> StepReport:
+    def _step(self, split: Split) -> StepReport:
+        micro_batches = split.micro_batches
         engine = self._engine
         training = self._training
         engine.require_whole_state()
@@ -172,7 +168,7 @@ class Step(Guarded, FixedOptions):
         device = training.device()
         trained, others = training.all_parameters(modules)
         scale = training.loss_scale(device)
-        replay = Replay.of(micro_batches, scale, device, training.steps)
+        replay = Replay.of(split, scale, device, training.steps)
         is_distributed = training.ranks.size > 1
 
         def produce(batch: MicroBatches) -> Produced:
@@ -186,7 +182,10 @@ class Step(Guarded, FixedOptions):
                 True,
                 is_distributed,
                 replay.step,
-                split_error,
+                split.error,
+                split.around,
+                split.audited,
+                split.may_repeat,
             )
             loss = self._produce_or_fail(run)
             if self._checks.is_inspecting and not training.by_closure:
@@ -198,6 +197,8 @@ class Step(Guarded, FixedOptions):
             if training.by_closure:
                 return step_by_closure(engine, produce, micro_batches, replay, start, self._squares)
             return engine.finish(produce(micro_batches))
-        except BaseException:
+        except BaseException as error:
             engine.abort()
+            if isinstance(error, SplitInDoubt | RanOutOfMemory):  # The caller will take the batch again.
+                vars(error)["replay"] = replay
             raise

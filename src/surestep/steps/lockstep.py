@@ -1,8 +1,9 @@
 """Keeps the ranks of a `TrainStep` together through an evaluation, also when one fails or runs out of batches."""
 
 import contextlib
-import functools
+import dataclasses
 import itertools
+import traceback
 from collections.abc import Callable, Iterator
 
 import torch
@@ -11,13 +12,39 @@ from surestep._torch.groups import collectives_begun, process_groups
 from surestep.distributed.collective_trace import PeerFailed
 from surestep.distributed.failures import Held
 from surestep.distributed.strategies.base import Strategy
-from surestep.loss.batches import FILLER, Batch
+
+
+@dataclasses.dataclass
+class Job:
+    """One call of the loss function. An error that it `expects` is kept in `error`, and is not raised."""
+
+    add: Callable[[bool], None]  # Its argument says whether the result counts.
+    expects: Callable[[Exception], bool]
+    is_done: bool = False
+    error: Exception | None = None
+
+    def run(self) -> None:
+        self.add(not self.is_done)
+        self.is_done = True
+
+    def keeps(self, error: Exception) -> bool:
+        if self.expects(error):
+            traceback.clear_frames(error.__traceback__)  # They hold its memory.
+            self.error = error
+        return self.error is error
+
+    def run_alone(self) -> None:
+        try:
+            self.run()
+        except Exception as error:
+            if not self.keeps(error):
+                raise
 
 
 class Lockstep:
-    """Evaluates each rank's micro-batches so that the ranks' collectives match, and any error reaches all.
+    """Runs each rank's jobs so that the ranks' collectives match, and any error reaches all.
 
-    With `stops_at_collectives`, all ranks stop after their first micro-batch if the user's code made one in it.
+    With `stops_at_collectives`, all ranks stop after their first job if the user's code made one in it.
     """
 
     def __init__(self, strategy: Strategy, stops_at_collectives: bool) -> None:
@@ -27,49 +54,56 @@ class Lockstep:
         self._failures = strategy.failures
         self._strategy = strategy
         self._held: Held | None = None
+        self._was_cut_short = False
 
     def _synchronize(self, has_more: bool = False, has_none: bool = False) -> bool:
         """Return whether any rank has more. Raise any rank's error."""
-        own = torch.tensor([has_more, has_none, self._held is not None], dtype=torch.float32, device=self._ranks.device)
-        more, none, failed = self._ranks.total(own).tolist()
+        flags = [has_more, has_none, self._held is not None, self._was_cut_short]
+        own = torch.tensor(flags, dtype=torch.float32, device=self._ranks.device)
+        more, none, failed, cut_short = self._ranks.total(own).tolist()
         self._failures.release()
+        self._was_cut_short = False
+        if cut_short:  # All ranks must go on with the same shards in place.
+            self._strategy.recover()
+            self._strategy.shards.reshard()
         if failed:
             raise self._failures.exchange(self._held, "The evaluation was given up on all ranks.")
         if more and none:
             raise ValueError("Under FSDP2, every rank needs at least one batch to evaluate. Give each its share.")
         return more > 0
 
-    def run(self, micro_batches: Iterator[tuple[Batch, int]], add: Callable[[Batch, int], None]) -> None:
-        """Call `add` on each of this rank's micro-batches."""
+    def run(self, jobs: Iterator[Job]) -> None:
         if self._ranks.size == 1:
-            for each in micro_batches:
-                add(*each)
+            for job in jobs:
+                job.run_alone()
             return
         if self._stops_at_collectives:
-            micro_batches = self._until_a_collective(micro_batches)
-        if not self._strategy.gathers_shards:
-            with self._holding():
-                for each in micro_batches:
-                    add(*each)
-            if self._held is not None and self._strategy.trace.has_untraced_collectives:
-                self._failures.hold(self._held.error)
-                self._failures.require_all_to_fail("evaluate")
-            self._synchronize()
+            jobs = self._until_a_collective(jobs)
+        if self._strategy.gathers_shards:
+            self._run_sharded(jobs)
             return
-        last = None
-        while (
-            True
-        ):  # Every forward gathers shards, so a rank that has run out repeats its last micro-batch, at no weight.
-            micro_batch: tuple[Batch, int] | None = None
-            with self._holding():
-                micro_batch = next(micro_batches, None)
-                last = micro_batch or last
-            if not self._synchronize(micro_batch is not None, last is None) or last is None:
-                return
-            self._add_sharded(functools.partial(add, *micro_batch or (last[0], FILLER)))
+        with self._holding():
+            for job in jobs:
+                job.run_alone()
+        if self._held is not None and self._strategy.trace.has_untraced_collectives:
+            self._failures.hold(self._held.error)
+            self._failures.require_all_to_fail("evaluate")
+        self._synchronize()
 
-    def _until_a_collective(self, micro_batches: Iterator[tuple[Batch, int]]) -> Iterator[tuple[Batch, int]]:
-        for first in itertools.islice(micro_batches, 1):
+    def _run_sharded(self, jobs: Iterator[Job]) -> None:
+        """Every forward gathers shards, so a rank that has run out repeats its last job, at no weight."""
+        last = None
+        while True:
+            job = None
+            with self._holding():
+                job = next(jobs, None)
+                last = job or last
+            if not self._synchronize(job is not None, last is None) or last is None:
+                return
+            self._run_traced(last)
+
+    def _until_a_collective(self, jobs: Iterator[Job]) -> Iterator[Job]:
+        for first in itertools.islice(jobs, 1):
             before = collectives_begun(process_groups())
             yield first
             if self._strategy.gathers_shards:  # Only the trace can tell FSDP2's collectives from others.
@@ -77,7 +111,7 @@ class Lockstep:
             else:
                 self.has_stopped = collectives_begun(process_groups()) != before
         if not self.has_stopped:
-            yield from micro_batches
+            yield from jobs
 
     @contextlib.contextmanager
     def _holding(self) -> Iterator[None]:
@@ -87,14 +121,15 @@ class Lockstep:
         except Exception as error:
             self._held = self._held or Held(error, 0)
 
-    def _add_sharded(self, add: Callable[[], None]) -> None:
-        trace = self._strategy.trace
+    def _run_traced(self, job: Job) -> None:
+        strategy = self._strategy
         try:
-            self._strategy.begin_evaluation()
-            add()
-            trace.end()
+            strategy.begin_evaluation()
+            job.run()
+            strategy.trace.end()
         except PeerFailed:
-            trace.close()
+            strategy.trace.close()
         except Exception as error:
-            self._strategy.on_error(error)
-            self._held = self._failures.held
+            strategy.on_error(error)
+            self._held = None if job.keeps(error) else self._failures.held
+            self._was_cut_short = True

@@ -12,13 +12,14 @@ from torch import nn
 from surestep._torch.autograd import has_history, next_node_number
 from surestep.diagnose.replay import Pass
 from surestep.engine.state import TrainingState, clear_gradients
-from surestep.loss.batches import Batch, MicroBatches, doubt_about_rows, is_empty, with_fresh_containers
+from surestep.loss.batches import Batch, MicroBatches, doubt_about_rows, is_empty, unmarked, with_fresh_containers
 from surestep.loss.counting import LossCounter
 from surestep.loss.metrics import MetricAccumulator, TermCounts
 from surestep.loss.reading import Call, LossResult, read_result
 from surestep.loss.weighting import BatchLoss, backward_alone, wide_copy
 from surestep.loss.weights import Weight
 from surestep.plugins.checks.runner import Checks
+from surestep.runtime.errors import is_out_of_memory
 from surestep.runtime.text import place_of
 from surestep.runtime.trees import tensors_in
 from surestep.runtime.wrappers import unwrapped
@@ -87,6 +88,10 @@ class Passes:
         else:
             self._pieces = pieces.Pieces(self._model, notices, self._training.device())
 
+    @property
+    def compiles(self) -> bool:
+        return (self._graphs or self._pieces) is not None
+
     @functools.cached_property
     def signature(self) -> inspect.Signature | None:
         """The signature that a batch's arguments bind to, if it can be found."""
@@ -98,12 +103,29 @@ class Passes:
             return None
 
     def forward(self, batch: Batch, device: torch.device, precision: torch.dtype | None) -> LossResult:
-        args, kwargs = batch
+        args, kwargs = batch = unmarked(batch)
         with autocast(device, precision):
             result = (
                 self._model(*args, **kwargs) if self._loss_fn is None else self._loss_fn(self._model, *args, **kwargs)
             )
         return self._read(batch, device, result)
+
+    def only_forward(
+        self, batch: Batch, precision: torch.dtype | None, mode: contextlib.AbstractContextManager[Any]
+    ) -> LossResult:
+        """Run a forward outside a step, on all ranks together, and under this mode."""
+        strategy = self._strategy
+        results = []
+
+        def forward() -> None:
+            if strategy.ranks.size > 1:
+                strategy.begin_pass((), object())
+            with strategy.without_backward(), mode:
+                results.append(self.forward(batch, self._training.device(), precision))
+            strategy.trace.end()
+
+        strategy.run_together(forward)
+        return results[0]
 
     def _read(self, batch: Batch, device: torch.device, result: Any) -> LossResult:
         return read_result(result, device, self._training.findings, Call(batch, self._inner, self.signature))
@@ -118,6 +140,7 @@ class Passes:
         first_node = next_node_number()
         if self._graphs is None or not run.may_compile:
             return _Forwarded(first_node, self.forward(batch, device, run.precision))
+        batch = unmarked(batch)
         counts = (term_counts or {}) if len(used) > 1 or self._on_ranks else None
         call = GraphCall(batch, rows, [rows for _, rows in used.values()], counts, run.scale, device)
         with autocast(device, run.precision):
@@ -128,9 +151,10 @@ class Passes:
 
         Under DDP, ranks may differ in their micro-batches. FSDP2 gathers shards for each, and again to count terms.
         """
-        self._strategy.begin_pass(
-            run.params, (micro_batch_count, self._has_terms) if self._strategy.gathers_shards else None
-        )
+        kind: object = (micro_batch_count, self._has_terms) if self._strategy.gathers_shards else None
+        if run.before_micro_batch is not None:  # An audit's passes are all unlike.
+            kind = object()
+        self._strategy.begin_pass(run.params, kind if run.around is None else (kind, "in chunks"))
 
     def produce(self, run: Pass) -> BatchLoss:
         """Leave the scaled gradients, reduced over the ranks, in `.grad`."""
@@ -143,6 +167,9 @@ class Passes:
 
     def _compiled_or_not(self, run: Pass) -> BatchLoss:
         """Run the pass compiled if that is on, and repeat it eagerly if the compiled code cannot finish."""
+        if run.around is not None:
+            with run.around(run.micro_batches[0][0]):
+                return self._produce(run._replace(may_compile=False))
         compiled = self._graphs or self._pieces
         if compiled is None or not run.may_compile:
             return self._produce(run)
@@ -156,9 +183,9 @@ class Passes:
                 return self._produce(_from_here(run))
         except MustRunEagerly as stop:
             error = stop.__cause__ or stop
+            if is_out_of_memory(error):
+                raise error from None
             if self._on_ranks and self._graphs is not None:  # The other ranks have gone on.
-                if isinstance(error, torch.OutOfMemoryError):
-                    raise error from None
                 raise
         self._strategy.recover()
         clear_gradients(run.params)
@@ -217,16 +244,16 @@ class Passes:
         computed.add_to_leaves(1.0, False)
         return BatchLoss(wide_copy(loss.value, device), float(used[0][1]))
 
-    def _begin_counting(self, micro_batches: MicroBatches) -> None:
+    def _begin_counting(self, run: Pass, micro_batches: MicroBatches) -> None:
         is_alone = len(micro_batches) < 2 and self._strategy.ranks.size == 1
         doubt = None if is_alone else functools.partial(doubt_about_rows, micro_batches)
-        self._counter.begin_step([rows for _, rows in micro_batches], doubt, thorough=self._checks.is_inspecting)
+        self._counter.begin_step(len(micro_batches), doubt, thorough=self._checks.is_inspecting, audited=run.audited)
 
     def _count_terms(self, run: Pass, used: _Used) -> Mapping[str, Weight] | None:
         """Run all micro-batches forward only to count. Return None if the loss has no named terms after all."""
         device = self._training.device()
         metrics = MetricAccumulator(device)
-        self._begin_counting(list(used.values()))
+        self._begin_counting(run, list(used.values()))
         with self._strategy.without_backward():
             for index, (batch, rows) in used.items():
                 if run.before_micro_batch is not None:
@@ -235,7 +262,7 @@ class Passes:
                 self._has_terms = result.is_named
                 if not result.is_named:
                     break
-                counts = self._counter.counts(result.terms, batch, rows, device, computed and computed.fill)
+                counts = self._counter.counts(result.terms, batch, rows, device, computed and computed.form_of)
                 metrics.add(result.terms, counts)
                 del result, computed  # The graph goes with them.
         run.start.restore()
@@ -248,13 +275,13 @@ class Passes:
         strategy = self._strategy
         counter = self._counter
         device = self._training.device()
-        keep_graph = (len(used) > 1 or self._training.by_closure) and any(
+        keep_graph = (len(used) > 1 or self._training.by_closure or run.may_repeat) and any(
             map(has_history, tensors_in(run.micro_batches))
         )
         accumulation = Accumulation([rows for _, rows in used.values()], run, strategy, counter, device, keep_graph)
         accumulation.term_counts = term_counts
         metrics = MetricAccumulator(device, strategy.ranks.size // strategy.data_ranks)
-        self._begin_counting(list(used.values()))
+        self._begin_counting(run, list(used.values()))
         for position, (index, (batch, rows)) in enumerate(used.items(), start=1):
             if run.before_micro_batch is not None:
                 run.before_micro_batch(index)
@@ -262,7 +289,7 @@ class Passes:
                 first_node, result, computed = forwarded or self._forward_micro_batch(
                     run, used, index, term_counts, device
                 )
-                counts = counter.counts(result.terms, batch, rows, device, computed and computed.fill)
+                counts = counter.counts(result.terms, batch, rows, device, computed and computed.form_of)
                 if result.metrics:
                     metrics.add(result.metrics, counter.metric_counts(result, counts, batch, rows, device))
                 if result.is_named and term_counts is None and position == 1:
@@ -276,4 +303,6 @@ class Passes:
                 accumulation.add(result.terms, counts, rows, first_node, computed, last=position == len(used))
                 del result, computed  # A kept graph goes with them.
         accumulation.finish()
+        if run.audited is not None and len(used) > 1:
+            run.audited.is_learning = False
         return accumulation.total(metrics.rows)

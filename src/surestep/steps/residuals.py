@@ -13,7 +13,7 @@ from surestep._torch.tracing import compiled_over_rows
 from surestep.distributed.ranks import Ranks
 from surestep.distributed.strategies.ddp import straight_through
 from surestep.kernels.backends import wide_dtype
-from surestep.loss.batches import MicroBatches
+from surestep.loss.batches import MicroBatches, unmarked
 from surestep.loss.stated import Loss
 from surestep.optim.solvers import LevenbergMarquardt
 from surestep.optim.solvers.flat import FlatView, narrow
@@ -70,7 +70,8 @@ class SumOfSquares:
 
     def closure(self, micro_batches: Callable[[], MicroBatches]) -> StepClosure:
         def residuals() -> list[Any]:
-            return [_residuals_in(self._loss_fn(self._model, *args, **kwargs)) for (args, kwargs), _ in micro_batches()]
+            batches = (unmarked(batch) for batch, _ in micro_batches())
+            return [_residuals_in(self._loss_fn(self._model, *args, **kwargs)) for args, kwargs in batches]
 
         return StepClosure(residuals, self._ranks, self._compiler)
 

@@ -1,6 +1,8 @@
 """The guarded step on one device, or on replicas and shards of one model."""
 
 import functools
+import gc
+import traceback
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -9,19 +11,29 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from surestep.diagnose.audit import audit
-from surestep.diagnose.replay import Pass
+from surestep.diagnose.auditor import Way
+from surestep.diagnose.replay import Pass, Split
 from surestep.distributed.strategies.choice import strategy_for
 from surestep.engine.report import StepReport
 from surestep.engine.scales import LossScale
 from surestep.guard.options import GuardOptions
 from surestep.loss.batches import FILLER, Batch, MicroBatches, as_batch, with_rows
+from surestep.loss.counting import SplitInDoubt
 from surestep.loss.weighting import BatchLoss
 from surestep.plugins.step_logger import LogTarget
 from surestep.runtime.arguments import whole_number
+from surestep.runtime.eager import eager
+from surestep.runtime.errors import is_out_of_memory
+from surestep.runtime.readout import reads_are_free
 from surestep.steps.base import Step
 from surestep.steps.evaluation import evaluate
+from surestep.steps.evaluation_means import EvaluationMeans
 from surestep.steps.passes import Passes
 from surestep.steps.residuals import sum_of_squares
+from surestep.steps.splitting.chunks import ModelChunks
+from surestep.steps.splitting.evaluation import EvaluationJobs
+from surestep.steps.splitting.memory import MemoryLimit, RanOutOfMemory, one_row_does_not_fit
+from surestep.steps.splitting.splitter import Splitter
 
 
 class TrainStep(Step):
@@ -36,7 +48,8 @@ class TrainStep(Step):
         precision: "fp32", or "bf16" or "fp16" for autocast.
         max_grad_norm: The global norm to clip to, if any. Closure optimizers are never clipped.
         loss_scale: A scale object, a number or a tensor. "fp16" defaults to `DynamicScale()`.
-        micro_batches: How many micro-batches each batch is split into, by rows.
+        micro_batches: How many micro-batches each batch is split into, by rows. With "auto", a batch is split only
+            as finely as memory demands.
         scheduler: A scheduler or a list of them, stepped after every applied update.
         spike_threshold: Also skip a step whose norm reaches this number or, with "auto", five times the recent level.
         max_skips: More skips in a row raise a `DivergenceError`; None never does.
@@ -65,7 +78,7 @@ class TrainStep(Step):
         precision: str = "fp32",
         max_grad_norm: float | None = None,
         loss_scale: LossScale | float | Tensor | None = None,
-        micro_batches: int = 1,
+        micro_batches: int | str = 1,
         scheduler: Any = None,
         spike_threshold: float | str | None = None,
         max_skips: int | None = 10,
@@ -91,19 +104,24 @@ class TrainStep(Step):
                 'compile="cuda-graph" needs a model on a CUDA device. Move it there, or pass compile=True.'
             )
         self._loss_fn = loss_fn
-        self._micro_batches = whole_number("micro_batches", micro_batches)
+        self._micro_batches = _checked_count(micro_batches)
+        self._is_auto = isinstance(micro_batches, str)
         self._expected_count = self._micro_batches
+        self._ran_out = False  # Of memory, on this rank, in the latest attempt.
         self._strategy = strategy_for([model])
         options = GuardOptions(
             max_grad_norm, loss_scale, scheduler, spike_threshold, max_skips, local_norm, log, checks, ema, rollback
         )
-        self._set_up([model], optimizer, self._strategy, precision, options)
+        self._set_up([model], optimizer, self._strategy, precision, options, [Splitter])
+        self._splitter = self._engine.require_plugin(Splitter)
+        self._evaluation_memory = MemoryLimit(self._strategy.ranks)
         self._squares = sum_of_squares(
             model, self._training.optimizers[0], loss_fn, self._strategy.ranks, precision, bool(compile)
         )
         if self._squares is not None:  # It cuts the rows into chunks, and compiles, by itself.
             loss_fn = self._squares
             self._micro_batches = 1
+            self._is_auto = False
             compile = False
         self._passes = Passes(model, loss_fn, self._training, self._checks)
         if self._strategy.is_sharded and self._training.by_closure:
@@ -112,6 +130,23 @@ class TrainStep(Step):
         if compile:
             self._passes.compile(cuda_graphs=compile == "cuda-graph")
 
+    @property
+    def micro_batches(self) -> int:
+        """How many micro-batches are in use. It may be set between steps, alike on all ranks, also to "auto"."""
+        return self._micro_batches
+
+    @micro_batches.setter
+    def micro_batches(self, count: int | str) -> None:
+        number = _checked_count(count)
+        if number > 1 and self._squares is not None:
+            raise ValueError("LevenbergMarquardt cuts the rows into chunks by itself. Leave micro_batches at 1.")
+        if number != self._micro_batches:
+            self._checks.inspect_next_step()  # The loss may not bear the new split.
+        self._micro_batches = number
+        self._is_auto = isinstance(count, str) and self._squares is None
+        self._splitter.memory.too_large = []
+        self._evaluation_memory.too_large = []
+
     def __call__(self, /, *args: Any, **kwargs: Any) -> StepReport:
         """Take one step on a batch.
 
@@ -119,9 +154,46 @@ class TrainStep(Step):
             *args: The batch, as `loss_fn` or the model takes it. Tensors and arrays are split by rows.
             **kwargs: The same, by keyword.
         """
-        count = self._micro_batches
-        self._expected_count = count
-        return self._run(lambda: self._padded(self._split(self._batch(args, kwargs), count), count))
+        if self._micro_batches > 1 or self._is_auto:
+            return self._run_split(self._batch(args, kwargs))
+        self._expected_count = 1
+        return self._run(lambda: with_rows([self._batch(args, kwargs)]))
+
+    @eager
+    def _run_split(self, batch: Batch) -> StepReport:
+        return self._engine.lock.run(True, self._step_until_it_holds, batch)
+
+    def _step_until_it_holds(self, batch: Batch) -> StepReport:
+        """Take the batch again after an attempt that ran out of memory, or that showed the loss not to split."""
+        splitter = self._splitter
+        while True:
+            count = self._micro_batches = (
+                splitter.memory.agreed_count_for(batch) if self._is_auto else self._micro_batches
+            )
+            self._ran_out = True  # If the audit does.
+            try:
+                if count > 1:
+                    self._engine.require_whole_state()
+                    splitter.audit_if_due(self._passes, self._precision, batch, count, self._is_auto)
+                self._ran_out = False
+                return self._step(self._made(functools.partial(self._split, batch, count)))
+            except SplitInDoubt as doubt:
+                batch = _as_it_came(batch, doubt)
+                splitter.doubt(doubt.reason)
+            except RanOutOfMemory as error:
+                batch = _as_it_came(batch, error)
+                if not splitter.memory.add_from_all(batch, count, self._ran_out):
+                    raise one_row_does_not_fit(error, splitter.splits_model) from error
+            gc.collect()  # Cycles may hold the attempt's tensors.
+
+    def _split(self, batch: Batch, count: int) -> Split:
+        in_chunks = count > 1 and self._splitter.splits_model
+        self._expected_count = 1 if in_chunks else count
+        split = self._splitter.split(batch, count)
+        self._tell_of_lists(batch, split.micro_batches)
+        return split._replace(
+            micro_batches=self._padded(split.micro_batches, self._expected_count), may_repeat=self._is_auto
+        )
 
     def _batch(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Batch:
         lone_mapping = self._loss_fn is None and len(args) == 1 and not kwargs and isinstance(args[0], Mapping)
@@ -130,6 +202,10 @@ class TrainStep(Step):
         if lone_mapping and signature is not None and next(iter(args[0]), None) in signature.parameters:
             return as_batch(args[0], signature)
         return Batch(args, kwargs)
+
+    def _argument_names(self) -> Sequence[str]:
+        parameters = () if self._passes.signature is None else self._passes.signature.parameters.values()
+        return [each.name for each in parameters if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)]
 
     def accumulate(self, batches: Iterable[Any]) -> StepReport:
         """Take one step on micro-batches of any shapes.
@@ -172,7 +248,23 @@ class TrainStep(Step):
         if run.split_error is not None:
             self._passes.begin_pass(run, self._expected_count)
             raise run.split_error
-        return self._passes.produce(run)
+        try:
+            return self._passes.produce(run)
+        except Exception as error:
+            if not (run.may_repeat and is_out_of_memory(error)):
+                raise
+            self._ran_out = True
+            traceback.clear_frames(error.__traceback__)  # They hold its memory.
+            raise RanOutOfMemory(str(error)) from error
+
+    def _produce_or_fail(self, run: Pass) -> BatchLoss:
+        loss = super()._produce_or_fail(run)
+        failures = self._strategy.failures
+        # From the verdict, the hosts would learn only with the next batch that they must take this one again.
+        is_late = self._is_auto and run.is_distributed and not reads_are_free(self._training.device())
+        if is_late and self._splitter.memory.largest(failures.held is not None):
+            failures.note_known()
+        return loss
 
     @torch.inference_mode(False)
     def audit(self, /, *args: Any, **kwargs: Any) -> list[str]:
@@ -185,8 +277,13 @@ class TrainStep(Step):
             **kwargs: The same, by keyword.
         """
         batch = self._batch(args, kwargs)
-        count = self._micro_batches if self._squares is None else None
-        return self._engine.lock.run(False, audit, self._training, self._produce, batch, count)
+        count = self._micro_batches
+        whole = Way(with_rows([batch]))
+        splitting: Callable[[], list[str]] | None = list if self._squares is not None else None
+        if count > 1:
+            whole = whole._replace(around=functools.partial(ModelChunks(self._training, 0).splitting, count))
+            splitting = functools.partial(self._splitter.faults, self._passes, self._precision, batch, count)
+        return self._engine.lock.run(False, audit, self._training, self._produce, batch, count, whole, splitting)
 
     @torch.inference_mode(False)
     def evaluate(self, batches: Iterable[Any], *, grad: bool = False) -> dict[str, float]:
@@ -200,13 +297,31 @@ class TrainStep(Step):
         if isinstance(batches, Tensor | Mapping):
             raise TypeError("evaluate takes an iterable of batches. For one batch, pass a list that holds it.")
         forward = functools.partial(self._passes.forward, device=self._training.device(), precision=self._precision)
-        where = self._passes.where
-        return self._engine.lock.run(False, evaluate, self._training, forward, batches, self._split_item, grad, where)
+        memory = self._evaluation_memory if self._is_auto else None
 
-    def _split_item(self, item: Any) -> MicroBatches:
-        """Return the micro-batches of a batch, or the whole batch if it cannot be split."""
-        batch = as_batch(item, self._passes.signature)
-        try:
-            return self._split(batch, self._micro_batches)
-        except ValueError:
-            return with_rows([batch])
+        def begin() -> EvaluationJobs:
+            means = EvaluationMeans(self._training, grad, self._passes.where)
+            return EvaluationJobs(means, forward, self._splitter, self._micro_batches, memory)
+
+        unpack = functools.partial(as_batch, signature=self._passes.signature)
+        return self._engine.lock.run(False, evaluate, self._training, batches, unpack, begin)
+
+
+def _checked_count(count: Any) -> int:
+    """Return the number to begin with."""
+    if isinstance(count, str) and count != "auto":
+        raise ValueError(f'micro_batches must be a whole number or "auto", not {count!r}.')
+    return 1 if isinstance(count, str) else whole_number("micro_batches", count)
+
+
+def _as_it_came(batch: Batch, error: Exception) -> Batch:
+    """Undo what a failed attempt did to the random streams and to the batch's containers."""
+    if (replay := vars(error).pop("replay", None)) is None:
+        return batch
+    replay.random.restore()
+    if replay.was_written():
+        raise RuntimeError(
+            "The step has to take this batch again, in another split, but the model or loss_fn has written to one of "
+            "its tensors. Nothing was updated. Clone the tensor first, or turn off inplace=True in the first layer."
+        ) from error
+    return replay.micro_batches[0][0] if len(replay.micro_batches) == 1 else batch

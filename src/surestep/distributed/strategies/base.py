@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from surestep._torch.groups import is_lost_connection
-from surestep.distributed.collective_trace import Collective, CollectiveTrace
+from surestep.distributed.collective_trace import Collective, CollectiveTrace, PeerFailed
 from surestep.distributed.failures import Failures
 from surestep.distributed.fsdp import FsdpModules
 from surestep.distributed.ranks import ALONE, RankLayout
@@ -72,6 +72,25 @@ class Strategy:
         """Reset the wrappers after a pass that did not end."""
         self.trace.close()
         self.shards.reset()
+
+    def run_together(self, action: Callable[[], object]) -> None:
+        """Run a traced pass outside a step, and raise any rank's error on all. The host waits."""
+        try:
+            action()
+        except PeerFailed:
+            self.trace.close()
+        except Exception as error:
+            if self.ranks.size == 1:
+                self.recover()
+                raise
+            self.on_error(error)
+        if self.ranks.size > 1:
+            own = torch.tensor([float(self.failures.held is not None)], dtype=torch.float32, device=self.ranks.device)
+            has_failed = bool(self.sum_statistics(own))
+            held = self.failures.release()
+            if has_failed:
+                self.recover()
+                raise self.failures.exchange(held, "Nothing has changed.")
 
     # Around a pass.
 

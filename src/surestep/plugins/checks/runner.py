@@ -43,6 +43,7 @@ NAMES = (
     "batch_written",
     "loss_form",
     "unsplit_list",
+    "repeated_write",
     "foreign_gradient",
     "cleared_gradient",
     "unseen_forward",
@@ -52,7 +53,14 @@ NAMES = (
     "replica_drift",
     "compile",
 )
-_ABOUT_EXACTNESS = ("loss_form", "unsplit_list", "cleared_gradient", "unseen_forward", "replica_drift")
+_ABOUT_EXACTNESS = (
+    "loss_form",
+    "unsplit_list",
+    "repeated_write",
+    "cleared_gradient",
+    "unseen_forward",
+    "replica_drift",
+)
 _ACTIONS = ("warn", "raise", None)
 
 # A few steps in a row are inspected out of each period, which is short up to the first number.

@@ -1,5 +1,6 @@
 """What a graph has computed for one micro-batch, which stands in for its autograd graph."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -36,15 +37,16 @@ class ComputedGradients(NamedTuple):
     def trains(self) -> bool:
         return bool(self._gradients())
 
-    def fill(self, form: Form, value: Tensor) -> None:
-        """Give a term the form that it had when the graph was checked, with this micro-batch's counts."""
+    def form_of(self, value: Tensor, rows: int) -> Form:
+        """Return the form that a term had when the graph was checked, with this micro-batch's counts."""
         assert self.graph.forms is not None
         index = next(index for index, term in enumerate(self.loss.terms.values()) if term.value is value)
         checked = self.graph.forms[index]
         _, counts, targets = self.results[PER_TERM * index :][:PER_TERM]
-        form.copy_from(checked)
+        cross_entropies = []
         if checked.cross_entropies and counts is not None and targets is not None:
-            form.cross_entropies = list(zip(counts, targets.shape[1:], strict=True))
+            cross_entropies = list(zip(counts, targets.shape[1:], strict=True))
+        return dataclasses.replace(checked, cross_entropies=cross_entropies, hidden=checked.hidden and [])
 
     def backward(self, terms: Sequence[tuple[LossTerm, Weight, Weight]], keep_graph: bool) -> None:
         """Add the gradients to `.grad`, with the weight that an eager backward would give them."""

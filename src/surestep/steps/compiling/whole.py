@@ -9,8 +9,7 @@ from torch import Tensor, nn
 
 import surestep._torch.compiler as compiler
 from surestep._torch.gradient_inputs import GradientInputs, assignments_as_calls
-from surestep.loss.form import Form
-from surestep.loss.form_of_graph import fill_from_graph
+from surestep.loss.form import form_of
 from surestep.loss.reading import LossResult
 from surestep.loss.stated import Loss
 from surestep.loss.weighting import micro_batch_share
@@ -171,9 +170,8 @@ class WholeGraphs:
             self._is_off = True
         if difference != 0:
             return loss, None
-        graph.forms = [Form(max(call.rows, 1), sum(call.all_rows)) for _ in loss.terms]
-        for form, term in zip(graph.forms, loss.terms.values(), strict=True):
-            fill_from_graph(form, term.value, thorough=True)
+        graph.forms = [form_of(term.value, call.rows) for term in loss.terms.values()]
+        for term in loss.terms.values():
             graph.counts_labels = term.source == "labels" and not term.is_sum
         # The graph's numbers count from its first use, so that a resumed run repeats the original's bits.
         trial.apply_writes()

@@ -8,7 +8,7 @@ import torch
 from surestep.engine.state import TrainingState
 from surestep.loss.batches import FILLER, Batch, MicroBatches, doubt_about_rows
 from surestep.loss.reading import LossResult
-from surestep.steps.evaluation import EvaluationMeans
+from surestep.steps.evaluation_means import EvaluationMeans
 from surestep.steps.pipeline.passes import StageError
 from surestep.steps.pipeline.runner import Runner
 
@@ -54,7 +54,7 @@ def evaluate(
     means = EvaluationMeans(training, grad, runner.where)
     stage_error = runner.stage_error(is_distributed=False)
     first = list[tuple[Batch, int]]()
-    means.counter.begin_step([0, 0], None)
+    means.counter.begin_step(2, None)
 
     def record_loss(all_rows: list[int], forward: Callable[[], LossResult], batch: Batch, index: int) -> None:
         first[:] = first or [(batch, all_rows[index])]

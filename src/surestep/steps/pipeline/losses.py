@@ -45,7 +45,7 @@ class StageLosses:
         self._metrics = MetricAccumulator(self._device, topology.replicas // self._data_ranks)
         self._has_averaged = False
         self._term_names: set[frozenset[str]] = set()
-        counter.begin_step(plan.rows, None, thorough=checks.is_inspecting)
+        counter.begin_step(len(plan.rows), None, thorough=checks.is_inspecting)
 
     def weighted(self, forward: Callable[[], LossResult], batch: Batch, index: int) -> Tensor:
         """Run and count a micro-batch, and return a float32 value with the gradient that it should add."""

@@ -17,14 +17,13 @@ from surestep.distributed.ties import Ties
 from surestep.engine.report import StepReport
 from surestep.engine.scales import LossScale
 from surestep.guard.options import GuardOptions
-from surestep.loss.batches import Batch, MicroBatches, with_rows
+from surestep.loss.batches import Batch, MicroBatches, lengths_in, split, unmarked, with_rows
 from surestep.loss.counting import LossCounter
 from surestep.loss.weighting import BatchLoss
 from surestep.optim.muon import Muon
 from surestep.optim.roles import ends_of, merged, roles_in
 from surestep.plugins.step_logger import LogTarget
 from surestep.runtime.arguments import whole_number
-from surestep.runtime.trees import tensors_in
 from surestep.runtime.wrappers import unwrapped
 from surestep.steps.accumulation import WideGradients, needs_wide_sums
 from surestep.steps.base import Step
@@ -98,7 +97,7 @@ class PipelineStep(Step):
         if loss_fn is not None and not callable(loss_fn):
             raise TypeError(f"loss_fn must be a function of the last stage's output and the target, not {loss_fn!r}.")
         self._schedule = schedule
-        self._micro_batches = whole_number("micro_batches", micro_batches)
+        self._micro_batches = _checked_count(micro_batches)
         strategy = Pipeline(modules, mesh)
         topology = strategy.topology
         self._strategy = strategy
@@ -134,6 +133,16 @@ class PipelineStep(Step):
         self._runner = Runner(self._training, topology, self._stages, schedule, loss_fn, self._keywords, arguments)
         self._counter = LossCounter(self._training.findings, self._runner.where, on_ranks=strategy.data_ranks > 1)
         self._streams = StageStreams(topology, strategy.data_ranks)
+
+    @property
+    def micro_batches(self) -> int:
+        """How many micro-batches each batch is split into. It may be set between steps, alike on all ranks."""
+        return self._micro_batches
+
+    @micro_batches.setter
+    def micro_batches(self, count: int) -> None:
+        self._micro_batches = _checked_count(count)
+        self._checks.inspect_next_step()  # The loss may not bear the new split.
 
     def _find_the_head(self) -> None:
         """Tell Muon which layer is the whole model's head. It has taken each stage's last layer for that."""
@@ -174,7 +183,9 @@ class PipelineStep(Step):
         return self._run(lambda: self._micro_batches_of(self._keywords.batch(inputs, target, batch)))
 
     def _micro_batches_of(self, batch: Batch) -> MicroBatches:
-        return self._split(batch, self._micro_batches if any(t.dim() for t in tensors_in(batch)) else 1)
+        micro_batches = split(batch, self._micro_batches if lengths_in(batch) else 1)
+        self._tell_of_lists(batch, micro_batches)
+        return [(unmarked(micro_batch), rows) for micro_batch, rows in micro_batches]
 
     def accumulate(self, batches: Iterable[Any]) -> StepReport:
         """Take one step on micro-batches of any shapes.
@@ -187,7 +198,7 @@ class PipelineStep(Step):
             items = [] if isinstance(batches, Tensor | Mapping) else list(batches)
             if not items:
                 raise ValueError("accumulate takes a list of micro-batches, each a tuple (*inputs, target) or a dict.")
-            return with_rows(list(map(self._keywords.from_item, items)))
+            return [(unmarked(batch), rows) for batch, rows in with_rows(list(map(self._keywords.from_item, items)))]
 
         return self._run(given_micro_batches)
 
@@ -261,6 +272,12 @@ class PipelineStep(Step):
     def _restore(self, loaded: dict[str, Any], only_weights: bool = False) -> None:
         super()._restore(loaded, only_weights)
         self._strategy.ties.equalise_(self._training.device())  # They may have been saved while they differed.
+
+
+def _checked_count(count: int) -> int:
+    if isinstance(count, str) and count == "auto":
+        raise ValueError('A pipeline needs a number of micro-batches to fill its stages, not "auto".')
+    return whole_number("micro_batches", count)
 
 
 def _without_ddp(module: nn.Module) -> nn.Module:

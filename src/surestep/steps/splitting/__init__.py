@@ -1,0 +1,1 @@
+"""How `TrainStep` splits a batch: the loss where that is exact, and otherwise the calls of the model."""

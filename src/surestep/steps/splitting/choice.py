@@ -1,0 +1,230 @@
+"""Chooses between splitting the loss and splitting the model's calls, by an audit on samples of one batch."""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from surestep._torch.modules import all_modules
+from surestep._torch.tensors import local_shard
+from surestep.diagnose.auditor import SHAPE_ERRORS, Auditor, Outcome, Sample, Way, auditing, copied_batch
+from surestep.diagnose.neutral import NoBatchStatistics, NoNoise
+from surestep.engine.state import TrainingState
+from surestep.loss.batches import Batch, with_rows
+from surestep.loss.form import HIDDEN, NONLINEAR, SEVERAL_COUNTS, SUMMED, form_of
+from surestep.loss.reading import LossTerm
+from surestep.loss.scalar_graph import ScalarGraph
+from surestep.runtime.errors import is_out_of_memory
+from surestep.snapshot.slots import tensors_at
+from surestep.snapshot.training import RandomStreams
+from surestep.steps.passes import Passes
+from surestep.steps.splitting.chunks import CannotSplit, ModelChunks
+
+_Result = TypeVar("_Result")
+DIFFERS = "gives another gradient when it is split"
+_NO_SAMPLE = "cannot take a part of the batch's rows"
+_UNMEASURED = "could not be audited on this batch"
+DEPTHS = 6
+_NOTHING = contextlib.nullcontext()
+_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
+_SIDE_CHANNEL = (
+    "Splitting the batch changes the gradient of {names} by {error:.1%}, whether the loss or the model's calls are "
+    "split. Look for a value that leaves a module by an attribute or a hook (return it), or a gradient that is "
+    "injected in backward (add it to the loss). Otherwise use micro_batches=1."
+)
+
+
+class Choice(NamedTuple):
+    reason: str | None = None  # Why the loss is not split, if the model's calls are.
+    depth: int = 0  # For `ModelChunks`.
+    is_final: bool = True  # Otherwise this batch showed nothing.
+    saves_memory: bool = True
+    has_cross_entropy: bool = False
+    has_own_noise: bool = False  # An audit uses up draws that it cannot put back.
+    repeated_writes: tuple[str, ...] = ()
+
+    @property
+    def is_inexact(self) -> bool:
+        """Whether splitting the loss, as ranks do, is known to be wrong."""
+        return self.reason in (DIFFERS, NONLINEAR, SUMMED)
+
+
+class _Look(NamedTuple):
+    """What forwards on one sample have shown."""
+
+    reason: str | None
+    is_stated: bool
+    has_cross_entropy: bool
+    repeated_writes: tuple[str, ...]
+
+
+def _is_stated(term: LossTerm) -> bool:
+    return bool(term.source) or term.count is not None
+
+
+def _is_final(error: BaseException, training: TrainingState) -> bool:
+    """Whether this error says nothing about the rows that a loss takes."""
+    return is_out_of_memory(error) or isinstance(error, CannotSplit) or training.strategy.failures.has_given_up
+
+
+def _written_state(training: TrainingState) -> dict[str, list[Tensor]]:
+    """Return copies of what forward may write, but for the statistics of torch's layers, which go by micro-batch."""
+    tracked = training.writes.tracked()
+    found = {slot: tensors_at(slot) for slot in (*tracked.copied, *tracked.assigned)}
+    for module in all_modules(training.modules):
+        found |= {(module, name): [buffer] for name, buffer in module.named_buffers(recurse=False)}
+    prefixes = training.names.modules()
+    return {
+        f"{prefixes.get(module, '')}.{name}".lstrip("."): [local_shard(t).detach().to("cpu", copy=True) for t in held]
+        for (module, name), held in found.items()
+        if name not in _STATISTICS and (type(module) is nn.Module or not type(module).__module__.startswith("torch."))
+    }
+
+
+def _differ(first: list[Tensor], second: list[Tensor]) -> bool:
+    shapes = [[tensor.shape for tensor in tensors] for tensors in (first, second)]
+    return shapes[0] != shapes[1] or not all(
+        torch.allclose(a.to_dense(), b.to_dense(), rtol=1e-5, atol=1e-7, equal_nan=True)
+        for a, b in zip(first, second, strict=True)
+    )
+
+
+class Chooser:
+    """All ranks choose together. `samples` are empty if the batch's tensors differ in length."""
+
+    def __init__(
+        self, training: TrainingState, passes: Passes, batch: Batch, samples: list[Sample], count: int
+    ) -> None:
+        self._training = training
+        self._passes = passes
+        self._batch = batch
+        self._samples = samples
+        self._count = count
+        self._precision: torch.dtype | None = None
+        self._needs_its_rows = False
+
+    def choose(self, precision: torch.dtype | None, reason: str | None = None) -> Choice:
+        """`reason` is given if the loss is already known not to split. Raise `CannotSplit` if nothing is exact."""
+        # Autocast hides small differences, but some models run or fit only under it.
+        for self._precision in dict.fromkeys([None, precision]):
+            self._needs_its_rows = False
+            try:
+                return self._choose(reason)
+            except (*SHAPE_ERRORS, MemoryError) as error:
+                if self._precision == precision and self._needs_its_rows and not _is_final(error, self._training):
+                    break
+                if self._precision == precision or isinstance(error, CannotSplit):
+                    raise
+        return Choice(is_final=False)  # The loss takes no other number of rows than a micro-batch's, or is at fault.
+
+    def _choose(self, reason: str | None) -> Choice:
+        look = self._unless_it_fails(self._look) if self._samples else None
+        choice = Choice(reason or _NO_SAMPLE)
+        if look is not None:
+            choice = Choice(
+                reason or look.reason, has_cross_entropy=look.has_cross_entropy, repeated_writes=look.repeated_writes
+            )
+        if look is not None and choice.reason is None:
+            with auditing(self._training, self._passes.produce, self._precision) as auditor:
+                outcome = self._unless_it_fails(lambda: auditor.of_split_loss(self._samples))
+                choice = self._after(choice, outcome, look.is_stated, auditor)
+        if choice.reason is None:
+            return choice
+        self._needs_its_rows = choice.reason == _NO_SAMPLE
+        return self._with_depth(choice, has_samples=look is not None and not self._needs_its_rows)
+
+    def _after(self, choice: Choice, outcome: Outcome | None, is_stated: bool, auditor: Auditor) -> Choice:
+        if outcome is None or outcome.faults:
+            return choice._replace(reason=_NO_SAMPLE if outcome is None else DIFFERS)
+        if outcome.is_conclusive:
+            return choice
+        replay = auditor.replay(Way(self._samples[:1]))
+        return choice._replace(
+            reason=None if is_stated or not replay.is_conclusive else _UNMEASURED,  # Zero or NaN, either way.
+            is_final=outcome.is_noisy,
+            has_own_noise=bool(replay.faults),
+        )
+
+    def _unless_it_fails(self, action: Callable[[], _Result]) -> _Result | None:
+        """A loss may need its rows in groups. If the batch itself is bad, the whole loss will raise too."""
+        try:
+            return action()
+        except SHAPE_ERRORS as error:
+            if _is_final(error, self._training):
+                raise
+            return None
+
+    def _forward(self, mode: contextlib.AbstractContextManager[Any]) -> list[LossTerm]:
+        """Run the first sample forward, and put the random streams back."""
+        streams = RandomStreams.now(self._training.device(), exact=True)
+        noise = NoNoise()
+        try:
+            with NoBatchStatistics(), noise:
+                result = self._passes.only_forward(copied_batch(self._samples[0][0]), self._precision, mode)
+        finally:
+            noise.put_generators_back()
+            streams.restore()
+        return list(result.terms.values())
+
+    def _written_more_often(self, chunks: ModelChunks | None) -> tuple[str, ...]:
+        """Return the state that ends elsewhere after two forwards on the same rows, or one in chunks, than after one."""
+        training = self._training
+        if not training.ranks.largest(len(_written_state(training))):
+            return ()
+        with auditing(training, self._passes.produce, self._precision):
+            start = training.snapshot()
+            self._forward(_NOTHING)
+            once = _written_state(training)
+            if chunks is not None:
+                start.restore()
+            self._forward(_NOTHING if chunks is None else chunks.splitting(2, self._samples[0][0]))
+            names = [name for name, now in _written_state(training).items() if _differ(once.get(name, []), now)]
+        return tuple(training.ranks.union(names))
+
+    def _look(self) -> _Look:
+        graph = ScalarGraph()
+        with auditing(self._training, self._passes.produce, self._precision):  # It also learns what forward writes.
+            bare = [term.value for term in self._forward(graph) if not _is_stated(term)]
+            forms = [read(value, self._samples[0][1]) for value in bare for read in (form_of, graph.form_of)]
+            is_stated = not bare
+            del bare
+        written = self._written_more_often(None)
+        reasons = [form.problem for form in forms]
+        reasons += [HIDDEN for form in forms if form.hidden is not None]
+        reasons += [SEVERAL_COUNTS for form in forms if not form.has_one_count()]
+        reasons += [NONLINEAR] * (graph.feeds_back and not is_stated)
+        own = _Look(next(filter(None, reasons), None), is_stated, any(form.cross_entropies for form in forms), written)
+        looks = self._training.ranks.gather(own)
+        return next((look for look in looks if look.reason), looks[0])
+
+    def _with_depth(self, choice: Choice, *, has_samples: bool) -> Choice:
+        """Find the outermost calls whose split is exact. A module may hand a value out by an attribute or a hook."""
+        training = self._training
+        faults: list[str] = []
+        for depth in range(DEPTHS):
+            chunks = ModelChunks(training, depth)
+            in_chunks = functools.partial(functools.partial, chunks.splitting)
+            if has_samples:
+                reference = Way([self._samples[0]])
+                split = Way([self._samples[0]], in_chunks(2))
+            else:  # The whole batch may not fit, so two splits are compared.
+                reference = Way(with_rows([self._batch]), in_chunks(self._count))
+                split = Way(with_rows([self._batch]), in_chunks(self._count + 1))
+            try:
+                with auditing(training, self._passes.produce, self._precision) as auditor:
+                    outcome = auditor.compare(reference, split, _SIDE_CHANNEL)
+            except CannotSplit:
+                if not choice.repeated_writes or depth == DEPTHS - 1:
+                    raise
+                continue  # The rows meet in state that the module writes, so it stays whole.
+            saves_memory = bool(training.ranks.largest(chunks.split_calls))
+            if not outcome.faults and (saves_memory or not faults):
+                written = self._written_more_often(chunks) if has_samples and choice.repeated_writes else ()
+                return choice._replace(depth=depth, saves_memory=saves_memory, repeated_writes=written)
+            if not outcome.faults:
+                break
+            faults = outcome.faults
+        raise CannotSplit(faults[0])
