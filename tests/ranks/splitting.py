@@ -32,7 +32,7 @@ def own(tensors):
 
 
 def local(model, x, y):
-    return contrast(model(x), model(y))
+    return contrast(model(x).flatten(1), model(y).flatten(1))
 
 
 def gathered(model, x, y):
@@ -73,7 +73,7 @@ def one_rank_runs_out(how, phase, loss="mean"):
     given = [batch(rows, rows) for rows in (8, 8, 24, 10)]
     assert step.evaluate(map(own, given)) == pytest.approx(single.evaluate(given), rel=1e-5)
     with pytest.raises(torch.OutOfMemoryError, match="one row at a time"):
-        step(*(each.view(2, 5, 3) for each in batch(10, 0))) if loss == "mean" else step(*[torch.ones(2, 5, 3)] * 2)
+        step(*(each.view(2, 5, 3) for each in batch(10, 0)))
     common.assert_same_report(step(*own(batch(8, 9))), single(*batch(8, 9)))
     common.assert_same_weights([model], reference)
 

@@ -335,12 +335,11 @@ class Codebook(nn.Linear):
         return output - (self.codes.detach() if self.uses_the_update else before)
 
 
-@pytest.mark.parametrize("reduce", [torch.mean, torch.std])
 @pytest.mark.parametrize(
     "keep", [nn.Module.register_buffer, setattr, lambda m, n, t: setattr(m, n, nn.Parameter(t, False))]
 )
-def test_other_state_that_each_micro_batch_writes_is_told(keep, reduce):
-    step = still(Codebook(keep), lambda m, x: reduce(m(x).square()))
+def test_other_state_that_each_micro_batch_writes_is_told(keep):
+    step = still(Codebook(keep), lambda m, x: m(x).square().mean())
     (fault,) = step.audit(x := torch.randn(ROWS, 3))
     with told() as found:
         step(x)
@@ -348,12 +347,13 @@ def test_other_state_that_each_micro_batch_writes_is_told(keep, reduce):
     assert "writes codes once" in fault
 
 
-def test_state_through_which_the_rows_meet_is_written_once():
+@pytest.mark.parametrize(("uses_the_update", "reduce"), [(True, torch.mean), (False, torch.std)])
+def test_state_through_which_the_rows_meet_is_written_once(uses_the_update, reduce):
     model, x = nn.Sequential(mlp(3, 3), Codebook(nn.Module.register_buffer)), torch.randn(ROWS, 3)
-    model[1].uses_the_update = True
-    (reference := copy.deepcopy(model))(x).square().mean().backward()
+    model[1].uses_the_update = uses_the_update
+    reduce((reference := copy.deepcopy(model))(x).square()).backward()
     with told() as found:
-        still(model, lambda m, x: m(x).square().mean())(x)
+        still(model, lambda m, x: reduce(m(x).square()))(x)
     assert found == []
     torch.testing.assert_close(
         *([*each.buffers(), *(p.grad for p in each.parameters())] for each in (model, reference))

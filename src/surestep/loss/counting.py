@@ -206,10 +206,10 @@ class LossCounter:
         """Warn if a returned pair does not look like (sum, count)."""
         count = term.count
         assert count is not None
-        is_mean = all_of([bool(form.sizes()), none_of([form.is_rescaled()])])
+        is_mean = all_of([bool(form.sizes()) or form.is_divided_by_a_count, none_of([form.is_rescaled()])])
         weighs_all_alike = type(term.given_count) is int and count == 1
         looks_wrong = any_of([all_of([is_mean, not weighs_all_alike]), count % 1 > 0])
-        suspect = all_of([form.problem != SUMMED, looks_wrong])
+        suspect = all_of([form.problem != SUMMED or form.is_divided_by_a_count, looks_wrong])
         self._findings.add_if(
             getattr(term.given_count, "requires_grad", False) or suspect,
             "loss_form",

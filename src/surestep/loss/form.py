@@ -39,6 +39,7 @@ class Form:
     # The numbers that compiled or custom functions have kept, or None if there is no such function.
     hidden: list[Tensor] | None = None
     problem: str | None = None
+    is_divided_by_a_count: bool = False
     factors: list[float | Tensor | None] = dataclasses.field(default_factory=list)  # None stands for a learnt one.
 
     def sizes(self) -> list[int]:
@@ -160,6 +161,8 @@ class _Walk:
         constant = nodes.constant_of(node) if kind in ("Mul", "Div") else None
         if kind == "Mul":
             self._form.factors.append(constant)
+        elif isinstance(constant, Tensor) and not constant.is_floating_point():
+            self._form.is_divided_by_a_count = True
         if isinstance(constant, int | float):  # A tensor may be a count from the batch.
             if not constant and None in inputs:  # It only keeps a parameter in the graph, for DDP.
                 return False

@@ -55,6 +55,10 @@ class EvaluationMeans:
         self.counter.doubt = functools.partial(doubt_about_rows, [*self._first, (batch, rows)])
 
     def add(self, forward: Callable[[], LossResult], batch: Batch, rows: int) -> None:
+        self.measure(forward, batch, rows)()
+
+    def measure(self, forward: Callable[[], LossResult], batch: Batch, rows: int) -> Callable[[], None]:
+        """Run a forward, and return the function that adds its result."""
         grad = self._grad
         device = self._device
         graph = ScalarGraph()
@@ -67,9 +71,13 @@ class EvaluationMeans:
                 result = forward()
             counts = self.counter.counts(result.terms, batch, rows, device, None if grad else graph.form_of)
             metric_counts = self.counter.metric_counts(result, counts, batch, rows, device)
-        self._losses.add(result.terms, counts)
-        self._metrics.add(result.metrics, metric_counts)
         self._needs_form = not grad and any(term.source in ("", "pair") for term in result.terms.values())
+
+        def add() -> None:
+            self._losses.add(result.terms, counts)
+            self._metrics.add(result.metrics, metric_counts)
+
+        return add
 
     def own_figures(self) -> dict[str, float]:
         return _figures(self._losses.rows, self._metrics.rows)

@@ -18,14 +18,10 @@ from surestep.distributed.strategies.base import Strategy
 class Job:
     """One call of the loss function. An error that it `expects` is kept in `error`, and is not raised."""
 
-    add: Callable[[bool], None]  # Its argument says whether the result counts.
+    measure: Callable[[], Callable[[], None]]  # It returns the function that counts its result.
     expects: Callable[[Exception], bool]
     is_done: bool = False
     error: Exception | None = None
-
-    def run(self) -> None:
-        self.add(not self.is_done)
-        self.is_done = True
 
     def keeps(self, error: Exception) -> bool:
         if self.expects(error):
@@ -35,7 +31,8 @@ class Job:
 
     def run_alone(self) -> None:
         try:
-            self.run()
+            self.measure()()
+            self.is_done = True
         except Exception as error:
             if not self.keeps(error):
                 raise
@@ -54,18 +51,12 @@ class Lockstep:
         self._failures = strategy.failures
         self._strategy = strategy
         self._held: Held | None = None
-        self._was_cut_short = False
 
     def _synchronize(self, has_more: bool = False, has_none: bool = False) -> bool:
-        """Return whether any rank has more. Raise any rank's error."""
-        flags = [has_more, has_none, self._held is not None, self._was_cut_short]
-        own = torch.tensor(flags, dtype=torch.float32, device=self._ranks.device)
-        more, none, failed, cut_short = self._ranks.total(own).tolist()
+        """Return whether any rank has more to do. Raise any rank's error."""
+        own = torch.tensor([has_more, has_none, self._held is not None], dtype=torch.float32, device=self._ranks.device)
+        more, none, failed = self._ranks.total(own).tolist()
         self._failures.release()
-        self._was_cut_short = False
-        if cut_short:  # All ranks must go on with the same shards in place.
-            self._strategy.recover()
-            self._strategy.shards.reshard()
         if failed:
             raise self._failures.exchange(self._held, "The evaluation was given up on all ranks.")
         if more and none:
@@ -122,14 +113,22 @@ class Lockstep:
             self._held = self._held or Held(error, 0)
 
     def _run_traced(self, job: Job) -> None:
+        """A rank that fails sends zeros for its shards, so the others' results count only if none has."""
         strategy = self._strategy
+        count = None
         try:
             strategy.begin_evaluation()
-            job.run()
+            measured = job.measure()
             strategy.trace.end()
+            count = measured
         except PeerFailed:
             strategy.trace.close()
         except Exception as error:
             strategy.on_error(error)
-            self._held = None if job.keeps(error) else self._failures.held
-            self._was_cut_short = True
+            self._held = None if not job.is_done and job.keeps(error) else self._failures.held
+        if self._synchronize(has_more=count is None) or count is None:
+            strategy.recover()
+            strategy.shards.reshard()  # All ranks must go on with the same shards in place.
+        elif not job.is_done:
+            count()
+            job.is_done = True

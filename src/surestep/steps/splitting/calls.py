@@ -144,7 +144,8 @@ def probe(call: Call, start: Snapshot, rows: int) -> Probe:
         return Probe()
     finally:
         noise.put_generators_back()
-    return _judged(outputs, rows, noise.epsilon)
+    found = _judged(outputs, rows, noise.epsilon)
+    return found if start.forward.is_empty() else Probe(found.row_dims)  # Rows may well meet in a module's state.
 
 
 def _judged(outputs: Sequence[Any], rows: int, epsilon: float) -> Probe:

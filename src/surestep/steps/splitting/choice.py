@@ -170,7 +170,7 @@ class Chooser:
         return list(result.terms.values())
 
     def _written_more_often(self, chunks: ModelChunks | None) -> tuple[str, ...]:
-        """Return the state that ends elsewhere after two forwards on the same rows, or one in chunks, than after one."""
+        """Return the state that two forwards on the same rows, or one in chunks, leave unlike a single one."""
         training = self._training
         if not training.ranks.largest(len(_written_state(training))):
             return ()
@@ -213,15 +213,10 @@ class Chooser:
             else:  # The whole batch may not fit, so two splits are compared.
                 reference = Way(with_rows([self._batch]), in_chunks(self._count))
                 split = Way(with_rows([self._batch]), in_chunks(self._count + 1))
-            try:
-                with auditing(training, self._passes.produce, self._precision) as auditor:
-                    outcome = auditor.compare(reference, split, _SIDE_CHANNEL)
-            except CannotSplit:
-                if not choice.repeated_writes or depth == DEPTHS - 1:
-                    raise
-                continue  # The rows meet in state that the module writes, so it stays whole.
+            with auditing(training, self._passes.produce, self._precision) as auditor:
+                outcome = auditor.compare(reference, split, _SIDE_CHANNEL)
             saves_memory = bool(training.ranks.largest(chunks.split_calls))
-            if not outcome.faults and (saves_memory or not faults):
+            if not outcome.faults and (saves_memory or not faults or choice.repeated_writes):
                 written = self._written_more_often(chunks) if has_samples and choice.repeated_writes else ()
                 return choice._replace(depth=depth, saves_memory=saves_memory, repeated_writes=written)
             if not outcome.faults:

@@ -87,17 +87,17 @@ class EvaluationJobs:
     def _run(self, means: EvaluationMeans, parts: MicroBatches, chunks: ModelChunks | None, count: int) -> _Jobs:
         """Add these parts to `means`. Raise `_Failed` if one runs out of memory, or if one of a sample fails."""
 
-        def add(batch: Batch, rows: int, has_weight: bool) -> None:
+        def measure(batch: Batch, rows: int) -> Callable[[], None]:
             with contextlib.nullcontext() if chunks is None or count == 1 else chunks.splitting(count, batch):
                 fresh = with_fresh_containers([(batch, rows)])[0][0]
-                means.add(functools.partial(self.forward, fresh), batch, rows if has_weight else FILLER)
+                return means.measure(functools.partial(self.forward, fresh), batch, rows)
 
         def expects(error: Exception) -> bool:
             is_of_sample = isinstance(error, (*SHAPE_ERRORS, SplitInDoubt)) and not isinstance(error, CannotSplit)
             return is_out_of_memory(error) or (means is not self.means and is_of_sample)
 
         for batch, rows in parts:
-            job = Job(functools.partial(add, batch, rows), expects)
+            job = Job(functools.partial(measure, batch, rows), expects)
             while not job.is_done:  # Another rank's error may have cut it short.
                 yield job
                 if job.error is not None:
