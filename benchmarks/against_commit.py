@@ -1,5 +1,6 @@
 """The whole step and the compiled one, against an earlier commit's: `python -m benchmarks.against_commit COMMIT`."""
 
+import functools
 import importlib
 import io
 import re
@@ -49,9 +50,10 @@ def timed(earlier, module, build, warm_up: int) -> list[str]:
 
 
 def step_rows(earlier):
+    split = functools.partial(step.guarded, micro_batches=4)
     for name, model in step.MODELS.items():
         warm_up = 10 if "1024" in name or "transformer" in name else WARM_UP
-        builds = (lambda loop=loop, model=model: loop(*model()) for loop in (step.guarded, step.own_loop))
+        builds = (lambda loop=loop, model=model: loop(*model()) for loop in (step.guarded, step.own_loop, split))
         yield name, *(cell for build in builds for cell in timed(earlier, step, build, warm_up))
 
 
@@ -65,5 +67,6 @@ if __name__ == "__main__":
     torch.set_num_threads(2)
     with tempfile.TemporaryDirectory() as folder:
         earlier = earlier_release(sys.argv[1], folder)
-        print_table("The whole step", ["Model", "TrainStep", "Ratio", "Guard", "Ratio"], step_rows(earlier))
+        header = ["Model", "TrainStep", "Ratio", "Guard", "Ratio", "4 micro-batches", "Ratio"]
+        print_table("The whole step", header, step_rows(earlier))
         print_table("The compiled step", ["Work", "compile=True", "Ratio"], compiled_rows(earlier))

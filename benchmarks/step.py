@@ -47,8 +47,9 @@ def torch_adamw(params, lr):
     return torch.optim.AdamW(params, lr, fused=True)
 
 
-def guarded(model, batch, loss_fn, make=surestep.AdamW):
-    step = surestep.TrainStep(model, make(model.parameters(), LR), lambda m, x, y: loss_fn(m(x), y), max_grad_norm=1.0)
+def guarded(model, batch, loss_fn, make=None, **options):
+    optimizer = (make or surestep.AdamW)(model.parameters(), LR)
+    step = surestep.TrainStep(model, optimizer, lambda m, x, y: loss_fn(m(x), y), max_grad_norm=1.0, **options)
     return lambda: step(*batch)
 
 

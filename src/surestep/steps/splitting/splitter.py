@@ -101,6 +101,8 @@ class Splitter(Plugin):
 
     def _chosen(self, passes: Passes, precision: torch.dtype | None, batch: Batch, count: int) -> Choice:
         """Audit this batch, and change nothing."""
+        trained, others = self.training.all_parameters()
+        self.training.strategy.prepare(trained + others, count)  # Its refusal is not the loss's fault.
         samples = samples_of(batch, count, self.training.ranks)
         reason = self._reason
         if self.training.ranks.largest(differs_in_length(batch)):
