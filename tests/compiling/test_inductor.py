@@ -33,6 +33,7 @@ def test_a_float_that_is_built_in_does_not_come_back_from_the_cache():
         points(*[4] * len(limits)),
         between=lambda _, step: setattr(state, "limit", limits[step]),
         stops="keeps changing",
+        may_stop=True,  # The newest torch takes the float as an input.
     )
 
 

@@ -16,7 +16,7 @@ def _without_whole_graphs(monkeypatch):
 
 
 def test_the_model_alone_is_compiled(graphs):
-    assert_as_eager(mlp(nn.BatchNorm1d(5), nn.Dropout(0.2)), branches, points(8, 8, 8), micro_batches=2)
+    assert_as_eager(mlp(nn.BatchNorm1d(5), nn.Dropout(0.2)), branches, points(8, 8, 8))
     assert len(graphs) == 1
 
 

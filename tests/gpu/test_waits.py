@@ -119,7 +119,9 @@ OPTIONS = {
 def test_no_option_adds_a_wait(caller, name):
     options = {key: value() if key in ("loss_scale", "log") else value for key, value in OPTIONS[name].items()}
     _, train = trainer(caller, **options)
-    assert waits_of_each(train, data(10)) == [[], *[["event"]] * 9]
+    first, *later = waits_of_each(train, data(10))
+    assert later == [["event"]] * 9
+    assert first == [] or (caller == "TrainStep" and "micro_batches" in options)  # Its first split batch is audited.
 
 
 def test_a_compiled_step_waits_once():

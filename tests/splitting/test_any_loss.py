@@ -81,6 +81,12 @@ class Recurrent(nn.Module):
         return self.lstm(x.T[..., None])[0][-1]
 
 
+class Forces(nn.Sequential):
+    def forward(self, x):
+        with torch.enable_grad():
+            return torch.autograd.grad(super().forward(x.requires_grad_()).sum(), x, create_graph=True)[0]
+
+
 class Policy(nn.Linear):
     def forward(self, x):
         return torch.distributions.Normal(super().forward(x), 1.0)
@@ -138,6 +144,7 @@ CASES = {
     "shared points": (Operator, lambda m, x, y: m(x, y).square().mean()),
     "a shared memory": (Attends, lambda m, x, y: m(x, y).square().mean()),
     "derivatives": (mlp, lambda m, x, y: residual(m, x).sqrt()),
+    "derivatives inside the model": (lambda: Forces(mlp()), lambda m, x, y: (m(x.clone()) - y).norm()),
     "vmap": (mlp, lambda m, x, y: torch.func.vmap(torch.func.jacrev(m))(x).norm()),
     "a term in an attribute": (KeepsATerm, lambda m, x, y: (m(x) - y).square().mean() + m.term),
     "features from a hook": (mlp, hooked),
@@ -240,6 +247,32 @@ def test_the_first_batch_may_hide_that_the_loss_does_not_split(device, name):
     assert_exact(model, step, LATER[name], x, mask)
     mask[[0, 1, 5]] = 0
     assert_exact(model, step, LATER[name], x, mask)
+
+
+def test_a_resumed_run_keeps_the_way_unless_the_loss_is_now_stated(capsys):
+    model, x, mask = mlp().double(), pair()[0], torch.ones(ROWS, 1)
+    step = still(model, LATER["a selection"])
+    step(x, mask.index_fill(0, torch.tensor(0), 0))
+    for loss_fn, words in ((LATER["a selection"], "model's calls"), (lambda m, x, _: Loss(mean=m(x).mean()), "way:")):
+        capsys.readouterr()
+        resumed = still(model, loss_fn)
+        resumed.load_state_dict(step.state_dict())
+        resumed(x, mask)
+        assert words in capsys.readouterr().err
+
+
+def test_a_resumed_run_draws_no_more_from_the_users_generator():
+    def noisy(model, x):
+        return (model(x) - torch.from_numpy(generator.normal(size=(len(x), 4)))).square().mean()
+
+    model, x, generator = mlp().double(), pair()[0], np.random.default_rng(0)
+    step, resumed = still(model, noisy), still(model, noisy)
+    step(x)
+    resumed.load_state_dict(step.state_dict())
+    state = generator.bit_generator.state
+    expected = step(x).loss
+    generator.bit_generator.state = state
+    assert resumed(x).loss == expected
 
 
 def test_tensors_of_different_lengths():

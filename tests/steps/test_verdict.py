@@ -233,6 +233,8 @@ def test_the_host_reads_only_the_previous_step(gpu, make):
         "micro_batches": 2,
     }
     step = TrainStep(model, optimizer, lambda m, x, y: ((m(x) - y).sum(), (y > 0).sum()), log=io.StringIO(), **options)
+    step(*batches(1)[0])  # This one is audited.
+    step.check()
     with host_reads() as reads:
         model[0].weight.register_hook(lambda _: events.append(("backward", len(reads))))
         optimizer.register_step_pre_hook(lambda *_: events.append(("update", len(reads))))

@@ -86,12 +86,14 @@ def train(model, loss_fn, batches, *, make=sgd, between=None, call=None, **optio
     return reports, model.state_dict(), torch.rand(()), found
 
 
-def assert_as_eager(model, loss_fn, batches, *, tolerance=1e-5, stops=None, **options):
+def assert_as_eager(model, loss_fn, batches, *, tolerance=1e-5, stops=None, may_stop=False, **options):
     """Both tell the same, but for the reason that `stops` names. Return the reports."""
     *eager, expected = train(model, loss_fn, batches, **options)
     *compiled, found = train(model, loss_fn, batches, compile=True, **options)
     notices = [str(each) for each in found if each.check == "compile"]
-    assert [stops in notice for notice in notices] == [True] if stops else notices == [], notices
+    assert (
+        [stops in notice for notice in notices] == [True] if stops and (notices or not may_stop) else notices == []
+    ), notices
     assert [each.check for each in found if each.check != "compile"] == [each.check for each in expected]
     torch.testing.assert_close(compiled, eager, rtol=tolerance, atol=tolerance, equal_nan=True)
     return compiled[0]

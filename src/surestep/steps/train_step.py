@@ -32,7 +32,7 @@ from surestep.steps.passes import Passes
 from surestep.steps.residuals import sum_of_squares
 from surestep.steps.splitting.chunks import ModelChunks
 from surestep.steps.splitting.evaluation import EvaluationJobs
-from surestep.steps.splitting.memory import MemoryLimit, RanOutOfMemory, one_row_does_not_fit
+from surestep.steps.splitting.memory import MemoryLimit, RanOutOfMemory, most_rows, one_row_does_not_fit
 from surestep.steps.splitting.splitter import Splitter
 
 
@@ -170,9 +170,9 @@ class TrainStep(Step):
             count = self._micro_batches = (
                 splitter.memory.agreed_count_for(batch) if self._is_auto else self._micro_batches
             )
-            self._ran_out = True  # If the audit does.
             try:
                 if count > 1:
+                    self._ran_out = not splitter.has_chosen and count < most_rows(batch)  # If the audit does.
                     self._engine.require_whole_state()
                     splitter.audit_if_due(self._passes, self._precision, batch, count, self._is_auto)
                 self._ran_out = False

@@ -42,6 +42,7 @@ class Choice(NamedTuple):
     depth: int = 0  # For `ModelChunks`.
     is_final: bool = True  # Otherwise this batch showed nothing.
     saves_memory: bool = True
+    is_stated: bool = False
     has_cross_entropy: bool = False
     has_own_noise: bool = False  # An audit uses up draws that it cannot put back.
     repeated_writes: tuple[str, ...] = ()
@@ -104,20 +105,25 @@ class Chooser:
         self._samples = samples
         self._count = count
         self._precision: torch.dtype | None = None
-        self._needs_its_rows = False
+        self._so_far: Choice | None = None  # Once it is known that the loss is not split.
 
     def choose(self, precision: torch.dtype | None, reason: str | None = None) -> Choice:
         """`reason` is given if the loss is already known not to split. Raise `CannotSplit` if nothing is exact."""
-        # Autocast hides small differences, but some models run or fit only under it.
-        for self._precision in dict.fromkeys([None, precision]):
-            self._needs_its_rows = False
+        if precision is not None:  # Autocast hides small differences, but some models run or fit only under it.
             try:
                 return self._choose(reason)
             except (*SHAPE_ERRORS, MemoryError) as error:
-                if self._precision == precision and self._needs_its_rows and not _is_final(error, self._training):
-                    break
-                if self._precision == precision or isinstance(error, CannotSplit):
+                if isinstance(error, CannotSplit):
                     raise
+        self._precision = precision
+        self._so_far = None
+        try:
+            return self._choose(reason)
+        except (*SHAPE_ERRORS, MemoryError) as error:
+            if self._so_far is not None and is_out_of_memory(error):
+                return self._so_far  # Each kind of call is still tried on a few rows.
+            if self._so_far is None or self._so_far.reason != _NO_SAMPLE or _is_final(error, self._training):
+                raise
         return Choice(is_final=False)  # The loss takes no other number of rows than a micro-batch's, or is at fault.
 
     def _choose(self, reason: str | None) -> Choice:
@@ -125,25 +131,28 @@ class Chooser:
         choice = Choice(reason or _NO_SAMPLE)
         if look is not None:
             choice = Choice(
-                reason or look.reason, has_cross_entropy=look.has_cross_entropy, repeated_writes=look.repeated_writes
+                reason or look.reason,
+                is_stated=look.is_stated,
+                has_cross_entropy=look.has_cross_entropy,
+                repeated_writes=look.repeated_writes,
             )
         if look is not None and choice.reason is None:
             with auditing(self._training, self._passes.produce, self._precision) as auditor:
                 outcome = self._unless_it_fails(lambda: auditor.of_split_loss(self._samples))
-                choice = self._after(choice, outcome, look.is_stated, auditor)
+                choice = self._after(choice, outcome, auditor)
         if choice.reason is None:
             return choice
-        self._needs_its_rows = choice.reason == _NO_SAMPLE
-        return self._with_depth(choice, has_samples=look is not None and not self._needs_its_rows)
+        self._so_far = choice
+        return self._with_depth(choice, has_samples=look is not None and choice.reason != _NO_SAMPLE)
 
-    def _after(self, choice: Choice, outcome: Outcome | None, is_stated: bool, auditor: Auditor) -> Choice:
+    def _after(self, choice: Choice, outcome: Outcome | None, auditor: Auditor) -> Choice:
         if outcome is None or outcome.faults:
             return choice._replace(reason=_NO_SAMPLE if outcome is None else DIFFERS)
         if outcome.is_conclusive:
             return choice
         replay = auditor.replay(Way(self._samples[:1]))
         return choice._replace(
-            reason=None if is_stated or not replay.is_conclusive else _UNMEASURED,  # Zero or NaN, either way.
+            reason=None if choice.is_stated or not replay.is_conclusive else _UNMEASURED,  # Zero or NaN, either way.
             is_final=outcome.is_noisy,
             has_own_noise=bool(replay.faults),
         )
@@ -215,6 +224,8 @@ class Chooser:
                 split = Way(with_rows([self._batch]), in_chunks(self._count + 1))
             with auditing(training, self._passes.produce, self._precision) as auditor:
                 outcome = auditor.compare(reference, split, _SIDE_CHANNEL)
+                if outcome.is_noisy:
+                    choice = choice._replace(has_own_noise=bool(auditor.replay(reference).faults))
             saves_memory = bool(training.ranks.largest(chunks.split_calls))
             if not outcome.faults and (saves_memory or not faults or choice.repeated_writes):
                 written = self._written_more_often(chunks) if has_samples and choice.repeated_writes else ()

@@ -49,7 +49,7 @@ class EvaluationJobs:
 
     def __post_init__(self) -> None:
         choice = self.splitter.choice
-        self._is_chosen = choice is not None and choice.is_final
+        self._is_chosen = self.splitter.has_chosen
         self._chunks = None
         if choice is not None and choice.reason is not None:
             self._chunks = ModelChunks(self.splitter.training, choice.depth)

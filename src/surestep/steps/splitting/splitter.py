@@ -23,6 +23,7 @@ from surestep.steps.splitting.memory import MemoryLimit, RanOutOfMemory, most_ro
 
 _MOST_AUDITS = 16
 _UNEVEN = "gets tensors of different lengths"
+_STORED = ("reason", "depth", "is_stated", "has_own_noise")
 _CHANGING = "keeps changing its form"
 
 
@@ -48,13 +49,20 @@ class Splitter(Plugin):
         self.memory = MemoryLimit(training.ranks)
         self._begin(None)
 
-    def _begin(self, choice: Choice | None) -> None:
-        self.choice = choice
+    def _begin(self, way: dict[str, Any] | None) -> None:
+        """`way` is a checkpoint's. An audit would use up draws from the user's own generators, so those get none."""
+        self._loaded_way = way
+        self.choice = Choice(**way) if way and way["has_own_noise"] else None
         self._audits = 0
         self._audited = AuditedForms()
         self._chunks: ModelChunks | None = None
-        self._reason: str | None = None
+        self._reason: str | None = way["reason"] if way else None
+        self._was_stated: bool | None = way["is_stated"] if way else None
         self._said: str | None = None
+
+    @property
+    def has_chosen(self) -> bool:
+        return self.choice is not None and self.choice.is_final
 
     @property
     def splits_model(self) -> bool:
@@ -63,6 +71,7 @@ class Splitter(Plugin):
     def doubt(self, reason: str | None) -> None:
         """A pass has shown that the loss is not the one that was audited, or `reason` why it cannot be split."""
         self.choice = None
+        self._was_stated = None
         self._reason = reason or (_CHANGING if self._audits >= _MOST_AUDITS else None)
 
     def audit_if_due(
@@ -72,7 +81,7 @@ class Splitter(Plugin):
         alone = self.training.ranks.size == 1
         if alone and self.choice is not None and not self.splits_model and differs_in_length(batch):
             self.doubt(_UNEVEN)
-        if (self.choice is not None and self.choice.is_final) or (alone and most_rows(batch) < 2):
+        if self.has_chosen or (alone and most_rows(batch) < 2):
             return
         try:
             choice = self._chosen(passes, precision, batch, count)
@@ -81,7 +90,7 @@ class Splitter(Plugin):
                 raise
             if is_auto and count < self.training.ranks.largest(most_rows(batch)):
                 raise RanOutOfMemory(str(error)) from error
-            choice = Choice(self._reason)
+            choice = Choice(_UNEVEN if alone and differs_in_length(batch) else self._reason)
             self._tell_of_no_audit(passes, "ran out of memory")
         self._audits += 1
         self.choice = choice._replace(is_final=choice.is_final or self._audits >= _MOST_AUDITS)
@@ -101,6 +110,8 @@ class Splitter(Plugin):
 
     def _chosen(self, passes: Passes, precision: torch.dtype | None, batch: Batch, count: int) -> Choice:
         """Audit this batch, and change nothing."""
+        if self.training.device().type == "meta":  # There are no numbers to compare.
+            return Choice(reason=self._reason)
         trained, others = self.training.all_parameters()
         self.training.strategy.prepare(trained + others, count)  # Its refusal is not the loss's fault.
         samples = samples_of(batch, count, self.training.ranks)
@@ -109,7 +120,12 @@ class Splitter(Plugin):
             reason = _UNEVEN
         elif not samples:
             return Choice(reason, is_final=False)
-        return Chooser(self.training, passes, batch, samples, count).choose(precision, reason)
+        chooser = Chooser(self.training, passes, batch, samples, count)
+        choice = chooser.choose(precision, reason)
+        if reason not in (None, _UNEVEN) and self._was_stated not in (None, choice.is_stated):
+            self._reason = None  # The script has changed its loss since the checkpoint.
+            return chooser.choose(precision)
+        return choice
 
     def faults(self, passes: Passes, precision: torch.dtype | None, batch: Batch, count: int) -> list[str]:
         """Return a sentence for each way in which this batch's step would differ from the whole batch's."""
@@ -150,14 +166,14 @@ class Splitter(Plugin):
         return Split(split(batch, count), audited=self._audited if self.training.ranks.size == 1 else None)
 
     def state_dict(self) -> dict[str, Any]:
-        """The way is stored so that a resumed run repeats the bits. A loss that is split is audited again."""
+        """A resumed run audits again, but a batch may hide what an earlier one has shown, so the reason is kept."""
         choice = self.choice
-        is_kept = choice is not None and choice.is_final and (choice.reason is not None or choice.has_own_noise)
-        if not (is_kept or self.memory.too_large):
+        way = self._loaded_way
+        if choice is not None and choice.is_final:
+            is_kept = choice.reason is not None or choice.has_own_noise
+            way = {key: getattr(choice, key) for key in _STORED} if is_kept else None
+        if way is None and not self.memory.too_large:
             return {}
-        way = None
-        if choice is not None and is_kept:
-            way = {"reason": choice.reason, "depth": choice.depth, "has_own_noise": choice.has_own_noise}
         too_large = [list(size) for size in self.memory.too_large]
         return {self.name: {"version": formats.SPLITTING.version, "way": way, "too_large": too_large}}
 
@@ -166,11 +182,10 @@ class Splitter(Plugin):
             return lambda: None
         saved = formats.upgraded(formats.SPLITTING, checkpoint.get(self.name, {"way": None, "too_large": []}))
         too_large = [(float(row), float(total)) for row, total in saved["too_large"]]
-        way = saved["way"]
-        choice = way and Choice(way["reason"], int(way["depth"]), has_own_noise=bool(way["has_own_noise"]))
+        way = saved["way"] and {key: saved["way"][key] for key in _STORED}
 
         def load() -> None:
             self.memory.too_large = too_large
-            self._begin(choice)
+            self._begin(way)
 
         return load
