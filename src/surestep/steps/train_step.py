@@ -104,10 +104,8 @@ class TrainStep(Step):
                 'compile="cuda-graph" needs a model on a CUDA device. Move it there, or pass compile=True.'
             )
         self._loss_fn = loss_fn
-        self._micro_batches = _checked_count(micro_batches)
+        count = _checked_count(micro_batches)
         self._is_auto = isinstance(micro_batches, str)
-        self._expected_count = self._micro_batches
-        self._ran_out = False  # Of memory, on this rank, in the latest attempt.
         self._strategy = strategy_for([model])
         options = GuardOptions(
             max_grad_norm, loss_scale, scheduler, spike_threshold, max_skips, local_norm, log, checks, ema, rollback
@@ -120,9 +118,10 @@ class TrainStep(Step):
         )
         if self._squares is not None:  # It cuts the rows into chunks, and compiles, by itself.
             loss_fn = self._squares
-            self._micro_batches = 1
+            count = 1
             self._is_auto = False
             compile = False
+        self._splitter.count = count
         self._passes = Passes(model, loss_fn, self._training, self._checks)
         if self._strategy.is_sharded and self._training.by_closure:
             raise ValueError(f"{type(optimizer).__name__} needs whole parameters, but these are sharded. Use DDP.")
@@ -133,16 +132,16 @@ class TrainStep(Step):
     @property
     def micro_batches(self) -> int:
         """How many micro-batches are in use. It may be set between steps, alike on all ranks, also to "auto"."""
-        return self._micro_batches
+        return self._splitter.count
 
     @micro_batches.setter
     def micro_batches(self, count: int | str) -> None:
         number = _checked_count(count)
         if number > 1 and self._squares is not None:
             raise ValueError("LevenbergMarquardt cuts the rows into chunks by itself. Leave micro_batches at 1.")
-        if number != self._micro_batches:
+        if number != self._splitter.count:
             self._checks.inspect_next_step()  # The loss may not bear the new split.
-        self._micro_batches = number
+        self._splitter.count = number
         self._is_auto = isinstance(count, str) and self._squares is None
         self._splitter.memory.too_large = []
         self._evaluation_memory.too_large = []
@@ -154,9 +153,9 @@ class TrainStep(Step):
             *args: The batch, as `loss_fn` or the model takes it. Tensors and arrays are split by rows.
             **kwargs: The same, by keyword.
         """
-        if self._micro_batches > 1 or self._is_auto:
+        if self._splitter.count > 1 or self._is_auto:
             return self._run_split(self._batch(args, kwargs))
-        self._expected_count = 1
+        self._splitter.forwards = 1
         return self._run(lambda: with_rows([self._batch(args, kwargs)]))
 
     @eager
@@ -167,32 +166,33 @@ class TrainStep(Step):
         """Take the batch again after an attempt that ran out of memory, or that showed the loss not to split."""
         splitter = self._splitter
         while True:
-            count = self._micro_batches = (
-                splitter.memory.agreed_count_for(batch) if self._is_auto else self._micro_batches
-            )
+            if self._is_auto:
+                splitter.count = splitter.memory.agreed_count_for(batch)
+            count = splitter.count
             try:
                 if count > 1:
-                    self._ran_out = not splitter.has_chosen and count < most_rows(batch)  # If the audit does.
+                    splitter.memory.ran_out = not splitter.has_chosen and count < most_rows(batch)  # If the audit does.
                     self._engine.require_whole_state()
                     splitter.audit_if_due(self._passes, self._precision, batch, count, self._is_auto)
-                self._ran_out = False
+                splitter.memory.ran_out = False
                 return self._step(self._made(functools.partial(self._split, batch, count)))
             except SplitInDoubt as doubt:
                 batch = _as_it_came(batch, doubt)
                 splitter.doubt(doubt.reason)
             except RanOutOfMemory as error:
                 batch = _as_it_came(batch, error)
-                if not splitter.memory.add_from_all(batch, count, self._ran_out):
+                if not splitter.memory.add_from_all(batch, count):
                     raise one_row_does_not_fit(error, splitter.splits_model) from error
             gc.collect()  # Cycles may hold the attempt's tensors.
 
     def _split(self, batch: Batch, count: int) -> Split:
-        in_chunks = count > 1 and self._splitter.splits_model
-        self._expected_count = 1 if in_chunks else count
+        self._splitter.forwards = 1 if self._splitter.splits_model else count
+        if count == 1:
+            return Split(with_rows([batch]), may_repeat=self._is_auto)
         split = self._splitter.split(batch, count)
         self._tell_of_lists(batch, split.micro_batches)
         return split._replace(
-            micro_batches=self._padded(split.micro_batches, self._expected_count), may_repeat=self._is_auto
+            micro_batches=self._padded(split.micro_batches, self._splitter.forwards), may_repeat=self._is_auto
         )
 
     def _batch(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Batch:
@@ -228,8 +228,8 @@ class TrainStep(Step):
             try:
                 micro_batches = own_micro_batches()
             finally:
-                self._expected_count = self._training.ranks.largest(len(micro_batches))
-            return self._padded(micro_batches, self._expected_count)
+                self._splitter.forwards = self._training.ranks.largest(len(micro_batches))
+            return self._padded(micro_batches, self._splitter.forwards)
 
         return self._run(agreed_micro_batches if self._strategy.gathers_shards else own_micro_batches)
 
@@ -246,14 +246,14 @@ class TrainStep(Step):
 
     def _produce(self, run: Pass) -> BatchLoss:
         if run.split_error is not None:
-            self._passes.begin_pass(run, self._expected_count)
+            self._passes.begin_pass(run, self._splitter.forwards)
             raise run.split_error
         try:
             return self._passes.produce(run)
         except Exception as error:
             if not (run.may_repeat and is_out_of_memory(error)):
                 raise
-            self._ran_out = True
+            self._splitter.memory.ran_out = True
             traceback.clear_frames(error.__traceback__)  # They hold its memory.
             raise RanOutOfMemory(str(error)) from error
 
@@ -277,7 +277,7 @@ class TrainStep(Step):
             **kwargs: The same, by keyword.
         """
         batch = self._batch(args, kwargs)
-        count = self._micro_batches
+        count = self._splitter.count
         whole = Way(with_rows([batch]))
         splitting: Callable[[], list[str]] | None = list if self._squares is not None else None
         if count > 1:
@@ -301,7 +301,7 @@ class TrainStep(Step):
 
         def begin() -> EvaluationJobs:
             means = EvaluationMeans(self._training, grad, self._passes.where)
-            return EvaluationJobs(means, forward, self._splitter, self._micro_batches, memory)
+            return EvaluationJobs(means, forward, self._splitter, self._splitter.count, memory)
 
         unpack = functools.partial(as_batch, signature=self._passes.signature)
         return self._engine.lock.run(False, evaluate, self._training, batches, unpack, begin)

@@ -39,6 +39,7 @@ class MemoryLimit:
         self._ranks = ranks
         self._votes: Votes | None = None
         self.too_large: list[Size] = []
+        self.ran_out = False  # On this rank, in the latest attempt.
 
     def add(self, size: Size) -> None:
         if not any(_is_at_least(size, known) for known in self.too_large):
@@ -58,9 +59,9 @@ class MemoryLimit:
             return 1
         return self.count_for(batch) if self._ranks.size == 1 else self.largest(self.count_for(batch))
 
-    def add_from_all(self, batch: Batch, count: int, ran_out: bool) -> bool:
+    def add_from_all(self, batch: Batch, count: int) -> bool:
         """Note the sizes that ran out on any rank. Return whether they can all be split further."""
-        own = (size_of(batch, count), count < most_rows(batch)) if ran_out else None
+        own = (size_of(batch, count), count < most_rows(batch)) if self.ran_out else None
         failed = list(filter(None, self._ranks.gather(own)))
         if not all(can_be_split for _, can_be_split in failed):
             return False

@@ -46,6 +46,8 @@ class Splitter(Plugin):
 
     def __init__(self, training: TrainingState) -> None:
         super().__init__(training)
+        self.count = 1  # The micro-batches in use.
+        self.forwards = 1  # The calls of the loss function that all ranks expect in this step.
         self.memory = MemoryLimit(training.ranks)
         self._begin(None)
 
