@@ -45,18 +45,25 @@ def test_a_bad_batch_leaves_no_trace_but_a_lower_scale(run, how, target):
     assert lower == (scale and scale / 2)
 
 
-@pytest.mark.parametrize("divide", [lambda loss: loss / 2, lambda loss: 0.5 * loss])
-def test_a_script_that_divides_under_accelerate_is_told_and_trains_as_before(divide):
-    expected, _ = own_loops.accelerate(GOOD, "own", "32-true", None)
-    with accelerator_for("32-true") as accelerator, pytest.warns(UserWarning, match="already divided by 2"):
-        model, optimizer = accelerator.prepare(model := network(), sgd(model))
+def test_a_factor_that_equals_accelerates_division_is_kept():
+    with accelerator_for("32-true") as accelerator:
+        model, optimizer = accelerator.prepare(model := torch.nn.Linear(1, 1, bias=False), sgd(model))
         guard = Guard(model, optimizer)
-        for batch in GOOD:
+        for _ in range(2):
             with accelerator.accumulate(model):
-                guard.backward(divide(loss_of(model, *batch)))
-            if accelerator.sync_gradients:
-                guard.step()
-    assert_identical(list(model.state_dict().values()), expected)
+                guard.backward(0.5 * model(torch.ones(1, 1)).mean())
+        assert guard.step().grad_norm.item() == pytest.approx(0.5)
+
+
+def test_guards_that_share_a_scaler_count_toward_its_growth_together():
+    with accelerator_for("32-true", steps=1) as accelerator:
+        accelerator.scaler = scaler = torch.amp.GradScaler("cpu", init_scale=4, growth_interval=2)
+        for _ in range(2):
+            model, optimizer = accelerator.prepare(model := torch.nn.Linear(1, 1), sgd(model))
+            guard = Guard(model, optimizer)
+            guard.backward(model(torch.ones(1, 1)).mean())
+            guard.step()
+        assert scaler.get_scale() == 8
 
 
 def test_accelerates_steps_do_not_divide_a_loss_with_a_count():

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 
-from surestep import AdamW, DivergenceError, TrainStep
+from surestep import AdamW, DivergenceError, TrainStep, Whole
 from tests.splitting.test_any_loss import contrast
 from tests.support.steps import lasting_state
 from tests.support.tensors import assert_identical
@@ -113,3 +113,26 @@ def test_the_rows_are_in_the_error(value, cause):
     with pytest.raises(DivergenceError, match="rows 4, 20 of the batch") as caught:
         step(**batch), step(**batch)
     assert (caught.value.rows, caught.value.cause) == ((4, 20), cause)
+
+
+def test_a_bad_row_under_a_loss_for_which_copies_are_a_fault():
+    step, batch = build(lambda m, x, y, scale: (1 / torch.pdist(m[0](x))).mean()), healthy()
+    batch["x"][11] = math.nan
+    step(**batch)
+    assert step.explain().rows == (11,)
+
+
+def test_a_loss_scale_that_is_too_high_for_many_rows_is_not_their_fault():
+    model = nn.Linear(1, 1, bias=False)
+    step = TrainStep(
+        model, AdamW(model.parameters()), lambda m, x: m(x).float().mean(), precision="fp16", loss_scale=2**15
+    )
+    step(torch.tensor([[1.0], [70.0]]).repeat(ROWS // 2, 1))
+    assert step.explain().rows == ()
+    assert "under this loss scale" in str(step.explain())
+
+
+def test_a_whole_argument_has_its_own_name():
+    step, batch = build(regression), healthy()
+    step(**batch | {"scale": Whole(torch.tensor([math.nan, 1.0]))})
+    assert step.explain().argument == "scale"

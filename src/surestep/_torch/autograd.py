@@ -19,6 +19,11 @@ def next_node_number() -> int:
 
 
 @_feature
+def node_number(node: Any) -> int:
+    return node._sequence_nr()
+
+
+@_feature
 def running_node() -> tuple[int, str] | None:
     """Return the number and name of the autograd node that is running backward, if one is."""
     node = torch._C._current_autograd_node()

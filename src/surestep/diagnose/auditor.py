@@ -35,7 +35,6 @@ Gradients = list[Tensor | None]
 # What a loss or a model raises when it gets other rows than it expects.
 SHAPE_ERRORS = (RuntimeError, ValueError, IndexError, AssertionError)
 
-_SAMPLES = 3
 _NOISES = 4  # A difference counts once it is so many times what noise alone makes.
 _SPLIT = (
     "Splitting the batch changes the gradient of {names} by {error:.1%}. Micro-batches are cut along the first "
@@ -85,9 +84,10 @@ def copied_batch(batch: Batch) -> Batch:
 
 
 def samples_of(batch: Batch, micro_batches: int, ranks: Ranks) -> list[Sample]:
-    """Return a few sets of as many rows as a micro-batch has, and at least two, each spread over the whole batch.
+    """Return a few sets of as many rows as a micro-batch has, and at least two.
 
-    There are none unless every rank's batch can be split.
+    The first is spread over the whole batch. The others are neighbours, which may belong together as a graph's nodes
+    do. There are none unless every rank's batch can be split.
     """
     try:
         rows = common_rows(batch)
@@ -98,7 +98,8 @@ def samples_of(batch: Batch, micro_batches: int, ranks: Ranks) -> list[Sample]:
         return []
     stride = max(1, min(micro_batches, least // 2))
     size = max(2, math.ceil(rows / micro_batches))
-    chosen = [range(start, rows, stride)[:size] for start in range(min(stride, _SAMPLES))]
+    starts = (0, min(rows - size, rows // 2 | 1)) if stride > 1 else ()  # An odd start cuts groups at another place.
+    chosen = [range(0, rows, stride)[:size], *(range(start, start + size) for start in starts)]
     with torch.enable_grad():
         return [(take_rows(batch, rows, slice(each.start, each.stop, each.step)), len(each)) for each in chosen]
 
@@ -207,6 +208,14 @@ class Auditor:
                 return Outcome([], is_conclusive=False, is_noisy=True)
         error = float((errors / sizes.maximum(other_sizes)).nan_to_num(1.0)[is_bad].max())
         return Outcome([fault.format(names=listing(self._names(is_bad)), error=error)])
+
+    def has_gradient(self, way: Way) -> bool:
+        """Whether it is anything but zero."""
+        noise = NoNoise(only_watches=True)
+        try:
+            return bool(self._norms(gradient := self._gradient(way, noise), gradient)[1].any())
+        finally:
+            noise.put_generators_back()
 
     def replay(self, way: Way) -> Outcome:
         return self.compare(way, way, _REPLAY, with_draws=True)

@@ -17,16 +17,18 @@ from surestep.diagnose.tracer import Origin, Tracer, most_suspect
 from surestep.engine.explanation import Explanation
 from surestep.engine.state import TrainingState
 from surestep.engine.suspects import Overflow
-from surestep.loss.batches import MicroBatches
+from surestep.loss.batches import MicroBatches, unmarked
 from surestep.runtime.trees import map_tensors, path_to, tensors_in
 from surestep.snapshot.snapshot import Snapshot
 
 _INPUT = "<input>"
+_COMMON = 0.25  # If a larger share of the rows overflows under the loss scale, the scale is to blame.
 
 
 def _arguments(micro_batches: MicroBatches, names: Sequence[str], kind: type) -> Iterator[tuple[str, Any]]:
     """Yield the batch's tensors or arrays, each with a name such as "batch['x']"."""
-    for (args, kwargs), _ in micro_batches:
+    for batch, _ in micro_batches:
+        args, kwargs = unmarked(batch)
         positional = {names[index] if index < len(names) else f"args[{index}]": arg for index, arg in enumerate(args)}
         for name, value in {**positional, **kwargs}.items():
             yield from ((f"{name}{path_to(value, found)}", found) for found in tensors_in(value, kind))
@@ -175,6 +177,8 @@ def explain(
     if not result.reproduced:
         return result
     blame = blamed_rows(step, spike_limit if overflow.cause == "spike" else math.inf, result.rank)
+    if result.lower_scale_cures and blame.share > _COMMON and len(blame.rows or ()) > 2:
+        return dataclasses.replace(result, rows=())
     return dataclasses.replace(result, rows=blame.rows, rank=result.rank if blame.rank is None else blame.rank)
 
 

@@ -18,8 +18,9 @@ from surestep.runtime.trees import map_tensors, tensors_in
 from surestep.snapshot.snapshot import Snapshot
 from surestep.snapshot.training import RandomStreams
 
-# A block around a pass over one batch, in which the model's calls are split.
-Around = Callable[[Batch], contextlib.AbstractContextManager[None]]
+# A block around a pass over one batch, in which the model's calls are split. It yields a check of the loss's terms.
+LossCheck = Callable[[Sequence[Tensor]], None]
+Around = Callable[[Batch], contextlib.AbstractContextManager[LossCheck]]
 
 
 class Split(NamedTuple):
@@ -48,6 +49,7 @@ class Pass(NamedTuple):
     around: Around | None = None
     audited: AuditedForms | None = None
     may_repeat: bool = False
+    check_loss: LossCheck | None = None
 
 
 Produce = Callable[[Pass], BatchLoss]

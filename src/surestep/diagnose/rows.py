@@ -1,6 +1,7 @@
 """Finds the rows of a batch that make its step overflow or spike, by bisection.
 
 A row is left out by putting a copy of another in its place. That keeps shapes, random draws and weights as they are.
+If copies are themselves a fault, as under a loss of distances between rows, the batch is made shorter instead.
 """
 
 import itertools
@@ -26,6 +27,7 @@ class Blame(NamedTuple):
 
     rows: tuple[int, ...] | None = None
     rank: int | None = None
+    share: float = 0.0  # Of all ranks' rows.
 
 
 def _bad_rows(value: Any) -> list[int]:
@@ -55,12 +57,14 @@ class _Search:
         self._step = step
         self._lengths = lengths
         self._limit = limit
+        self._copies_rows = True
         self._starts = [0, *itertools.accumulate(lengths)]
         ranks = step.training.ranks
         # The stages of a pipeline, and tensor-parallel ranks, have the same rows.
         self._owner = ranks.rank if step.training.strategy.data_ranks > 1 else 0
         found = ranks.gather((self._owner, self._starts[-1], self._suspects()))
         self._counts = dict(sorted((owner, count) for owner, count, _ in found))
+        self.rows = sum(self._counts.values())
         self._suspected = {(owner, row) for owner, _, rows in found for row in rows}
 
     def _suspects(self) -> list[int]:
@@ -87,7 +91,7 @@ class _Search:
                 donors = itertools.cycle(own)
                 order = [row if (self._owner, start + row) in kept else next(donors) for row in range(length)]
                 with torch.enable_grad():
-                    made[index] = take_rows(batch, length, order), rows
+                    made[index] = take_rows(batch, length, order if self._copies_rows else own), rows
         if not made:
             return micro_batches
         donor, donor_rows = next(iter(made.values()))
@@ -103,8 +107,11 @@ class _Search:
         """Return some rows of every rank that make a healthy step, and its norm: the better half, or quarter, ..."""
         rows = [[(owner, row) for row in range(count)] for owner, count in self._counts.items()]
         rows = [[row for row in own if row not in self._suspected] or own for own in rows]
-        if self._suspected and (norm := self.norm(part := {row for own in rows for row in own})) < self._limit:
-            return part, norm
+        for copies_rows in (True, False) if self._suspected else ():
+            self._copies_rows = copies_rows
+            if (norm := self.norm(part := {row for own in rows for row in own})) < self._limit:
+                return part, norm
+        self._copies_rows = True
         for level in range(1, max(map(len, rows)).bit_length() + 1):
             parts = 2**level
             found = []
@@ -157,14 +164,14 @@ def blamed_rows(step: Replayer, limit: float, rank: int | None) -> Blame:
         return Blame()
     for lengths in choices:
         try:
-            found = _Search(step, lengths, limit).culprits()
+            search = _Search(step, lengths, limit)
+            found = search.culprits()
         except (RuntimeError, ValueError, IndexError) as error:  # The rows belong together, as a graph's nodes do.
             if ranks.size > 1 or is_out_of_memory(error):
                 raise
             return Blame()
         if found:
             owner = rank if any(each == rank for each, _ in found) else found[0][0]
-            return Blame(
-                tuple(row for each, row in found if each == owner), owner if training.strategy.data_ranks > 1 else None
-            )
+            rows = tuple(row for each, row in found if each == owner)
+            return Blame(rows, owner if training.strategy.data_ranks > 1 else None, len(found) / search.rows)
     return Blame(())

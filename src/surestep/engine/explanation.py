@@ -89,6 +89,8 @@ class Explanation:
     def _rows(self) -> list[str]:
         if self.rows is None:
             return []
+        if not self.rows and self.lower_scale_cures:
+            return ["No row is to blame: many of them overflow under this loss scale."]
         if not self.rows:
             return ["No row is to blame: each part of the batch that was tried fails too."]
         which = f"row{'s' * (len(self.rows) > 1)} {listing(list(map(str, self.rows)))}"

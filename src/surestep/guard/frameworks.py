@@ -2,19 +2,16 @@
 
 import gc
 import inspect
-import math
 import sys
 import traceback
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 from torch.optim import Optimizer
 
-from surestep._torch import nodes
 from surestep.guard.shared_scale import SharedScale
 from surestep.loss.reading import LossResult
-from surestep.runtime.text import warn
 
 
 class Framework:
@@ -44,22 +41,13 @@ class Accelerate(Framework):
     def __init__(self, optimizer: Any) -> None:
         super().__init__(getattr(optimizer, "scaler", None))
         self._state = optimizer.gradient_state
-        self._script_divides: bool | None = None
 
     def weighted(self, result: LossResult) -> LossResult:
         steps = self._state.num_steps
         term = result.terms.get("")
         if steps == 1 or term is None or term.source:  # A `Loss` says itself how it adds up.
             return result
-        if self._script_divides is None:  # Decided once, so that all micro-batches count the same.
-            self._script_divides = _ends_in_division(term.value, steps)
-            if self._script_divides:
-                warn(
-                    f"The loss is already divided by {steps}, the number of Accelerate's accumulation steps, so "
-                    "guard.backward does not divide it again. Remove your division. If it has another purpose, call "
-                    "accelerator.backward(loss), or pass Loss(mean=loss, count=len(x))."
-                )
-        return result if self._script_divides else result._replace(terms={"": term._replace(value=term.value / steps)})
+        return result._replace(terms={"": term._replace(value=term.value / steps)})
 
     def require_readiness(self) -> None:
         if not self._state.sync_gradients:
@@ -67,15 +55,6 @@ class Accelerate(Framework):
                 "Accelerate is still accumulating, and the guard would update now. Write `if "
                 "accelerator.sync_gradients: guard.step()`."
             )
-
-
-def _ends_in_division(loss: Tensor, divisor: int) -> bool:
-    node = nodes.producer(loss)
-    expected = None if node is None else {"Div": divisor, "Mul": 1 / divisor}.get(nodes.kind_of(node))
-    if expected is None:
-        return False
-    constant = nodes.constant_of(node)
-    return isinstance(constant, int | float) and math.isclose(constant, expected, rel_tol=1e-6)
 
 
 class Fabric(Framework):

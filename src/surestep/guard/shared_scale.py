@@ -1,6 +1,7 @@
 """One loss scale for a guard and a framework's GradScaler, so that either may run the backward pass."""
 
 import contextlib
+import weakref
 from collections.abc import Sequence
 
 import torch
@@ -11,6 +12,8 @@ from surestep.loss.weighting import rescale_
 from surestep.runtime.wrappers import trained_parameters
 
 _LARGEST = 2.0**127  # A GradScaler has no limit but float32's.
+# A scaler counts the steps of all its optimizers toward its next growth, so their guards share that count.
+_scales: "weakref.WeakKeyDictionary[torch.amp.GradScaler, DynamicScale]" = weakref.WeakKeyDictionary()
 
 
 class SharedScale:
@@ -24,7 +27,8 @@ class SharedScale:
         initial = scaler.get_scale()
         factor = scaler.get_growth_factor()
         window = scaler.get_growth_interval()
-        self.scale = DynamicScale(initial, factor, window, minimum=min(initial, 1), maximum=_LARGEST)
+        fresh = DynamicScale(initial, factor, window, minimum=min(initial, 1), maximum=_LARGEST)
+        self.scale = _scales.setdefault(scaler, fresh)
         self._is_taken = False
 
     def take(self, device: torch.device) -> None:

@@ -25,7 +25,7 @@ class ScalarGraph(TorchFunctionMode):
         super().__init__()
         self._of_weights = WeakIdKeyDictionary()  # Tensors that were made from weights and constants alone.
         self._twins = WeakIdKeyDictionary()
-        self.feeds_back = False  # Whether a number from all rows went into a single row's values.
+        self.feeds_back = False  # Whether a scalar from all rows went into a single row's values.
 
     def form_of(self, loss: Tensor, rows: int) -> Form:
         return form_of(self._twins.get(loss, loss), rows)

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -111,16 +111,18 @@ class Passes:
         return self._read(batch, device, result)
 
     def only_forward(
-        self, batch: Batch, precision: torch.dtype | None, mode: contextlib.AbstractContextManager[Any]
+        self, batch: Batch, precision: torch.dtype | None, modes: Sequence[contextlib.AbstractContextManager[Any]]
     ) -> LossResult:
-        """Run a forward outside a step, on all ranks together, and under this mode."""
+        """Run a forward outside a step, on all ranks together, and under these modes."""
         strategy = self._strategy
         results = []
 
         def forward() -> None:
             if strategy.ranks.size > 1:
                 strategy.begin_pass((), object())
-            with strategy.without_backward(), mode:
+            with strategy.without_backward(), contextlib.ExitStack() as stack:
+                for mode in modes:
+                    stack.enter_context(mode)
                 results.append(self.forward(batch, self._training.device(), precision))
             strategy.trace.end()
 
@@ -139,7 +141,10 @@ class Passes:
         batch, rows = used[index]
         first_node = next_node_number()
         if self._graphs is None or not run.may_compile:
-            return _Forwarded(first_node, self.forward(batch, device, run.precision))
+            result = self.forward(batch, device, run.precision)
+            if run.check_loss is not None:
+                run.check_loss([term.value for term in result.terms.values()])
+            return _Forwarded(first_node, result)
         batch = unmarked(batch)
         counts = (term_counts or {}) if len(used) > 1 or self._on_ranks else None
         call = GraphCall(batch, rows, [rows for _, rows in used.values()], counts, run.scale, device)
@@ -168,8 +173,8 @@ class Passes:
     def _compiled_or_not(self, run: Pass) -> BatchLoss:
         """Run the pass compiled if that is on, and repeat it eagerly if the compiled code cannot finish."""
         if run.around is not None:
-            with run.around(run.micro_batches[0][0]):
-                return self._produce(run._replace(may_compile=False))
+            with run.around(run.micro_batches[0][0]) as check_loss:
+                return self._produce(run._replace(may_compile=False, check_loss=check_loss))
         compiled = self._graphs or self._pieces
         if compiled is None or not run.may_compile:
             return self._produce(run)

@@ -25,12 +25,14 @@ from surestep.runtime.arguments import whole_number
 from surestep.runtime.eager import eager
 from surestep.runtime.errors import is_out_of_memory
 from surestep.runtime.readout import reads_are_free
+from surestep.runtime.trees import tensors_in
 from surestep.steps.base import Step
 from surestep.steps.evaluation import evaluate
 from surestep.steps.evaluation_means import EvaluationMeans
 from surestep.steps.passes import Passes
 from surestep.steps.residuals import sum_of_squares
 from surestep.steps.splitting.chunks import ModelChunks
+from surestep.steps.splitting.escapes import Escaped
 from surestep.steps.splitting.evaluation import EvaluationJobs
 from surestep.steps.splitting.memory import MemoryLimit, RanOutOfMemory, most_rows, one_row_does_not_fit
 from surestep.steps.splitting.splitter import Splitter
@@ -165,6 +167,7 @@ class TrainStep(Step):
     def _step_until_it_holds(self, batch: Batch) -> StepReport:
         """Take the batch again after an attempt that ran out of memory, or that showed the loss not to split."""
         splitter = self._splitter
+        constants = [arg for arg in tensors_in((batch.args, batch.kwargs)) if not arg.requires_grad]
         while True:
             if self._is_auto:
                 splitter.count = splitter.memory.agreed_count_for(batch)
@@ -176,6 +179,9 @@ class TrainStep(Step):
                     splitter.audit_if_due(self._passes, self._precision, batch, count, self._is_auto)
                 splitter.memory.ran_out = False
                 return self._step(self._made(functools.partial(self._split, batch, count)))
+            except Escaped as escaped:
+                batch = _as_it_came(batch, escaped)
+                splitter.split_deeper()
             except SplitInDoubt as doubt:
                 batch = _as_it_came(batch, doubt)
                 splitter.doubt(doubt.reason)
@@ -183,6 +189,8 @@ class TrainStep(Step):
                 batch = _as_it_came(batch, error)
                 if not splitter.memory.add_from_all(batch, count):
                     raise one_row_does_not_fit(error, splitter.splits_model) from error
+            for tensor in constants:  # The loss function may have turned it on, which it cannot do to a slice.
+                tensor.requires_grad_(False)
             gc.collect()  # Cycles may hold the attempt's tensors.
 
     def _split(self, batch: Batch, count: int) -> Split:

@@ -100,12 +100,12 @@ class Probe(NamedTuple):
     mixes_rows: bool = False  # A result has the rows, but each depends on the others.
 
 
-def _row_dim(more: Tensor, fewer: Tensor, rows: int) -> int | None:
-    """Return the one dimension that grows with the rows, given results for so many rows and for one fewer."""
+def _row_dim(more: Tensor, fewer: Tensor, rows: int, fewer_rows: int) -> int | None:
+    """Return the one dimension that grows with the rows, given the results for two numbers of them."""
     if more.dim() != fewer.dim() or more.layout != torch.strided:
         return None
     grown = [dim for dim in range(more.dim()) if more.size(dim) != fewer.size(dim)]
-    is_in_step = len(grown) == 1 and more.size(grown[0]) * (rows - 1) == fewer.size(grown[0]) * rows
+    is_in_step = len(grown) == 1 and more.size(grown[0]) * fewer_rows == fewer.size(grown[0]) * rows
     return grown[0] if is_in_step else None
 
 
@@ -118,9 +118,24 @@ def _are_close(first: Tensor, second: Tensor, epsilon: float) -> bool:
     return not gap > epsilon**0.4 * size
 
 
-def probe(call: Call, start: Snapshot, rows: int) -> Probe:
-    """Try the call on so many of its rows, and on all but the first of those. All goes back to `start`."""
-    chosen = [(call.rows - 1) * index // (rows - 1) for index in range(rows)]
+def probe(call: Call, start: Snapshot, chunk_rows: int) -> Probe:
+    """Find how the call splits into chunks of so many rows. All goes back to `start`.
+
+    Rows that are far apart are the most unlike. Neighbours may belong together, as a graph's nodes do.
+    """
+    last = call.rows - 1
+    found = _tried(call, start, [0, last] if chunk_rows < 3 else [0, last // 2, last])
+    size = max(2, chunk_rows)
+    for first in sorted({0, min(call.rows - size, call.rows // 2 | 1)}):
+        if found.row_dims is not None:
+            again = _tried(call, start, range(first, first + size))
+            found = again if again.row_dims in (None, found.row_dims) else Probe()
+    return found
+
+
+def _tried(call: Call, start: Snapshot, chosen: Sequence[int]) -> Probe:
+    """Try the call on these rows, and on their first and last two thirds."""
+    kept = len(chosen) - max(1, len(chosen) // 3)
     noise = NoNoise()
     outputs = []
     try:
@@ -130,12 +145,12 @@ def probe(call: Call, start: Snapshot, rows: int) -> Probe:
             stack.enter_context(torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach))
             stack.enter_context(full_precision())
             stack.enter_context(start)
-            for each in (chosen, chosen, chosen[1:]):
+            for each in (chosen, chosen, chosen[:kept], chosen[-kept:]):
                 tensors = call.copies_of(each)
                 before = versions(tensors)
                 start.forward.restore()  # The random streams go on, so that noise from NumPy shows as noise.
                 with NoBatchStatistics(), noise:
-                    outputs.append(call.on(tensors))
+                    outputs.append(map_tensors(Tensor.detach, call.on(tensors)))
                 if versions(tensors) != before or noise.has_own_generators():  # A second forward would differ.
                     return Probe()
     except Exception as error:  # The whole call shows whether it is at fault.
@@ -144,24 +159,30 @@ def probe(call: Call, start: Snapshot, rows: int) -> Probe:
         return Probe()
     finally:
         noise.put_generators_back()
-    found = _judged(outputs, rows, noise.epsilon)
+    found = _judged(outputs, len(chosen), kept, noise.epsilon)
     return found if start.forward.is_empty() else Probe(found.row_dims)  # Rows may well meet in a module's state.
 
 
-def _judged(outputs: Sequence[Any], rows: int, epsilon: float) -> Probe:
-    more, again, fewer = ([tensor.detach() for tensor in tensors_in(output)] for output in outputs)
-    constants, _, fewer_constants = (list(_others_in(output)) for output in outputs)
-    if not (more and len(more) == len(again) == len(fewer)):
+def _judged(outputs: Sequence[Any], rows: int, kept: int, epsilon: float) -> Probe:
+    more, again, head, tail = (list(tensors_in(output)) for output in outputs)
+    constants, *other_constants = (list(_others_in(output)) for output in outputs)
+    if not (more and len(more) == len(again) == len(head) == len(tail)):
         return Probe()
     if not all(a.shape == b.shape and _are_close(a, b, epsilon) for a, b in zip(more, again, strict=True)):
         return Probe()  # Under noise that is not torch's, nothing can be measured.
-    dims = [_row_dim(a, b, rows) for a, b in zip(more, fewer, strict=True)]
-    for a, b, dim in zip(more, fewer, dims, strict=True):
-        if dim is not None and not _are_close(a.narrow(dim, a.size(dim) - b.size(dim), b.size(dim)), b, epsilon):
-            return Probe(mixes_rows=True)
-    if None in dims or not all(isinstance(each, _CONSTANTS) for each in constants) or constants != fewer_constants:
+    dims = []
+    for whole, first, last in zip(more, head, tail, strict=True):
+        dim = _row_dim(whole, last, rows, kept) if first.shape == last.shape else None
+        dims.append(dim)
+        if dim is not None:
+            size = last.size(dim)
+            parts = ((whole.narrow(dim, 0, size), first), (whole.narrow(dim, -size, size), last))
+            if not all(_are_close(*part, epsilon) for part in parts):
+                return Probe(mixes_rows=True)
+    if None in dims or not all(isinstance(each, _CONSTANTS) for each in constants):
         return Probe()
-    return Probe([dim for dim in dims if dim is not None])
+    is_alike = all(others == constants for others in other_constants)
+    return Probe([dim for dim in dims if dim is not None] if is_alike else None)
 
 
 def joined(outputs: Sequence[Any], row_dims: Sequence[int]) -> Any:

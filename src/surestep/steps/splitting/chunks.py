@@ -7,7 +7,7 @@ split. This is GradCache (Gao et al., arXiv 2101.06983), for any module.
 
 import contextlib
 import functools
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -15,10 +15,11 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
-from surestep._torch.autograd import running_node
+from surestep._torch.autograd import next_node_number, running_node
 from surestep._torch.fsdp import is_fsdp
 from surestep._torch.modules import all_modules, is_transformed, own_parameters
 from surestep.diagnose.neutral import NoBatchStatistics
+from surestep.diagnose.replay import LossCheck
 from surestep.engine.state import TrainingState
 from surestep.loss.batches import Batch, lengths_in, row_ranges, splittable
 from surestep.loss.stated import Whole
@@ -29,6 +30,7 @@ from surestep.snapshot.module_state import ModuleState
 from surestep.snapshot.snapshot import Snapshot
 from surestep.snapshot.training import Modes, ParameterTables, RandomStreams
 from surestep.steps.splitting.calls import Call, Probe, joined, probe
+from surestep.steps.splitting.escapes import SplitCalls
 
 
 class CannotSplit(ValueError):
@@ -36,24 +38,36 @@ class CannotSplit(ValueError):
 
 
 class ModelChunks:
-    """Remembers how each kind of call splits. Calls inside fewer than `depth` others stay whole."""
+    """Remembers how each kind of call splits. Calls inside fewer than `depth` others stay whole.
 
-    def __init__(self, training: TrainingState, depth: int) -> None:
+    A call that mixes the rows, and has none inside it to split, stays whole too. An audit refuses that instead, for
+    calls with one of the `refused` numbers of rows.
+    """
+
+    def __init__(self, training: TrainingState, depth: int, refused: Collection[int] = ()) -> None:
         self.training = training
         self.depth = depth
+        self.refused = refused
         self.probes: dict[Hashable, Probe] = {}
+        self.attempts = 0  # The calls that were run in chunks, or that failed in them.
         self.split_calls = 0
 
     @contextlib.contextmanager
-    def splitting(self, count: int, batch: Batch) -> Iterator[None]:
+    def splitting(self, count: int, batch: Batch) -> Iterator[LossCheck]:
         """Split calls into `count` chunks. Backward belongs in the block, since the user's checkpoints repeat calls."""
         interception = _Interception(self, count, batch)
         modules = all_modules(self.training.modules)
         interception.switch(modules, on=True)
         try:
-            yield
+            with torch.autograd.set_multithreading_enabled(False):  # Each thread numbers its own nodes.
+                yield interception.split_calls.require_no_escape
         finally:
             interception.switch(modules, on=False)
+
+
+def sure_lengths(batch: Batch) -> set[int]:
+    """A model may well mix along a length that is also another dimension of the batch, after a transpose."""
+    return set(lengths_in(batch)) - {n for each in splittable(batch) for n in getattr(each, "shape", ())[1:]}
 
 
 def _talks_to_other_ranks(modules: Sequence[nn.Module]) -> bool:
@@ -70,10 +84,9 @@ class _Interception:
         self._training = chunks.training
         self._count = count
         self._lengths = set(lengths_in(batch))
-        # A model may well mix along a length that is also another dimension of the batch, after a transpose.
-        self._sure_lengths = self._lengths - {n for each in splittable(batch) for n in getattr(each, "shape", ())[1:]}
         self._whole = {id(tensor) for whole in tensors_in(batch, Whole) for tensor in tensors_in(whole)}
         self._own_forwards: dict[nn.Module, Any] = {}
+        self.split_calls = SplitCalls()
         self._level = 0
         self._were_split: set[nn.Module] = set()
         self._is_neutral = NoBatchStatistics.is_active()
@@ -124,7 +137,7 @@ class _Interception:
             output = forward(*args, **kwargs)
         finally:
             self._level -= 1
-        if found.mixes_rows and self._chunks.split_calls == before and call.rows in self._sure_lengths:
+        if found.mixes_rows and self._chunks.split_calls == before and call.rows in self._chunks.refused:
             raise self._refusal(module)
         return output
 
@@ -146,17 +159,25 @@ class _Interception:
         """Return how the call splits, and its output if it does."""
         probes = self._chunks.probes
         sizes = [stop - start for start, stop in row_ranges(call.rows, min(self._count, call.rows))]
-        probe_rows = 3 if sizes[0] > 2 else 2
-        key = modules[0], modules[0].training, kind, probe_rows
+        key = modules[0], modules[0].training, kind, min(sizes[0], 4)
         start = self._snapshot(modules)
         if key not in probes:
-            probes[key] = probe(call, start, probe_rows)
+            probes[key] = probe(call, start, sizes[0])
         if (row_dims := probes[key].row_dims) is None:
             return probes[key], None
-        output = joined([self._run(modules, call, tensors) for tensors in call.chunks(sizes)], row_dims)
+        self._chunks.attempts += 1
+        outputs = []
+        numbers = []
+        for tensors in call.chunks(sizes):
+            first = next_node_number()
+            outputs.append(self._run(modules, call, tensors))
+            numbers.append(range(first, next_node_number()))
+        output = joined(outputs, row_dims)
         if output is None:
             start.restore()
             probes[key] = Probe()
+        elif running_node() is None:
+            self.split_calls.add(numbers, call.tensors, list(tensors_in(output)))
         return probes[key], output
 
     def _run(self, modules: Sequence[nn.Module], call: Call, tensors: Sequence[Tensor]) -> Any:

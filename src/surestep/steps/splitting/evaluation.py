@@ -25,13 +25,12 @@ from surestep.runtime.errors import is_out_of_memory
 from surestep.steps.evaluation_means import EvaluationMeans
 from surestep.steps.lockstep import Job
 from surestep.steps.splitting.choice import DEPTHS
-from surestep.steps.splitting.chunks import CannotSplit, ModelChunks
+from surestep.steps.splitting.chunks import CannotSplit, ModelChunks, sure_lengths
 from surestep.steps.splitting.memory import MemoryLimit, most_rows, one_row_does_not_fit, size_of
 from surestep.steps.splitting.splitter import Splitter
 
 # It yields jobs, and goes on once each has run.
 _Jobs = Generator[Job, None, Any]
-_WHOLE = 2**31  # A depth at which no call is split.
 
 
 @dataclasses.dataclass
@@ -103,9 +102,11 @@ class EvaluationJobs:
                 if job.error is not None:
                     raise _Failed(job.error)
 
-    def _figures(self, parts: MicroBatches, chunks: ModelChunks | None = None, count: int = 1) -> _Jobs:
+    def _figures(
+        self, parts: MicroBatches, chunks: ModelChunks | None = None, count: int = 1, *, with_draws: bool = False
+    ) -> _Jobs:
         """Return the figures of a sample, or None if it fails, and the precision that they have."""
-        noise = NoNoise()
+        noise = NoNoise(only_watches=with_draws)
         means = self.means.for_sample(noise)
         means.counter.begin_step(len(parts), None, audited=AuditedForms() if len(parts) > 1 else None)
         try:
@@ -119,6 +120,8 @@ class EvaluationJobs:
         return means.own_figures(), noise.epsilon
 
     def _choose(self, batch: Batch, sample: MicroBatches, count: int) -> _Jobs:
+        if sample:  # The loss function may keep its first draw.
+            yield from self._figures(sample, with_draws=True)
         expected, epsilon = (yield from self._figures(sample)) if sample else (None, 0.0)
         self._is_chosen = True
         if expected is not None and _agree(expected, (yield from self._figures(in_two(sample[0])))[0], epsilon):
@@ -126,8 +129,8 @@ class EvaluationJobs:
         if sample and count >= most_rows(batch) and self.memory is not None and expected is None:
             return  # Two rows do not fit together, so the loss cannot compare them.
         self._is_chosen = False
-        for depth in (*range(DEPTHS), _WHOLE):
-            chunks = ModelChunks(self.splitter.training, depth)
+        for depth in DEPTHS:
+            chunks = ModelChunks(self.splitter.training, depth, sure_lengths(sample[0][0] if sample else batch))
             reference = expected
             if expected is None:
                 reference, epsilon = yield from self._figures(with_rows([batch]), chunks, count + 1)
@@ -136,7 +139,7 @@ class EvaluationJobs:
             )
             if reference is None or _agree(reference, found, epsilon):
                 break
-        self._chunks = chunks
+        self._chunks = ModelChunks(self.splitter.training, depth)
         self._is_chosen = True
 
 

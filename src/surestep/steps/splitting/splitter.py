@@ -2,6 +2,7 @@
 
 import functools
 import sys
+import traceback
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -14,6 +15,7 @@ from surestep.engine.plugin import Plugin
 from surestep.engine.state import TrainingState
 from surestep.loss.batches import Batch, differs_in_length, split, with_rows
 from surestep.loss.counting import AuditedForms
+from surestep.loss.row_flow import PAIRS
 from surestep.runtime.errors import is_out_of_memory
 from surestep.runtime.text import listing, printable
 from surestep.steps.passes import Passes
@@ -25,6 +27,10 @@ _MOST_AUDITS = 16
 _UNEVEN = "gets tensors of different lengths"
 _STORED = ("reason", "depth", "is_stated", "has_own_noise")
 _CHANGING = "keeps changing its form"
+_NEEDS_SEVERAL_ROWS = (
+    "No two rows fit in memory together, and the loss ({where}) has no gradient on a single one. Nothing was updated. "
+    "Use shorter rows, a lower precision, activation checkpointing or a smaller model. The error was: {error}"
+)
 
 
 def _between_ranks(where: str, reason: str) -> str:
@@ -92,7 +98,10 @@ class Splitter(Plugin):
                 raise
             if is_auto and count < self.training.ranks.largest(most_rows(batch)):
                 raise RanOutOfMemory(str(error)) from error
+            traceback.clear_frames(error.__traceback__)  # They hold its memory.
             choice = Choice(_UNEVEN if alone and differs_in_length(batch) else self._reason)
+            if choice.reason is None:
+                self._require_a_gradient(passes, precision, batch, count, error)
             self._tell_of_no_audit(passes, "ran out of memory")
         self._audits += 1
         self.choice = choice._replace(is_final=choice.is_final or self._audits >= _MOST_AUDITS)
@@ -102,6 +111,25 @@ class Splitter(Plugin):
             self._tell(choice, passes)
         elif self.choice.is_final and choice.reason is None:
             self._tell_of_no_audit(passes, f"showed nothing on {_MOST_AUDITS} batches")
+
+    def _require_a_gradient(
+        self, passes: Passes, precision: torch.dtype | None, batch: Batch, count: int, error: Exception
+    ) -> None:
+        """Without an audit the loss is split, which a loss that compares rows must not be."""
+        try:
+            has_gradient = Chooser(self.training, passes, batch, [], count).trains_row_by_row(precision)
+        except Exception as again:
+            if is_out_of_memory(again):  # The step will say so.
+                return
+            raise
+        if not has_gradient:
+            raise torch.OutOfMemoryError(_NEEDS_SEVERAL_ROWS.format(where=passes.where, error=error)) from error
+
+    def split_deeper(self) -> None:
+        """A value has begun to leave a split call, so that call must stay whole."""
+        assert self.choice is not None
+        self.choice = self.choice._replace(depth=self.choice.depth + 1)
+        self._chunks = None
 
     def _tell_of_no_audit(self, passes: Passes, why: str) -> None:
         self.training.findings.add(
@@ -146,8 +174,8 @@ class Splitter(Plugin):
         if choice.repeated_writes:
             training.findings.add("repeated_write", _repeated_writes(choice.repeated_writes))
         gathers_rows = training.strategy.trace.has_untraced_collectives
-        if choice.reason == DIFFERS and training.strategy.data_ranks > 1 and not gathers_rows:
-            training.findings.add("loss_form", _between_ranks(passes.where, DIFFERS))
+        if choice.reason in (DIFFERS, PAIRS) and training.strategy.data_ranks > 1 and not gathers_rows:
+            training.findings.add("loss_form", _between_ranks(passes.where, str(choice.reason)))
         line = f"micro_batches splits the loss ({passes.where}), which is the fast way: each row takes one forward."
         if choice.reason is not None:
             cost = "takes a second forward" if choice.saves_memory else "saves no memory: no module gets the rows"
