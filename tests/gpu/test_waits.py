@@ -87,7 +87,7 @@ def counted(model, x, y):
 
 
 def entropy(model, x, y):
-    return functional.cross_entropy(model(x).expand(-1, 2), torch.where(y[:, 0] > -1, 1, -100))
+    return functional.cross_entropy(functional.pad(model(x), (0, 1)), torch.where(y[:, 0] > -1, 1, -100))
 
 
 OPTIONS = {

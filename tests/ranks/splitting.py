@@ -61,6 +61,24 @@ def a_loss_that_compares_rows(how, gathers):
     common.assert_same_weights([model], reference)
 
 
+def one_rank_begins_to_use_a_hooks_value(how):
+    def loss_fn(model, x, uses):
+        features = []
+        with [*model.modules()][-3].register_forward_hook(lambda module, args, output: features.append(output)):
+            return model(x).norm() + (features[-1].square().mean() if uses else 0)
+
+    def of_both(model, x, uses):
+        return (loss_fn(model, x[:6], False) + loss_fn(model, x[6:], uses)) / 2
+
+    model, reference = wrapped(network(), how), network()
+    step = TrainStep(model, adan([model]), loss_fn, micro_batches=3, checks={"loss_form": None})
+    single = TrainStep(reference, adan([reference]), of_both)
+    for seed, uses in enumerate([False, False, False, True, True]):
+        x, _ = batch(12, seed)
+        common.assert_same_report(step(*own([x]), uses and dist.get_rank() == 1), single(x, uses))
+    common.assert_same_weights([model], reference)
+
+
 def one_rank_runs_out(how, phase, loss="mean"):
     model, reference = wrapped(network(4 if dist.get_rank() else 99, phase), how), network()
     step = TrainStep(

@@ -56,6 +56,7 @@ SCENARIOS = {
         *cases(
             "splitting", "one_rank_runs_out", ["ddp", "backward", "contrastive"], ["fsdp", "forward", "contrastive"]
         ),
+        *cases("splitting", "one_rank_begins_to_use_a_hooks_value", *WRAPPERS),
         *cases("splitting", "the_rows_are_named_on_their_rank", *WRAPPERS, ["pipeline"]),
         *cases(
             "losses",

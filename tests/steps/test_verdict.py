@@ -232,7 +232,9 @@ def test_the_host_reads_only_the_previous_step(gpu, make):
         "local_norm": True,
         "micro_batches": 2,
     }
-    step = TrainStep(model, optimizer, lambda m, x, y: ((m(x) - y).sum(), (y > 0).sum()), log=io.StringIO(), **options)
+    step = TrainStep(
+        model, optimizer, lambda m, x, y: ((m(x) * (y > 0)).sum(), (y > 0).sum()), log=io.StringIO(), **options
+    )
     step(*batches(1)[0])  # This one is audited.
     step.check()
     with host_reads() as reads:

@@ -43,9 +43,9 @@ class RowFlow(TorchFunctionMode):
 
     def __init__(self, rows: int, larger: "RowFlow | None" = None) -> None:
         super().__init__()
-        self._rows = rows
+        self.rows = rows
         self._larger = larger
-        self._calls: dict[Hashable, list[_Shapes]] = collections.defaultdict(list)
+        self.calls: dict[Hashable, list[_Shapes]] = collections.defaultdict(list)
         self._marks = WeakIdKeyDictionary()
 
     def marks_of(self, tensor: Tensor) -> set[str]:
@@ -61,7 +61,7 @@ class RowFlow(TorchFunctionMode):
             self._marks[args[0]] = set().union(*map(self.marks_of, inputs)) - {MASKED, _POOLED}
         elif outputs := list(tensors_in(result)):
             key = name, _call_site()
-            self._calls[key].append(_shapes(inputs + outputs))
+            self.calls[key].append(_shapes(inputs + outputs))
             if self._larger is not None:
                 dims = self._row_dims(self._larger, key)
                 marks = {*self._new_marks(name, args, kwargs, inputs, dims)}.union(*map(self.marks_of, inputs))
@@ -74,12 +74,12 @@ class RowFlow(TorchFunctionMode):
 
     def _row_dims(self, larger: "RowFlow", key: Hashable) -> list[list[int]]:
         """Return the dimensions that hold the rows, for each input and output of the latest such call."""
-        own = self._calls[key][-1]
-        other = next(iter(larger._calls[key][len(self._calls[key]) - 1 :]), [])
+        own = self.calls[key][-1]
+        other = next(iter(larger.calls[key][len(self.calls[key]) - 1 :]), [])
         if list(map(len, own)) != list(map(len, other)):  # The two forwards have taken different branches.
             return [[] for _ in own]
         return [
-            [dim for dim, size in enumerate(few) if size and size * larger._rows == many[dim] * self._rows]
+            [dim for dim, size in enumerate(few) if size and size * larger.rows == many[dim] * self.rows]
             for few, many in zip(own, other, strict=True)
         ]
 
