@@ -212,7 +212,7 @@ def a_compiled_step_goes_on(how):
     step = TrainStep(model, AdamW(model.parameters()), lambda m, x, y, _: (m(x) - y).square().mean(), compile=True)
     with cheaply(False):
         for seed in range(2):
-            with pytest.raises(RuntimeError, match=r"(?s)On rank 1: .*6x2"):
+            with pytest.raises(RuntimeError, match=r"(?s)On rank 1: .*(6x2|same reduction dim)"):
                 step(*batch(seed, "shape" if dist.get_rank() else None))
             assert not step(*batch(seed)).skipped
     assert len(set(common.gathered(repr([whole(p).tolist() for p in model.parameters()])))) == 1

@@ -2,9 +2,11 @@
 
 import contextlib
 import types
+from unittest import mock
 
 import triton
 from triton.backends.compiler import GPUTarget
+from triton.compiler import CompiledKernel
 
 
 class MockDriver:
@@ -19,14 +21,15 @@ class MockDriver:
 
     @contextlib.contextmanager
     def active(self):
-        def keep(*, key, fn, **_):
-            self.compiled.append(fn.jit_function.device_caches[self][0][key])
+        def keep(kernel, *args, **kwargs):  # Triton 3.6's own hook fails on a kernel that takes a function.
+            build(kernel, *args, **kwargs)
+            self.compiled.append(kernel)
 
+        build = CompiledKernel.__init__
         before = triton.runtime.driver._active
         triton.runtime.driver.set_active(self)
         try:
-            with triton.knobs.runtime.scope():
-                triton.knobs.runtime.jit_post_compile_hook = keep
+            with mock.patch.object(CompiledKernel, "__init__", keep):
                 yield self
         finally:
             triton.runtime.driver.set_active(before)

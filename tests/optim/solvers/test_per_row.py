@@ -106,7 +106,7 @@ def test_chunks_that_are_not_kept(monkeypatch, width, rows):
 def test_work_is_linear_in_the_rows():
     def work(rows):
         field, x = Field(20), torch.randn(rows, 1).double()
-        with torch.profiler.profile(with_flops=True) as profile:
+        with torch.profiler.profile(with_flops=True, acc_events=True) as profile:
             LevenbergMarquardt(field.parameters(), max_iter=0).step(lambda: PerRow(*switching_on(field, x)))
         return sum(event.flops for event in profile.events())
 
