@@ -24,8 +24,8 @@ from surestep.loss.reading import LossResult
 from surestep.runtime.errors import is_out_of_memory
 from surestep.steps.evaluation_means import EvaluationMeans
 from surestep.steps.lockstep import Job
-from surestep.steps.splitting.choice import DEPTHS
 from surestep.steps.splitting.chunks import CannotSplit, ModelChunks, sure_lengths
+from surestep.steps.splitting.depth import DEPTHS
 from surestep.steps.splitting.memory import MemoryLimit, most_rows, one_row_does_not_fit, size_of
 from surestep.steps.splitting.splitter import Splitter
 

@@ -1,0 +1,101 @@
+"""Runs the loss on samples for an audit, and changes nothing."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+from surestep._torch.modules import all_modules
+from surestep._torch.tensors import local_shard
+from surestep.diagnose.auditor import SHAPE_ERRORS, Auditor, auditing, copied_batch
+from surestep.diagnose.neutral import NoBatchStatistics, NoNoise
+from surestep.engine.state import TrainingState
+from surestep.loss.batches import Batch
+from surestep.loss.reading import LossTerm
+from surestep.runtime.errors import is_out_of_memory
+from surestep.snapshot.slots import tensors_at
+from surestep.snapshot.training import RandomStreams
+from surestep.steps.passes import Passes
+from surestep.steps.splitting.chunks import CannotSplit, ModelChunks
+
+_Result = TypeVar("_Result")
+_NOTHING = contextlib.nullcontext()
+_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
+
+
+def _written_state(training: TrainingState) -> dict[str, list[Tensor]]:
+    """Return copies of what forward may write, but for the statistics of torch's layers, which go by micro-batch."""
+    tracked = training.writes.tracked()
+    found = {slot: tensors_at(slot) for slot in (*tracked.copied, *tracked.assigned)}
+    for module in all_modules(training.modules):
+        found |= {(module, name): [buffer] for name, buffer in module.named_buffers(recurse=False)}
+    prefixes = training.names.modules()
+    return {
+        f"{prefixes.get(module, '')}.{name}".lstrip("."): [local_shard(t).detach().to("cpu", copy=True) for t in held]
+        for (module, name), held in found.items()
+        if name not in _STATISTICS
+    }
+
+
+def _differ(first: list[Tensor], second: list[Tensor]) -> bool:
+    shapes = [[tensor.shape for tensor in tensors] for tensors in (first, second)]
+    return shapes[0] != shapes[1] or not all(
+        torch.allclose(a.to_dense(), b.to_dense(), rtol=1e-5, atol=1e-7, equal_nan=True)
+        for a, b in zip(first, second, strict=True)
+    )
+
+
+class Trials(NamedTuple):
+    """All ranks call its methods together."""
+
+    training: TrainingState
+    passes: Passes
+    precision: torch.dtype | None
+
+    def auditing(self) -> contextlib.AbstractContextManager[Auditor]:
+        return auditing(self.training, self.passes.produce, self.precision)
+
+    def is_final(self, error: BaseException) -> bool:
+        """Whether this error says nothing about the rows that a loss takes."""
+        has_given_up = self.training.strategy.failures.has_given_up
+        return is_out_of_memory(error) or isinstance(error, CannotSplit) or has_given_up
+
+    def unless_it_fails(self, action: Callable[[], _Result]) -> _Result | None:
+        """A loss may need its rows in groups. If the batch itself is bad, the whole loss will raise too."""
+        try:
+            return action()
+        except SHAPE_ERRORS as error:
+            if self.is_final(error):
+                raise
+            return None
+
+    def forward(
+        self, batch: Batch, *modes: contextlib.AbstractContextManager[Any], with_draws: bool = False
+    ) -> list[LossTerm]:
+        """Run a forward under these modes, and put the random streams back."""
+        streams = RandomStreams.now(self.training.device(), exact=True)
+        noise = NoNoise(only_watches=with_draws)
+        try:
+            with NoBatchStatistics(), noise:
+                result = self.passes.only_forward(copied_batch(batch), self.precision, modes)
+        finally:
+            noise.put_generators_back()
+            streams.restore()
+        return list(result.terms.values())
+
+    def written_more_often(self, sample: Batch, chunks: ModelChunks | None = None) -> tuple[str, ...]:
+        """Return the state that two forwards on the same rows, or one in chunks, leave unlike a single one."""
+        training = self.training
+        if not training.ranks.largest(len(_written_state(training))):
+            return ()
+        with self.auditing():
+            start = training.snapshot()
+            self.forward(sample)
+            once = _written_state(training)
+            if chunks is not None:
+                start.restore()
+            self.forward(sample, _NOTHING if chunks is None else chunks.splitting(2, sample))
+            names = [name for name, now in _written_state(training).items() if _differ(once.get(name, []), now)]
+        return tuple(training.ranks.union(names))
