@@ -1,11 +1,16 @@
-"""Sees each operation that torch runs."""
+"""Modes that see each operation or call that torch runs, and what shows that one would disturb the compiler."""
 
 import functools
+import sys
 from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
 
 from surestep._torch.features import Feature
 
 _feature = Feature("explain(), audit and split_model")
+_for_checks = Feature("the checks")
 
 
 @functools.cache
@@ -43,3 +48,47 @@ class DispatchMode:
 
     def __exit__(self, *exception: Any) -> None:
         self._entered.pop().__exit__(*exception)
+
+
+@_for_checks
+def push_if_alone(mode: TorchFunctionMode) -> bool:
+    """Enter a mode outside any `with` block. Another mode's block would pop ours in place of its own."""
+    stack = torch.overrides._get_current_function_mode_stack()
+    if any(type(other).__name__ != "DeviceContext" for other in stack):  # That one finds itself.
+        return False
+    torch.overrides._push_mode(mode)
+    return True
+
+
+@_for_checks
+def remove_mode(mode: TorchFunctionMode) -> bool:
+    """Take a mode off this thread's stack, wherever it is. While it handles a call, it is not there."""
+    stack = torch.overrides._get_current_function_mode_stack()
+    if mode not in stack:
+        return False
+    above = stack[stack.index(mode) + 1 :]
+    for _ in range(len(above) + 1):
+        torch.overrides._pop_mode()
+    for other in above:
+        torch.overrides._push_mode(other)
+    return True
+
+
+@_for_checks
+def is_in_custom_function() -> bool:
+    """Whether gradients are off because an `autograd.Function` is running, and not because the user said so."""
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
+@_for_checks
+def compiled_frames() -> int:
+    """Return how many functions Dynamo has begun to compile."""
+    converter = sys.modules.get("torch._dynamo.convert_frame")
+    return 0 if converter is None else converter.FRAME_COUNTER
+
+
+@_for_checks
+def may_compile() -> bool:
+    """Whether `torch.compile` has wrapped anything in this process."""
+    frames = sys.modules.get("torch._dynamo.eval_frame")
+    return frames is not None and any(backend is not None for backend in frames.cached_backends.values())

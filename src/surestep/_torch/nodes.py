@@ -132,3 +132,13 @@ def _ignored(node: Any) -> int:
 def has_own_weighting(node: Any) -> bool:
     """Whether a checkpointed cross-entropy has class weights or an `ignore_index` of its own."""
     return _ignored(node) != -100 or _is_recomputed(node, "weight")
+
+
+@_feature
+def data_shape(node: Any) -> Sequence[int] | None:
+    """Return the shape of the operand without a gradient that a product or quotient has kept, if it can be read."""
+    name = "self" if node.next_functions[0][0] is None else "other"
+    if getattr(getattr(node, f"_raw_saved_{name}", None), "unpack_hook", None) is not None:
+        return None
+    with torch._C._DisableTorchDispatch():
+        return getattr(getattr(node, f"_saved_{name}", None), "shape", None)

@@ -1,5 +1,6 @@
-"""Collects what only some lines of a log have: metrics, recorded figures, warnings, rollbacks, phases and outcomes."""
+"""Collects what only some lines of a log have: metrics, figures, layers, warnings, rollbacks, phases and outcomes."""
 
+import itertools
 import math
 from array import array
 from collections import defaultdict
@@ -9,6 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 NUMBER = "a number, true, false or null"
+_LAYER_FIELDS = ("grad_norm", "weight_norm", "update_norm")
+_MOST_CELLS = 2**22  # Beyond so many tensors times looks, looks are left out evenly.
 
 
 class WrongType(Exception):
@@ -56,6 +59,53 @@ class Figures:
         return figures
 
 
+class Layers(NamedTuple):
+    """Each table has a row for each name and a column for each step. A value that was not logged is NaN."""
+
+    names: list[str]
+    steps: np.ndarray
+    grad_norms: np.ndarray
+    weight_norms: np.ndarray
+    update_norms: np.ndarray
+    clipped_shares: np.ndarray
+
+
+class LayerLooks:
+    def __init__(self) -> None:
+        self._names: dict[str, int] = {}
+        self._looks: list[tuple[int, int, float, np.ndarray]] = []  # A line number, a step, a share, and the rows.
+
+    def add(self, row: dict[str, Any], number: int) -> None:
+        if not (layers := row.get("layers")):
+            return
+        try:
+            values = [
+                (self._names.setdefault(name, len(self._names)), *map(each.get, _LAYER_FIELDS))
+                for name, each in layers.items()
+            ]
+            table = np.array(values, np.float64)
+            share = float(np.float64(row.get("clipped_share")))
+        except (AttributeError, TypeError, ValueError, OverflowError) as error:
+            raise WrongType(layers, "layers", number, "an object of names, each with an object of numbers") from error
+        self._looks.append((number, int(float(row["step"])), share, table))
+
+    def on_lines(self, wanted: np.ndarray) -> Layers | None:
+        if not (looks := [look for look in self._looks if wanted[look[0]]]):
+            return None
+        room = max(2, _MOST_CELLS // len(self._names))
+        if len(looks) > room:
+            looks = [looks[index] for index in np.linspace(0, len(looks) - 1, room).astype(int)]
+        _, steps, shares, tables = zip(*looks, strict=True)
+        values = np.full((len(self._names), len(looks), len(_LAYER_FIELDS)), np.nan)
+        for column, table in enumerate(tables):
+            values[table[:, 0].astype(int), column] = table[:, 1:]
+        values[~(np.isfinite(values) & (values >= 0))] = np.nan
+        is_known = ~np.isnan(values).all((1, 2))
+        names = list(itertools.compress(self._names, is_known))
+        grads, weights, updates = values[is_known].transpose(2, 0, 1)
+        return Layers(names, np.array(steps), grads, weights, updates, np.array(shares)) if names else None
+
+
 class Phases:
     """Another optimizer counts from 1 again, which is no resume. Its steps are numbered on from the last one's."""
 
@@ -84,21 +134,27 @@ class Extras:
         self._rollbacks: list[tuple[int, int, int]] = []
         self.metrics = Figures("metrics")
         self.recorded = Figures("record")
+        self.layers = LayerLooks()
         self._warnings: list[tuple[int, int, str, str]] = []
         self._outcomes: list[tuple[int, int, str, int]] = []
 
     def add_row(self, row: dict[str, Any], number: int) -> None:
         self.metrics.add(row, number)
+        self.layers.add(row, number)
+        self._add_warnings(row, number)
+        if row.get("status") is not None and type(row.get("evaluations")) is int:
+            self._outcomes.append((number, int(float(row["step"])), str(row["status"]), row["evaluations"]))
+
+    def _add_warnings(self, row: dict[str, Any], number: int) -> None:
         warnings = row.get("warnings", [])
         if type(warnings) is not list or not all(map(_is_warning, warnings)):
             raise WrongType(warnings, "warnings", number, "a list of objects with the texts 'check' and 'message'")
         self._warnings += [(number, int(float(row["step"])), each["check"], each["message"]) for each in warnings]
-        if row.get("status") is not None and type(row.get("evaluations")) is int:
-            self._outcomes.append((number, int(float(row["step"])), str(row["status"]), row["evaluations"]))
 
     def add_other(self, row: dict[str, Any], number: int) -> None:
         """Take a record or a rollback."""
         self.recorded.add(row, number)
+        self._add_warnings(row, number)
         if "rollback" in row:
             found = row["rollback"]
             if type(found) is not dict or type(found.get("back")) is not int:

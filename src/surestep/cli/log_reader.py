@@ -13,14 +13,14 @@ import numpy as np
 
 import surestep.formats as formats
 from surestep.cli.errors import CommandError
-from surestep.cli.log_extras import NUMBER, Extras, Series, WrongType
+from surestep.cli.log_extras import NUMBER, Extras, Layers, Series, WrongType
 from surestep.engine.report import SCALARS
 
 _COLUMNS = ("step", *SCALARS, "max_grad_norm")
 _REQUIRED = frozenset(("step", "loss", "skipped"))
 _RECORD = frozenset(("step", "record"))
 _ROLLBACK = frozenset(("step", "rollback"))
-_EXTRA_KEYS = frozenset(("metrics", "warnings", "record", "rollback", "status"))
+_EXTRA_KEYS = frozenset(("metrics", "warnings", "record", "rollback", "status", "layers"))
 _BLOCK_LINES = 1000
 # No run writes more than these, and they bound the time and memory that another kind of file can take.
 _LONGEST_LINE = 2**22
@@ -62,6 +62,7 @@ class Run:
     phases: dict[int, str]
     # Each step of a solver, with its status and evaluations.
     outcomes: list[tuple[int, str, int]]
+    layers: Layers | None
 
     @property
     def skipped(self) -> np.ndarray:
@@ -312,4 +313,5 @@ def _standing(blocks: Sequence[_Block], ignored: list[int], extras: Extras) -> R
         rollbacks,
         extras.phases.starts,
         extras.outcomes_on_lines(line_stands),
+        extras.layers.on_lines(line_stands),
     )

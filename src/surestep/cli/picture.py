@@ -1,4 +1,4 @@
-"""Draws a run: its skips and warnings, then loss, gradient norm, loss scale, learning rate and the user's figures."""
+"""Draws a run: its skips and warnings, then loss, gradient norm, loss scale, rate, the user's figures and layers."""
 
 import io
 from typing import Any
@@ -8,6 +8,7 @@ from matplotlib import font_manager, ticker
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from surestep.cli import layer_picture
 from surestep.cli.log_extras import Series
 from surestep.cli.log_reader import Run
 from surestep.cli.summary import CAUSES
@@ -162,10 +163,17 @@ def draw(run: Run) -> Figure:
     ]
     layout += [("Loss", 1.6)] if run.has_loss else []
     layout += [("Gradient norm", 1.4), ("Loss scale", 0.9), ("Learning rate", 0.9)]
-    titles, heights = zip(*layout, *((title, 0.9) for title, _ in chosen), strict=True)
+    layout += [(title, 0.9) for title, _ in chosen]
+    layout += [] if run.layers is None else layer_picture.layout(run.layers)
+    titles, heights = zip(*layout, strict=True)
     figure = Figure(figsize=(10, sum(heights) + 0.4 * len(heights)))
     figure.set_layout_engine("constrained", w_pad=0.1, h_pad=0.05)
     strip, *panels = figure.subplots(len(heights), sharex=True, height_ratios=heights)
+    last_panel = panels[-1]
+    if run.layers is not None:
+        first_map = len(panels) - len(layer_picture.layout(run.layers))
+        layer_picture.draw(panels[first_map:], run.layers, _title, timeline.steps[-1])
+        panels = panels[:first_map]
     norm, scale, rate, *others = panels[run.has_loss :]
 
     if run.has_loss:
@@ -193,9 +201,9 @@ def draw(run: Run) -> Figure:
     first = min(steps[0] for steps in spans)
     last = max(steps[-1] for steps in spans)
     margin = max((last - first) / 80, 0.5)
-    panels[-1].set(xlabel="step", xlim=(first - margin, last + margin))
-    panels[-1].xaxis.set_major_locator(ticker.MaxNLocator(8, integer=True, steps=[1, 2, 5, 10], min_n_ticks=1))
-    panels[-1].xaxis.set_major_formatter(ticker.StrMethodFormatter("{x:,.0f}"))
+    last_panel.set(xlabel="step", xlim=(first - margin, last + margin))
+    last_panel.xaxis.set_major_locator(ticker.MaxNLocator(8, integer=True, steps=[1, 2, 5, 10], min_n_ticks=1))
+    last_panel.xaxis.set_major_formatter(ticker.StrMethodFormatter("{x:,.0f}"))
     return figure
 
 

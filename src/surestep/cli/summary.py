@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
+from surestep.cli.layers import standing_out, update_ratios
 from surestep.cli.log_extras import Series
 from surestep.cli.log_reader import Run
 from surestep.runtime.text import printable
@@ -96,6 +97,18 @@ def _figure(name: str, series: Series, is_recorded: bool) -> str:
     return f"{name}: {course}" + ("" if known.all() else f"; {len(known) - len(values):,} not finite")
 
 
+def _layers(run: Run) -> Iterator[str]:
+    if (layers := run.layers) is None:
+        return
+    ratios = update_ratios(layers)
+    moving = ratios[ratios > 0]
+    usual = f"; the median update is {np.median(moving):.2g} of its weight" if len(moving) else ""
+    yield f"{_count(len(layers.names), 'tensor')} at {_count(len(layers.steps), 'step')}{usual}"
+    for verdict, rows in standing_out(layers).items():
+        if rows:
+            yield f"{verdict}: {_listed('tensor', [layers.names[row] for row in rows])}"
+
+
 def _section(title: str, texts: Iterable[str]) -> Iterator[tuple[str, str]]:
     for index, text in enumerate(texts):
         yield "" if index else title, printable(text)
@@ -114,6 +127,7 @@ def _lines(run: Run) -> Iterator[tuple[str, str]]:
         yield "Rollbacks", f"{len(run.rollbacks):,}, at {_listed('step', [f'{a} (to {b})' for a, b in run.rollbacks])}"
     yield from _section("Solver", _solver(run))
     yield from _measures(run)
+    yield from _section("Layers", _layers(run))
     for title, figures in (("Metrics", run.metrics), ("Recorded", run.recorded)):
         yield from _section(title, (_figure(*item, figures is run.recorded) for item in figures.items()))
     warnings = (f"{check} at step {step}: {message}" for (check, message), step in run.warnings.items())

@@ -48,7 +48,7 @@ class _Unread(NamedTuple):
     record: RecordInTransit
     as_left: Overflow
     comparison: Comparison | None
-    ids_with_state: set[int]
+    ids_with_state: set[int] | None  # Before the step, if the engine took it.
     held: Any  # This rank's error in it, if any.
 
 
@@ -95,6 +95,8 @@ class Engine:
         """Open a step, and note what its forward may write. `modules` are all those under the roots."""
         start = self.take_snapshot(modules, may_compare=may_compare)
         self.training.step.open()
+        for plugin in self._hooks["on_begin"]:
+            plugin.on_begin()
         return start
 
     def finish(self, produced: Produced) -> StepReport:
@@ -111,6 +113,8 @@ class Engine:
         self._ever_trained.update(map(id, statistics.live))
         for plugin in self._hooks["before_update"]:
             plugin.before_update(produced, statistics.live)
+        for plugin in self._hooks["on_statistics"]:
+            plugin.on_statistics(statistics)
         # The first step waits once on several ranks, to learn the names of the metrics.
         metrics = statistics.metrics(may_wait=statistics.host_loss is not None or self._is_first)
         self._is_first = False
@@ -187,6 +191,22 @@ class Engine:
         if hook_error is not None:
             raise hook_error
         return report
+
+    def observe(self, verdict: Verdict, *, undoes_forward: bool) -> None:
+        """In place of `conclude`, for a caller whose optimizer has had its turn. The record says what became of it."""
+        record = verdict.record
+        loss = verdict.statistics.loss
+        if undoes_forward and self.training.step.start is not None:
+            self.training.step.start.forward.restore()
+        for plugin in self._hooks["after_update"]:
+            plugin.after_update(StepReport(record, loss, None), record.skipped)
+        self._close()
+        as_left = self._as_left(verdict)
+        if verdict.statistics.host_loss is None:
+            self._unread = _Unread(RecordInTransit(record, loss), as_left, verdict.comparison, None, None)
+            self.training.counter.expect_one()
+        else:
+            self._record(record, as_left if record.skipped else None, verdict.comparison)
 
     def flush(self) -> None:
         """Record the step that the host has not read yet, if there is one."""
@@ -303,6 +323,8 @@ class Engine:
 
     def _close(self) -> None:
         self.training.step.close()
+        for plugin in self._hooks["on_close"]:
+            plugin.on_close()
         if self._on_close is not None and (on_close := self._on_close()) is not None:
             on_close()
 
@@ -321,7 +343,7 @@ class Engine:
     def _record_unread(self, unread: _Unread, record: StepRecord) -> None:
         self._unread = None
         self.training.counter.expect_none()
-        if record.skipped:
+        if record.skipped and unread.ids_with_state is not None:
             self.updater.drop_state(keep=unread.ids_with_state)  # A skipped first step must not leave any.
         if record.has_failed:
             self.unmanaged.drop_after_skip()

@@ -8,6 +8,7 @@ from torch import Tensor
 from surestep.engine.record import StepRecord
 from surestep.engine.report import StepReport
 from surestep.engine.state import TrainingState
+from surestep.engine.statistics import Statistics
 from surestep.loss.weighting import BatchLoss
 from surestep.loss.weights import Weight
 from surestep.runtime.flags import Flag
@@ -52,6 +53,9 @@ class Plugin:
     def before_snapshot(self) -> None:
         """The copies in the latest step's snapshot are about to be overwritten."""
 
+    def on_begin(self) -> None:
+        """The step's forward is about to run. In a user's loop, a step may begin more than once."""
+
     def contribute(self, produced: Produced) -> Weight:
         """On several ranks, give a number whose sum will be in `record.sums[self.name]`."""
         return 0.0
@@ -63,8 +67,14 @@ class Plugin:
     def before_update(self, produced: Produced, live: Sequence[Tensor]) -> None:
         """No weight has moved yet, so this may raise. `live` are the trained parameters that have a gradient."""
 
+    def on_statistics(self, statistics: Statistics) -> None:
+        """Like `before_update`, for the gradients' square sums."""
+
     def after_update(self, report: StepReport, skipped: Flag) -> None:
         """`skipped` is a tensor where only the device knows. The host must not wait for it."""
+
+    def on_close(self) -> None:
+        """The step was applied, skipped or given up."""
 
     def on_record(self, record: StepRecord) -> None:
         """The host has read a step, on an accelerator during the next one. Its scheduler has yet to step."""

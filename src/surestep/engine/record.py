@@ -38,6 +38,7 @@ class StepRecord(NamedTuple):
     bad_update: bool = False
     loses_weights: Scalar = False  # By this step's update.
     solver: Result | None = None
+    clipped_at: float | None = None  # By a watched script's own clipping.
 
     @property
     def cause(self) -> str | None:

@@ -33,7 +33,10 @@ from surestep.snapshot.writes import Comparison, ForwardWrites
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class TrainingState:
-    """`modules` are the roots. `max_norm` is infinite without clipping, and `by_closure` is for L-BFGS and its kind."""
+    """`modules` are the roots. `max_norm` is infinite without clipping, and `by_closure` is for L-BFGS and its kind.
+
+    A run that `is_watched` belongs to a script that knows nothing of us, and steps its optimizer itself.
+    """
 
     modules: Sequence[nn.Module]
     optimizers: Sequence[Optimizer]
@@ -49,6 +52,7 @@ class TrainingState:
     max_norm: float
     local_norm: bool | str
     by_closure: bool
+    is_watched: bool
 
     @classmethod
     def of(
@@ -64,8 +68,9 @@ class TrainingState:
         max_grad_norm: float | None,
         max_skips: int | None,
         local_norm: bool | str,
+        is_watched: bool = False,
     ) -> "TrainingState":
-        optimizers = checked_optimizers(optimizer)
+        optimizers = [optimizer] if is_watched else checked_optimizers(optimizer)
         by_closure = needs_closure(optimizers[0])
         schedules = Schedules(scheduler, optimizers)
         names = Names(modules, optimizers, prefixes)
@@ -86,6 +91,7 @@ class TrainingState:
             max_norm=math.inf if max_grad_norm is None or by_closure else float(max_grad_norm),
             local_norm=local_norm,
             by_closure=by_closure,
+            is_watched=is_watched,
         )
 
     @property

@@ -17,11 +17,12 @@ from surestep.guard.options import GuardOptions
 from surestep.plugins.checks.runner import Checks, actions_for
 from surestep.plugins.drift import ReplicaDrift
 from surestep.plugins.ema import EMA
+from surestep.plugins.layer_health import LayerHealth
 from surestep.plugins.rollback.fixed_batch import check_function, loss_on_fixed_batch
 from surestep.plugins.rollback.rollback import Rollback
 from surestep.plugins.same_batch import SameBatch, tell_if_left_out
 from surestep.plugins.spikes import SpikeFilter
-from surestep.plugins.step_logger import StepLogger
+from surestep.plugins.step_logger import LogTarget, StepLogger
 from surestep.runtime.arguments import one_or_many
 from surestep.runtime.findings import Findings
 
@@ -58,15 +59,24 @@ def build_engine(
     plugins = [kind(training) for kind in own_plugins]
     if training.ranks.size > 1:
         plugins += [SameBatch(training), ReplicaDrift(training)]
-    plugins.append(Checks(training))
+    checks = Checks(training)
+    plugins.append(checks)
     if options.spike_threshold is not None:
         plugins.append(SpikeFilter(training, options.spike_threshold))
     if options.ema is not None:
         plugins.append(EMA(training, options.ema))
     if (replay := _replay_for(training, options.rollback, loss_on)) is not None:
         plugins.append(Rollback(training, replay, list(plugins)))
-    plugins.append(StepLogger(training, options.log))  # Last, to log what the others have found.
+    plugins += log_plugins(training, checks, options.log)
     return Engine(training, plugins, explain=explain, on_close=on_close)
+
+
+def log_plugins(training: TrainingState, checks: Checks, log: LogTarget | None) -> list[Plugin]:
+    """They come last, to log what the others have found."""
+    if log is None or training.ranks.rank:
+        return [StepLogger(training, log)]
+    health = LayerHealth(training, checks)
+    return [health, StepLogger(training, log, health)]
 
 
 def _replay_for(training: TrainingState, rollback: Any, loss_on: Any) -> Callable[[Any], float] | None:

@@ -12,6 +12,7 @@ from surestep._torch.flags import compiling_backward_without_autocast
 from surestep._torch.modules import all_modules, is_compiled
 from surestep.engine.engine import Engine
 from surestep.guard.forward_pre_hook import ForwardPreHook
+from surestep.plugins.checks.runner import Checks
 from surestep.plugins.unseen_writes import UNSEEN
 
 
@@ -54,6 +55,7 @@ class Beginning:
         if not has_gradients:  # It may be a frozen part, or the first pass of a reentrant checkpoint.
             self._ran_without_gradients = True
             self._engine.take_snapshot(self.modules, may_compare=True)
+            self._engine.require_plugin(Checks).start_tracing()
             return
         self._refuse_unknown_ddp(module)
         # What ran without gradients belongs to the step if it spoiled a tensor, which then goes back too.

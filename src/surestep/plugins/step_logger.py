@@ -15,6 +15,7 @@ from surestep.engine.plugin import Plugin, Rewind
 from surestep.engine.record import StepRecord
 from surestep.engine.report import SCALARS
 from surestep.engine.state import TrainingState
+from surestep.plugins.layer_health import LayerHealth
 from surestep.plugins.log_file import LogFile
 from surestep.runtime.trees import map_tensors
 
@@ -24,8 +25,9 @@ LogTarget = str | os.PathLike[str] | IO[str]
 class StepLogger(Plugin):
     """Only the first rank writes."""
 
-    def __init__(self, training: TrainingState, target: LogTarget | None) -> None:
+    def __init__(self, training: TrainingState, target: LogTarget | None, health: LayerHealth | None = None) -> None:
         super().__init__(training)
+        self._health = health
         self.has_target = target is not None
         self._file = None if target is None or training.ranks.rank else LogFile(target)
         optimizer = " and ".join(type(each).__name__ for each in training.optimizers)
@@ -37,10 +39,12 @@ class StepLogger(Plugin):
             return
         row = {name: getattr(record, name) for name in SCALARS}
         row |= {"overflow": bool(record.overflow), "skipped": bool(record.skipped), "cause": record.cause}
-        row["max_grad_norm"] = self.training.max_norm
+        row["max_grad_norm"] = self.training.max_norm if record.clipped_at is None else record.clipped_at
         if record.solver is not None:
             row |= {"status": str(record.solver.status), "evaluations": record.solver.evaluations}
         optional = {"metrics": _strict(record.metrics), "warnings": self.training.findings.take_unlogged()}
+        if self._health is not None:
+            row |= self._health.take_fields(record, row["max_grad_norm"])
         self._append(_strict(row) | {key: value for key, value in optional.items() if value})
         self.write_figures()
 
@@ -64,6 +68,11 @@ class StepLogger(Plugin):
     def write_figures(self) -> None:
         while self._figures:
             self._append({"record": _strict({name: float(value) for name, value in self._figures.pop(0).items()})})
+
+    def write_late_warnings(self) -> None:
+        """For those that came after the last step."""
+        if warnings := self.training.findings.take_unlogged():
+            self._append({"record": {}, "warnings": warnings})
 
     def _append(self, row: Mapping[str, Any]) -> None:
         if self._file is not None:

@@ -88,6 +88,12 @@ class Findings:
         self._unlogged = []
         return unlogged
 
+    def take_untold(self) -> list[tuple[str, str]]:
+        """For a caller that tells of them in its own way."""
+        untold = self._untold
+        self._untold = []
+        return untold
+
     def tell(self) -> None:
         while self._untold:
             name, message = self._untold.pop(0)

@@ -1,12 +1,18 @@
 """Messages to the user."""
 
+import functools
 import inspect
+import os
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+NOWHERE = "an unknown line"
 _NAMES_SHOWN = 8
+_PASSED_OVER = ("surestep", "torch", "contextlib")
+_LAUNCHER = "surestep.cli.watch"  # What lies outside it is no part of the watched script.
+_STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 
 
 def printable(text: str) -> str:
@@ -24,11 +30,7 @@ def listing(names: Sequence[str]) -> str:
 def _users_frame() -> tuple[int, Any]:
     level = 0
     frame = inspect.currentframe()
-    while frame is not None and frame.f_globals.get("__name__", "").partition(".")[0] in (
-        "surestep",
-        "torch",
-        "contextlib",
-    ):
+    while frame is not None and frame.f_globals.get("__name__", "").partition(".")[0] in _PASSED_OVER:
         level = level + 1
         frame = frame.f_back
     return level, frame
@@ -39,9 +41,27 @@ def warn(message: str | Warning) -> None:
     warnings.warn(message, stacklevel=_users_frame()[0])
 
 
+@functools.cache
+def _is_installed(file: str) -> bool:
+    """Whether a file belongs to a library, or to Python itself."""
+    folders = Path(file).parts
+    return file.startswith(("<frozen", _STANDARD_LIBRARY)) or "site-packages" in folders or "dist-packages" in folders
+
+
 def place_of(function: Any = None) -> str:
-    """Return the file and line of a function, or else of the call to surestep."""
+    """Return the file and line of a function, or else of the innermost caller in the user's own code.
+
+    If all callers are in libraries, it is the innermost one outside torch and surestep.
+    """
     if (code := getattr(function, "__code__", None)) is not None:
         return f"{Path(code.co_filename).name}, line {code.co_firstlineno}"
-    frame = _users_frame()[1]
-    return "an unknown line" if frame is None else f"{Path(frame.f_code.co_filename).name}, line {frame.f_lineno}"
+    found = None
+    frame = inspect.currentframe()
+    while frame is not None and (module := frame.f_globals.get("__name__", "")) != _LAUNCHER:
+        if module.partition(".")[0] not in _PASSED_OVER:
+            if not _is_installed(frame.f_code.co_filename):
+                found = frame
+                break
+            found = found or frame
+        frame = frame.f_back
+    return NOWHERE if found is None else f"{os.path.basename(found.f_code.co_filename)}, line {found.f_lineno}"

@@ -80,6 +80,7 @@ class Passes:
         from surestep._torch.compiler import traces_autograd
         from surestep.steps.compiling import pieces, whole
 
+        self._checks.forgo_tracing()
         notices = Notices(self._training.findings, self.where, is_first_rank=self._training.ranks.rank == 0)
         if traces_autograd() and self._strategy.can_be_bypassed():
             self._graphs = whole.WholeGraphs(

@@ -1,175 +1,265 @@
-"""Parameters that do not train."""
+"""Parameters that the loss depends on, and that do not train."""
 
-import re
+import gc
 import weakref
 from collections.abc import Sequence
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.optim import Optimizer
 
+from surestep._torch import nodes
+from surestep._torch.fsdp import is_fsdp
 from surestep._torch.modules import all_modules, own_parameters
-from surestep._torch.tensors import local_shard
+from surestep._torch.tensors import is_dtensor
+from surestep.distributed.checksums import has_plain_bits
 from surestep.engine.state import TrainingState
-from surestep.plugins.checks.base import Check
+from surestep.plugins.checks.base import Check, sample
+from surestep.plugins.checks.graph import LossGraph, leaf_ids_behind
+from surestep.plugins.checks.trace import NOISE
+from surestep.runtime.flags import Flag, all_of
 from surestep.runtime.text import listing, place_of
+from surestep.runtime.trees import tensors_in
 from surestep.runtime.wrappers import trained_parameters
 
+_UNTRAINED_FOR = 20
 _NEVER_AFTER = 190
-_STUCK_AFTER = 150
-_SAMPLE = 256
-_STUCK_SHARE = 0.1
+_SHORTEST_RUN = 3
+_COEFFICIENTS = 16  # A larger tensor that is no `nn.Parameter` is taken for an input.
+_SELECTIVE = 0.1  # Whoever trains less than this share of the weights has picked them.
 
 
-class ReplacedLayer(Check):
-    """Looks for parameters that were put into the model after the optimizer was built."""
+class AsTheyWere:
+    """Tells whether some tensors have kept their values, whatever could have written to them."""
 
-    name = "replaced_layer"
+    def __init__(self, tensors: Sequence[Tensor]) -> None:
+        self.tensors = tensors
+        self._samples = [sample(tensor).clone() for tensor in tensors]
+
+    def are_unchanged(self) -> Flag:
+        pairs = [(old, sample(tensor)) for old, tensor in zip(self._samples, self.tensors, strict=True)]
+        return all_of(old.shape == new.shape and (old.to(new) == new).all() for old, new in pairs)
+
+
+def _held_by_any_optimizer() -> set[int]:
+    """A tensor does not know its optimizer, so this searches all objects."""
+    found = [each for each in gc.get_objects() if issubclass(type(each), Optimizer)]
+    return set(map(id, trained_parameters([each for each in found if "param_groups" in vars(each)])))
+
+
+def _in_plain_containers(modules: Sequence[nn.Module]) -> list[Tensor]:
+    """Return the parameters of the layers that a module keeps in a list or dict, where `parameters()` misses them."""
+    values = [value for module in modules for name, value in vars(module).items() if not name.startswith("_")]
+    hidden = set(tensors_in([value for value in values if type(value) in (list, dict, tuple)], nn.Module))
+    return own_parameters(all_modules(list(hidden - set(modules))))
+
+
+def _is_as_initialised(param: Tensor) -> Flag:
+    """torch draws a layer's first weights from within ±1/√fan_in, and training soon takes some outside."""
+    return param.dim() > 1 and sample(param).abs().max() <= (param.numel() / len(param)) ** -0.5
+
+
+def _first_meetings(graph: LossGraph, leaf: Any) -> list[Any]:
+    """Return the nodes in which a leaf first meets another operand."""
+    found = list(graph.users[leaf])
+    for node in found:
+        if len(node.next_functions) == 1 and not nodes.takes_data(node):
+            found += graph.users[node]
+    return [node for node in found if len(node.next_functions) > 1 or nodes.takes_data(node)]
+
+
+class Untrained(Check):
+    """Looks for a trainable leaf of the loss that no optimizer holds, and that nothing else changes.
+
+    A fixed network that runs on data alone, such as a backbone or a teacher, is taken to be left out on purpose.
+    """
+
+    name = "untrained_parameter"
+    other_names = ("replaced_layer",)
 
     def __init__(self, training: TrainingState) -> None:
         super().__init__(training)
         self._at_first = {id(param): weakref.ref(param) for param in own_parameters(all_modules(training.modules))}
+        self._judged: dict[int, weakref.ref[Tensor]] = {}
+        self._suspects: AsTheyWere | None = None
+        self._doubt: Flag = True
+        self._seen_again = False
+        self._replaced: set[int] = set()
+        self._where = ""
+        self._since = 0
 
     def on_gradients(self, step: int, live: Sequence[Tensor]) -> None:
+        self._look_for_replaced()
+        if self.training.by_closure or (self._seen_again and step >= self._since + _UNTRAINED_FOR):
+            self._judge()
+
+    def on_end(self, steps: int) -> None:
+        if self._seen_again:
+            self._judge()
+
+    def _look_for_replaced(self) -> None:
+        """These are told at once, since the optimizer can be seen to be older than they are."""
         owned = own_parameters(all_modules(self.training.modules))
-        trained = trained_parameters(self.training.optimizers)
-        owned_ids = set(map(id, owned))
+        trained = self.training.parameters()
         trained_ids = set(map(id, trained))
-        unoptimized = [param for param in owned if id(param) not in trained_ids and param.grad is not None]
-        # Others may be left out on purpose, or be another optimizer's.
+        if not (left_out := [param for param in owned if id(param) not in trained_ids and param.grad is not None]):
+            return
+        owned_ids = set(map(id, owned))
         if not any(id(param) not in owned_ids and param.grad is None and param.requires_grad for param in trained):
-            unoptimized = [
-                param
-                for param in unoptimized
-                if id(param) not in self._at_first or self._at_first[id(param)]() is not param
-            ]
-        if unoptimized:
+            left_out = [p for p in left_out if id(p) not in self._at_first or self._at_first[id(p)]() is not p]
+        if left_out := [param for param in left_out if id(param) not in self._replaced]:
+            self._replaced.update(map(id, left_out))
+            held = _held_by_any_optimizer()
+            if names := self.training.names.of([param for param in left_out if id(param) not in held]):
+                self.report(
+                    f"These parameters have gradients but are in no optimizer, so they never train: {listing(names)}. "
+                    "They were put in after the optimizer was built, by a new layer or by "
+                    "load_state_dict(assign=True). Build the optimizer and the step after that.",
+                    name="replaced_layer",
+                )
+
+    def on_loss(self, graph: LossGraph) -> None:
+        trained = self.training.parameters()
+        known = set(map(id, trained))
+        others = {node: leaf for node, leaf in graph.leaves.items() if id(leaf) not in known}
+        if self._suspects is not None:
+            if self.training.steps > self._since:  # An input that needs a gradient is mostly new in each step.
+                self._seen_again = not set(map(id, others.values())).isdisjoint(map(id, self._suspects.tensors))
+                self._suspects = self._suspects if self._seen_again else None
+            return
+        others = {node: leaf for node, leaf in others.items() if self._is_candidate(leaf)}
+        if not others or any(map(is_dtensor, trained)) or any(map(is_fsdp, all_modules(self.training.modules))):
+            return
+        self._judged = {key: known for key, known in self._judged.items() if known() is not None}
+        self._judged |= {id(leaf): weakref.ref(leaf) for leaf in others.values()}
+        if suspects := self._unexplained(graph, others, known):
+            self._suspects = AsTheyWere(suspects)
+            self._seen_again = False
+            self._since = self.training.steps
+            self._where = graph.where
+
+    def _is_candidate(self, leaf: Tensor) -> bool:
+        if (judged := self._judged.get(id(leaf))) is not None and judged() is leaf:
+            return False
+        return (isinstance(leaf, nn.Parameter) or leaf.numel() <= _COEFFICIENTS) and has_plain_bits(leaf)
+
+    def _unexplained(self, graph: LossGraph, others: dict[Any, Tensor], trained: set[int]) -> list[Tensor]:
+        self._doubt = True
+        modules = all_modules(self.training.modules)
+        hidden = set(map(id, _in_plain_containers(modules)))
+        if found := [leaf for leaf in others.values() if id(leaf) in hidden]:
+            return found
+        own = [node for node, leaf in graph.leaves.items() if id(leaf) in trained]
+        weights = {node: leaf for node, leaf in others.items() if isinstance(leaf, nn.Parameter)}
+        if sum(graph.leaves[node].numel() for node in own) < _SELECTIVE * sum(map(torch.numel, weights.values())):
+            weights = {}
+        after_trained = graph.nodes_after(own)
+        on_data = {node for node in weights if not after_trained.issuperset(_first_meetings(graph, node))}
+        fixed = on_data if any(weights[node].dim() > 1 for node in on_data) else set()
+        found = [leaf for node, leaf in weights.items() if node not in fixed]
+        bare = (node for node, leaf in others.items() if not isinstance(leaf, nn.Parameter))
+        found += [others[node] for node in bare if not any(map(nodes.takes_data, graph.nodes_after([node])))]
+        if found or not self.training.is_watched:
+            return found
+        # Nobody has told us what to train, and a backbone that was never trained is hardly meant to stay so.
+        owned = set(map(id, own_parameters(modules)))
+        found = [leaf for leaf in weights.values() if id(leaf) in owned]
+        self._doubt = all_of(_is_as_initialised(leaf) for leaf in found if leaf.dim() > 1)
+        return found
+
+    def _judge(self) -> None:
+        suspects = self._suspects
+        self._suspects = None
+        if suspects is None or self.training.findings.has_told("replaced_layer"):
+            return
+        excused = _held_by_any_optimizer() | self._replaced
+        if left := [leaf for leaf in suspects.tensors if id(leaf) not in excused and leaf.requires_grad]:
+            names = {id(tensor): name for name, tensor in self.training.names.tensors().items()}
+            ids = set(map(id, left))
+            listed = [name for key, name in names.items() if key in ids]
+            listed += [f"a tensor of shape {tuple(leaf.shape)}" for leaf in left if id(leaf) not in names]
             self.report(
-                f"These parameters have gradients but are in no optimizer, so they never train: "
-                f"{listing(self.training.names.of(unoptimized))}. They were put in after the optimizer was built, by a "
-                "new layer or by load_state_dict(assign=True). Build the optimizer and the step after that."
-            )
-
-
-class NoGradient(Check):
-    """Looks for steps in which no parameter gets a gradient."""
-
-    name = "no_gradient"
-    _in_a_row = 0
-
-    def on_gradients(self, step: int, live: Sequence[Tensor]) -> None:
-        trainable = [] if live else [p for p in trained_parameters(self.training.optimizers) if p.requires_grad]
-        has_none = bool(trainable) and all(p.grad is None for p in own_parameters(all_modules(self.training.modules)))
-        self._in_a_row = self._in_a_row + 1 if has_none else 0
-        if self._in_a_row == 3:
-            self.report(
-                f"No parameter gets a gradient from the step at {place_of()}, so nothing trains: "
-                f"{listing(self.training.names.of(trainable))}. Return the loss as the model computed it, not one that "
-                "is rebuilt from .item(), .detach() or NumPy."
+                f"The loss ({self._where}) depends on trainable tensors that are in no optimizer and never change: "
+                f"{listing(listed)}. Give them to the optimizer, or freeze them with requires_grad_(False). Layers in "
+                "a plain list need an nn.ModuleList.",
+                all_of([self._doubt, suspects.are_unchanged()]),
             )
 
 
 class NeverAGradient(Check):
-    """Looks for trainable parameters that have had no gradient since the run began."""
+    """Looks for trained parameters whose values reach the loss, and that have had no gradient since the run began.
+
+    One that the loss does not depend on, such as an unused head, is no mistake.
+    """
 
     name = "never_a_gradient"
     follows_from = ("replaced_layer", "no_gradient")
 
     def __init__(self, training: TrainingState) -> None:
         super().__init__(training)
-        self._waiting = {id(param): param for param in trained_parameters(training.optimizers) if param.requires_grad}
-        self._absences: dict[int, Tensor] = {}
-        self._looks = 0
+        self._waiting = {id(param): param for param in training.parameters() if param.requires_grad}
+        self._cut_off: dict[int, AsTheyWere] = {}
+        self._place = ""
+        self._steps = 0
+
+    def on_loss(self, graph: LossGraph) -> None:
+        if graph.trace is None or not self._waiting:
+            return
+        trace = graph.trace
+        cuts = [cut for cut in trace.cuts_in(trace.origin_of(graph.loss).cuts | trace.exported) if cut.kind != NOISE]
+        found = leaf_ids_behind([source for cut in cuts for source in cut.sources]) & self._waiting.keys()
+        found -= {*map(id, graph.leaves.values()), *self._cut_off}
+        if found := {key for key in found if has_plain_bits(self._waiting[key])}:
+            self._cut_off |= {key: AsTheyWere([self._waiting[key]]) for key in found}
+            self._place = next(cut.place for cut in cuts if not found.isdisjoint(leaf_ids_behind(list(cut.sources))))
 
     def on_gradients(self, step: int, live: Sequence[Tensor]) -> None:
         if not (self._waiting and live):
             return
-        self._looks += 1
         for param in live:
             self._waiting.pop(id(param), None)
-        self.needs_every_step = bool(self._waiting)
-        self._absences |= {id(p): p for p in trained_parameters(self.training.optimizers) if p.grad is None}
-        if self._waiting and step >= _NEVER_AFTER and self._looks >= _NEVER_AFTER // 2:
-            self._judge(step)
+            self._cut_off.pop(id(param), None)
+        self._steps += 1
+        self.needs_every_step = bool(self._cut_off)
+        if step >= _NEVER_AFTER:
+            self._judge(step if self._steps >= _NEVER_AFTER // 2 else 0)
 
-    def _judge(self, step: int) -> None:
-        names = self.training.names
-        state = [optimizer.state for optimizer in self.training.optimizers]
-        trained = set(map(id, trained_parameters(self.training.optimizers)))
-        never = [
-            p
-            for p in self._waiting.values()
-            if p.requires_grad and id(p) in trained and not any(each.get(p) for each in state)
-        ]
-        # Where its siblings take turns, as experts do, its own may yet come.
-        intermittent = [p for key, p in self._absences.items() if key not in self._waiting and key in trained]
-        taking_turns = {_family(name) for name in names.of(intermittent)}
-        self._waiting = {}
-        self.needs_every_step = False
-        if found := [name for name in names.of(never) if _family(name) not in taking_turns]:
+    def on_end(self, steps: int) -> None:
+        self._judge(steps)
+
+    def _judge(self, steps: int) -> None:
+        trained = [param for param in self.training.parameters() if id(param) in self._cut_off and param.requires_grad]
+        never = [param for param in trained if not any(each.state.get(param) for each in self.training.optimizers)]
+        if never and steps >= _SHORTEST_RUN:
             self.report(
-                f"These trainable parameters have had no gradient in {step} steps: {listing(found)}. Use them in the "
-                "forward without detach(), or freeze them with requires_grad_(False)."
+                f"The loss depends on these trainable parameters, but they have had no gradient in {steps} steps: "
+                f"{listing(self.training.names.of(never))}. The gradient is cut at {self._place}. Remove the detach(), "
+                "no_grad() or rounding there, or freeze them with requires_grad_(False).",
+                all_of(self._cut_off[id(param)].are_unchanged() for param in never),
             )
+        self._waiting = {}
+        self._cut_off = {}
+        self.needs_every_step = False
 
 
-def _family(name: str) -> str:
-    """Return a parameter's name without its indices, which siblings such as experts share."""
-    return re.sub(r"\d+", "", name)
+class UntiedWeights(Check):
+    """Looks for a Hugging Face model that trains two copies of a weight which its config ties."""
 
+    name = "untied_weights"
 
-class StuckWeights(Check):
-    """Looks for 16-bit weights that have gradients but do not move.
+    def on_look(self, step: int, live: Sequence[Tensor]) -> None:
+        for model in all_modules(self.training.modules):
+            if hasattr(type(model), "can_generate") and getattr(model.config, "tie_word_embeddings", False):
+                self._compare(model, set(map(id, live)))
 
-    torch's optimizers lose an update that is below half a unit in the last place of a 16-bit weight.
-    """
-
-    name = "stuck_weights"
-
-    def forget_history(self) -> None:
-        self._samples: list[tuple[Tensor, Tensor]] | None = None
-        self._due = 0
-        self._rate = 0.0
-
-    def on_gradients(self, step: int, live: Sequence[Tensor]) -> None:
-        plain = [each for each in self.training.optimizers if type(each).__module__.startswith("torch.optim")]
-        rate = plain[0].param_groups[0].get("lr") if plain else 0.0
-        rate = rate if isinstance(rate, float | int) else 0.0
-        if self._samples is None:
-            narrow = [param for param in trained_parameters(plain) if param.dtype.itemsize == 2]
-            self._samples = [(param, _sample(param).clone()) for param in narrow]
-            self._due = step + _STUCK_AFTER
-        elif self._samples and step >= self._due and rate <= self._rate:  # A warm-up must be over.
-            self._judge(
-                [
-                    (p, old)
-                    for p, old in self._samples
-                    if p.grad is not None and p.grad.layout == torch.strided and old.numel()
-                ],
-                rate,
-            )
-        self._rate = rate
-
-    def _judge(self, samples: Sequence[tuple[Tensor, Tensor]], rate: float) -> None:
-        if not samples:
-            return
-        self._samples = []
-        device = samples[0][1].device
-        pushed = torch.zeros((), device=device)
-        moved = pushed
-        for param, old in samples:
-            has_gradient = _sample(param.grad) != 0  # type: ignore[arg-type]
-            weight = param.numel() / old.numel()
-            pushed = pushed + has_gradient.sum().to(device) * weight
-            moved = moved + (has_gradient & (_sample(param) != old.to(param.device))).sum().to(device) * weight
-        self.report(
-            f"Nine in ten of the {str(samples[0][1].dtype).removeprefix('torch.')} weights have not moved in "
-            f"{_STUCK_AFTER} steps, since updates at lr={rate:g} are lost in rounding: "
-            f"{listing(self.training.names.of([param for param, _ in samples]))}. Keep float32 weights and use "
-            "autocast, or use surestep.AdamW, which adds small updates up.",
-            moved < _STUCK_SHARE * pushed,
-        )
-
-
-def _sample(tensor: Tensor) -> Tensor:
-    flat = local_shard(tensor).detach().reshape(-1)
-    return flat[:: len(flat) // _SAMPLE | 1]
+    def _compare(self, model: Any, live: set[int]) -> None:
+        params = dict(model.named_parameters(remove_duplicate=False))
+        for first, second in (getattr(model, "all_tied_weights_keys", None) or {}).items():
+            pair = {id(params.get(first)), id(params.get(second))}
+            if len(pair) == 2 and pair <= live:
+                self.report(
+                    f"The model's config ties {first} to {second}, but the step at {place_of()} trains them apart, as "
+                    "happens after to_empty() or load_state_dict(assign=True). Loading the model may tie them again, "
+                    "and lose one. Call model.tie_weights() before you build the optimizer."
+                )

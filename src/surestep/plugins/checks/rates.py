@@ -16,6 +16,9 @@ from surestep.runtime.readout import reads_are_free
 from surestep.runtime.text import place_of
 
 _ZERO_FOR = 100
+_COLLAPSED = 1e-4  # Of the highest rate so far.
+_COLLAPSED_FOR = 30
+_CONVERGED = 0.01  # Of the first gradient norm.
 _SPIKE = 30
 _WINDOW = 20
 
@@ -31,13 +34,20 @@ def _rates(training: TrainingState) -> list[float | Tensor]:
 
 
 class ZeroRate(Check):
-    """Looks for a learning rate that stays at zero."""
+    """Looks for a learning rate that stays at zero, or has been next to nothing for most of the run."""
 
     name = "zero_lr"
     _updates = 0
     _was_zero: Flag = True  # In all of those updates, where only the device knows.
 
+    def forget_history(self) -> None:
+        self._peak = 0.0
+        self._first_norm = math.nan
+        self._steps = 0
+        self._low_steps = 0
+
     def on_records(self, rows: Sequence[StepRecord]) -> None:
+        self._look_for_collapse(rows)
         is_zero = not any(row.lr for row in rows) and all_of(
             [self._was_zero, *(rate == 0 for rate in _rates(self.training))]
         )
@@ -51,6 +61,63 @@ class ZeroRate(Check):
             )
             self._updates = 0
             self._was_zero = True
+
+    def _look_for_collapse(self, rows: Sequence[StepRecord]) -> None:
+        if not self._steps:
+            self._first_norm = rows[0].grad_norm
+        self._steps += len(rows)
+        self._peak = max(self._peak, rows[0].lr)
+        limit = _COLLAPSED * self._peak
+        self._low_steps = self._low_steps + sum(row.lr < limit for row in rows) if 0 <= rows[-1].lr < limit else 0
+        if self._low_steps < max(_COLLAPSED_FOR, self._steps / 2) or self.training.schedules.wants_loss:
+            return
+        if not rows[-1].grad_norm < _CONVERGED * self._first_norm:
+            self.report(
+                f"The learning rate fell from {self._peak:.3g} to next to nothing within "
+                f"{self._steps - self._low_steps} steps (at {place_of()}), so nothing trains any more. If the schedule "
+                "counts epochs, step it once an epoch, or give it the run's length in steps.",
+                all_of(rate < limit for rate in _rates(self.training)),
+            )
+
+
+class RateCycle(Check):
+    """Looks for a decay that has run past its end, and climbs back along the way that it came.
+
+    A cycle that is meant has a corner at its lowest point, or starts again with a jump.
+    """
+
+    name = "lr_cycle"
+
+    def forget_history(self) -> None:
+        self._rates: collections.deque[float] = collections.deque(maxlen=5)  # Each differs from the one before.
+        self._peak = 0.0
+        self._trough: float | None = None
+
+    def on_records(self, rows: Sequence[StepRecord]) -> None:
+        rates = self._rates
+        for rate, _ in itertools.groupby([row.lr for row in rows]):
+            is_new = not rates or rate != rates[-1]
+            if is_new:
+                rates.append(rate)
+            if rate > self._peak:
+                self._peak = rate
+            if is_new and len(rates) == 5 and rates[1] > rates[2] < rates[3]:
+                self._trough = rates[2] if self._is_mirrored(*rates) else None
+            if self._trough is not None and rate - self._trough > 0.1 * (self._peak - self._trough):
+                self.report(
+                    f"The learning rate fell to {self._trough:.3g}, and has climbed back to {rate:.3g} (at "
+                    f"{place_of()}). A cosine does so once it has passed its end. If its T_max counts epochs, step it "
+                    "once an epoch, or give it the run's length in steps."
+                )
+                return
+
+    def _is_mirrored(self, *rates: float) -> bool:
+        far_before, before, _, after, far_after = (rate - rates[2] for rate in rates)
+        if not (math.isclose(before, after, rel_tol=0.01) and math.isclose(far_before, far_after, rel_tol=0.01)):
+            return False
+        is_round = far_after > 2.5 * after
+        is_too_short_to_tell = max(rates) > 0.99 * self._peak and rates[2] < 0.01 * self._peak
+        return is_round or is_too_short_to_tell
 
 
 class NegativeRate(Check):

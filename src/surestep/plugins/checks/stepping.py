@@ -63,7 +63,7 @@ class OptimizerTwice(Check):
         weakref.finalize(self, self._hooks.close)
 
     def on_gradients(self, step: int, live: Sequence[Tensor]) -> None:
-        if not self._is_hooked:
+        if not (self._is_hooked or self.training.is_watched):
             self._is_hooked = True
             for optimizer in self.training.optimizers:
                 with contextlib.suppress(AttributeError):  # Some wrappers never set up torch's hooks.

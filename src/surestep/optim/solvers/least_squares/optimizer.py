@@ -23,8 +23,9 @@ from surestep.optim.solvers.least_squares.row_jacobians import RowJacobians
 from surestep.optim.solvers.options import ErrorTypes
 from surestep.optim.solvers.randomness import RandomDraws, warn_if_random
 from surestep.optim.solvers.result import Result, Status
+from surestep.runtime.outer_products import warn_of_accidental_table
 from surestep.runtime.records import as_stored, from_stored
-from surestep.runtime.text import warn
+from surestep.runtime.text import place_of, warn
 from surestep.runtime.trees import map_tensors
 
 
@@ -144,6 +145,8 @@ class LevenbergMarquardt(Solver):
         draws = RandomDraws(moving[0].device)
         # The call may fill in a lazy module.
         returned = torch.enable_grad()(closure)()
+        if not isinstance(closure, StepClosure) and not any(self.state.values()):  # A step has its own checks.
+            warn_of_accidental_table(returned, place_of(closure))
         view = FlatView(moving)
         first = Residuals(returned, view)
         state = self._state_for(view)

@@ -1,0 +1,238 @@
+"""What a forward pass shows and its autograd graph does not: where gradients were cut, and what went into a loss."""
+
+import re
+import weakref
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from surestep._torch.dispatch import is_in_custom_function
+from surestep.runtime.outer_products import ACCIDENT, NEW_AXIS, PAIRS, Table, is_square
+from surestep.runtime.text import place_of
+
+# The kinds of cut. Noise is dropout or batch statistics in a pass without gradients.
+DETACHED, DERIVATIVE, ROUNDED, NOISE = range(4)
+
+_READS_NO_VALUES = re.compile(r".*_like$|new(_|$)")
+_READS_ONLY_THE_FIRST = {"to", "type_as", "expand_as", "view_as", "reshape_as"}
+_DETACHES = {"detach", "detach_", "data", "tensor"}
+_DRAWS = re.compile(r"(rand(n|int|perm)?(_like)?|normal_?|uniform_|bernoulli_?|multinomial|poisson)$")
+_SUMS = re.compile(r"(__[ri]?)?(add|sub)_*$")
+_LOSSES = {"cross_entropy", "nll_loss", "kl_div", "ctc_loss", "binary_cross_entropy_with_logits"}
+_CONTRACTIONS = {"matmul", "__matmul__", "mm", "outer", "ger", "einsum", "linear", "cdist", "kron", "tensordot"}
+_RECURRENT = {"lstm", "gru", "rnn_tanh", "rnn_relu"}
+_MOST_KEPT = 16
+
+
+class Cut(NamedTuple):
+    """A place where values go on without their gradient. `sources` are autograd nodes and leaves, or a module."""
+
+    kind: int
+    sources: Sequence[Any]
+    place: str
+
+
+class Origin(NamedTuple):
+    """The cuts that a value depends on, a bit for each. `direct` has those from which a gradient could have flowed."""
+
+    cuts: int = 0
+    direct: int = 0
+    table: Table | None = None  # For a table of data.
+    has_new_axis: bool = False
+
+
+class Call(NamedTuple):
+    name: str
+    args: Sequence[Any]
+    kwargs: Mapping[str, Any]
+    node: Any
+    place: str
+
+    def argument(self, position: int, name: str) -> Any:
+        return self.args[position] if position < len(self.args) else self.kwargs.get(name)
+
+
+_NOTHING = Origin()
+
+
+def _tensors(values: Any) -> list[Tensor]:
+    found = []
+    for value in values:
+        if isinstance(value, Tensor):
+            found.append(value)
+        elif isinstance(value, list | tuple):
+            found += [item for item in value if isinstance(item, Tensor)]
+    return found
+
+
+class Trace:
+    def __init__(self) -> None:
+        self.cuts: list[Cut] = []
+        self.exported = 0  # The cuts whose values have left torch as arrays or lists.
+        self.addends: dict[Any, int] = {}  # By a sum's node, the cuts that only its operand without a gradient has.
+        self.tables: dict[Any, Table] = {}
+        self.losses: list[Call] = []
+        self.tokens: list[Tensor] = []  # What embeddings have looked up.
+        self.draws: list[Tensor] = []
+        self.batch: Tensor | None = None  # The first data that met a parameter.
+        self.is_causal = False
+        self._module: nn.Module | None = None
+        self._derivatives = 0
+        self._origins: dict[int, tuple[weakref.ref[Tensor], Origin]] = {}
+        self._numbers: dict[float, Origin] = {}
+
+    def enter(self, module: nn.Module) -> None:
+        self._module = module
+
+    def origin_of(self, value: Any) -> Origin:
+        if type(value) is float:
+            return self._numbers.get(value, _NOTHING)
+        known = self._origins.get(id(value))
+        return known[1] if known is not None and known[0]() is value else _NOTHING
+
+    def cuts_in(self, bits: int) -> Iterator[Cut]:
+        flags = reversed(f"{bits:b}")
+        return (cut for cut, flag in zip(self.cuts, flags, strict=False) if flag == "1")
+
+    def note(self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any], result: Any) -> None:
+        outputs = _tensors([args[0] if name == "__setitem__" else result])
+        if not outputs:
+            if name in ("item", "__float__", "numpy", "tolist", "__array__"):
+                self._note_export(args[0], result)
+            return
+        is_draw = _DRAWS.match(name) is not None
+        if is_draw and kwargs.get("generator") is None and len(self.draws) < _MOST_KEPT:
+            self.draws.append(outputs[0])
+        if _READS_NO_VALUES.match(name):
+            return
+        if name == "broadcast_tensors":
+            for tensor, output in zip(_tensors(args), outputs, strict=True):
+                self._set(output, self.origin_of(tensor))
+            return
+        inputs = _tensors(args[:1] if name in _READS_ONLY_THE_FIRST else (*args, *kwargs.values()))
+        is_layer = torch.is_grad_enabled() and any(isinstance(tensor, nn.Parameter) for tensor in inputs)
+        self._note_call(name, args, kwargs, inputs, outputs[0], is_layer)
+        cuts = direct = 0
+        for value in (*inputs, *(args if self._numbers else ())):
+            origin = self.origin_of(value)
+            cuts |= origin.cuts
+            direct |= origin.direct
+        if is_layer:  # What goes into a layer is its input, whatever it was made from.
+            direct = 0
+        elif name in _DETACHES:  # The user does not want this derivative's gradient.
+            direct &= ~self._derivatives
+        cut = self._cut(name, args, kwargs, inputs, outputs)
+        table = self._table(name, inputs, outputs[0])
+        for output in outputs:
+            is_smooth = output.is_floating_point() and not (is_draw or name == "sign")
+            has_new_axis = name == "unsqueeze" or (name == "__getitem__" and output.dim() > inputs[0].dim())
+            new = 0 if output.requires_grad and torch.is_grad_enabled() else cut
+            self._set(output, Origin(cuts | new, (direct | new) * is_smooth, table, has_new_axis))
+
+    def _set(self, tensor: Tensor, origin: Origin) -> None:
+        if origin == _NOTHING:
+            self._origins.pop(id(tensor), None)
+        elif not isinstance(tensor, nn.Parameter):  # A weak reference would keep `module.to` from swapping it.
+            self._origins[id(tensor)] = weakref.ref(tensor), origin
+
+    def _new_cut(self, kind: int, sources: Sequence[Any]) -> int:
+        self.cuts.append(Cut(kind, sources, place_of()))
+        return 1 << (len(self.cuts) - 1)
+
+    def _cut(
+        self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any], inputs: list[Tensor], outputs: list[Tensor]
+    ) -> int:
+        """Return the bits of the cuts that this call makes."""
+        sources = [tensor if tensor.is_leaf else tensor.grad_fn for tensor in inputs if tensor.requires_grad]
+        if not torch.is_grad_enabled():
+            if is_in_custom_function():
+                return 0
+            noise = self._new_cut(NOISE, [self._module]) if _is_noisy(name, args, kwargs) else 0
+            return noise | (self._new_cut(DETACHED, sources) if sources else 0)
+        if not sources or all(output.requires_grad for output in outputs):
+            return 0
+        if name in _DETACHES:
+            return self._new_cut(DETACHED, sources)
+        if name == "grad":
+            if kwargs.get("create_graph") or any(isinstance(tensor, nn.Parameter) for tensor in inputs):
+                return 0
+            bit = self._new_cut(DERIVATIVE, sources)
+            self._derivatives |= bit
+            return bit
+        return 0 if all(output.is_floating_point() for output in outputs) else self._new_cut(ROUNDED, sources)
+
+    def _note_export(self, tensor: Tensor, result: Any) -> None:
+        origin = self.origin_of(tensor)
+        cut = self._new_cut(DETACHED, [tensor.grad_fn]) if tensor.grad_fn is not None else 0
+        if type(result) is not float:
+            self.exported |= (origin.cuts | cut) * (tensor.numel() > 1)
+        elif result != round(result, 4):  # A round number may be the script's own.
+            self._numbers[result] = Origin(origin.cuts | cut, origin.direct | cut)
+
+    def _note_call(
+        self,
+        name: str,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        inputs: list[Tensor],
+        output: Tensor,
+        is_layer: bool,
+    ) -> None:
+        if is_layer and self.batch is None:
+            self.batch = next((tensor for tensor in inputs if not isinstance(tensor, nn.Parameter)), None)
+        if name == "embedding" and torch.is_grad_enabled() and len(self.tokens) < _MOST_KEPT:
+            self.tokens.append(inputs[0])
+        if (node := output.grad_fn) is None:
+            return
+        if name in _LOSSES and len(self.losses) < _MOST_KEPT:
+            self.losses.append(Call(name, args, kwargs, node, place_of()))
+        elif kwargs.get("is_causal") or (name in _RECURRENT and not getattr(self._module, "bidirectional", True)):
+            self.is_causal = True
+        elif len(args) == 2 and (match := _SUMS.match(name)):
+            self._note_sum(args, output, is_difference=match[2] == "sub")
+
+    def _note_sum(self, args: Sequence[Any], output: Tensor, *, is_difference: bool) -> None:
+        if is_difference and output.dim():  # An error, or a baseline that is taken off.
+            return
+        node: Any = output.grad_fn
+        for operand, other in (args, args[::-1]):
+            # After `total += term`, the operand is the sum itself.
+            has_none = node.next_functions[0][0] is None if operand is output else not _needs_gradient(operand)
+            if has_none and (own := self.origin_of(operand).direct & ~self.origin_of(other).cuts):
+                self.addends[node] = own
+
+    def _table(self, name: str, inputs: list[Tensor], output: Tensor) -> Table | None:
+        """Note a table of pairs under its autograd node. Return one that has none, to go on with the data."""
+        is_loss = name.endswith("_loss")
+        if not (is_square(output.shape) or is_loss) or name in _CONTRACTIONS or not output.is_floating_point():
+            return None
+        table = next(filter(None, (self.origin_of(tensor).table for tensor in inputs)), None)
+        columns = [tensor for tensor in inputs if tensor.dim() == 2 and tensor.size(1) == 1 < len(tensor)]
+        if table is None and columns and not any(is_square(tensor.shape) for tensor in inputs):
+            rows = len(columns[0])
+            if others := [tensor for tensor in inputs if tensor.shape in ((rows,), (1, rows))]:
+                table = Table(self._table_origin(columns[0], others[0]), rows, place_of())
+        if table is None or output.grad_fn is None:
+            return table if table is None or table.origin == ACCIDENT else None
+        self.tables[output.grad_fn] = table._replace(origin=ACCIDENT) if is_loss and table.origin != PAIRS else table
+        return None
+
+    def _table_origin(self, column: Tensor, row: Tensor) -> int:
+        if column.data_ptr() == row.data_ptr():
+            return PAIRS
+        if row.dim() == 2:
+            return PAIRS if column.requires_grad and row.requires_grad else NEW_AXIS
+        return NEW_AXIS if self.origin_of(column).has_new_axis else ACCIDENT
+
+
+def _needs_gradient(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.requires_grad
+
+
+def _is_noisy(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+    """Whether a batch of several rows goes through dropout, or moves running statistics."""
+    if not kwargs.get("training") or args[0].dim() < 2 or len(args[0]) < 2:
+        return False
+    return ("dropout" in name and kwargs.get("p", 0) > 0) or (name == "batch_norm" and args[1] is not None)

@@ -1,0 +1,63 @@
+"""Traces a watched script's forward passes, and notices a validation with dropout or moving statistics."""
+
+import torch
+from torch import Tensor, nn
+
+from surestep._torch.dispatch import compiled_frames, may_compile
+from surestep.plugins.checks.trace import NOISE, Trace
+from surestep.plugins.checks.tracer import Tracer
+
+_FIRST_VALIDATIONS = 3
+
+
+class Passes:
+    """A trace runs from the end of one backward pass or step to the next backward pass."""
+
+    def __init__(self) -> None:
+        self._tracer: Tracer | None = None
+        self._frames = compiled_frames()
+        self._has_met_the_compiler = False
+        self._validations = 0
+        self._next_validation = 0
+        self.has_seen_backward = False
+
+    @property
+    def is_compiled(self) -> bool:
+        return self._has_met_the_compiler or compiled_frames() > self._frames
+
+    @property
+    def is_tracing(self) -> bool:
+        return self._tracer is not None
+
+    def start(self) -> None:
+        if self._tracer is None and not self.is_compiled and (self.has_seen_backward or not may_compile()):
+            self._tracer = Tracer.start()
+
+    def wants_validation(self, steps: int) -> bool:
+        return steps >= self._next_validation
+
+    def start_validation(self, steps: int) -> None:
+        """A pass without gradients has begun. Some scripts have one in every step, so ever fewer are traced."""
+        self._validations += 1
+        self._next_validation = steps + 1 if self._validations < _FIRST_VALIDATIONS else 2 * steps
+        self.start()
+
+    def stop(self) -> tuple[Trace | None, Trace | None]:
+        """Return the trace if it is whole, and in any case what there is of it."""
+        tracer = self._tracer
+        self._tracer = None
+        if tracer is None:
+            return None, None
+        whole = tracer.take()
+        self._has_met_the_compiler |= tracer.met_the_compiler
+        return whole, tracer.trace
+
+
+def unused_noise(trace: Trace, losses: list[Tensor]) -> dict[nn.Module, str]:
+    """Return the modules, and the lines, at which a pass that none of these losses uses was in training mode."""
+    used = 0
+    for loss in losses:
+        used |= trace.origin_of(loss).cuts
+    useful = {cut.sources[0] for cut in trace.cuts_in(used) if cut.kind == NOISE}
+    noisy = (cut for cut in reversed(trace.cuts) if cut.kind == NOISE and isinstance(cut.sources[0], torch.nn.Module))
+    return {cut.sources[0]: cut.place for cut in noisy if cut.sources[0] not in useful}

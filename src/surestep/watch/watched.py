@@ -1,0 +1,266 @@
+"""One of the script's optimizers, with the engine that judges its steps."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import IO, Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from surestep._torch.modules import all_modules
+from surestep._torch.tensors import is_dtensor, versions
+from surestep.distributed.checksums import has_plain_bits
+from surestep.distributed.ranks import ALONE, Ranks, world_size
+from surestep.distributed.strategies.base import Strategy
+from surestep.engine.engine import Engine
+from surestep.engine.plugin import Produced
+from surestep.engine.record import RecordInTransit, StepRecord
+from surestep.engine.state import TrainingState
+from surestep.engine.verdict import Verdict
+from surestep.guard.assembly import log_plugins
+from surestep.kernels import reference, wide_dtype
+from surestep.loss.weighting import BatchLoss
+from surestep.loss.weights import as_tensor
+from surestep.plugins.checks.parameters import AsTheyWere
+from surestep.plugins.checks.runner import Checks
+from surestep.plugins.step_logger import StepLogger
+from surestep.runtime.check_names import NAMES
+from surestep.runtime.findings import Findings
+from surestep.runtime.text import listing, place_of
+from surestep.watch.gradients import Backward, GradientHistory
+from surestep.watch.options import Options
+from surestep.watch.output import Output
+from surestep.watch.tally import Tally
+from surestep.watch.undo import Undo
+
+_INSPECTED_BACKWARDS = 8  # Of one step.
+_LONG_ENOUGH = 10  # Backward passes or steps, after which a step of the optimizer or of its scheduler was due.
+_RENEWALS = 2
+
+
+class Watched:
+    """The script steps the optimizer, between `judge` and `conclude`. Without `--guard`, this only reads."""
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        models: Sequence[nn.Module],
+        schedulers: Sequence[LRScheduler],
+        options: Options,
+        output: Output,
+        log: IO[str] | None,
+        *,
+        all_ranks_watch: bool,
+    ) -> None:
+        self.optimizer = optimizer
+        self.log = log
+        self._schedulers = {scheduler: getattr(scheduler, "last_epoch", None) for scheduler in schedulers}
+        self._options = options
+        self._output = output
+        self.training = training = TrainingState.of(
+            models,
+            optimizer,
+            Strategy(),
+            Findings({name: None if name in options.ignored else "warn" for name in NAMES}),
+            prefixes=[f"{index}." for index in range(len(models))] if len(models) > 1 else None,
+            scheduler=None,
+            loss_scale=None,
+            max_grad_norm=None,
+            max_skips=None,
+            local_norm=False,
+            is_watched=True,
+        )
+        self.checks = Checks(training)
+        self._tally = Tally(training)
+        self._engine = Engine(training, [self.checks, self._tally, *log_plugins(training, self.checks, log)])
+        self.history = GradientHistory(training)
+        self.is_distributed = any(map(is_dtensor, training.parameters())) or any(
+            isinstance(module, DistributedDataParallel) and module.process_group.size() == world_size()
+            for module in all_modules(models)
+        )
+        self._must_agree = options.guards and all_ranks_watch and self.is_distributed
+        if options.guards:
+            training.step.listen()
+        self._at_first: AsTheyWere | None = AsTheyWere(list(filter(has_plain_bits, training.parameters())))
+        self._first_rate = _rate_of(optimizer)
+        self._renewals = 0
+        self._weights_left: list[int] = []
+        self.place = place_of()
+        self._all_backwards = 0  # Since its latest step.
+        self._own_backwards = 0
+        self.scale: Tensor | None = None
+        self.is_scaled = False
+        self.on_drop: Callable[[Watched], None] | None = None
+        self._verdict: Verdict | None = None
+        self._undo: Undo | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()  # The optimizer holds this object, and may be pickled or copied with all that it holds.
+
+    def __del__(self) -> None:
+        if (on_drop := getattr(self, "on_drop", None)) is not None:
+            on_drop(self)
+
+    @property
+    def is_inspecting(self) -> bool:
+        return self.checks.is_inspecting and self._all_backwards < _INSPECTED_BACKWARDS
+
+    @property
+    def is_judged(self) -> bool:
+        return self._verdict is not None
+
+    def succeed(self, earlier: "Watched") -> None:
+        """Go on from an optimizer that held the same parameters."""
+        earlier._flush()
+        self.training.counter.load_state_dict(earlier.training.counter.state_dict())
+        is_same = type(earlier.optimizer) is type(self.optimizer) and earlier._first_rate == self._first_rate
+        has_lost_state = any(earlier.optimizer.state.values()) and not any(self.optimizer.state.values())
+        has_same_weights = earlier._weights_left == versions(self.training.parameters())
+        if is_same and has_lost_state and has_same_weights and not self.training.by_closure:
+            self._renewals = earlier._renewals + 1
+        if self._renewals == _RENEWALS:
+            self.training.findings.add(
+                "new_optimizer",
+                f"The optimizer that steps at {place_of()} is built anew again and again, and loses its momentum and "
+                "other state each time. Build it once, before the loop.",
+            )
+
+    def begin(self, *, before_forward: bool) -> None:
+        """Only a guard needs a copy of what forward writes."""
+        modules = all_modules(self.training.modules) if self._options.guards else []
+        self._engine.begin(modules, may_compare=before_forward and self._options.guards)
+
+    def after_backward(self, backward: Backward) -> None:
+        self._all_backwards += 1
+        self._own_backwards += self.history.after_backward(backward)
+
+    def enter_step(self) -> None:
+        self.place = place_of()
+        self._verdict = None
+        self._undo = None
+        if self._options.guards and self.training.by_closure:  # Any of its evaluations may fail.
+            self._undo = Undo(self.optimizer, on_host=False)
+
+    def cover(self, inner: Optimizer) -> None:
+        if self._undo is not None:
+            self._undo.cover(inner)
+
+    def _loss(self, returned: Any) -> BatchLoss:
+        device = self.training.device()
+        losses = [backward.loss for backward in self.history.backwards]
+        if not losses and isinstance(returned, Tensor) and returned.numel() == 1 and not is_dtensor(returned):
+            losses = [returned.detach()]
+        known = [reference.moved(loss.reshape(()), device, wide_dtype(device)) for loss in losses if loss is not None]
+        if not known or len(known) < len(losses):
+            return BatchLoss(as_tensor(math.nan, device), 1.0, is_known=False)
+        total = sum(known[1:], known[0])
+        return BatchLoss(total if self.scale is None else total / self.scale, 1.0)
+
+    def judge(self, returned: Any = None, *, will_step: bool = True) -> None:
+        """The gradients are final. `returned` is a closure's result."""
+        if not self.training.step.is_open:
+            self.begin(before_forward=False)
+        self.history.judge(is_scaled=self.is_scaled)
+        scale: Any = self.scale
+        verdict = self._engine.judge(Produced(self._loss(returned), self.training.parameters(), [], scaled_by=scale))
+        record = self._as_the_script_sees_it(verdict.record, on_host=verdict.statistics.host_loss is not None)
+        if not will_step:
+            record = record._replace(skipped=True)
+        elif self._options.guards:
+            record = RecordInTransit(record, verdict.statistics.loss).read()
+            ranks = Ranks.among(range(world_size()), self.training.device()) if self._must_agree else ALONE
+            is_bad = bool(ranks.largest(int(record.overflow)))
+            record = record._replace(overflow=is_bad, skipped=is_bad)
+            if is_bad:
+                self._undo = self._undo or Undo(self.optimizer, on_host=True)
+                self._undo.hide_gradients()
+        elif getattr(self.optimizer, "found_inf", None) is None:  # With it, a fused optimizer skips by itself.
+            record = record._replace(skipped=False)
+        self._verdict = verdict._replace(record=record)
+
+    def _as_the_script_sees_it(self, record: StepRecord, *, on_host: bool) -> StepRecord:
+        """Give the norm from before the script's clipping, and without a scale that a fused optimizer takes out."""
+        norm = record.grad_norm
+        if (clip := self.history.clip) is not None and clip.norm is not None and not self.is_scaled:
+            norm = clip.norm
+            record = record._replace(clipped_at=clip.max_norm)
+        elif self.scale is not None and getattr(self.optimizer, "grad_scale", None) is not None:
+            norm = norm / self.scale
+        return record._replace(grad_norm=float(norm) if on_host else norm)
+
+    def conclude(self) -> None:
+        """The optimizer has stepped, or a GradScaler has kept it from that."""
+        verdict = self._verdict
+        undo = self._undo
+        self._verdict = self._undo = None
+        assert verdict is not None
+        if undo is not None and not verdict.record.skipped and undo.has_lost_weights():
+            verdict = verdict._replace(record=verdict.record._replace(overflow=True, skipped=True, bad_update=True))
+        is_undone = self._options.guards and bool(verdict.record.skipped)
+        if undo is not None and is_undone:
+            undo.restore()
+        backwards = self.history.backwards
+        totals = self._output.totals_of(type(self.optimizer).__name__, self.place)
+        self._tally.expect(totals, verdict.statistics.suspects, backwards[-1].place if backwards else self.place)
+        self._engine.observe(verdict, undoes_forward=is_undone)
+        self.history.note_use()
+        self._weights_left = versions(self.training.parameters())
+        self._at_first = self.scale = None
+        self.is_scaled = False
+        self._all_backwards = 0
+        self.begin(before_forward=False)
+        self.tell()
+
+    def give_up(self) -> None:
+        """After a fault of ours, the script must get its gradients back."""
+        if self._undo is not None and self._verdict is not None and self._verdict.record.skipped:
+            self._undo.restore()
+
+    def tell(self) -> None:
+        for name, message in self.training.findings.take_untold():
+            self._output.tell(name, message, self.place)
+
+    def _flush(self) -> None:
+        self._engine.flush()
+        self.tell()
+
+    def end(self, *, is_complete: bool, is_in_first_epoch: bool) -> None:
+        self.on_drop = None
+        self._flush()
+        self.training.step.close()
+        if self.training.counter.steps:
+            self.checks.end_run()
+        if is_complete:
+            self._tell_if_never_stepped(is_in_first_epoch)
+        self.training.findings.answer_now()
+        self._engine.require_plugin(StepLogger).write_late_warnings()
+        self.tell()
+
+    def _tell_if_never_stepped(self, is_in_first_epoch: bool) -> None:
+        findings = self.training.findings
+        if self._at_first is not None and self._own_backwards >= _LONG_ENOUGH:
+            findings.add_if(
+                self._at_first.are_unchanged(),
+                "never_stepped",
+                f"The backward pass at {self.place} has run {self._own_backwards} times, but "
+                f"{type(self.optimizer).__name__} has never stepped, so these have not trained: "
+                f"{listing(self.training.names.of(self._at_first.tensors))}. Call optimizer.step() after it.",
+            )
+        # The schedulers inside a chain, and one that another has replaced, need not all have moved.
+        idle = [each for each, first in self._schedulers.items() if getattr(each, "last_epoch", None) == first == 0]
+        has_one_rate = _rate_of(self.optimizer) == self._first_rate
+        is_long = self.training.counter.steps >= _LONG_ENOUGH and not is_in_first_epoch
+        if idle and len(idle) == len(self._schedulers) and has_one_rate and is_long:
+            findings.add(
+                "never_stepped",
+                f"{type(idle[0]).__name__} was never stepped, so the learning rate stayed at {self._first_rate:g}. "
+                f"Call scheduler.step() after the optimizer's step at {self.place}, or after each epoch.",
+            )
+
+
+def _rate_of(optimizer: Optimizer) -> float:
+    rate = optimizer.param_groups[0].get("lr")
+    return 0.0 if rate is None or torch.is_tensor(rate) else float(rate)
