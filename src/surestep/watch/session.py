@@ -40,7 +40,8 @@ from surestep.watch.watched import Watched
 
 _ATTRIBUTE = "surestep_watch"  # Of an optimizer. As its own attribute, the engine does not keep it alive.
 _FIRST_BACKWARDS = 32  # After these, an optimizer is found by its step alone.
-_MOST_WATCHED = 32
+_MANY = 32
+_MOST_WATCHED = 1024
 
 
 class Session:
@@ -139,16 +140,24 @@ class Session:
         )
         if earlier is not None:
             watched.succeed(earlier)
-        for old in [earlier] if earlier else self._watched[: 1 - _MOST_WATCHED]:
+        for old in [earlier] if earlier else self._idle():
             self._finish(old, is_complete=False)
             self._watched.remove(old)
             self._unbegun = [each for each in self._unbegun if each is not old]
             del vars(old.optimizer)[_ATTRIBUTE]
         vars(optimizer)[_ATTRIBUTE] = watched
+        watched.latest_step = self._steps
         self._watched.append(watched)
         if self._options.guards:
             self._unbegun.append(watched)
         return watched
+
+    def _idle(self) -> list[Watched]:
+        """A script may have an optimizer for each tensor, or may build one after another for tensors of their own."""
+        count = len(self._watched)
+        if count >= _MOST_WATCHED:
+            return self._watched[:1]
+        return [each for each in self._watched if count >= _MANY and self._steps - each.latest_step > 2 * count]
 
     def _discover(self, leaves: set[int] | None) -> None:
         """Watch the optimizers that hold any of these tensors, or else all, ahead of their first step."""
@@ -366,6 +375,7 @@ class Session:
                 other.history.note_use_by_adversary(watched.history.backwards[-1])
         watched.conclude()
         self._steps += 1
+        watched.latest_step = self._steps
         self._has_new_steps = True
         if self._options.guards:
             self._awaits_forward = True

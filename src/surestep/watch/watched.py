@@ -85,10 +85,11 @@ class Watched:
         if options.guards:
             training.step.listen()
         self._at_first: AsTheyWere | None = AsTheyWere(list(filter(has_plain_bits, training.parameters())))
-        self._first_rate = _rate_of(optimizer)
-        self._renewals = 0
-        self._weights_left: list[int] = []
+        self.first_rate = _rate_of(optimizer)
+        self.renewals = 0
+        self.weights_left: list[int] = []
         self.place = place_of()
+        self.latest_step = 0  # As all optimizers' steps are counted.
         self._all_backwards = 0  # Since its latest step.
         self._own_backwards = 0
         self.scale: Tensor | None = None
@@ -114,14 +115,14 @@ class Watched:
 
     def succeed(self, earlier: "Watched") -> None:
         """Go on from an optimizer that held the same parameters."""
-        earlier._flush()
+        earlier.flush()
         self.training.counter.load_state_dict(earlier.training.counter.state_dict())
-        is_same = type(earlier.optimizer) is type(self.optimizer) and earlier._first_rate == self._first_rate
+        is_same = type(earlier.optimizer) is type(self.optimizer) and earlier.first_rate == self.first_rate
         has_lost_state = any(earlier.optimizer.state.values()) and not any(self.optimizer.state.values())
-        has_same_weights = earlier._weights_left == versions(self.training.parameters())
+        has_same_weights = earlier.weights_left == versions(self.training.parameters())
         if is_same and has_lost_state and has_same_weights and not self.training.by_closure:
-            self._renewals = earlier._renewals + 1
-        if self._renewals == _RENEWALS:
+            self.renewals = earlier.renewals + 1
+        if self.renewals == _RENEWALS:
             self.training.findings.add(
                 "new_optimizer",
                 f"The optimizer that steps at {place_of()} is built anew again and again, and loses its momentum and "
@@ -207,7 +208,7 @@ class Watched:
         self._tally.expect(totals, verdict.statistics.suspects, backwards[-1].place if backwards else self.place)
         self._engine.observe(verdict, undoes_forward=is_undone)
         self.history.note_use()
-        self._weights_left = versions(self.training.parameters())
+        self.weights_left = versions(self.training.parameters())
         self._at_first = self.scale = None
         self.is_scaled = False
         self._all_backwards = 0
@@ -223,13 +224,13 @@ class Watched:
         for name, message in self.training.findings.take_untold():
             self._output.tell(name, message, self.place)
 
-    def _flush(self) -> None:
+    def flush(self) -> None:
         self._engine.flush()
         self.tell()
 
     def end(self, *, is_complete: bool, is_in_first_epoch: bool) -> None:
         self.on_drop = None
-        self._flush()
+        self.flush()
         self.training.step.close()
         if self.training.counter.steps:
             self.checks.end_run()
@@ -251,12 +252,12 @@ class Watched:
             )
         # The schedulers inside a chain, and one that another has replaced, need not all have moved.
         idle = [each for each, first in self._schedulers.items() if getattr(each, "last_epoch", None) == first == 0]
-        has_one_rate = _rate_of(self.optimizer) == self._first_rate
+        has_one_rate = _rate_of(self.optimizer) == self.first_rate
         is_long = self.training.counter.steps >= _LONG_ENOUGH and not is_in_first_epoch
         if idle and len(idle) == len(self._schedulers) and has_one_rate and is_long:
             findings.add(
                 "never_stepped",
-                f"{type(idle[0]).__name__} was never stepped, so the learning rate stayed at {self._first_rate:g}. "
+                f"{type(idle[0]).__name__} was never stepped, so the learning rate stayed at {self.first_rate:g}. "
                 f"Call scheduler.step() after the optimizer's step at {self.place}, or after each epoch.",
             )
 

@@ -1,8 +1,10 @@
 """Parameters that the loss depends on, and that do not train."""
 
+import functools
 import gc
+import itertools
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -12,7 +14,7 @@ from torch.optim import Optimizer
 from surestep._torch import nodes
 from surestep._torch.fsdp import is_fsdp
 from surestep._torch.modules import all_modules, own_parameters
-from surestep._torch.tensors import is_dtensor
+from surestep._torch.tensors import is_dtensor, versions
 from surestep.distributed.checksums import has_plain_bits
 from surestep.engine.state import TrainingState
 from surestep.plugins.checks.base import Check, sample
@@ -36,6 +38,15 @@ class AsTheyWere:
     def __init__(self, tensors: Sequence[Tensor]) -> None:
         self.tensors = tensors
         self._samples = [sample(tensor).clone() for tensor in tensors]
+        self._versions = versions(tensors)
+
+    def keep_only(self, is_wanted: Callable[[Tensor], bool]) -> None:
+        """Those that the host knows to have been written to go too."""
+        marks = zip(self.tensors, self._versions, versions(self.tensors), strict=True)
+        kept = [then == now and is_wanted(tensor) for tensor, then, now in marks]
+        self.tensors = list(itertools.compress(self.tensors, kept))
+        self._samples = list(itertools.compress(self._samples, kept))
+        self._versions = list(itertools.compress(self._versions, kept))
 
     def are_unchanged(self) -> Flag:
         pairs = [(old, sample(tensor)) for old, tensor in zip(self._samples, self.tensors, strict=True)]
@@ -173,8 +184,11 @@ class Untrained(Check):
         self._suspects = None
         if suspects is None or self.training.findings.has_told("replaced_layer"):
             return
-        excused = _held_by_any_optimizer() | self._replaced
-        if left := [leaf for leaf in suspects.tensors if id(leaf) not in excused and leaf.requires_grad]:
+        held = functools.cache(_held_by_any_optimizer)
+        suspects.keep_only(
+            lambda leaf: leaf.requires_grad and id(leaf) not in self._replaced and id(leaf) not in held()
+        )
+        if left := suspects.tensors:
             names = {id(tensor): name for name, tensor in self.training.names.tensors().items()}
             ids = set(map(id, left))
             listed = [name for key, name in names.items() if key in ids]

@@ -52,7 +52,9 @@ class Tracer(TorchFunctionMode):
         self._on_backward = on_backward
         self._calls_left = _MOST_CALLS
         self._thread = threading.get_ident()
-        self._hook = register_module_forward_pre_hook(self._on_module)
+        if dispatch.push_if_alone(self):
+            self._hook = register_module_forward_pre_hook(self._on_module)
+            _running[self._thread] = self
 
     @classmethod
     def start(cls, on_backward: Callable[[Any], None] | None = None) -> "Tracer | None":
@@ -60,11 +62,7 @@ class Tracer(TorchFunctionMode):
         if (earlier := running()) is not None:
             earlier.stop()
         tracer = cls(on_backward)
-        if not dispatch.push_if_alone(tracer):
-            tracer._hook.remove()
-            return None
-        _running[tracer._thread] = tracer
-        return tracer
+        return tracer if running() is tracer else None
 
     @property
     def is_noting(self) -> bool:
