@@ -110,6 +110,12 @@ def a_boundary_point_a_perceptual_loss_and_a_coefficient_with_its_own_rule(fit):
     fit(mlp(), loss_fn, 28, between=lambda _: multiplier.data.add_(0.01))
 
 
+@case()
+def a_sum_that_starts_from_a_zero_with_a_gradient(fit):
+    zero = torch.zeros((), requires_grad=True, device=fit.device)
+    fit(mlp(), lambda m, x, y: zero + mse(m, x, y), 28)
+
+
 @case("detached_term", words="no_grad")
 def a_term_under_no_grad(fit):
     def loss_fn(model, x, y):

@@ -20,7 +20,7 @@ _MOST_LISTED = 6
 
 @dataclasses.dataclass
 class Totals:
-    """Of the optimizers of one class that are stepped from one line."""
+    """Of the optimizers of one class and size that are stepped from one line."""
 
     steps: int = 0
     not_finite: int = 0
@@ -44,7 +44,7 @@ class Output:
         self._rank = launched_rank()
         self._prefix = "surestep" if self._rank is None else f"surestep (rank {self._rank})"
         self._findings: dict[tuple[str, str], None] = {}
-        self._totals: dict[tuple[str, str], Totals] = {}
+        self._totals: dict[tuple[str, str, int], Totals] = {}
         self._notes: list[str] = []
 
     @property
@@ -68,8 +68,8 @@ class Output:
             lines = textwrap.wrap(unbroken, _WIDTH, break_long_words=False, break_on_hyphens=False)
             self._print([f"{self._prefix}: {name} at {place}", *("  " + line.replace("\0", " ") for line in lines)])
 
-    def totals_of(self, optimizer: str, place: str) -> Totals:
-        return self._totals.setdefault((optimizer, place), Totals())
+    def totals_of(self, optimizer: str, place: str, size: int) -> Totals:
+        return self._totals.setdefault((optimizer, place, size), Totals())
 
     def note(self, text: str) -> None:
         """Add a line to the summary."""
@@ -86,7 +86,7 @@ class Output:
         if self._rank and not self._findings:
             return
         count = len(self._findings)
-        lines = [f"{name} at {place}: {totals}" for (name, place), totals in self._totals.items()]
+        lines = [f"{name} at {place}: {totals}" for (name, place, _), totals in self._totals.items()]
         if len(lines) > _MOST_LISTED:
             lines[_MOST_LISTED:] = [f"{len(lines) - _MOST_LISTED} more optimizers"]
         lines = lines or ["No step of a torch.optim.Optimizer was seen in this process."]

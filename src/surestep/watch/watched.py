@@ -87,6 +87,7 @@ class Watched:
         self._at_first: AsTheyWere | None = AsTheyWere(list(filter(has_plain_bits, training.parameters())))
         self.first_rate = _rate_of(optimizer)
         self.renewals = 0
+        self._size = sum(param.numel() for param in training.parameters())
         self.weights_left: list[int] = []
         self.place = place_of()
         self.latest_step = 0  # As all optimizers' steps are counted.
@@ -204,7 +205,7 @@ class Watched:
         if undo is not None and is_undone:
             undo.restore()
         backwards = self.history.backwards
-        totals = self._output.totals_of(type(self.optimizer).__name__, self.place)
+        totals = self._output.totals_of(type(self.optimizer).__name__, self.place, self._size)
         self._tally.expect(totals, verdict.statistics.suspects, backwards[-1].place if backwards else self.place)
         self._engine.observe(verdict, undoes_forward=is_undone)
         self.history.note_use()

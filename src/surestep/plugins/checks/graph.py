@@ -6,8 +6,17 @@ from typing import Any
 
 from torch import Tensor
 
+from surestep._torch import nodes
 from surestep._torch.autograd import graph_behind
 from surestep.plugins.checks.trace import Trace
+
+_LINEAR = {"Add", "Sub", "Rsub", "Neg", "Mean", "Sum", "ToCopy", "Clone", "View", "Squeeze", "Stack", "_DDPSink"}
+
+
+def _is_linear(node: Any) -> bool:
+    kind = nodes.kind_of(node)
+    has_data = [up is None for up, _ in node.next_functions]
+    return kind in _LINEAR or (kind == "Mul" and any(has_data)) or (kind == "Div" and has_data[1:] != [False])
 
 
 class LossGraph:
@@ -28,9 +37,21 @@ class LossGraph:
         """The tensors that get a gradient, by their nodes, nearest first."""
         return {node: node.variable for node in self.users if hasattr(node, "variable")}
 
-    def nodes_after(self, nodes: Iterable[Any]) -> set[Any]:
+    @functools.cached_property
+    def only_added(self) -> set[Any]:
+        """The nodes whose results reach the loss through nothing but sums and constant factors."""
+        found = [] if self.loss.grad_fn is None else [self.loss.grad_fn]
+        added = set(found)
+        for node in found:
+            for up in {up for up, _ in node.next_functions if up is not None} - added:
+                if all(user in added and _is_linear(user) for user in self.users[up]):
+                    added.add(up)
+                    found.append(up)
+        return added
+
+    def nodes_after(self, first: Iterable[Any]) -> set[Any]:
         """Return these nodes, and all that are computed from them."""
-        found = list(nodes)
+        found = list(first)
         seen = set(found)
         for node in found:
             found += [user for user in self.users[node] if user not in seen]

@@ -1,14 +1,10 @@
 """A loss that is built wrongly."""
 
-from typing import Any
-
-from surestep._torch import nodes
 from surestep.plugins.checks.base import Check
 from surestep.plugins.checks.graph import LossGraph, leaf_ids_behind, nodes_behind
 from surestep.plugins.checks.trace import DERIVATIVE, DETACHED, Cut, Trace
 from surestep.runtime.outer_products import accidental_table, message_for
 
-_LINEAR = {"Add", "Sub", "Rsub", "Neg", "Mean", "Sum", "ToCopy", "Clone", "View", "Squeeze", "Stack", "_DDPSink"}
 
 
 class Broadcast(Check):
@@ -19,24 +15,6 @@ class Broadcast(Check):
     def on_loss(self, graph: LossGraph) -> None:
         if table := accidental_table(graph.loss, None if graph.trace is None else graph.trace.tables):
             self.report(message_for(table, graph.where))
-
-
-def _is_linear(node: Any) -> bool:
-    kind = nodes.kind_of(node)
-    has_data = [up is None for up, _ in node.next_functions]
-    return kind in _LINEAR or (kind == "Mul" and any(has_data)) or (kind == "Div" and has_data[1:] != [False])
-
-
-def _only_added(graph: LossGraph) -> set[Any]:
-    """Return the nodes whose results reach the loss through nothing but sums and constant factors."""
-    found = [] if graph.loss.grad_fn is None else [graph.loss.grad_fn]
-    added = set(found)
-    for node in found:
-        for up in {up for up, _ in node.next_functions if up is not None} - added:
-            if all(user in added and _is_linear(user) for user in graph.users[up]):
-                added.add(up)
-                found.append(up)
-    return added
 
 
 class DetachedTerm(Check):
@@ -57,7 +35,7 @@ class DetachedTerm(Check):
                 "it. Pass create_graph=True to torch.autograd.grad."
             )
         cuts = [] if graph.loss.requires_grad else [self._first_of_trained(trace, direct, DETACHED)]
-        added = _only_added(graph) if trace.addends else set()
+        added = graph.only_added if trace.addends else set()
         for own in (bits for node, bits in trace.addends.items() if node in added):
             # A value that is taken off and added again only lends its gradient to another.
             sources = [source for cut in trace.cuts_in(own) if cut.kind == DETACHED for source in cut.sources]

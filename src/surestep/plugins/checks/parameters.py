@@ -169,7 +169,8 @@ class Untrained(Check):
         on_data = {node for node in weights if not after_trained.issuperset(_first_meetings(graph, node))}
         fixed = on_data if any(weights[node].dim() > 1 for node in on_data) else set()
         found = [leaf for node, leaf in weights.items() if node not in fixed]
-        bare = (node for node, leaf in others.items() if not isinstance(leaf, nn.Parameter))
+        # Some sums start from a zero that needs a gradient.
+        bare = {node for node, leaf in others.items() if not isinstance(leaf, nn.Parameter)} - graph.only_added
         found += [others[node] for node in bare if not any(map(nodes.takes_data, graph.nodes_after([node])))]
         if found or not self.training.is_watched:
             return found
