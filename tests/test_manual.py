@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import surestep
-from surestep.plugins.checks.runner import NAMES
+from surestep.runtime.check_names import NAMES
 from tests.support.manual import PAGES, ROOT, run_examples
 
 PUBLIC = {name: getattr(surestep, name) for name in surestep.__all__ if name != "compat"}

@@ -6,6 +6,7 @@ import contextlib
 import importlib.machinery
 import importlib.util
 import os
+import shutil
 import sys
 import types
 from collections.abc import Iterator, Sequence
@@ -20,6 +21,7 @@ from surestep.watch.output import Output
 from surestep.watch.start import watching
 
 _WITH_A_VALUE = ("--log", "--ignore")
+_LAUNCHERS = ("torchrun", "torch.distributed.run", "torch.distributed.launch")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -98,6 +100,11 @@ def _run_program(program: Sequence[str]) -> int:
         program = ["-m", program[0][2:], *program[1:]]
     if len(program) < 1 + (program[:1] == ["-m"]):
         raise CommandError("give a script to run, as in `surestep watch train.py`, or -m and a module.")
+    if (name := program[program[0] == "-m"]) in _LAUNCHERS:
+        raise CommandError(
+            f"{name} trains in other processes, which would not be watched. Put it first, as in "
+            "`torchrun --nproc-per-node=2 -m -- surestep watch train.py`."
+        )
     main = types.ModuleType("__main__")
     vars(main).update(__builtins__=builtins, __cached__=None, __annotations__={})
     try:
@@ -122,7 +129,19 @@ def _put_first_on_path(folder: str) -> None:
         sys.path[0] = folder
 
 
+def _installed_command(name: str) -> str | None:
+    """Return the file of a command that pip has installed, such as `mace_run_train`."""
+    if (file := shutil.which(name)) is None:
+        return None
+    with contextlib.suppress(OSError), open(file, "rb") as stream:
+        if (line := stream.readline(1024)).startswith(b"#!") and b"python" in line and "python" not in name:
+            return file
+    raise CommandError(f"{name} is no Python script. Leave it out, as in `surestep watch train.py`.")
+
+
 def _load_script(main: types.ModuleType, script: str, *arguments: str) -> types.CodeType:
+    if not os.path.exists(script):
+        script = _installed_command(script) or script
     try:
         source = Path(script).read_bytes()
     except OSError as error:

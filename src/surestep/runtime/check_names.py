@@ -6,8 +6,8 @@ _BY_THE_CHECKS = """
     plateau scheduler_twice optimizer_twice many_skips batch_written
 """
 _BY_THE_STEP = """
-    loss_form unsplit_list foreign_gradient cleared_gradient unseen_forward no_log no_ddp same_batch replica_drift
-    compile
+    loss_form unsplit_list repeated_write foreign_gradient cleared_gradient unseen_forward no_log no_ddp same_batch
+    replica_drift compile
 """
 _BY_WATCH = "non_finite stale_gradient never_stepped new_optimizer misplaced_clip"
 

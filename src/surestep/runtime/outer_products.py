@@ -3,7 +3,7 @@
 import functools
 import itertools
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -24,6 +24,7 @@ _SELECTIONS = ("MaskedFill", "Where")
 
 # How a table came about: from shapes (N,) and (N, 1); with an axis that was added for it; or from a vector and itself.
 ACCIDENT, NEW_AXIS, PAIRS = range(3)
+TABLE = "surestep.table"  # The key of an autograd node's `metadata` under which a trace leaves one.
 
 
 class Table(NamedTuple):
@@ -73,8 +74,8 @@ def _weights_pairs(node: Any) -> bool:
     return has_data and is_square(nodes.data_shape(node) or ())
 
 
-def accidental_table(loss: Tensor, seen: Mapping[Any, Table] | None = None) -> Table | None:
-    """`seen` has the tables by their autograd nodes, if the forward pass was traced. `loss` may also be residuals."""
+def accidental_table(loss: Tensor, *, is_traced: bool = False) -> Table | None:
+    """`loss` may also be residuals."""
     # A node, its result's shape, and whether all that follows it is a plain error, or just an average.
     found: list[tuple[Any, Sequence[int], bool, bool]] = [(loss.grad_fn, loss.shape, True, not loss.dim())]
     visited = {loss.grad_fn}
@@ -85,8 +86,8 @@ def accidental_table(loss: Tensor, seen: Mapping[Any, Table] | None = None) -> T
         kind = nodes.kind_of(node)
         is_scalar = all(size == 1 for size in shape)
         is_elementwise = _is_elementwise(kind)
-        table = None if seen is None else seen.get(node)
-        if seen is None and is_elementwise and is_square(shape):
+        table = node.metadata.get(TABLE) if is_traced else None
+        if not is_traced and is_elementwise and is_square(shape):
             table = _table_made_by(node, shape[0])
         if table is not None:
             if table.origin == PAIRS:  # This loss is about pairs.

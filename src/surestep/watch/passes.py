@@ -1,6 +1,5 @@
 """Traces a watched script's forward passes, and notices a validation with dropout or moving statistics."""
 
-import torch
 from torch import Tensor, nn
 
 from surestep._torch.dispatch import compiled_frames, may_compile
@@ -58,6 +57,6 @@ def unused_noise(trace: Trace, losses: list[Tensor]) -> dict[nn.Module, str]:
     used = 0
     for loss in losses:
         used |= trace.origin_of(loss).cuts
-    useful = {cut.sources[0] for cut in trace.cuts_in(used) if cut.kind == NOISE}
-    noisy = (cut for cut in reversed(trace.cuts) if cut.kind == NOISE and isinstance(cut.sources[0], torch.nn.Module))
-    return {cut.sources[0]: cut.place for cut in noisy if cut.sources[0] not in useful}
+    useful = {cut.module for cut in trace.cuts_in(used) if cut.kind == NOISE}
+    noisy = (cut for cut in reversed(trace.cuts) if cut.kind == NOISE and cut.module not in useful)
+    return {cut.module: cut.place for cut in noisy if cut.module is not None}

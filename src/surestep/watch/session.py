@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import gc
 import math
 import os
 import threading
@@ -23,25 +22,19 @@ from surestep.distributed.ranks import world_size
 from surestep.kernels import wide_dtype
 from surestep.optim.solvers import LevenbergMarquardt
 from surestep.plugins.checks.graph import LossGraph
-from surestep.plugins.checks.modes import trained_part
+from surestep.plugins.checks.modes import DROPOUTS, trained_part
 from surestep.plugins.checks.trace import Trace
 from surestep.runtime.text import place_of
 from surestep.runtime.trees import tensors_in
 from surestep.runtime.wrappers import trained_parameters
-from surestep.watch.discovery import Budget, Census
 from surestep.watch.gradients import Backward, Clip
 from surestep.watch.hooks import Hooks
 from surestep.watch.loaders import Loaders
-from surestep.watch.logs import LazyLog, Logs
 from surestep.watch.options import Options, launched_rank
 from surestep.watch.output import Output
 from surestep.watch.passes import Passes, unused_noise
+from surestep.watch.roster import Roster, watcher_of
 from surestep.watch.watched import Watched
-
-_ATTRIBUTE = "surestep_watch"  # Of an optimizer. As its own attribute, the engine does not keep it alive.
-_FIRST_BACKWARDS = 32  # After these, an optimizer is found by its step alone.
-_MANY = 32
-_MOST_WATCHED = 1024
 
 
 class Session:
@@ -50,24 +43,17 @@ class Session:
     def __init__(self, options: Options, output: Output) -> None:
         self._options = options
         self._output = output
-        self._rank = launched_rank()
-        self._logs = None if options.log is None or self._rank else Logs(options.log, output)
         self._lock = threading.RLock()
         self._is_busy = False
         self._has_ended = False
-        self._watched: list[Watched] = []
-        self._budget = Budget()
-        self._candidates: list[weakref.ref[Optimizer]] | None = None  # None until all objects have been searched.
-        self._searches_left = _FIRST_BACKWARDS
+        self._roster = Roster(options, output, self._finish)
         self._passes = Passes()
         self._loaders = Loaders(self._report)
-        self._steps = 0
         self._has_new_steps = False
         self._backward: Backward | None = None
         self._stepping: dict[int, tuple[FrameType, Watched]] = {}  # By thread.
         self._awaits_forward = True
         self._trial: weakref.ref[nn.Module] | None = None
-        self._unbegun: list[Watched] = []
         self._hooks = Hooks(self)
         leave = weakref.WeakMethod(self._leave)
         if hasattr(os, "register_at_fork"):
@@ -85,7 +71,7 @@ class Session:
                 return getattr(self, event)(*args)
             except Exception as error:
                 self._leave()
-                for watched in self._watched:
+                for watched in self._roster:
                     with contextlib.suppress(Exception):
                         watched.tell()
                         watched.give_up()
@@ -104,102 +90,29 @@ class Session:
         self.call("on_end", is_complete)
         self._leave()
         self._hooks.remove()
-        for watched in self._watched:
-            vars(watched.optimizer).pop(_ATTRIBUTE, None)
+        self._roster.release()
 
     def on_end(self, is_complete: bool) -> None:
         self._end_trace([])
-        for watched in self._watched:
-            self._finish(watched, is_complete=is_complete)
-        if self._rank is None and any(watched.is_distributed for watched in self._watched) and world_size() > 1:
+        for watched in self._roster:
+            self._finish(watched, is_complete)
+        if launched_rank() is None and any(watched.is_distributed for watched in self._roster) and world_size() > 1:
             self._output.note("The processes that the script started were not watched. Launch all with torchrun.")
 
-    def _finish(self, watched: Watched, *, is_complete: bool) -> None:
+    def _finish(self, watched: Watched, is_complete: bool) -> None:
         watched.end(is_complete=is_complete, is_in_first_epoch=self._loaders.is_in_first_epoch)
 
     def _report(self, name: str, message: str) -> None:
-        if self._watched:
-            self._watched[-1].training.findings.add(name, message)
-            self._watched[-1].tell()
-
-    # Finding what is trained.
-
-    def _watch(self, optimizer: Optimizer, census: Census | None = None) -> Watched:
-        if (watched := vars(optimizer).get(_ATTRIBUTE)) is not None:
-            return watched
-        params = list(map(id, trained_parameters([optimizer])))
-        alike = (each for each in reversed(self._watched) if list(map(id, each.training.parameters())) == params)
-        earlier = next((each for each in alike if each.training.steps), None)
-        if census is None and (earlier is None or "initial_lr" in optimizer.param_groups[0]):
-            census = self._budget.spend(Census)
-        models = earlier.training.modules if earlier else census.models_of(optimizer) if census else []
-        log: Any = earlier.log if earlier else self._logs and LazyLog(self._logs)
-        schedulers = census.schedulers_of(optimizer) if census else []
-        watched = Watched(
-            optimizer, models, schedulers, self._options, self._output, log, all_ranks_watch=self._rank is not None
-        )
-        if earlier is not None:
-            watched.succeed(earlier)
-        for old in [earlier] if earlier else self._idle():
-            self._finish(old, is_complete=False)
-            self._watched.remove(old)
-            self._unbegun = [each for each in self._unbegun if each is not old]
-            del vars(old.optimizer)[_ATTRIBUTE]
-        vars(optimizer)[_ATTRIBUTE] = watched
-        watched.latest_step = self._steps
-        self._watched.append(watched)
-        if self._options.guards:
-            self._unbegun.append(watched)
-        return watched
-
-    def _idle(self) -> list[Watched]:
-        """A script may have an optimizer for each tensor, or may build one after another for tensors of their own."""
-        count = len(self._watched)
-        if count >= _MOST_WATCHED:
-            return self._watched[:1]
-        return [each for each in self._watched if count >= _MANY and self._steps - each.latest_step > 2 * count]
-
-    def _discover(self, leaves: set[int] | None) -> None:
-        """Watch the optimizers that hold any of these tensors, or else all, ahead of their first step."""
-        census = None
-        if self._candidates is None and (census := self._budget.spend(Census)) is not None:
-            self._candidates = list(map(weakref.ref, census.optimizers))
-        waiting = []
-        for reference in self._candidates or ():
-            params = [] if (optimizer := reference()) is None else trained_parameters([optimizer])
-            if optimizer is None or not params or _ATTRIBUTE in vars(optimizer):
-                continue
-            if any(map(nn.parameter.is_lazy, params)) or (leaves is not None and leaves.isdisjoint(map(id, params))):
-                waiting.append(reference)
-            else:
-                self._watch(optimizer, census)
-        self._candidates = waiting
+        for watched in list(self._roster)[-1:]:
+            watched.training.findings.add(name, message)
+            watched.tell()
 
     def on_new_parameter(self) -> None:
         """The script builds a model, for which it may need the memory of one that it has let go of."""
         if self._has_new_steps and not self._stepping and running_node() is None:
             self._has_new_steps = False
-            self._budget.spend(self._drop_abandoned)
-
-    def _drop_abandoned(self) -> None:
-        dropped: list[Watched] = []
-        references = [weakref.ref(watched) for watched in self._watched]
-        for index in range(len(references)):
-            self._watched[index].on_drop = dropped.append
-        self._watched = []
-        self._unbegun = []
-        self._end_trace([])
-        gc.collect()
-        self._watched = [watched for reference in references if (watched := reference()) is not None]
-        for watched in self._watched:
-            watched.on_drop = None
-        if dropped:
-            while dropped:
-                self._finish(dropped.pop(), is_complete=True)
-            gc.collect()
-        self._candidates = None
-        self._searches_left = _FIRST_BACKWARDS
-        self._awaits_forward = True
+            self._roster.drop_abandoned()
+            self._awaits_forward = True
 
     # Forward and backward.
 
@@ -209,26 +122,21 @@ class Session:
             return self._awaits_forward or (self._trial is not None and self._trial() is module)
         if self._awaits_forward and self._options.guards and module.training:
             return True
-        return self._steps > 0 and not self._passes.is_tracing and self._passes.wants_validation(self._steps)
+        return self._roster.steps > 0 and not self._passes.is_tracing and self._passes.wants_validation(self._roster.steps)
 
     def on_forward(self, module: nn.Module) -> None:
         if running_node() is not None or is_transformed():
             return
-        if not torch.is_grad_enabled() and self._steps and self._passes.wants_validation(self._steps):
-            self._passes.start_validation(self._steps)
+        if not torch.is_grad_enabled() and self._roster.steps and self._passes.wants_validation(self._roster.steps):
+            self._passes.start_validation(self._roster.steps)
         if not (torch.is_grad_enabled() or (self._awaits_forward and module.training)):
             return
         self._awaits_forward = False
         self._trial = None
-        if self._options.guards:
-            if self._candidates is None:
-                self._discover(None)
-                if not self._watched:  # This is a trial of the model, ahead of its optimizer.
-                    self._candidates = None
-                    self._trial = weakref.ref(module)
-            for watched in self._unbegun:
-                watched.begin(before_forward=True)
-        self._unbegun = []
+        if self._options.guards and not self._roster.find_all():  # This is a trial of the model, before its optimizer.
+            self._trial = weakref.ref(module)
+        while self._roster.unbegun:
+            self._roster.unbegun.pop(0).begin(before_forward=True)
         if not self._passes.has_seen_backward:
             self._passes.start()
 
@@ -236,7 +144,7 @@ class Session:
         if self._passes.is_compiled:
             if not self._options.guards:
                 self._hooks.remove_forward_hook()
-        elif any(watched.is_inspecting and watched.checks.wants_trace() for watched in self._watched):
+        elif any(watched.is_inspecting and watched.checks.wants_trace() for watched in self._roster):
             self._passes.start()
 
     def _end_trace(self, losses: list[Tensor]) -> Trace | None:
@@ -246,13 +154,14 @@ class Session:
         return whole
 
     def _tell_of_noise(self, places: dict[nn.Module, str]) -> None:
-        """A generator's samples are often drawn in training mode on purpose."""
-        for watched in self._watched:
+        """A generator's samples are often drawn in training mode on purpose. So is dropout that was turned on alone."""
+        for watched in self._roster:
             training = watched.training
             trained = set(map(id, training.parameters()))
             modules = set(all_modules([trained_part(root, trained) for root in training.modules]))
             module = next((module for module in places if module in modules), None)
-            if module is not None and training.steps and not watched.checks.has_adversary:
+            is_sampling = isinstance(module, DROPOUTS) and not any(root.training for root in training.modules)
+            if module is not None and training.steps and not is_sampling and not watched.checks.has_adversary:
                 training.findings.add(
                     "train_mode",
                     f"A pass without gradients, whose result no loss uses, runs with dropout or batch statistics in "
@@ -268,15 +177,13 @@ class Session:
         place = place_of()
         graphs = [LossGraph(loss, place, trace) for loss in losses]
         leaves = functools.cache(lambda: [leaf for graph in graphs for leaf in graph.leaves.values()])
-        if self._searches_left and self._candidates != []:
-            self._searches_left -= 1
-            self._discover(set(map(id, leaves())))
-        is_inspected = any(watched.is_inspecting for watched in self._watched)
+        self._roster.find_holders(lambda: set(map(id, leaves())))
+        is_inspected = any(watched.is_inspecting for watched in self._roster)
         is_number = len(losses) == 1 and losses[0].numel() == 1 and not (has_seed or is_dtensor(losses[0]))
         value = losses[0].detach().clone() if is_number and losses[0].is_floating_point() else None
         is_for_inputs = not is_inspected or not all(isinstance(leaf, nn.Parameter) for leaf in leaves())
-        self._backward = Backward(value, place, self._steps, is_for_inputs)
-        for watched in self._watched:
+        self._backward = Backward(value, place, self._roster.steps, is_for_inputs)
+        for watched in self._roster:
             watched.history.before_backward(self._backward, reads_values=watched.is_inspecting)
             if watched.is_inspecting:
                 self._inspect(watched, graphs)
@@ -290,7 +197,7 @@ class Session:
 
     def after_backward(self) -> None:
         assert self._backward is not None
-        for watched in self._watched:
+        for watched in self._roster:
             watched.after_backward(self._backward)
         self._trace_if_wanted()
 
@@ -298,7 +205,7 @@ class Session:
         if isinstance(max_norm, Tensor) or not math.isfinite(float(max_norm)):  # It only measures.
             return
         ids = set(map(id, params))
-        for watched in self._watched:
+        for watched in self._roster:
             trained = watched.training.parameters()
             if not ids.isdisjoint(map(id, trained)):
                 is_whole = type(norm) is Tensor and all(id(param) in ids for param in trained if param.grad is not None)
@@ -306,20 +213,20 @@ class Session:
                 watched.history.note_clip(Clip(float(max_norm), kept, place_of()))
 
     def on_batch(self, iterator: Any, batch: Any) -> None:
-        self._loaders.on_batch(iterator, self._steps)
+        self._loaders.on_batch(iterator, self._roster.steps)
 
     # The optimizer's step.
 
     def before_scaler_step(self, scaler: Any, optimizer: Optimizer) -> None:
         if scaler.is_enabled() and "param_groups" in vars(optimizer) and trained_parameters([optimizer]):
             self._end_trace([])
-            watched = self._watch(optimizer)
+            watched = self._roster.watch(optimizer)
             device = watched.training.device()
             watched.scale = scaler.scale(torch.ones((), device=device)).to(wide_dtype(device))
             watched.is_scaled = not has_unscaled(scaler, optimizer)
 
     def after_scaler_step(self, optimizer: Optimizer) -> None:
-        watched = vars(optimizer).get(_ATTRIBUTE)
+        watched = watcher_of(optimizer)
         if watched is not None and watched.scale is not None:
             watched.enter_step()
             watched.judge(will_step=False)
@@ -337,7 +244,7 @@ class Session:
             return False
         if not has_closure:
             self._end_trace([])
-        watched = self._watch(optimizer)
+        watched = self._roster.watch(optimizer)
         self._stepping[thread] = own, watched
         watched.enter_step()
         if not has_closure:
@@ -345,11 +252,11 @@ class Session:
         return True
 
     def before_closure(self, optimizer: Optimizer) -> None:
-        if not vars(optimizer)[_ATTRIBUTE].is_judged:
+        if not self._roster.watch(optimizer).is_judged:
             self._trace_if_wanted()
 
     def after_closure(self, optimizer: Optimizer, result: Any) -> None:
-        watched = vars(optimizer)[_ATTRIBUTE]
+        watched = self._roster.watch(optimizer)
         residuals = list(tensors_in(result)) if isinstance(optimizer, LevenbergMarquardt) else []
         trace = self._end_trace(residuals)
         if watched.is_judged:
@@ -371,13 +278,10 @@ class Session:
 
     def _conclude(self, watched: Watched) -> None:
         if watched.checks.has_adversary and watched.history.backwards:
-            for other in self._watched:
+            for other in self._roster:
                 other.history.note_use_by_adversary(watched.history.backwards[-1])
         watched.conclude()
-        self._steps += 1
-        watched.latest_step = self._steps
+        self._roster.count_step(watched)
         self._has_new_steps = True
-        if self._options.guards:
-            self._awaits_forward = True
-            self._unbegun = [*(each for each in self._unbegun if each is not watched), watched]
+        self._awaits_forward |= self._options.guards
         self._trace_if_wanted()

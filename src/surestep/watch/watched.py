@@ -6,7 +6,6 @@ from typing import IO, Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
@@ -14,6 +13,7 @@ from surestep._torch.modules import all_modules
 from surestep._torch.tensors import is_dtensor, versions
 from surestep.distributed.checksums import has_plain_bits
 from surestep.distributed.ranks import ALONE, Ranks, world_size
+from surestep.distributed.store_notes import StoreNotes
 from surestep.distributed.strategies.base import Strategy
 from surestep.engine.engine import Engine
 from surestep.engine.plugin import Produced
@@ -31,14 +31,16 @@ from surestep.runtime.check_names import NAMES
 from surestep.runtime.findings import Findings
 from surestep.runtime.text import listing, place_of
 from surestep.watch.gradients import Backward, GradientHistory
-from surestep.watch.options import Options
+from surestep.watch.options import Options, launched_rank
 from surestep.watch.output import Output
+from surestep.watch.replicas import Replicas, ddp_of
 from surestep.watch.tally import Tally
 from surestep.watch.undo import Undo
 
 _INSPECTED_BACKWARDS = 8  # Of one step.
 _LONG_ENOUGH = 10  # Backward passes or steps, after which a step of the optimizer or of its scheduler was due.
 _RENEWALS = 2
+_LENGTHS = ("total_steps", "T_max", "total_iters")  # As torch's schedulers call theirs.
 
 
 class Watched:
@@ -52,8 +54,7 @@ class Watched:
         options: Options,
         output: Output,
         log: IO[str] | None,
-        *,
-        all_ranks_watch: bool,
+        notes: StoreNotes,
     ) -> None:
         self.optimizer = optimizer
         self.log = log
@@ -75,13 +76,13 @@ class Watched:
         )
         self.checks = Checks(training)
         self._tally = Tally(training)
-        self._engine = Engine(training, [self.checks, self._tally, *log_plugins(training, self.checks, log)])
+        rank = launched_rank()
+        self._replicas = [] if rank is None else [Replicas(training, self.checks, notes, rank)]
+        plugins = [self.checks, self._tally, *self._replicas, *log_plugins(training, self.checks, log)]
+        self._engine = Engine(training, plugins)
         self.history = GradientHistory(training)
-        self.is_distributed = any(map(is_dtensor, training.parameters())) or any(
-            isinstance(module, DistributedDataParallel) and module.process_group.size() == world_size()
-            for module in all_modules(models)
-        )
-        self._must_agree = options.guards and all_ranks_watch and self.is_distributed
+        self.is_distributed = any(map(is_dtensor, training.parameters())) or ddp_of(training) is not None
+        self._must_agree = options.guards and rank is not None and self.is_distributed
         if options.guards:
             training.step.listen()
         self._at_first: AsTheyWere | None = AsTheyWere(list(filter(has_plain_bits, training.parameters())))
@@ -235,11 +236,28 @@ class Watched:
         self.training.step.close()
         if self.training.counter.steps:
             self.checks.end_run()
+        for replicas in self._replicas:
+            replicas.compare()
         if is_complete:
+            self._tell_if_stepped_by_epoch()
             self._tell_if_never_stepped(is_in_first_epoch)
         self.training.findings.answer_now()
         self._engine.require_plugin(StepLogger).write_late_warnings()
         self.tell()
+
+    def _tell_if_stepped_by_epoch(self) -> None:
+        """A schedule whose length is the run's steps has hardly begun."""
+        steps = self.training.counter.steps
+        for scheduler, first in self._schedulers.items():
+            length = next(filter(None, (getattr(scheduler, name, None) for name in _LENGTHS)), None)
+            if first != 0 or not isinstance(length, int | float) or not math.isclose(length, steps, rel_tol=0.1):
+                continue
+            if steps >= _LONG_ENOUGH and 0 < scheduler.last_epoch <= steps / 3:
+                self.training.findings.add(
+                    "never_stepped",
+                    f"{type(scheduler).__name__} is laid out for {length:g} steps, but was stepped only "
+                    f"{scheduler.last_epoch} times in {steps}. Call scheduler.step() after each step at {self.place}.",
+                )
 
     def _tell_if_never_stepped(self, is_in_first_epoch: bool) -> None:
         findings = self.training.findings

@@ -70,7 +70,7 @@ class StaleBatch(Check):
                 f"The loss ({graph.where}) gets each batch several times in a row, as when every worker of a "
                 "DataLoader runs through all of an IterableDataset. Give each worker its own part, by "
                 "torch.utils.data.get_worker_info().",
-                all_of([self._repeats >= _TIMES, self._changes >= _TIMES]),
+                all_of([self._repeats >= _TIMES, self._changes > 0]),
             )
         if now.step > last.step and now.draws:
             is_same = _are_equal(now.draws, last.draws)

@@ -8,8 +8,9 @@ from torch import Tensor
 
 from surestep._torch import nodes
 from surestep._torch.autograd import graph_behind
-from surestep.plugins.checks.trace import Trace
+from surestep.plugins.checks.trace import CALL, Call, Trace
 
+_MOST_CALLS = 16
 _LINEAR = {"Add", "Sub", "Rsub", "Neg", "Mean", "Sum", "ToCopy", "Clone", "View", "Squeeze", "Stack", "_DDPSink"}
 
 
@@ -38,6 +39,12 @@ class LossGraph:
         return {node: node.variable for node in self.users if hasattr(node, "variable")}
 
     @functools.cached_property
+    def calls(self) -> list[Call]:
+        """The calls of torch's loss functions, taken off their nodes so that backward can free their inputs."""
+        traced = self.users if self.trace is not None and self.trace.has_losses else ()
+        return [call for node in traced if (call := node.metadata.pop(CALL, None)) is not None][:_MOST_CALLS]
+
+    @functools.cached_property
     def only_added(self) -> set[Any]:
         """The nodes whose results reach the loss through nothing but sums and constant factors."""
         found = [] if self.loss.grad_fn is None else [self.loss.grad_fn]
@@ -57,19 +64,3 @@ class LossGraph:
             found += [user for user in self.users[node] if user not in seen]
             seen.update(self.users[node])
         return seen
-
-
-def nodes_behind(sources: Iterable[Any]) -> set[Any]:
-    found = [source for source in sources if not isinstance(source, Tensor)]
-    seen = set(found)
-    for node in found:
-        parents = {parent for parent, _ in node.next_functions if parent is not None} - seen
-        found += parents
-        seen |= parents
-    return seen
-
-
-def leaf_ids_behind(sources: list[Any]) -> set[int]:
-    """`sources` are autograd nodes and leaves."""
-    leaves = [node.variable for node in nodes_behind(sources) if hasattr(node, "variable")]
-    return {id(leaf) for leaf in (*leaves, *sources) if isinstance(leaf, Tensor)}

@@ -20,7 +20,7 @@ _FEWEST_LABELS = 16
 
 def _plain_calls(graph: LossGraph) -> list[Call]:
     """Return the calls of loss functions that are part of this loss, and whose tensors can be read."""
-    calls = [] if graph.trace is None else [call for call in graph.trace.losses if call.node in graph.users]
+    calls = [call for call in graph.calls if len(call.args) > 1]
     return [call for call in calls if all(type(each) is Tensor and each.numel() for each in call.args[:2])]
 
 
@@ -92,7 +92,8 @@ def _lead_by(trace: Trace, calls: list[Call], shift: int) -> Flag:
     """Whether some loss's labels are the tokens that come `shift` positions later."""
     flags = []
     for call in calls:
-        for tokens in (each for each in trace.tokens if each.dim() == 2 and each.device == call.args[1].device):
+        plain = (each for each in trace.tokens if type(each) is Tensor and not each.is_nested)
+        for tokens in (each for each in plain if each.dim() == 2 and each.device == call.args[1].device):
             for inputs, labels in _alignments(tokens, call.args[1]):
                 length = min(inputs.size(1) - shift, labels.size(1))
                 labels = labels[:, :length]

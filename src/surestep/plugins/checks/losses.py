@@ -1,8 +1,8 @@
 """A loss that is built wrongly."""
 
 from surestep.plugins.checks.base import Check
-from surestep.plugins.checks.graph import LossGraph, leaf_ids_behind, nodes_behind
-from surestep.plugins.checks.trace import DERIVATIVE, DETACHED, Cut, Trace
+from surestep.plugins.checks.graph import LossGraph
+from surestep.plugins.checks.trace import ADDEND, DERIVATIVE, DETACHED, Cut, Trace
 from surestep.runtime.outer_products import accidental_table, message_for
 
 
@@ -13,7 +13,7 @@ class Broadcast(Check):
     name = "broadcast"
 
     def on_loss(self, graph: LossGraph) -> None:
-        if table := accidental_table(graph.loss, None if graph.trace is None else graph.trace.tables):
+        if table := accidental_table(graph.loss, is_traced=graph.trace is not None):
             self.report(message_for(table, graph.where))
 
 
@@ -35,11 +35,10 @@ class DetachedTerm(Check):
                 "it. Pass create_graph=True to torch.autograd.grad."
             )
         cuts = [] if graph.loss.requires_grad else [self._first_of_trained(trace, direct, DETACHED)]
-        added = graph.only_added if trace.addends else set()
-        for own in (bits for node, bits in trace.addends.items() if node in added):
+        lending = trace.ancestry.marks_on(graph.only_added)
+        for node in graph.only_added:
             # A value that is taken off and added again only lends its gradient to another.
-            sources = [source for cut in trace.cuts_in(own) if cut.kind == DETACHED for source in cut.sources]
-            if added.isdisjoint(nodes_behind(sources)):
+            if (own := node.metadata.get(ADDEND)) and not own & lending:
                 cuts.append(self._first_of_trained(trace, own, DETACHED))
         if cut := next(filter(None, cuts), None):
             self.report(
@@ -49,6 +48,5 @@ class DetachedTerm(Check):
             )
 
     def _first_of_trained(self, trace: Trace, bits: int, kind: int) -> Cut | None:
-        cuts = [cut for cut in trace.cuts_in(bits) if cut.kind == kind]
-        leaves = leaf_ids_behind([source for cut in cuts for source in cut.sources])
-        return None if leaves.isdisjoint(map(id, self.training.parameters())) else cuts[0]
+        trained = trace.ancestry.bits_of(self.training.parameters())
+        return next((cut for cut in trace.cuts_in(bits) if cut.kind == kind and cut.leaves & trained), None)

@@ -12,7 +12,7 @@ from surestep.plugins.checks.base import Check
 from surestep.runtime.text import place_of
 from surestep.runtime.wrappers import unwrapped
 
-_DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout, nn.FeatureAlphaDropout)
+DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout, nn.FeatureAlphaDropout)
 _QUIET_GAPS = 3
 
 
@@ -21,7 +21,7 @@ def _drops(module: nn.Module) -> bool:
 
     RNNs, attention and many Hugging Face models keep a rate, and call dropout as a function.
     """
-    rates = [module.p] if isinstance(module, _DROPOUTS) else [v for key, v in vars(module).items() if "dropout" in key]
+    rates = [module.p] if isinstance(module, DROPOUTS) else [v for key, v in vars(module).items() if "dropout" in key]
     return any(isinstance(rate, float) and rate > 0 for rate in rates)
 
 

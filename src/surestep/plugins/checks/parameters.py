@@ -3,6 +3,7 @@
 import functools
 import gc
 import itertools
+import operator
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -18,9 +19,8 @@ from surestep._torch.tensors import is_dtensor, versions
 from surestep.distributed.checksums import has_plain_bits
 from surestep.engine.state import TrainingState
 from surestep.plugins.checks.base import Check, sample
-from surestep.plugins.checks.graph import LossGraph, leaf_ids_behind
-from surestep.plugins.checks.trace import NOISE
-from surestep.runtime.flags import Flag, all_of
+from surestep.plugins.checks.graph import LossGraph
+from surestep.runtime.flags import Flag, all_of, none_of
 from surestep.runtime.text import listing, place_of
 from surestep.runtime.trees import tensors_in
 from surestep.runtime.wrappers import trained_parameters
@@ -29,6 +29,7 @@ _UNTRAINED_FOR = 20
 _NEVER_AFTER = 190
 _SHORTEST_RUN = 3
 _COEFFICIENTS = 16  # A larger tensor that is no `nn.Parameter` is taken for an input.
+_WEIGHT_POSITIONS = {"Mm": 1, "Addmm": 2, "Convolution": 1, "Embedding": 0}
 _SELECTIVE = 0.1  # Whoever trains less than this share of the weights has picked them.
 
 
@@ -59,11 +60,14 @@ def _held_by_any_optimizer() -> set[int]:
     return set(map(id, trained_parameters([each for each in found if "param_groups" in vars(each)])))
 
 
-def _in_plain_containers(modules: Sequence[nn.Module]) -> list[Tensor]:
-    """Return the parameters of the layers that a module keeps in a list or dict, where `parameters()` misses them."""
+def _unregistered(modules: Sequence[nn.Module]) -> list[Tensor]:
+    """Return what `parameters()` misses: tensors and layers that a module keeps as they are, or in a list or dict."""
     values = [value for module in modules for name, value in vars(module).items() if not name.startswith("_")]
-    hidden = set(tensors_in([value for value in values if type(value) in (list, dict, tuple)], nn.Module))
-    return own_parameters(all_modules(list(hidden - set(modules))))
+    values = [value for value in values if type(value) in (list, dict, tuple, Tensor)]
+    layers = set(tensors_in(values, nn.Module)) - set(modules)
+    found = own_parameters(all_modules(list(layers))) + list(tensors_in(values))
+    registered = set(map(id, own_parameters(modules)))
+    return [tensor for tensor in found if id(tensor) not in registered]
 
 
 def _is_as_initialised(param: Tensor) -> Flag:
@@ -78,6 +82,25 @@ def _first_meetings(graph: LossGraph, leaf: Any) -> list[Any]:
         if len(node.next_functions) == 1 and not nodes.takes_data(node):
             found += graph.users[node]
     return [node for node in found if len(node.next_functions) > 1 or nodes.takes_data(node)]
+
+
+def _is_a_weight(graph: LossGraph, node: Any) -> bool:
+    """Whether a leaf is a parameter, or stands where a layer's weights do. Points of a PDE need gradients too."""
+    if isinstance(graph.leaves[node], nn.Parameter):
+        return True
+    for user in _first_meetings(graph, node):
+        kind = nodes.kind_of(user)
+        if kind in _WEIGHT_POSITIONS and node in _sources(user.next_functions[_WEIGHT_POSITIONS[kind]][0]):
+            return True
+    return False
+
+
+def _sources(node: Any) -> list[Any]:
+    """Return a node and those behind it, as far as each has one operand."""
+    found = [node]
+    while found[-1] is not None and len(found[-1].next_functions) == 1:
+        found.append(found[-1].next_functions[0][0])
+    return found
 
 
 class Untrained(Check):
@@ -97,6 +120,7 @@ class Untrained(Check):
         self._doubt: Flag = True
         self._seen_again = False
         self._replaced: set[int] = set()
+        self._steps_with_new: set[int] = set()
         self._where = ""
         self._since = 0
 
@@ -134,12 +158,13 @@ class Untrained(Check):
         trained = self.training.parameters()
         known = set(map(id, trained))
         others = {node: leaf for node, leaf in graph.leaves.items() if id(leaf) not in known}
+        self._look_for_new_layers(graph, others)
         if self._suspects is not None:
             if self.training.steps > self._since:  # An input that needs a gradient is mostly new in each step.
                 self._seen_again = not set(map(id, others.values())).isdisjoint(map(id, self._suspects.tensors))
                 self._suspects = self._suspects if self._seen_again else None
             return
-        others = {node: leaf for node, leaf in others.items() if self._is_candidate(leaf)}
+        others = {node: leaf for node, leaf in others.items() if self._is_candidate(graph, node)}
         if not others or any(map(is_dtensor, trained)) or any(map(is_fsdp, all_modules(self.training.modules))):
             return
         self._judged = {key: known for key, known in self._judged.items() if known() is not None}
@@ -150,16 +175,31 @@ class Untrained(Check):
             self._since = self.training.steps
             self._where = graph.where
 
-    def _is_candidate(self, leaf: Tensor) -> bool:
+    def _look_for_new_layers(self, graph: LossGraph, others: dict[Any, Tensor]) -> None:
+        """A random layer on the data alone may be an augmentation."""
+        drawn = set() if graph.trace is None else graph.trace.initialised
+        if not (new := [node for node, leaf in others.items() if id(leaf) in drawn and leaf.dim() > 1]):
+            return
+        after_trained = graph.nodes_after(graph.leaves.keys() - others.keys())
+        if new := [node for node in new if after_trained.issuperset(_first_meetings(graph, node))]:
+            self._steps_with_new.add(self.training.steps)
+            self.report(
+                f"The loss ({graph.where}) depends on weights of shape {tuple(others[new[0]].shape)} that are drawn "
+                "anew in every step, so they never train. Build the layer in __init__, not in forward.",
+                len(self._steps_with_new) > 1,
+            )
+
+    def _is_candidate(self, graph: LossGraph, node: Any) -> bool:
+        leaf = graph.leaves[node]
         if (judged := self._judged.get(id(leaf))) is not None and judged() is leaf:
             return False
-        return (isinstance(leaf, nn.Parameter) or leaf.numel() <= _COEFFICIENTS) and has_plain_bits(leaf)
+        return has_plain_bits(leaf) and (leaf.numel() <= _COEFFICIENTS or _is_a_weight(graph, node))
 
     def _unexplained(self, graph: LossGraph, others: dict[Any, Tensor], trained: set[int]) -> list[Tensor]:
         self._doubt = True
         modules = all_modules(self.training.modules)
-        hidden = set(map(id, _in_plain_containers(modules)))
-        if found := [leaf for leaf in others.values() if id(leaf) in hidden]:
+        hidden = set(map(id, _unregistered(modules)))
+        if found := [leaf for node, leaf in others.items() if id(leaf) in hidden and _is_a_weight(graph, node)]:
             return found
         own = [node for node, leaf in graph.leaves.items() if id(leaf) in trained]
         weights = {node: leaf for node, leaf in others.items() if isinstance(leaf, nn.Parameter)}
@@ -170,7 +210,8 @@ class Untrained(Check):
         fixed = on_data if any(weights[node].dim() > 1 for node in on_data) else set()
         found = [leaf for node, leaf in weights.items() if node not in fixed]
         # Some sums start from a zero that needs a gradient.
-        bare = {node for node, leaf in others.items() if not isinstance(leaf, nn.Parameter)} - graph.only_added
+        small = {node for node, leaf in others.items() if leaf.numel() <= _COEFFICIENTS}
+        bare = {node for node in small if not isinstance(others[node], nn.Parameter)} - graph.only_added
         found += [others[node] for node in bare if not any(map(nodes.takes_data, graph.nodes_after([node])))]
         if found or not self.training.is_watched:
             return found
@@ -197,15 +238,28 @@ class Untrained(Check):
             self.report(
                 f"The loss ({self._where}) depends on trainable tensors that are in no optimizer and never change: "
                 f"{listing(listed)}. Give them to the optimizer, or freeze them with requires_grad_(False). Layers in "
-                "a plain list need an nn.ModuleList.",
+                "a plain list need an nn.ModuleList, and a module's own weights an nn.Parameter.",
                 all_of([self._doubt, suspects.are_unchanged()]),
             )
+
+
+def _are_copies(params: Sequence[Tensor], originals: Sequence[Tensor]) -> Flag:
+    """Whether each weight matrix among `params` has the values of one of the `originals`."""
+    sums = [
+        [sample(param).float().square().sum() for param in group if param.dim() > 1 and has_plain_bits(param)]
+        for group in (params, originals)
+    ]
+    if not all(sums):
+        return False
+    copies, known = (torch.stack([each.to(sums[0][0].device) for each in group]) for group in sums)
+    return (copies[:, None] == known).any(1).all()
 
 
 class NeverAGradient(Check):
     """Looks for trained parameters whose values reach the loss, and that have had no gradient since the run began.
 
-    One that the loss does not depend on, such as an unused head, is no mistake.
+    One that the loss does not depend on, such as an unused head, is no mistake. Nor is a part in evaluation mode, or
+    a target network, which starts as a copy of the trained one.
     """
 
     name = "never_a_gradient"
@@ -215,6 +269,7 @@ class NeverAGradient(Check):
         super().__init__(training)
         self._waiting = {id(param): param for param in training.parameters() if param.requires_grad}
         self._cut_off: dict[int, AsTheyWere] = {}
+        self._is_target: Flag = False
         self._place = ""
         self._steps = 0
 
@@ -222,12 +277,19 @@ class NeverAGradient(Check):
         if graph.trace is None or not self._waiting:
             return
         trace = graph.trace
-        cuts = [cut for cut in trace.cuts_in(trace.origin_of(graph.loss).cuts | trace.exported) if cut.kind != NOISE]
-        found = leaf_ids_behind([source for cut in cuts for source in cut.sources]) & self._waiting.keys()
-        found -= {*map(id, graph.leaves.values()), *self._cut_off}
-        if found := {key for key in found if has_plain_bits(self._waiting[key])}:
-            self._cut_off |= {key: AsTheyWere([self._waiting[key]]) for key in found}
-            self._place = next(cut.place for cut in cuts if not found.isdisjoint(leaf_ids_behind(list(cut.sources))))
+        bits_of = trace.ancestry.bits_of
+        live = set(map(id, graph.leaves.values()))
+        reached = bits_of(graph.leaves.values())
+        # What leaves torch may come back as an input. From a model that this loss trains, it is only being logged.
+        cuts = [cut for cut in trace.cuts_in(trace.exported) if not cut.leaves & reached]
+        cuts += trace.cuts_in(trace.origin_of(graph.loss).cuts)
+        behind = functools.reduce(operator.or_, (cut.leaves for cut in cuts), 0) & ~reached
+        found = [param for key, param in self._waiting.items() if behind & bits_of([param]) and key not in self._cut_off]
+        if found := list(filter(has_plain_bits, found)):
+            if not self._cut_off:
+                self._is_target = _are_copies(found, [each for each in self._waiting.values() if id(each) in live])
+            self._cut_off |= {id(param): AsTheyWere([param]) for param in found}
+            self._place = next(cut.place for cut in cuts if cut.leaves & bits_of(found[:1]))
 
     def on_gradients(self, step: int, live: Sequence[Tensor]) -> None:
         if not (self._waiting and live):
@@ -246,12 +308,16 @@ class NeverAGradient(Check):
     def _judge(self, steps: int) -> None:
         trained = [param for param in self.training.parameters() if id(param) in self._cut_off and param.requires_grad]
         never = [param for param in trained if not any(each.state.get(param) for each in self.training.optimizers)]
+        modules = all_modules(self.training.modules)
+        if any(module.training for module in modules):
+            resting = set(map(id, own_parameters([module for module in modules if not module.training])))
+            never = [param for param in never if id(param) not in resting]
         if never and steps >= _SHORTEST_RUN:
             self.report(
                 f"The loss depends on these trainable parameters, but they have had no gradient in {steps} steps: "
                 f"{listing(self.training.names.of(never))}. The gradient is cut at {self._place}. Remove the detach(), "
                 "no_grad() or rounding there, or freeze them with requires_grad_(False).",
-                all_of(self._cut_off[id(param)].are_unchanged() for param in never),
+                all_of([none_of([self._is_target]), *(self._cut_off[id(param)].are_unchanged() for param in never)]),
             )
         self._waiting = {}
         self._cut_off = {}

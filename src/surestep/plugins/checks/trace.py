@@ -9,11 +9,16 @@ import torch
 from torch import Tensor, nn
 
 from surestep._torch.dispatch import is_in_custom_function
-from surestep.runtime.outer_products import ACCIDENT, NEW_AXIS, PAIRS, Table, is_square
+from surestep.plugins.checks.ancestry import Ancestry
+from surestep.runtime.outer_products import ACCIDENT, NEW_AXIS, PAIRS, TABLE, Table, is_square
 from surestep.runtime.text import place_of
 
 # The kinds of cut. Noise is dropout or batch statistics in a pass without gradients.
 DETACHED, DERIVATIVE, ROUNDED, NOISE = range(4)
+
+# Keys of a node's `metadata`: a loss function's `Call`; and the cuts that only a sum's operand without a gradient has.
+CALL = "surestep.call"
+ADDEND = "surestep.addend"
 
 _READS_NO_VALUES = re.compile(r".*_like$|new(_|$)")
 _READS_ONLY_THE_FIRST = {"to", "type_as", "expand_as", "view_as", "reshape_as"}
@@ -27,10 +32,11 @@ _MOST_KEPT = 16
 
 
 class Cut(NamedTuple):
-    """A place where values go on without their gradient. `sources` are autograd nodes and leaves, or a module."""
+    """A place where values go on without their gradient. `leaves` are those behind it, as `Ancestry` has them."""
 
     kind: int
-    sources: Sequence[Any]
+    leaves: int
+    module: nn.Module | None
     place: str
 
 
@@ -47,11 +53,7 @@ class Call(NamedTuple):
     name: str
     args: Sequence[Any]
     kwargs: Mapping[str, Any]
-    node: Any
     place: str
-
-    def argument(self, position: int, name: str) -> Any:
-        return self.args[position] if position < len(self.args) else self.kwargs.get(name)
 
 
 _NOTHING = Origin()
@@ -71,9 +73,9 @@ class Trace:
     def __init__(self) -> None:
         self.cuts: list[Cut] = []
         self.exported = 0  # The cuts whose values have left torch as arrays or lists.
-        self.addends: dict[Any, int] = {}  # By a sum's node, the cuts that only its operand without a gradient has.
-        self.tables: dict[Any, Table] = {}
-        self.losses: list[Call] = []
+        self.ancestry = Ancestry()
+        self.has_losses = False
+        self.initialised: set[int] = set()  # The ids of parameters that were filled with random numbers.
         self.tokens: list[Tensor] = []  # What embeddings have looked up.
         self.draws: list[Tensor] = []
         self.batch: Tensor | None = None  # The first data that met a parameter.
@@ -102,9 +104,12 @@ class Trace:
             if name in ("item", "__float__", "numpy", "tolist", "__array__"):
                 self._note_export(args[0], result)
             return
+        if name.endswith(("uniform_", "normal_")) and isinstance(outputs[0], nn.Parameter):
+            self.initialised.add(id(outputs[0]))
+            return
         is_draw = _DRAWS.match(name) is not None
         if is_draw and kwargs.get("generator") is None and len(self.draws) < _MOST_KEPT:
-            self.draws.append(outputs[0])
+            self.draws.append(outputs[0].detach())
         if _READS_NO_VALUES.match(name):
             return
         if name == "broadcast_tensors":
@@ -137,19 +142,22 @@ class Trace:
         elif not isinstance(tensor, nn.Parameter):  # A weak reference would keep `module.to` from swapping it.
             self._origins[id(tensor)] = weakref.ref(tensor), origin
 
-    def _new_cut(self, kind: int, sources: Sequence[Any]) -> int:
-        self.cuts.append(Cut(kind, sources, place_of()))
-        return 1 << (len(self.cuts) - 1)
+    def _new_cut(self, kind: int, sources: Sequence[Tensor]) -> int:
+        bit = 1 << len(self.cuts)
+        self.cuts.append(Cut(kind, self.ancestry.leaves_behind(sources), self._module, place_of()))
+        if kind == DETACHED:
+            self.ancestry.mark_near(sources, bit)
+        return bit
 
     def _cut(
         self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any], inputs: list[Tensor], outputs: list[Tensor]
     ) -> int:
         """Return the bits of the cuts that this call makes."""
-        sources = [tensor if tensor.is_leaf else tensor.grad_fn for tensor in inputs if tensor.requires_grad]
+        sources = [tensor for tensor in inputs if tensor.requires_grad]
         if not torch.is_grad_enabled():
             if is_in_custom_function():
                 return 0
-            noise = self._new_cut(NOISE, [self._module]) if _is_noisy(name, args, kwargs) else 0
+            noise = self._new_cut(NOISE, []) if _is_noisy(name, args, kwargs) else 0
             return noise | (self._new_cut(DETACHED, sources) if sources else 0)
         if not sources or all(output.requires_grad for output in outputs):
             return 0
@@ -165,7 +173,7 @@ class Trace:
 
     def _note_export(self, tensor: Tensor, result: Any) -> None:
         origin = self.origin_of(tensor)
-        cut = self._new_cut(DETACHED, [tensor.grad_fn]) if tensor.grad_fn is not None else 0
+        cut = self._new_cut(DETACHED, [tensor]) if tensor.grad_fn is not None else 0
         if type(result) is not float:
             self.exported |= (origin.cuts | cut) * (tensor.numel() > 1)
         elif result != round(result, 4):  # A round number may be the script's own.
@@ -181,13 +189,15 @@ class Trace:
         is_layer: bool,
     ) -> None:
         if is_layer and self.batch is None:
-            self.batch = next((tensor for tensor in inputs if not isinstance(tensor, nn.Parameter)), None)
+            self.batch = next((each.detach() for each in inputs if not isinstance(each, nn.Parameter)), None)
         if name == "embedding" and torch.is_grad_enabled() and len(self.tokens) < _MOST_KEPT:
             self.tokens.append(inputs[0])
-        if (node := output.grad_fn) is None:
+        node: Any = output.grad_fn
+        if node is None:
             return
-        if name in _LOSSES and len(self.losses) < _MOST_KEPT:
-            self.losses.append(Call(name, args, kwargs, node, place_of()))
+        if name in _LOSSES:
+            node.metadata[CALL] = Call(name, args, kwargs, place_of())
+            self.has_losses = True
         elif kwargs.get("is_causal") or (name in _RECURRENT and not getattr(self._module, "bidirectional", True)):
             self.is_causal = True
         elif len(args) == 2 and (match := _SUMS.match(name)):
@@ -201,7 +211,7 @@ class Trace:
             # After `total += term`, the operand is the sum itself.
             has_none = node.next_functions[0][0] is None if operand is output else not _needs_gradient(operand)
             if has_none and (own := self.origin_of(operand).direct & ~self.origin_of(other).cuts):
-                self.addends[node] = own
+                node.metadata[ADDEND] = own
 
     def _table(self, name: str, inputs: list[Tensor], output: Tensor) -> Table | None:
         """Note a table of pairs under its autograd node. Return one that has none, to go on with the data."""
@@ -214,9 +224,10 @@ class Trace:
             rows = len(columns[0])
             if others := [tensor for tensor in inputs if tensor.shape in ((rows,), (1, rows))]:
                 table = Table(self._table_origin(columns[0], others[0]), rows, place_of())
-        if table is None or output.grad_fn is None:
+        node: Any = output.grad_fn
+        if table is None or node is None:
             return table if table is None or table.origin == ACCIDENT else None
-        self.tables[output.grad_fn] = table._replace(origin=ACCIDENT) if is_loss and table.origin != PAIRS else table
+        node.metadata[TABLE] = table._replace(origin=ACCIDENT) if is_loss and table.origin != PAIRS else table
         return None
 
     def _table_origin(self, column: Tensor, row: Tensor) -> int:
