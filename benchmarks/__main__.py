@@ -5,7 +5,16 @@ import sys
 
 import torch
 
-NAMES = ["update", "step", "checks", "watch", "pipeline", "quasi_newton_speed", "quasi_newton_evaluations", "log_report"]
+NAMES = [
+    "update",
+    "step",
+    "checks",
+    "watch",
+    "pipeline",
+    "quasi_newton_speed",
+    "quasi_newton_evaluations",
+    "log_report",
+]
 NAMES += ["eight_bits", "language_model", "rollback", "saving", "compiled", "least_squares", "pinn_accuracy"]
 NAMES += ["splitting", "replicas", "many_ranks", "nodes"]
 

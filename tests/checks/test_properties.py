@@ -3,6 +3,7 @@
 import copy
 import threading
 import warnings
+import weakref
 
 import pytest
 import torch
@@ -40,14 +41,15 @@ def mse(model, x, y):
 class Fit:
     """Trains through one of the engine's callers. `between` gets the number of the step that has ended."""
 
-    def __init__(self, way):
+    def __init__(self, way, checks="warn"):
+        self.checks = checks
         self.way = way
         self.device = "cuda" if way == "GPU" else "cpu"
 
     def __call__(self, model, loss_fn=mse, steps=4, *, params=None, lr=1e-2, schedule=None, between=None, data=None):
         model.to(self.device)
         optimizer = torch.optim.Adam(params or model.parameters(), lr, fused=True)
-        options = {"scheduler": schedule and schedule(optimizer)}
+        options = {"scheduler": schedule and schedule(optimizer), "checks": self.checks}
         is_step = self.way in ("TrainStep", "GPU")
         guard = TrainStep(model, optimizer, loss_fn, **options) if is_step else Guard(model, optimizer, **options)
         for number in range(steps):
@@ -96,6 +98,25 @@ def layers_in_a_plain_list(fit):
     model = nn.Linear(16, 1)
     model.hidden = [nn.Linear(3, 16, device=fit.device)]
     fit(model, lambda m, x, y: mse(m, m.hidden[0](x).tanh(), y), 28)
+
+
+@case("untrained_parameter", words="nn.Parameter")
+def weights_that_are_no_parameter(fit):
+    model = nn.Linear(3, 32)
+    model.head = torch.randn(1, 32, requires_grad=True, device=fit.device)
+    fit(model, lambda m, x, y: (m(x) @ m.head.T - y).square().mean(), 28)
+
+
+@case("untrained_parameter", words="__init__")
+def a_layer_that_forward_builds(fit):
+    fit(mlp(outputs=2), lambda m, x, y: mse(m, x, y) + mse(nn.Linear(2, 1, device=fit.device), m(x), y))
+
+
+@case()
+def points_that_the_model_keeps_and_a_random_layer_on_the_data(fit):
+    model = mlp()
+    model.points = torch.randn(16, 3, requires_grad=True, device=fit.device)
+    fit(model, lambda m, x, y: mse(m, 2 * m.points, y) + mse(m, nn.Linear(3, 3, device=fit.device)(x), y), 28)
 
 
 @case()
@@ -167,7 +188,12 @@ def a_reentrant_checkpoint(fit):
 
 @case()
 def a_last_bias_when_only_forces_are_trained(fit):
-    fit(mlp(), lambda m, x, y: (slopes(m, x)[1] - y).square().mean(), 200)
+    def loss_fn(model, x, y):
+        energies, forces = slopes(model, x)
+        energies.detach().tolist()  # For a log.
+        return (forces - y).square().mean()
+
+    fit(mlp(), loss_fn, 200)
 
 
 @case()
@@ -378,6 +404,29 @@ def test_it_is_told_once_or_not_at_all(name, way):
     assert [(each.check, words in str(each)) for each in found] == [(check, True) for check in expected], found
 
 
+@pytest.mark.parametrize(
+    ("check", "name"), {CASES[name][1][0]: name for name in reversed(CASES) if CASES[name][1]}.items()
+)
+def test_its_name_silences_it(check, name):
+    with told() as found:
+        CASES[name][0](Fit("TrainStep", {check: None}))
+    assert check not in [each.check for each in found]
+
+
+def test_a_traced_validation_with_gradients_keeps_no_graph():
+    guard = Guard(model := mlp(outputs=2), torch.optim.SGD(model.parameters(), 0.1))
+    guard.backward(model(torch.ones(2, 3)).mean())
+    guard.step()
+    saved = []
+    for _ in range(3):
+        x = torch.randn(4, 3)
+        assert functional.cross_entropy(model(x), torch.ones(4, dtype=torch.int64)).item() > 0
+        assert torch.overrides.has_torch_function((x,))
+        saved.append(weakref.ref(x))
+    del x
+    assert [each() for each in saved] == [None] * 3
+
+
 def test_a_finding_names_the_line_of_the_mistake():
     def loss_fn(model, x, y):
         penalty = model(x).detach().abs().mean()
@@ -411,7 +460,7 @@ class Stream(IterableDataset):
 
     def __iter__(self):
         seed = torch.utils.data.get_worker_info().id * self.is_split
-        return iter(torch.randn(15, 8, 3, generator=torch.Generator().manual_seed(seed)))
+        return iter(torch.randn(26, 8, 3, generator=torch.Generator().manual_seed(seed)))
 
 
 @pytest.mark.parametrize(("is_split", "expected"), [(False, ["stale_batch"]), (True, [])])

@@ -35,7 +35,7 @@ def test_the_log_has_each_tensors_true_norms_at_the_looks(target):
     step(x)
     update = (weight - before).norm().item()
     for number in range(2, 28):
-        step(x * (math.nan if number == 25 else 1))
+        step(x * (math.nan if number == 25 else 10 if number % 4 == 0 else 0.1))
     step.check()
 
     rows = rows_of(log)

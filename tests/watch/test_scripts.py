@@ -17,6 +17,7 @@ from surestep.cli import main
 from surestep.watch import gradients
 from tests.support.cuda import host_waits
 from tests.support.launch import environment
+from tests.support.manual import ROOT
 
 LOOP = """
 import hashlib, math, sys
@@ -68,6 +69,7 @@ LBFGS = {STEP: CLOSURE, ADAM: "torch.optim.LBFGS(model.parameters(), 0.01, max_i
 SCALED = {BACKWARD: "scaler.scale(loss).backward()", UPDATE: "scaler.step(optimizer); scaler.update()"}
 UNSCALED = SCALED | {CLIP: f"scaler.unscale_(optimizer); {CLIP}"}
 SAMPLER = {"DataLoader(data, 8)": "DataLoader(data, 8, sampler=DistributedSampler(data, 1, 0))"}
+ONE_CYCLE = {"StepLR(optimizer, 1, 0.7)": "OneCycleLR(optimizer, 0.01, 30)"}
 LOOKAHEAD = {
     f"optimizer = {ADAM}": f"""
 class Outer(torch.optim.Optimizer):
@@ -148,6 +150,8 @@ HEALTHY = {
         + ZERO
     },
     "a second optimizer that is never used": {"for epoch": "spare = torch.optim.LBFGS(model.parameters())\nfor epoch"},
+    "dropout that is turned on to sample": {"model.eval()": "model.eval(); model[3].train()"},
+    "a one-cycle schedule": ONE_CYCLE | {UPDATE: f"{UPDATE}; scheduler.step()", "    scheduler.step()\n": ""},
     "a compiled model": {"optimizer = ": "model = torch.compile(model, backend='eager')\noptimizer = "},
     "a step of ours": {
         STEP: "step(inputs, labels)",
@@ -177,7 +181,8 @@ MISTAKES = {
     "no step": ({UPDATE: "pass"}, "never_stepped", BACKWARD),
     "two steps": ({UPDATE: f"{UPDATE}; {UPDATE}"}, "optimizer_twice", UPDATE),
     "no scheduler step": ({"scheduler.step()": "pass"}, "never_stepped", UPDATE),
-    "a new optimizer each step": ({ZERO: f"optimizer = {ADAM}; {ZERO}"}, "new_optimizer", UPDATE),
+    "a schedule in steps, stepped by epoch": (ONE_CYCLE, "never_stepped", UPDATE),
+    "a new optimizer each step": ({ZERO: f"optimizer = {ADAM}; {ZERO}"}, "new_optimizer", BACKWARD),
     "another model's optimizer": (
         {"for epoch": "model = __import__('copy').deepcopy(model)\nfor epoch"},
         "no_gradient",
@@ -188,6 +193,11 @@ MISTAKES = {
     "clipping last": ({CLIP: "pass", UPDATE: f"{UPDATE}; {CLIP}"}, "misplaced_clip", CLIP),
     "clipping scaled gradients": (SCALED, "misplaced_clip", CLIP),
     "no eval": ({"model.eval()": "pass"}, "train_mode", "print(F.cross"),
+    "dropout that forward builds": (
+        {"nn.Dropout(0.1)": "type('D', (nn.Module,), {'forward': lambda _, x: nn.Dropout()(x)})()"},
+        "train_mode",
+        "nn.Dropout()",
+    ),
     "no train": ({"model.train()": "pass"}, "eval_mode", UPDATE),
     "a softmax": ({"model(inputs)": "model(inputs).softmax(1)"}, "loss_input", "softmax"),
     "one batch": (
@@ -217,6 +227,65 @@ def test_a_finding_fails_only_a_strict_run_and_can_be_ignored(watch):
     assert watch(source).status == 0
     assert watch(source, "--strict", "--ignore", "stale_gradient").status == 0
     assert watch(source + "sys.exit(7)", "--strict").status == 7
+
+
+PARTS = """
+import copy, torch
+from torch import nn
+torch.manual_seed(0)
+parts = nn.ModuleDict({"first": nn.Linear(3, 3), "second": nn.Linear(3, 3)})
+optimizer = torch.optim.Adam(parts.parameters())
+for _ in range(5):
+    x = torch.randn(8, 3)
+    with torch.no_grad():
+        fixed = parts.second(x)
+    optimizer.zero_grad()
+    (parts.first(x + 1) - fixed).square().mean().backward()
+    optimizer.step()
+"""
+
+
+@pytest.mark.parametrize(
+    ("change", "expected"),
+    [
+        ("", [("never_a_gradient", "10")]),
+        ("parts.second.eval(); ", []),
+        ("parts['second'] = copy.deepcopy(parts.first); ", []),
+    ],
+)
+def test_a_part_without_gradients_may_be_a_teacher_or_a_target(change, expected, watch):
+    assert watch(edited({"optimizer = ": f"{change}optimizer = "}, PARTS)).findings == expected
+
+
+def test_berts_pooler_may_go_unused(watch):
+    source = """
+        import torch, transformers
+        sizes = {"hidden_size": 4, "intermediate_size": 4, "num_attention_heads": 1, "num_hidden_layers": 1}
+        model = transformers.BertModel(transformers.BertConfig(vocab_size=8, **sizes))
+        optimizer = torch.optim.AdamW(model.parameters())
+        for _ in range(4):
+            optimizer.zero_grad()
+            model(torch.randint(8, (2, 5))).last_hidden_state[..., 0].mean().backward()
+            optimizer.step()
+        print(model.pooler.dense.weight.grad)
+    """
+    outcome = watch(source)
+    assert (outcome.out, outcome.findings) == ("None\n", [])
+
+
+def test_the_readme_has_its_real_output(watch):
+    (shown,) = re.findall(r"\$ surestep watch .*?\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+    outcome = watch((ROOT / "examples" / "two_mistakes.py").read_text())
+    assert outcome.err.replace("train.py", "two_mistakes.py").split() == shown.split()
+
+
+def test_an_installed_command_is_found_on_the_path(watch, tmp_path, monkeypatch, capsys):
+    command = tmp_path / "bin" / "fit"
+    command.parent.mkdir()
+    command.write_text(f"#!{sys.executable}\nprint('fitted')")
+    command.chmod(0o755)
+    monkeypatch.setenv("PATH", str(command.parent))
+    assert (main(["watch", "fit"]), capsys.readouterr().out) == (0, "fitted\n")
 
 
 GAN = """
@@ -342,6 +411,8 @@ def test_names_are_escaped(watch):
         (["-m"], "give a script"),
         (["missing.py"], "cannot read missing.py"),
         (["-m", "missing.module"], "no module missing.module"),
+        (["torchrun", "train.py"], "Put it first"),
+        ([sys.executable, "train.py"], "Leave it out"),
         (["--log", ".", "train.py"], "cannot write"),
         (["--log", "train.py", "train.py"], "would write into the script"),
     ],
@@ -382,15 +453,33 @@ def test_an_error_has_the_scripts_own_traceback(watch):
     assert not any(f"surestep{os.sep}" in file for file in files)
 
 
-def test_under_torchrun_all_ranks_skip_a_step_that_only_one_finds_bad(tmp_path):
+RANKS_APART = """
+def fit(width, wrap, call, seed):
+    torch.manual_seed(0)
+    model = wrap(nn.Linear(width, 1))
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    torch.manual_seed(seed)
+    for _ in range(4):
+        optimizer.zero_grad()
+        call(model)(torch.randn(4, width)).square().mean().backward()
+        optimizer.step()
+        torch.distributed.barrier()
+fit(2, nn.parallel.DistributedDataParallel, lambda model: model, 0)
+fit(3, nn.parallel.DistributedDataParallel, lambda model: model.module, rank)
+fit(4, lambda model: model, lambda model: model, rank)
+torch.distributed.destroy_process_group()
+"""
+
+
+def test_under_torchrun_all_ranks_skip_together_and_are_compared(tmp_path):
     changes = {
         "optimizer = ": "torch.distributed.init_process_group('gloo')\nrank = torch.distributed.get_rank()\n"
         "model = nn.parallel.DistributedDataParallel(model)\noptimizer = ",
         "range(3)": "range(1)",
-        "model(inputs), labels)": "model(inputs + rank), labels) + (math.inf if (rank, index) == (1, 3) else 0)",
+        "model(inputs), labels)": "model(inputs.roll(rank, 1)), labels) + (math.inf if (rank, index) == (1, 3) else 0)",
     }
     ending = "open(f'rank{rank}', 'w').write(repr([p.tolist() for p in model.parameters()]))\n"
-    (tmp_path / "train.py").write_text(edited(changes) + ending + "torch.distributed.destroy_process_group()")
+    (tmp_path / "train.py").write_text(edited(changes) + ending + RANKS_APART)
     launch = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
     command = ["-m", "--", "surestep", "watch", "--guard", "--log", "log.jsonl", "train.py"]
     outcome = python(tmp_path, *launch, "--local-addr=127.0.0.1", *command)
@@ -398,4 +487,6 @@ def test_under_torchrun_all_ranks_skip_a_step_that_only_one_finds_bad(tmp_path):
     assert (tmp_path / "rank0").read_text() == (tmp_path / "rank1").read_text()
     rows = map(json.loads, (tmp_path / "log.jsonl").read_text().splitlines())
     assert [row["step"] for row in rows if row["skipped"]] == [4]
-    assert "surestep (rank 1): non_finite at train.py" in outcome.err
+    found = re.findall(r"^surestep \(rank (\d)\): (\w+) at train.py", outcome.err, re.MULTILINE)
+    expected = [("0", "no_ddp"), ("0", "non_finite"), ("0", "replica_drift"), ("0", "same_batch"), ("1", "non_finite")]
+    assert sorted(found) == expected, outcome.err

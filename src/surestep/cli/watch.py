@@ -134,12 +134,14 @@ def _installed_command(name: str) -> str | None:
     if (file := shutil.which(name)) is None:
         return None
     with contextlib.suppress(OSError), open(file, "rb") as stream:
-        if (line := stream.readline(1024)).startswith(b"#!") and b"python" in line and "python" not in name:
+        if (line := stream.readline(1024)).startswith(b"#!") and b"python" in line:
             return file
-    raise CommandError(f"{name} is no Python script. Leave it out, as in `surestep watch train.py`.")
+    raise CommandError(f"{name} is no Python script. Give a Python file, or -m and a module.")
 
 
 def _load_script(main: types.ModuleType, script: str, *arguments: str) -> types.CodeType:
+    if Path(script).name.startswith("python") and shutil.which(script) and not script.endswith(".py"):
+        raise CommandError(f"{script} is Python itself. Leave it out, as in `surestep watch train.py`.")
     if not os.path.exists(script):
         script = _installed_command(script) or script
     try:

@@ -11,7 +11,11 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.module import register_module_forward_pre_hook, register_module_parameter_registration_hook
+from torch.nn.modules.module import (
+    register_module_forward_pre_hook,
+    register_module_module_registration_hook,
+    register_module_parameter_registration_hook,
+)
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from surestep._torch.autograd import running_node
@@ -32,10 +36,14 @@ class Hooks:
         self._undo = contextlib.ExitStack()
         self._in_backward: set[int] = set()  # Threads.
         self._forward_hook = self._undo.enter_context(register_module_forward_pre_hook(self._on_forward))
-        self._undo.enter_context(register_module_parameter_registration_hook(self._on_parameter))
+        self._undo.enter_context(register_module_parameter_registration_hook(self._on_member))
+        self._undo.enter_context(register_module_module_registration_hook(self._on_member))
         self._undo.enter_context(register_optimizer_step_pre_hook(eager(self._before_step)))
         self._undo.enter_context(register_optimizer_step_post_hook(eager(self._after_step)))
         warnings.filterwarnings("ignore", r"Using `torch.compile\(module\)` when there are global hooks")
+        self._wrap([torch.optim.Optimizer], "__init__", functools.partial(self._built, "on_new_optimizer"))
+        for kind in (torch.optim.lr_scheduler.LRScheduler, torch.optim.lr_scheduler.ReduceLROnPlateau):
+            self._wrap([kind], "__init__", functools.partial(self._built, "on_new_scheduler"))
         self._wrap([Tensor], "backward", self._backward)
         self._wrap([torch.autograd], "backward", self._backward)
         self._wrap([nn.utils, nn.utils.clip_grad], "clip_grad_norm_", self._clip)
@@ -68,9 +76,13 @@ class Hooks:
         if not torch.compiler.is_compiling() and self._listener.wants_forward(module):
             self._call("on_forward", module)
 
-    def _on_parameter(self, *_: Any) -> None:
+    def _on_member(self, module: nn.Module, *_: Any) -> None:
         if not torch.compiler.is_compiling():
-            self._call("on_new_parameter")
+            self._call("on_new_member", module)
+
+    def _built(self, event: str, original: Callable[..., Any], built: Any, /, *args: Any, **kwargs: Any) -> None:
+        original(built, *args, **kwargs)
+        self._call(event, built)
 
     def _before_step(self, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         closure: Any = kwargs.get("closure", args[1] if len(args) > 1 else None)

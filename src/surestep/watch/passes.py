@@ -3,7 +3,8 @@
 from torch import Tensor, nn
 
 from surestep._torch.dispatch import compiled_frames, may_compile
-from surestep.plugins.checks.trace import NOISE, Trace
+from surestep.plugins.checks.modes import DROPOUTS
+from surestep.plugins.checks.trace import NOISE, Cut, Trace
 from surestep.plugins.checks.tracer import Tracer
 
 _FIRST_VALIDATIONS = 3
@@ -52,11 +53,17 @@ class Passes:
         return whole, tracer.trace
 
 
-def unused_noise(trace: Trace, losses: list[Tensor]) -> dict[nn.Module, str]:
-    """Return the modules, and the lines, at which a pass that none of these losses uses was in training mode."""
+def unused_noise(trace: Trace, losses: list[Tensor]) -> list[Cut]:
+    """Return where a pass that none of these losses uses was in training mode."""
     used = 0
     for loss in losses:
         used |= trace.origin_of(loss).cuts
     useful = {cut.module for cut in trace.cuts_in(used) if cut.kind == NOISE}
-    noisy = (cut for cut in reversed(trace.cuts) if cut.kind == NOISE and cut.module not in useful)
-    return {cut.module: cut.place for cut in noisy if cut.module is not None}
+    return [cut for cut in trace.cuts if cut.kind == NOISE and cut.module not in useful]
+
+
+def is_a_mistake_in(model: set[nn.Module], noise: Cut) -> bool:
+    """Dropout that was turned on alone is for sampling, unless the model does not own it and so cannot turn it off."""
+    if isinstance(noise.module, DROPOUTS) and noise.resting is not None:
+        return noise.resting in model and noise.module not in model
+    return noise.module in model

@@ -1,25 +1,27 @@
 """The optimizers that are being watched: finds them, and lets go of those that the script has."""
 
 import gc
+import time
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from surestep.distributed.store_notes import StoreNotes
 from surestep.runtime.wrappers import trained_parameters
-from surestep.watch.discovery import Budget, Census
+from surestep.watch.discovery import Census
 from surestep.watch.logs import LazyLog, Logs
 from surestep.watch.options import Options, launched_rank
 from surestep.watch.output import Output
 from surestep.watch.watched import Watched
 
 _ATTRIBUTE = "surestep_watch"  # Of an optimizer. As its own attribute, the engine does not keep it alive.
-_FIRST_BACKWARDS = 32  # After these, an optimizer is found by its step alone.
+_FIRST_BACKWARDS = 32  # So many after an optimizer was built, it is found by its step alone.
 _MANY = 32
 _MOST_WATCHED = 1024
+_PAUSE = 100  # Times a vain collection of garbage, before the next. A script may build a layer in each step.
 
 
 def watcher_of(optimizer: Optimizer) -> Watched | None:
@@ -41,26 +43,25 @@ class Roster:
         self._logs = None if options.log is None or launched_rank() else Logs(options.log, output)
         self._notes = StoreNotes()
         self._watched: list[Watched] = []
-        self._budget = Budget()
-        self._candidates: list[weakref.ref[Optimizer]] | None = None  # None until all objects have been searched.
-        self._searches_left = _FIRST_BACKWARDS
+        self._searches_left = 0
+        self._next_collection = 0.0
+        self.census = Census()
         self.steps = 0
         self.unbegun: list[Watched] = []
 
     def __iter__(self) -> Iterator[Watched]:
         return iter(self._watched)
 
-    def watch(self, optimizer: Optimizer, census: Census | None = None) -> Watched:
+    def watch(self, optimizer: Optimizer) -> Watched:
         if (watched := watcher_of(optimizer)) is not None:
             return watched
         params = list(map(id, trained_parameters([optimizer])))
         alike = (each for each in reversed(self._watched) if list(map(id, each.training.parameters())) == params)
         earlier = next((each for each in alike if each.training.steps), None)
-        if census is None and (earlier is None or "initial_lr" in optimizer.param_groups[0]):
-            census = self._budget.spend(Census)
-        models = earlier.training.modules if earlier else census.models_of(optimizer) if census else []
+        self.census.unwatched.pop(id(optimizer), None)
+        models = earlier.training.modules if earlier else self.census.models_of(optimizer)
         log: Any = earlier.log if earlier else self._logs and LazyLog(self._logs)
-        schedulers = census.schedulers_of(optimizer) if census else []
+        schedulers = self.census.schedulers_of(optimizer)
         watched = Watched(optimizer, models, schedulers, self._options, self._output, log, self._notes)
         if earlier is not None:
             watched.succeed(earlier)
@@ -89,39 +90,29 @@ class Roster:
         if self._options.guards and watched not in self.unbegun:
             self.unbegun.append(watched)
 
-    def find_all(self) -> bool:
-        """Watch every optimizer that exists, unless that has been done. Return whether there is any."""
-        if self._candidates is None:
-            self._discover(None)
-            self._candidates = self._candidates if self._watched else None
-        return bool(self._watched)
+    def expect(self, optimizer: Optimizer) -> None:
+        self.census.unwatched[id(optimizer)] = optimizer
+        self._searches_left = _FIRST_BACKWARDS
 
-    def find_holders(self, leaves: Callable[[], set[int]]) -> None:
-        """Watch the optimizers that hold any tensor with these ids, ahead of their first step."""
-        if self._searches_left and self._candidates != []:
-            self._searches_left -= 1
-            self._discover(leaves())
+    def find_holders(self, tensors: Callable[[], Sequence[Tensor]]) -> None:
+        """Watch the optimizers that hold any of these tensors, ahead of their first step."""
+        if not (self._searches_left and self.census.unwatched):
+            return
+        self._searches_left -= 1
+        ids = set(map(id, tensors()))
+        for optimizer in list(self.census.unwatched.values()):
+            params = trained_parameters([optimizer])
+            if not (ids.isdisjoint(map(id, params)) or any(map(nn.parameter.is_lazy, params))):
+                self.watch(optimizer)
 
-    def _discover(self, leaves: set[int] | None) -> None:
-        census = None
-        if self._candidates is None and (census := self._budget.spend(Census)) is not None:
-            self._candidates = list(map(weakref.ref, census.optimizers))
-        waiting = []
-        for reference in self._candidates or ():
-            params = [] if (optimizer := reference()) is None else trained_parameters([optimizer])
-            if optimizer is None or not params or watcher_of(optimizer):
-                continue
-            if any(map(nn.parameter.is_lazy, params)) or (leaves is not None and leaves.isdisjoint(map(id, params))):
-                waiting.append(reference)
-            else:
-                self.watch(optimizer, census)
-        self._candidates = waiting
+    def find_all(self) -> None:
+        """A guard needs a copy of the buffers before the first forward pass."""
+        self.find_holders(lambda: trained_parameters(list(self.census.unwatched.values())))
 
     def drop_abandoned(self) -> None:
-        """Let go of those that nothing else keeps alive, if there is time to find out."""
-        self._budget.spend(self._drop_abandoned)
-
-    def _drop_abandoned(self) -> None:
+        """Let go of those that nothing else keeps alive."""
+        if (start := time.perf_counter()) < self._next_collection:
+            return
         dropped: list[Watched] = []
         references = self._let_go(dropped.append)
         gc.collect()
@@ -134,8 +125,8 @@ class Roster:
             while dropped:
                 self._finish(dropped.pop(), True)
             gc.collect()
-        self._candidates = None
-        self._searches_left = _FIRST_BACKWARDS
+        else:
+            self._next_collection = start + _PAUSE * (time.perf_counter() - start)
 
     def _let_go(self, on_drop: Callable[[Watched], None]) -> list[weakref.ref[Watched]]:
         watched_so_far = self._watched

@@ -22,8 +22,8 @@ from surestep.distributed.ranks import world_size
 from surestep.kernels import wide_dtype
 from surestep.optim.solvers import LevenbergMarquardt
 from surestep.plugins.checks.graph import LossGraph
-from surestep.plugins.checks.modes import DROPOUTS, trained_part
-from surestep.plugins.checks.trace import Trace
+from surestep.plugins.checks.modes import trained_part
+from surestep.plugins.checks.trace import Cut, Trace
 from surestep.runtime.text import place_of
 from surestep.runtime.trees import tensors_in
 from surestep.runtime.wrappers import trained_parameters
@@ -32,7 +32,7 @@ from surestep.watch.hooks import Hooks
 from surestep.watch.loaders import Loaders
 from surestep.watch.options import Options, launched_rank
 from surestep.watch.output import Output
-from surestep.watch.passes import Passes, unused_noise
+from surestep.watch.passes import Passes, is_a_mistake_in, unused_noise
 from surestep.watch.roster import Roster, watcher_of
 from surestep.watch.watched import Watched
 
@@ -47,13 +47,13 @@ class Session:
         self._is_busy = False
         self._has_ended = False
         self._roster = Roster(options, output, self._finish)
+        self._modules = self._roster.census.modules
         self._passes = Passes()
         self._loaders = Loaders(self._report)
         self._has_new_steps = False
         self._backward: Backward | None = None
         self._stepping: dict[int, tuple[FrameType, Watched]] = {}  # By thread.
         self._awaits_forward = True
-        self._trial: weakref.ref[nn.Module] | None = None
         self._hooks = Hooks(self)
         leave = weakref.WeakMethod(self._leave)
         if hasattr(os, "register_at_fork"):
@@ -107,8 +107,16 @@ class Session:
             watched.training.findings.add(name, message)
             watched.tell()
 
-    def on_new_parameter(self) -> None:
+    def on_new_optimizer(self, optimizer: Optimizer) -> None:
+        self._roster.expect(optimizer)
+        self._awaits_forward = True
+
+    def on_new_scheduler(self, scheduler: Any) -> None:
+        self._roster.census.schedulers[id(scheduler)] = scheduler
+
+    def on_new_member(self, module: nn.Module) -> None:
         """The script builds a model, for which it may need the memory of one that it has let go of."""
+        self._modules[id(module)] = module
         if self._has_new_steps and not self._stepping and running_node() is None:
             self._has_new_steps = False
             self._roster.drop_abandoned()
@@ -117,12 +125,15 @@ class Session:
     # Forward and backward.
 
     def wants_forward(self, module: nn.Module) -> bool:
-        """This runs for every call of a module."""
+        """This runs for every call of a module. One that was copied or unpickled is first seen here."""
+        if id(module) not in self._modules:
+            self._modules[id(module)] = module
         if torch.is_grad_enabled():
-            return self._awaits_forward or (self._trial is not None and self._trial() is module)
+            return self._awaits_forward
         if self._awaits_forward and self._options.guards and module.training:
             return True
-        return self._roster.steps > 0 and not self._passes.is_tracing and self._passes.wants_validation(self._roster.steps)
+        steps = self._roster.steps
+        return steps > 0 and not self._passes.is_tracing and self._passes.wants_validation(steps)
 
     def on_forward(self, module: nn.Module) -> None:
         if running_node() is not None or is_transformed():
@@ -132,9 +143,8 @@ class Session:
         if not (torch.is_grad_enabled() or (self._awaits_forward and module.training)):
             return
         self._awaits_forward = False
-        self._trial = None
-        if self._options.guards and not self._roster.find_all():  # This is a trial of the model, before its optimizer.
-            self._trial = weakref.ref(module)
+        if self._options.guards:
+            self._roster.find_all()
         while self._roster.unbegun:
             self._roster.unbegun.pop(0).begin(before_forward=True)
         if not self._passes.has_seen_backward:
@@ -153,20 +163,19 @@ class Session:
             self._tell_of_noise(unused)
         return whole
 
-    def _tell_of_noise(self, places: dict[nn.Module, str]) -> None:
-        """A generator's samples are often drawn in training mode on purpose. So is dropout that was turned on alone."""
+    def _tell_of_noise(self, cuts: list[Cut]) -> None:
+        """A generator's samples are often drawn in training mode on purpose."""
         for watched in self._roster:
             training = watched.training
             trained = set(map(id, training.parameters()))
             modules = set(all_modules([trained_part(root, trained) for root in training.modules]))
-            module = next((module for module in places if module in modules), None)
-            is_sampling = isinstance(module, DROPOUTS) and not any(root.training for root in training.modules)
-            if module is not None and training.steps and not is_sampling and not watched.checks.has_adversary:
+            cut = next((cut for cut in cuts if is_a_mistake_in(modules, cut)), None)
+            if cut is not None and training.steps and not watched.checks.has_adversary:
                 training.findings.add(
                     "train_mode",
                     f"A pass without gradients, whose result no loss uses, runs with dropout or batch statistics in "
-                    f"training mode ({places[module]}). Call model.eval() before validating and model.train() "
-                    "afterwards, and pass training=self.training to F.dropout.",
+                    f"training mode ({cut.place}). Call model.eval() before validating and model.train() "
+                    "afterwards. Build nn.Dropout in __init__, and pass training=self.training to F.dropout.",
                 )
                 watched.tell()
 
@@ -177,7 +186,7 @@ class Session:
         place = place_of()
         graphs = [LossGraph(loss, place, trace) for loss in losses]
         leaves = functools.cache(lambda: [leaf for graph in graphs for leaf in graph.leaves.values()])
-        self._roster.find_holders(lambda: set(map(id, leaves())))
+        self._roster.find_holders(leaves)
         is_inspected = any(watched.is_inspecting for watched in self._roster)
         is_number = len(losses) == 1 and losses[0].numel() == 1 and not (has_seed or is_dtensor(losses[0]))
         value = losses[0].detach().clone() if is_number and losses[0].is_floating_point() else None

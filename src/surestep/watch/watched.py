@@ -127,7 +127,7 @@ class Watched:
         if self.renewals == _RENEWALS:
             self.training.findings.add(
                 "new_optimizer",
-                f"The optimizer that steps at {place_of()} is built anew again and again, and loses its momentum and "
+                f"The optimizer of the step at {place_of()} is built anew again and again, and loses its momentum and "
                 "other state each time. Build it once, before the loop.",
             )
 

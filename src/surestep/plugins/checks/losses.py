@@ -6,7 +6,6 @@ from surestep.plugins.checks.trace import ADDEND, DERIVATIVE, DETACHED, Cut, Tra
 from surestep.runtime.outer_products import accidental_table, message_for
 
 
-
 class Broadcast(Check):
     """Looks for two vectors with an entry per row that met in an N × N table, which the loss then only averages."""
 

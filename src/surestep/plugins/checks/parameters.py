@@ -243,16 +243,13 @@ class Untrained(Check):
             )
 
 
-def _are_copies(params: Sequence[Tensor], originals: Sequence[Tensor]) -> Flag:
-    """Whether each weight matrix among `params` has the values of one of the `originals`."""
-    sums = [
-        [sample(param).float().square().sum() for param in group if param.dim() > 1 and has_plain_bits(param)]
-        for group in (params, originals)
-    ]
-    if not all(sums):
-        return False
-    copies, known = (torch.stack([each.to(sums[0][0].device) for each in group]) for group in sums)
-    return (copies[:, None] == known).any(1).all()
+def _copies_among(idle: Sequence[Tensor], live: Sequence[Tensor]) -> dict[int, Flag]:
+    """Return by its id, for each idle weight matrix, whether a live one has the same values."""
+    idle, live = ([param for param in group if param.dim() > 1 and has_plain_bits(param)] for group in (idle, live))
+    if not (idle and live):
+        return {}
+    sums = torch.stack([sample(param).abs().sum().float().to(live[0].device) for param in (*idle, *live)])
+    return dict(zip(map(id, idle), (sums[: len(idle), None] == sums[len(idle) :]).any(1), strict=True))
 
 
 class NeverAGradient(Check):
@@ -269,7 +266,7 @@ class NeverAGradient(Check):
         super().__init__(training)
         self._waiting = {id(param): param for param in training.parameters() if param.requires_grad}
         self._cut_off: dict[int, AsTheyWere] = {}
-        self._is_target: Flag = False
+        self._copies: dict[int, Flag] = {}
         self._place = ""
         self._steps = 0
 
@@ -278,16 +275,13 @@ class NeverAGradient(Check):
             return
         trace = graph.trace
         bits_of = trace.ancestry.bits_of
-        live = set(map(id, graph.leaves.values()))
         reached = bits_of(graph.leaves.values())
         # What leaves torch may come back as an input. From a model that this loss trains, it is only being logged.
         cuts = [cut for cut in trace.cuts_in(trace.exported) if not cut.leaves & reached]
         cuts += trace.cuts_in(trace.origin_of(graph.loss).cuts)
         behind = functools.reduce(operator.or_, (cut.leaves for cut in cuts), 0) & ~reached
-        found = [param for key, param in self._waiting.items() if behind & bits_of([param]) and key not in self._cut_off]
-        if found := list(filter(has_plain_bits, found)):
-            if not self._cut_off:
-                self._is_target = _are_copies(found, [each for each in self._waiting.values() if id(each) in live])
+        found = [param for param in self._waiting.values() if behind & bits_of([param])]
+        if found := [param for param in found if id(param) not in self._cut_off and has_plain_bits(param)]:
             self._cut_off |= {id(param): AsTheyWere([param]) for param in found}
             self._place = next(cut.place for cut in cuts if cut.leaves & bits_of(found[:1]))
 
@@ -297,6 +291,8 @@ class NeverAGradient(Check):
         for param in live:
             self._waiting.pop(id(param), None)
             self._cut_off.pop(id(param), None)
+        if not self._steps:
+            self._copies = _copies_among(list(self._waiting.values()), live)
         self._steps += 1
         self.needs_every_step = bool(self._cut_off)
         if step >= _NEVER_AFTER:
@@ -313,11 +309,12 @@ class NeverAGradient(Check):
             resting = set(map(id, own_parameters([module for module in modules if not module.training])))
             never = [param for param in never if id(param) not in resting]
         if never and steps >= _SHORTEST_RUN:
+            is_target = all_of([self._copies[id(param)] for param in never if id(param) in self._copies] or [False])
             self.report(
                 f"The loss depends on these trainable parameters, but they have had no gradient in {steps} steps: "
                 f"{listing(self.training.names.of(never))}. The gradient is cut at {self._place}. Remove the detach(), "
                 "no_grad() or rounding there, or freeze them with requires_grad_(False).",
-                all_of([none_of([self._is_target]), *(self._cut_off[id(param)].are_unchanged() for param in never)]),
+                all_of([none_of([is_target]), *(self._cut_off[id(param)].are_unchanged() for param in never)]),
             )
         self._waiting = {}
         self._cut_off = {}

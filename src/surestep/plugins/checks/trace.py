@@ -36,7 +36,8 @@ class Cut(NamedTuple):
 
     kind: int
     leaves: int
-    module: nn.Module | None
+    module: nn.Module | None  # The latest that was called.
+    resting: nn.Module | None  # The one before it, if that was in evaluation mode.
     place: str
 
 
@@ -81,11 +82,13 @@ class Trace:
         self.batch: Tensor | None = None  # The first data that met a parameter.
         self.is_causal = False
         self._module: nn.Module | None = None
+        self._resting: nn.Module | None = None
         self._derivatives = 0
         self._origins: dict[int, tuple[weakref.ref[Tensor], Origin]] = {}
         self._numbers: dict[float, Origin] = {}
 
     def enter(self, module: nn.Module) -> None:
+        self._resting = None if self._module is None or self._module.training else self._module
         self._module = module
 
     def origin_of(self, value: Any) -> Origin:
@@ -144,7 +147,7 @@ class Trace:
 
     def _new_cut(self, kind: int, sources: Sequence[Tensor]) -> int:
         bit = 1 << len(self.cuts)
-        self.cuts.append(Cut(kind, self.ancestry.leaves_behind(sources), self._module, place_of()))
+        self.cuts.append(Cut(kind, self.ancestry.leaves_behind(sources), self._module, self._resting, place_of()))
         if kind == DETACHED:
             self.ancestry.mark_near(sources, bit)
         return bit
