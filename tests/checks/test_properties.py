@@ -5,6 +5,7 @@ import threading
 import warnings
 import weakref
 
+import lightning
 import pytest
 import torch
 import transformers as hf
@@ -15,6 +16,8 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, IterableDataset
 
 from surestep import LBFGS, Guard, LevenbergMarquardt, Loss, TrainStep
+from surestep.integrations.lightning import GuardCallback as LightningCallback
+from surestep.integrations.transformers import GuardCallback as TrainerCallback
 from tests.clients.tiny_models import gpt2
 from tests.support.cuda import host_waits, quick_kernels
 from tests.support.findings import told
@@ -153,6 +156,16 @@ def a_term_that_went_through_a_number(fit):
 
 
 @case("detached_term")
+def a_number_that_python_has_scaled(fit):
+    fit(mlp(), lambda m, x, y: mse(m, x, y) + 0.1 * m(x).abs().mean().item(), 26)
+
+
+@case()
+def a_constant_beside_a_logged_number(fit):
+    fit(mlp(), lambda m, x, y: (m(x).abs().mean().item(), mse(m, x, y) + 0.918938)[1], 26)
+
+
+@case("detached_term")
 def a_detached_term_that_is_added_in_place(fit):
     fit(mlp(), lambda m, x, y: mse(m, x, y).sub_(m[0].weight.data.norm()))
 
@@ -220,6 +233,19 @@ def weights_that_start_at_zero(fit):
 
 
 @case()
+def a_large_part_whose_term_is_switched_off(fit):
+    model = nn.ModuleList([nn.Linear(3, 1), mlp()])
+    fit(model, lambda m, x, y: mse(m[0], x, y) + 0.0 * mse(m[1], x, y), 52)
+
+
+@case()
+def weights_that_start_tiny_under_a_noisy_loss(fit):
+    model = nn.Linear(3, 1)
+    nn.init.normal_(model.weight, std=1e-4)
+    fit(model, lambda m, x, y: mse(m, x, y) + 10, 52)
+
+
+@case()
 def a_hinge_that_is_met(fit):
     fit(mlp(), lambda m, x, y: (m(x) - 100).relu().mean(), 52)
 
@@ -280,6 +306,21 @@ def weights_for_each_row(fit):
     fit(mlp(), lambda m, x, y: ((m(x) - y).square() * x[:, 0].abs()).sum(1).mean())
 
 
+@case("broadcast")
+def a_residual_that_is_cut_to_the_interior(fit):
+    fit(mlp(), lambda m, x, y: (m(x) - y[:, 0])[4:].square().mean())
+
+
+@case("broadcast", words="(16, 1, 3) and (16, 3)")
+def images_with_and_without_their_channel(fit):
+    fit(mlp(outputs=3), lambda m, x, y: (m(x).view(16, 1, 3) - x).abs().mean())
+
+
+@case()
+def a_table_of_differences_whose_mean_is_right(fit):
+    fit(mlp(), lambda m, x, y: (m(x).square() - m(-x)[:, 0]).mean())
+
+
 @case()
 def tables_that_are_meant(fit):
     def loss_fn(model, x, y):
@@ -299,6 +340,7 @@ LOSSES = {
     "softmax": (lambda out, y: functional.cross_entropy(out.softmax(1), y), "softmax"),
     "softmax by hand": (lambda out, y: nn.CrossEntropyLoss()(out.exp() / out.exp().sum(1, True), y), "probabilities"),
     "one class": (lambda out, y: functional.cross_entropy(out[:, :1], y * 0), "single class"),
+    "rows for classes": (lambda out, y: functional.cross_entropy(out[:, 0], y.float()), "takes its rows"),
     "logits": (functional.nll_loss, "log_softmax"),
     "the wrong axis": (lambda out, y: functional.nll_loss(out.log_softmax(0), y), "rows of the batch"),
     "probabilities": (lambda out, y: functional.kl_div(out.softmax(1), out.detach().softmax(1), None, None, "sum"), ""),
@@ -411,6 +453,31 @@ def test_its_name_silences_it(check, name):
     with told() as found:
         CASES[name][0](Fit("TrainStep", {check: None}))
     assert check not in [each.check for each in found]
+
+
+def test_the_callbacks_run_them(tmp_path):
+    class Softened(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.layer = nn.Linear(3, 4)
+
+        def forward(self, x, labels):
+            return {"loss": functional.cross_entropy(self.layer(x).softmax(1), labels)}
+
+        def training_step(self, batch, _):
+            return self(**batch)["loss"]
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.1)
+
+    rows = [{"x": x, "labels": 1} for x in torch.randn(24, 3)]
+    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+    arguments = hf.TrainingArguments(tmp_path, num_train_epochs=1, save_strategy="no", report_to=[], use_cpu=True)
+    with told() as found:
+        trainer = lightning.Trainer(max_epochs=1, accelerator="cpu", callbacks=[LightningCallback()], **quiet)
+        trainer.fit(Softened(), DataLoader(rows, 8))
+        hf.Trainer(Softened(), arguments, train_dataset=rows, callbacks=[TrainerCallback()]).train()
+    assert [each.check for each in found] == ["loss_input"] * 2
 
 
 def test_a_traced_validation_with_gradients_keeps_no_graph():

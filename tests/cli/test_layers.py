@@ -3,6 +3,7 @@
 import io
 import json
 import math
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -57,6 +58,13 @@ def test_a_solvers_update_is_that_of_its_whole_step():
         torch.ones(1, 1)
     )
     assert rows_of(log)[0]["layers"] == {"weight": {"grad_norm": 6, "weight_norm": 1, "update_norm": 3}}
+
+
+def test_the_stored_sample_is_read():
+    run = read_log(Path(__file__).parents[1] / "samples" / "log_v1_with_layers.jsonl")
+    assert (run.layers.names, run.layers.grad_norms.tolist()) == (["weight", "bias"], [[4], [2]])
+    assert run.layers.clipped_shares.tolist() == [1]
+    assert [check for check, _ in run.warnings] == ["never_stepped"]
 
 
 def write(path, looks):

@@ -152,6 +152,18 @@ HEALTHY = {
     "a second optimizer that is never used": {"for epoch": "spare = torch.optim.LBFGS(model.parameters())\nfor epoch"},
     "dropout that is turned on to sample": {"model.eval()": "model.eval(); model[3].train()"},
     "a one-cycle schedule": ONE_CYCLE | {UPDATE: f"{UPDATE}; scheduler.step()", "    scheduler.step()\n": ""},
+    "dropout that is sampled": {
+        "nn.BatchNorm1d(8)": "nn.Identity()",
+        "model.eval()": "[torch.no_grad()(model)(x) for _ in range(5)]; model.eval()",
+    },
+    "pseudo-labels that are not sure yet": {
+        ZERO: f"assert not (torch.no_grad()(model)(inputs) > 99).any(); {ZERO}",
+    },
+    "a plateau that has ended the run": {
+        "StepLR(optimizer, 1, 0.7)": "ReduceLROnPlateau(optimizer, 'min', 1e-5, 0)",
+        "scheduler.step()": "scheduler.step(1.0)",
+        "range(3)": "range(6)",
+    },
     "a compiled model": {"optimizer = ": "model = torch.compile(model, backend='eager')\noptimizer = "},
     "a step of ours": {
         STEP: "step(inputs, labels)",
@@ -168,7 +180,7 @@ def test_a_healthy_script_has_the_same_output_and_no_finding(name, watch, plain)
     for options in [["--strict"], ["--guard", "--log", "log.jsonl"]][: 1 if "overflows" in name else 2]:
         outcome = watch(source, *options)
         assert (outcome.status, outcome.out, outcome.findings) == (0, expected, []), outcome.err
-        assert re.search(r"no findings\n  \w+ at train.py, line \d+: (30|15) steps", outcome.err)
+        assert re.search(r"no findings\n  \w+ at train.py, line \d+: (60|30|15) steps", outcome.err)
 
 
 # The changes, the finding, and a part of the line that it must name.
@@ -207,6 +219,8 @@ MISTAKES = {
     ),
     "no set_epoch": (SAMPLER, "stale_batch", "enumerate(loader)"),
     "a tiny rate": ({"0.01)": "1e-12)", "0.7": "1.0"}, "stuck_weights", UPDATE),
+    "a rate of zero": ({"0.01)": "0.0)"}, "zero_lr", UPDATE),
+    "no train, in a short run": ({"model.train()": "pass", "range(3)": "range(2)"}, "eval_mode", UPDATE),
     "a huge rate": ({"0.01)": "50.0, weight_decay=0)", "0.7": "1.0"}, "risen_loss", UPDATE),
     "a NaN": ({ZERO: f"inputs[0, 0] = math.nan if index == 4 else 0; {ZERO}"}, "non_finite", BACKWARD),
 }
@@ -257,6 +271,34 @@ def test_a_part_without_gradients_may_be_a_teacher_or_a_target(change, expected,
     assert watch(edited({"optimizer = ": f"{change}optimizer = "}, PARTS)).findings == expected
 
 
+@pytest.mark.parametrize(
+    ("start", "expected"), [("pass", ["untrained_parameter"]), ("[p.data.normal_() for p in first.parameters()]", [])]
+)
+def test_an_encoder_outside_the_optimizer_must_have_been_trained(start, expected, watch):
+    source = f"""
+        import torch
+        first, head = torch.nn.Linear(3, 8), torch.nn.Linear(8, 1)
+        torch.nn.init.orthogonal_(first.weight, 2), torch.nn.init.zeros_(first.bias)
+        {start}
+        optimizers = [torch.optim.SGD(head.parameters(), 0.01), torch.optim.Adam(head.parameters())]
+        for optimizer in optimizers * 4:
+            optimizer.zero_grad()
+            head(first(torch.randn(8, 3))).square().mean().backward()
+            optimizer.step()
+    """
+    assert [name for name, _ in watch(source).findings] == expected
+
+
+def test_workers_that_repeat_a_stream_are_told_at_once(watch):
+    stream = """
+class Stream(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return iter(data)
+loader = DataLoader(Stream(), 40, num_workers=2)"""
+    source = edited({"loader = DataLoader(data, 8)": stream, "range(3)": "range(1)"})
+    assert [name for name, _ in watch(source).findings] == ["stale_batch"]
+
+
 def test_berts_pooler_may_go_unused(watch):
     source = """
         import torch, transformers
@@ -267,6 +309,7 @@ def test_berts_pooler_may_go_unused(watch):
             optimizer.zero_grad()
             model(torch.randint(8, (2, 5))).last_hidden_state[..., 0].mean().backward()
             optimizer.step()
+            histograms = [param.detach().numpy() for param in model.parameters()]
         print(model.pooler.dense.weight.grad)
     """
     outcome = watch(source)

@@ -21,6 +21,11 @@ def position_of(iterator: Any) -> tuple[Any, int]:
 
 
 @_feature
+def workers_of(iterator: Any) -> int:
+    return iterator._num_workers
+
+
+@_feature
 def has_unscaled(scaler: Any, optimizer: Any) -> bool:
     state = scaler._per_optimizer_states.get(id(optimizer))
     return state is not None and state["stage"].name == "UNSCALED"

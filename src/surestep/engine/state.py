@@ -53,6 +53,7 @@ class TrainingState:
     local_norm: bool | str
     by_closure: bool
     is_watched: bool
+    own_schedulers: Sequence[Any]  # Those that a watched script steps.
 
     @classmethod
     def of(
@@ -69,6 +70,7 @@ class TrainingState:
         max_skips: int | None,
         local_norm: bool | str,
         is_watched: bool = False,
+        own_schedulers: Sequence[Any] = (),
     ) -> "TrainingState":
         optimizers = [optimizer] if is_watched else checked_optimizers(optimizer)
         by_closure = needs_closure(optimizers[0])
@@ -92,6 +94,7 @@ class TrainingState:
             local_norm=local_norm,
             by_closure=by_closure,
             is_watched=is_watched,
+            own_schedulers=own_schedulers,
         )
 
     @property

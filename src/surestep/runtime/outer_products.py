@@ -16,6 +16,7 @@ from surestep.runtime.trees import tensors_in
 
 _NODES = 200
 _VIEWS = {"View", "UnsafeView", "ReshapeAlias", "Squeeze", "Alias", "Clone", "ToCopy", "Cat", "Stack", "_DDPSink"}
+_VIEWS |= {"Slice"}  # A PDE's residual is often cut to the interior points.
 _AVERAGES = {"Mean", "Sum", "Nanmean", "Nansum", "LinalgVectorNorm", "Norm"}
 _LOSSES = {"MseLoss", "SmoothL1Loss", "HuberLoss", "SoftMarginLoss"}
 _OF_A_PLAIN_ERROR = {"Pow", "Abs", "Sub", "Rsub", *_VIEWS, *_AVERAGES, *_LOSSES}
@@ -29,7 +30,7 @@ TABLE = "surestep.table"  # The key of an autograd node's `metadata` under which
 
 class Table(NamedTuple):
     origin: int
-    rows: int
+    column: tuple[int, ...]  # The shape (N, 1, ...) that met one without the 1.
     place: str | None = None
 
 
@@ -60,13 +61,13 @@ def _table_made_by(node: Any, rows: int) -> Table | None:
     shapes = {shape for _, shape in vectors}
     if len(vectors) > 1:
         if _source(vectors[0][0]) is _source(vectors[1][0]) or (1, rows) in shapes:
-            return Table(PAIRS, rows)
+            return Table(PAIRS, (rows, 1))
     elif nodes.kind_of(node) in ("Mul", "Div"):
         if shapes | {tuple(nodes.data_shape(node) or ())} != {(rows,), (rows, 1)}:
             return None
     elif nodes.kind_of(node) not in ("Sub", "Rsub", "Expand"):
         return None
-    return Table(NEW_AXIS if any(nodes.kind_of(up) in _NEW_AXES for up, _ in vectors) else ACCIDENT, rows)
+    return Table(NEW_AXIS if any(nodes.kind_of(up) in _NEW_AXES for up, _ in vectors) else ACCIDENT, (rows, 1))
 
 
 def _weights_pairs(node: Any) -> bool:
@@ -79,6 +80,7 @@ def accidental_table(loss: Tensor, *, is_traced: bool = False) -> Table | None:
     # A node, its result's shape, and whether all that follows it is a plain error, or just an average.
     found: list[tuple[Any, Sequence[int], bool, bool]] = [(loss.grad_fn, loss.shape, True, not loss.dim())]
     visited = {loss.grad_fn}
+    under_a_mean = set()
     accidents = []
     for node, shape, is_plain, is_averaged in itertools.islice(found, _NODES):
         if node is None or nodes.takes_data(node):
@@ -92,7 +94,8 @@ def accidental_table(loss: Tensor, *, is_traced: bool = False) -> Table | None:
         if table is not None:
             if table.origin == PAIRS:  # This loss is about pairs.
                 return None
-            if table.origin == ACCIDENT or is_plain:
+            is_harmless = kind in ("Add", "Sub") and node in under_a_mean  # The mean of a sum is the sum of means.
+            if (table.origin == ACCIDENT or is_plain) and not is_harmless:
                 accidents.append(table)
             continue
         averages = (kind in _AVERAGES and (is_scalar or is_averaged)) or kind in _LOSSES
@@ -103,16 +106,18 @@ def accidental_table(loss: Tensor, *, is_traced: bool = False) -> Table | None:
         for up, of in nodes.inputs_of(node):
             if up is not None and up not in visited:
                 visited.add(up)
+                if kind == "Mean" and is_scalar:
+                    under_a_mean.add(up)
                 found.append((up, of, is_plain, is_averaged))
     return accidents[0] if accidents else None
 
 
 def message_for(table: Table, where: str) -> str:
-    rows = table.rows
+    rows, _, *rest = table.column
     return (
-        f"The loss ({table.place or where}) combines each of {rows} rows with every other, since shapes ({rows}, 1) "
-        f"and ({rows},) broadcast to a square that is then only averaged. The model will learn a mean over the rows. "
-        "Give both one shape, as with squeeze(-1)."
+        f"The loss ({table.place or where}) combines each of {rows} rows with every other, since shapes {table.column} "
+        f"and {(rows, *rest)} broadcast to a square that is then only averaged. The model will learn a mean over the "
+        "rows. Give both one shape, as with squeeze(1)."
     )
 
 

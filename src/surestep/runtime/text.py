@@ -3,16 +3,18 @@
 import functools
 import inspect
 import os
+import sys
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
+from types import FrameType
 from typing import Any
 
 NOWHERE = "an unknown line"
 _NAMES_SHOWN = 8
 _PASSED_OVER = ("surestep", "torch", "contextlib")
 _LAUNCHER = "surestep.cli.watch"  # What lies outside it is no part of the watched script.
-_STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
+_PYTHONS_OWN = ("<frozen", os.path.dirname(os.__file__) + os.sep, os.path.join(sys.prefix, "bin", ""))
 
 
 def printable(text: str) -> str:
@@ -45,23 +47,34 @@ def warn(message: str | Warning) -> None:
 def _is_installed(file: str) -> bool:
     """Whether a file belongs to a library, or to Python itself."""
     folders = Path(file).parts
-    return file.startswith(("<frozen", _STANDARD_LIBRARY)) or "site-packages" in folders or "dist-packages" in folders
+    return file.startswith(_PYTHONS_OWN) or "site-packages" in folders or "dist-packages" in folders
 
 
 def place_of(function: Any = None) -> str:
     """Return the file and line of a function, or else of the innermost caller in the user's own code.
 
-    If all callers are in libraries, it is the innermost one outside torch and surestep.
+    If all callers are in libraries, it is the innermost one in the package that runs as the program, or else outside
+    torch and surestep.
     """
     if (code := getattr(function, "__code__", None)) is not None:
         return f"{Path(code.co_filename).name}, line {code.co_firstlineno}"
-    found = None
+    frames = []
     frame = inspect.currentframe()
-    while frame is not None and (module := frame.f_globals.get("__name__", "")) != _LAUNCHER:
-        if module.partition(".")[0] not in _PASSED_OVER:
+    while frame is not None and frame.f_globals.get("__name__") != _LAUNCHER:
+        if _package_of(frame) not in _PASSED_OVER:
             if not _is_installed(frame.f_code.co_filename):
-                found = frame
-                break
-            found = found or frame
+                return _place(frame)
+            frames.append(frame)
         frame = frame.f_back
-    return NOWHERE if found is None else f"{os.path.basename(found.f_code.co_filename)}, line {found.f_lineno}"
+    program = (getattr(sys.modules.get("__main__"), "__package__", None) or "").partition(".")[0]
+    own = (program, "__main__") if program else ()  # A console script only calls its package.
+    frames.sort(key=lambda frame: _package_of(frame) not in own)
+    return _place(frames[0]) if frames else NOWHERE
+
+
+def _package_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__")).partition(".")[0]
+
+
+def _place(frame: FrameType) -> str:
+    return f"{os.path.basename(frame.f_code.co_filename)}, line {frame.f_lineno}"

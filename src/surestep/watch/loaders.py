@@ -7,8 +7,11 @@ from typing import Any
 
 from torch.utils.data import BatchSampler, DistributedSampler, SequentialSampler
 
-from surestep._torch.loops import position_of
+from surestep._torch.loops import position_of, workers_of
+from surestep.distributed.checksums import checksum, has_plain_bits
+from surestep.plugins.checks.base import sample
 from surestep.runtime.text import place_of
+from surestep.runtime.trees import tensors_in
 
 _RESTARTS = 10
 
@@ -19,6 +22,7 @@ class _Pass:
     step: int  # At its latest batch.
     batches: int = 0
     steps_fed: int = 0
+    first_batches: list[list[int]] = dataclasses.field(default_factory=list)  # As checksums.
 
 
 class Loaders:
@@ -29,7 +33,7 @@ class Loaders:
         self._restarts = 0
         self.is_in_first_epoch = False
 
-    def on_batch(self, iterator: Any, steps: int) -> None:
+    def on_batch(self, iterator: Any, batch: Any, steps: int) -> None:
         indices, count = position_of(iterator)
         sampler: Any = indices.sampler if isinstance(indices, BatchSampler) else indices
         if type(indices).__hash__ is not object.__hash__:  # A list of indices.
@@ -42,6 +46,8 @@ class Loaders:
         now.batches += 1
         now.steps_fed += steps > now.step
         now.step = steps
+        if (workers := workers_of(iterator)) > 1 and count <= workers + 1:
+            self._compare_workers(now.first_batches, batch, workers)
         if last is None:
             self.is_in_first_epoch |= not steps
         elif last is not now:
@@ -50,6 +56,16 @@ class Loaders:
         if count > 1 or self._latest != id(indices):
             self._restarts = 0
         self._latest = id(indices)
+
+    def _compare_workers(self, batches: list[list[int]], batch: Any, workers: int) -> None:
+        """The workers take turns, so the first one's next batch shows that the data is not all alike."""
+        batches.append([int(checksum(sample(each))) for each in tensors_in(batch) if has_plain_bits(each)])
+        if len(batches) > workers and batches[1:workers] == batches[: workers - 1] and batches[0] != batches[-1]:
+            self._report(
+                "stale_batch",
+                f"All workers of the loader at {place_of()} yield the same batches. Give each worker its own part "
+                "and its own random generator, by torch.utils.data.get_worker_info().",
+            )
 
     def _compare(self, last: _Pass, now: _Pass, is_in_order: bool) -> None:
         if now.epoch is not None and now.epoch == last.epoch and last.steps_fed:

@@ -17,6 +17,7 @@ class Passes:
         self._tracer: Tracer | None = None
         self._frames = compiled_frames()
         self._has_met_the_compiler = False
+        self._has_had_no_noise = False
         self._validations = 0
         self._next_validation = 0
         self.has_seen_backward = False
@@ -52,14 +53,17 @@ class Passes:
         self._has_met_the_compiler |= tracer.met_the_compiler
         return whole, tracer.trace
 
-
-def unused_noise(trace: Trace, losses: list[Tensor]) -> list[Cut]:
-    """Return where a pass that none of these losses uses was in training mode."""
-    used = 0
-    for loss in losses:
-        used |= trace.origin_of(loss).cuts
-    useful = {cut.module for cut in trace.cuts_in(used) if cut.kind == NOISE}
-    return [cut for cut in trace.cuts if cut.kind == NOISE and cut.module not in useful]
+    def unused_noise(self, trace: Trace, losses: list[Tensor]) -> list[Cut]:
+        """Return where a pass that none of these losses uses was in training mode."""
+        noise = [cut for cut in trace.cuts if cut.kind == NOISE]
+        self._has_had_no_noise |= self.has_seen_backward and bool(losses) and not noise
+        # A pass before every step may have decided that its term is left out.
+        used = 0 if self._has_had_no_noise else trace.tested
+        for loss in losses:
+            used |= trace.origin_of(loss).cuts
+        useful = {cut.module for cut in trace.cuts_in(used) if cut.kind == NOISE}
+        unused = [cut for cut in noise if cut.module not in useful]
+        return [cut for cut in unused if not trace.has_repeats or hasattr(cut.module, "running_mean")]
 
 
 def is_a_mistake_in(model: set[nn.Module], noise: Cut) -> bool:

@@ -57,7 +57,8 @@ class Roster:
             return watched
         params = list(map(id, trained_parameters([optimizer])))
         alike = (each for each in reversed(self._watched) if list(map(id, each.training.parameters())) == params)
-        earlier = next((each for each in alike if each.training.steps), None)
+        # One that comes back takes turns with its successor.
+        earlier = None if _ATTRIBUTE in vars(optimizer) else next((each for each in alike if each.training.steps), None)
         self.census.unwatched.pop(id(optimizer), None)
         models = earlier.training.modules if earlier else self.census.models_of(optimizer)
         log: Any = earlier.log if earlier else self._logs and LazyLog(self._logs)
@@ -69,7 +70,7 @@ class Roster:
             self._finish(old, False)
             self._watched.remove(old)
             self.unbegun = [each for each in self.unbegun if each is not old]
-            del vars(old.optimizer)[_ATTRIBUTE]
+            vars(old.optimizer)[_ATTRIBUTE] = None
         vars(optimizer)[_ATTRIBUTE] = watched
         watched.latest_step = self.steps
         self._watched.append(watched)

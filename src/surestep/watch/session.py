@@ -32,7 +32,7 @@ from surestep.watch.hooks import Hooks
 from surestep.watch.loaders import Loaders
 from surestep.watch.options import Options, launched_rank
 from surestep.watch.output import Output
-from surestep.watch.passes import Passes, is_a_mistake_in, unused_noise
+from surestep.watch.passes import Passes, is_a_mistake_in
 from surestep.watch.roster import Roster, watcher_of
 from surestep.watch.watched import Watched
 
@@ -140,6 +140,8 @@ class Session:
             return
         if not torch.is_grad_enabled() and self._roster.steps and self._passes.wants_validation(self._roster.steps):
             self._passes.start_validation(self._roster.steps)
+            for watched in self._roster:  # A validation may leave the wrong mode behind.
+                watched.checks.inspect_next_step()
         if not (torch.is_grad_enabled() or (self._awaits_forward and module.training)):
             return
         self._awaits_forward = False
@@ -159,7 +161,7 @@ class Session:
 
     def _end_trace(self, losses: list[Tensor]) -> Trace | None:
         whole, seen = self._passes.stop()
-        if seen is not None and (unused := unused_noise(seen, losses)):
+        if seen is not None and (unused := self._passes.unused_noise(seen, losses)):
             self._tell_of_noise(unused)
         return whole
 
@@ -222,7 +224,7 @@ class Session:
                 watched.history.note_clip(Clip(float(max_norm), kept, place_of()))
 
     def on_batch(self, iterator: Any, batch: Any) -> None:
-        self._loaders.on_batch(iterator, self._roster.steps)
+        self._loaders.on_batch(iterator, batch, self._roster.steps)
 
     # The optimizer's step.
 

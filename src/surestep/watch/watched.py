@@ -73,6 +73,7 @@ class Watched:
             max_skips=None,
             local_norm=False,
             is_watched=True,
+            own_schedulers=schedulers,
         )
         self.checks = Checks(training)
         self._tally = Tally(training)

@@ -1,7 +1,6 @@
 """Batches and random numbers that come again."""
 
 import multiprocessing
-from typing import NamedTuple
 
 from torch import Tensor
 
@@ -12,13 +11,6 @@ from surestep.runtime.flags import Flag, all_of, none_of
 
 _FEWEST_VALUES = 8  # Fewer may agree by chance.
 _TIMES = 2
-
-
-class _Seen(NamedTuple):
-    step: int
-    batch: Tensor | None  # Kept, so that the next one cannot get its address.
-    values: list[Tensor]
-    draws: list[Tensor]
 
 
 def _samples(tensors: list[Tensor]) -> list[Tensor]:
@@ -45,35 +37,24 @@ class StaleBatch(Check):
     name = "stale_batch"
 
     def forget_history(self) -> None:
-        self._last: _Seen | None = None
+        self._batch: Tensor | None = None  # Kept, so that the next one cannot get its address.
+        self._values: list[Tensor] = []
         self._repeats: Tensor | int = 0
         self._changes: Tensor | int = 0
+        self._draws: list[Tensor] = []
+        self._drawn_in = -1
         self._same_draws: Tensor | int = 0
 
     def on_loss(self, graph: LossGraph) -> None:
         trace = graph.trace
         if trace is None or self.training.by_closure:
             return
-        has_workers = trace.batch is not None and len(multiprocessing.active_children()) > 1
-        batch = trace.batch if has_workers and has_plain_bits(trace.batch) else None  # type: ignore[arg-type]
-        last = self._last
-        now = _Seen(self.training.steps, batch, _samples([] if batch is None else [batch]), _samples(trace.draws))
-        self._last = now
-        if last is None:
-            return
-        if now.values and last.values:
-            is_same = _are_equal(now.values, last.values)
-            self._changes = _plus(self._changes, none_of([is_same]))
-            if batch is not None and last.batch is not None and batch.data_ptr() != last.batch.data_ptr():
-                self._repeats = _plus(self._repeats, is_same)
-            self.report(
-                f"The loss ({graph.where}) gets each batch several times in a row, as when every worker of a "
-                "DataLoader runs through all of an IterableDataset. Give each worker its own part, by "
-                "torch.utils.data.get_worker_info().",
-                all_of([self._repeats >= _TIMES, self._changes > 0]),
-            )
-        if now.step > last.step and now.draws:
-            is_same = _are_equal(now.draws, last.draws)
+        if trace.batch is not None and len(multiprocessing.active_children()) > 1:
+            self._compare_batch(trace.batch, graph.where)
+        if self.training.steps != self._drawn_in and (draws := _samples(trace.draws)):
+            is_same = _are_equal(draws, self._draws)
+            self._draws = draws
+            self._drawn_in = self.training.steps
             self._same_draws = _plus(self._same_draws, is_same) * is_same
             self.report(
                 f"Each step draws the same random numbers for its loss ({graph.where}). Call torch.manual_seed once, "
@@ -81,6 +62,21 @@ class StaleBatch(Check):
                 self._same_draws >= _TIMES,
             )
 
+    def _compare_batch(self, batch: Tensor, where: str) -> None:
+        if not (values := _samples([batch])):
+            return
+        if self._values:
+            is_same = _are_equal(values, self._values)
+            self._changes = _plus(self._changes, none_of([is_same]))
+            if self._batch is not None and batch.data_ptr() != self._batch.data_ptr():
+                self._repeats = _plus(self._repeats, is_same)
+        self._batch = batch
+        self._values = values
+        self.report(
+            f"The loss ({where}) gets each batch several times in a row, as when every worker of a DataLoader runs "
+            "through all of an IterableDataset. Give each worker its own part, by torch.utils.data.get_worker_info().",
+            all_of([self._repeats >= _TIMES, self._changes > 0]),
+        )
+
     def on_inspection_end(self) -> None:
-        if self._last is not None:
-            self._last = self._last._replace(batch=None)
+        self._batch = None

@@ -1,6 +1,7 @@
 """A loss as the checks see it before its backward pass."""
 
 import functools
+import itertools
 from collections.abc import Iterable
 from typing import Any
 
@@ -11,6 +12,7 @@ from surestep._torch.autograd import graph_behind
 from surestep.plugins.checks.trace import CALL, Call, Trace
 
 _MOST_CALLS = 16
+_MOST_SUMS = 32
 _LINEAR = {"Add", "Sub", "Rsub", "Neg", "Mean", "Sum", "ToCopy", "Clone", "View", "Squeeze", "Stack", "_DDPSink"}
 
 
@@ -56,6 +58,18 @@ class LossGraph:
                     found.append(up)
         return added
 
+    def has_a_zero_factor(self) -> bool:
+        """Whether a term is switched off, as before a warm-up."""
+        factors = (nodes.constant_of(node) for node in self._last_sums() if nodes.kind_of(node) == "Mul")
+        return any(not isinstance(factor, Tensor) and factor == 0 for factor in factors)
+
+    def _last_sums(self) -> list[Any]:
+        """Return the nodes that add the terms up, and the terms, without a walk through the whole graph."""
+        found = [] if self.loss.grad_fn is None else [self.loss.grad_fn]
+        for node in itertools.islice(found, _MOST_SUMS):
+            found += [up for up, _ in node.next_functions if up is not None and _is_linear(node)]
+        return found
+
     def nodes_after(self, first: Iterable[Any]) -> set[Any]:
         """Return these nodes, and all that are computed from them."""
         found = list(first)
@@ -63,4 +77,14 @@ class LossGraph:
         for node in found:
             found += [user for user in self.users[node] if user not in seen]
             seen.update(self.users[node])
+        return seen
+
+    def nodes_before(self, last: Iterable[Any]) -> set[Any]:
+        """Return these nodes, and all that they are computed from."""
+        found = list(last)
+        seen = set(found)
+        for node in found:
+            parents = {parent for parent, _ in node.next_functions if parent is not None} - seen
+            found += parents
+            seen |= parents
         return seen

@@ -47,6 +47,9 @@ def _faults(call: Call) -> Iterator[tuple[Flag, str]]:
     if call.name == "cross_entropy":
         if whole.size(classes) == 1:
             yield True, "gets a single class, for which it is always 0. Use binary_cross_entropy_with_logits."
+        elif whole.dim() == target.dim() == 1:
+            fault = "takes its rows for the classes of one row. Use binary_cross_entropy_with_logits."
+            yield target.sum() > 1 + _TOLERANCE, fault
         elif values.numel() >= _FEWEST_LABELS:
             are_shares = _is_one(values.sum(classes)) & (values >= 0).all()
             yield are_shares, "gets probabilities. It expects raw scores, and applies the softmax itself. Remove yours."
@@ -57,9 +60,9 @@ def _faults(call: Call) -> Iterator[tuple[Flag, str]]:
         remedy = "It expects log-probabilities. Apply log_softmax over the classes first."
         if call.kwargs.get("reduction") != "none" or call.name != "nll_loss":  # That one also serves to pick entries.
             yield values.max() > _TOLERANCE, f"gets positive numbers, such as raw scores or probabilities. {remedy}"
-        if operation == "LogSoftmax" and call.name != "ctc_loss" and whole.dim() == 2 and len(whole) > 1:
-            by_columns = _is_one(whole[:, :_ROWS].float().exp().sum(0)) & ~_is_one(values.exp().sum(1))
-            yield by_columns, f"gets a log_softmax over the rows of the batch. {remedy}"
+    if call.name in ("cross_entropy", "nll_loss", "kl_div") and whole.dim() == 2 and min(whole.shape) > 1:
+        by_columns = _is_one(whole[:, :_ROWS].float().exp().sum(0)) & ~_is_one(values.exp().sum(1))
+        yield by_columns, "gets a log_softmax over the rows of the batch. Take it over the classes."
     if call.name == "kl_div":
         if call.kwargs.get("log_target"):
             yield target.max() > _TOLERANCE, "has log_target=True, but a positive target. Pass log-probabilities."

@@ -2,8 +2,10 @@
 
 from surestep.plugins.checks.base import Check
 from surestep.plugins.checks.graph import LossGraph
-from surestep.plugins.checks.trace import ADDEND, DERIVATIVE, DETACHED, Cut, Trace
+from surestep.plugins.checks.trace import ADDEND, DERIVATIVE, DETACHED, NUMBER, Cut, Trace
 from surestep.runtime.outer_products import accidental_table, message_for
+
+_STEPS = 3
 
 
 class Broadcast(Check):
@@ -24,10 +26,14 @@ class DetachedTerm(Check):
 
     name = "detached_term"
 
+    def forget_history(self) -> None:
+        self._numbers: dict[float, int] = {}  # Each with the step in which it was first added.
+
     def on_loss(self, graph: LossGraph) -> None:
         trace = graph.trace
-        if trace is None or not (direct := trace.origin_of(graph.loss).direct):
+        if trace is None or not trace.cuts:
             return
+        direct = trace.origin_of(graph.loss).direct
         if cut := self._first_of_trained(trace, direct, DERIVATIVE):
             self.report(
                 f"The loss uses a derivative that has no gradient ({cut.place}), so the weights cannot learn to change "
@@ -39,12 +45,21 @@ class DetachedTerm(Check):
             # A value that is taken off and added again only lends its gradient to another.
             if (own := node.metadata.get(ADDEND)) and not own & lending:
                 cuts.append(self._first_of_trained(trace, own, DETACHED))
+            elif (number := node.metadata.get(NUMBER)) and self._varies(number[0]):
+                cuts.append(self._first_of_trained(trace, number[1] & ~lending, DETACHED))
         if cut := next(filter(None, cuts), None):
             self.report(
                 f"A term of the loss ({graph.where}) has no gradient, so it changes the loss's value and trains "
                 f"nothing. The gradient is cut at {cut.place}. Compute the term outside no_grad(), and without "
                 ".detach() or .item()."
             )
+
+    def _varies(self, number: float) -> bool:
+        """Python's arithmetic on an `item()` cannot be followed. Its result is new in each step, unlike a constant."""
+        if number in self._numbers:
+            return False
+        self._numbers[number] = self.training.steps
+        return len(set(self._numbers.values())) >= _STEPS
 
     def _first_of_trained(self, trace: Trace, bits: int, kind: int) -> Cut | None:
         trained = trace.ancestry.bits_of(self.training.parameters())

@@ -35,6 +35,7 @@ _CLIMB = 20
 _SHARE_OF_PROGRESS = 0.5
 _DAMAGE = 4  # The factor by which the weights' norms must have changed.
 _BLOWN_UP = 10
+_LARGE_ROW = 3  # The norm of a matrix's usual row. Weights that start tiny may grow up to it.
 _EARLY_BLOCKS = range(3, 25)
 
 
@@ -47,6 +48,7 @@ class NoGradient(Check):
         self._without_any = 0
         self._has_any = False
         self._loss: Tensor | None = None  # For a caller whose records have none.
+        self._has_idle_term = False
         self._zeros = 0
         self._largest = 0.0
         self._latest = 0.0  # The latest norm that was not zero.
@@ -54,6 +56,7 @@ class NoGradient(Check):
 
     def on_loss(self, graph: LossGraph) -> None:
         self._loss = graph.loss.detach() if type(graph.loss) is Tensor and not graph.loss.dim() else None
+        self._has_idle_term = graph.has_a_zero_factor()
 
     def on_gradients(self, step: int, live: Sequence[Tensor]) -> None:
         training = self.training
@@ -90,7 +93,7 @@ class NoGradient(Check):
 
     def on_look(self, step: int, live: Sequence[Tensor]) -> None:
         """Past a layer that is dead, only the biases and the later layers have a gradient."""
-        if len(live) < 2 or self.training.by_closure:
+        if len(live) < 2 or self.training.by_closure or self._has_idle_term:
             return
         sums = TensorList([param.grad for param in live]).square_sums(per_tensor=True)  # type: ignore[misc]
         ids = list(map(id, live))
@@ -103,8 +106,8 @@ class NoGradient(Check):
         dead = (is_zero.all(0) * constant(sizes, sums.device, torch.float32)).sum()
         self.report(
             f"Over half of the weights have had a gradient of exactly zero for many steps (at {place_of()}), while "
-            "others have not. A layer is dead: look for weights that start at zero, for ReLUs that are always off, "
-            "as after too high a learning rate, and for a factor of zero.",
+            "others have not. A layer is dead: look for weights that start at zero, and for ReLUs that are always "
+            "off, as after too high a learning rate.",
             (dead > sum(sizes) / 2) & ~is_zero.all(1).any(),
         )
 
@@ -119,6 +122,7 @@ class StuckWeights(Check):
         self._samples: list[tuple[Tensor, Tensor, Tensor]] | None = None
         self._start = 0
         self._rates = [0.0, 0.0]  # In the latest two steps that were read.
+        self._rate = 0.0  # The highest in this stretch.
         self._peak_rate = 0.0
         self._norm = 0.0
         self._peak_norm = 0.0
@@ -126,6 +130,7 @@ class StuckWeights(Check):
     def on_records(self, rows: Sequence[StepRecord]) -> None:
         self._rates = [*self._rates, *(row.lr for row in rows[-2:])][-2:]
         self._peak_rate = max(self._peak_rate, rows[0].lr)
+        self._rate = max(self._rate, rows[-1].lr)
         self._norm = 0.0 if rows[-1].skipped else rows[-1].grad_norm
         self._peak_norm = max(self._peak_norm, 0.0 if rows[0].skipped else rows[0].grad_norm)
 
@@ -135,6 +140,7 @@ class StuckWeights(Check):
                 return  # A warm-up must be over.
             self._judge(step)
         self._start = step
+        self._rate = 0.0
         self._samples = [(p, sample(p).clone(), sample(p.grad) != 0) for p in self._movable()]  # type: ignore[arg-type]
 
     def on_end(self, steps: int) -> None:
@@ -143,11 +149,12 @@ class StuckWeights(Check):
 
     def _movable(self) -> list[Tensor]:
         """An optimizer other than torch's may add small updates up beside a 16-bit weight."""
+        optimizers = [] if self.training.by_closure else self.training.optimizers
+        groups = [(optimizer, group) for optimizer in optimizers for group in optimizer.param_groups]
+        running = [each for each in groups if isinstance(rate := each[1].get("lr"), Tensor) or rate != 0]
         return [
             param
-            for optimizer in ([] if self.training.by_closure else self.training.optimizers)
-            for group in optimizer.param_groups
-            if isinstance(group.get("lr"), Tensor) or group.get("lr") != 0
+            for optimizer, group in running or groups  # A warm-up starts all at zero.
             for param in group["params"]
             if param.grad is not None and has_plain_bits(param.grad) and has_plain_bits(param)
             if param.itemsize > 2 or type(optimizer).__module__.startswith("torch.optim")
@@ -155,7 +162,7 @@ class StuckWeights(Check):
 
     def _judge(self, step: int) -> None:
         samples = [each for each in self._samples or () if 0 < each[1].numel() == sample(each[0]).numel()]
-        rate = self._rates[1]
+        rate = self._rate
         if not (samples and self._norm > _SETTLED * self._peak_norm and rate > _SETTLED * self._peak_rate):
             return
         device = samples[0][1].device
@@ -208,7 +215,8 @@ class RisenLoss(Check):
         if not self._matrices:
             groups = (group for each in self.training.optimizers for group in each.param_groups)
             ascending = {id(param) for group in groups if group.get("maximize") for param in group["params"]}
-            self._matrices = [param for param in live if param.dim() > 1 and id(param) not in ascending]
+            # A column is rather a weight for each row of the data than a layer.
+            self._matrices = [p for p in live if p.dim() > 1 and p.numel() > len(p) and id(p) not in ascending]
         if self._matrices:
             self._looks.append((self._blocks, TensorList(self._matrices).square_sums(per_tensor=True)))
 
@@ -235,8 +243,10 @@ class RisenLoss(Check):
         then = next((sums for block, sums in reversed(self._looks) if block <= since), self._looks[0][1])
         now = TensorList(self._matrices).square_sums(per_tensor=True)
         before = reference.norms(then).to(now)
-        change = (reference.norms(now) / before).log().abs()
-        return 2 * ((change > math.log(factor)) & (before > 0)).sum() > len(change)
+        norms = reference.norms(now)
+        large = constant(tuple(_LARGE_ROW * len(each) ** 0.5 for each in self._matrices), norms.device, norms.dtype)
+        has_changed = (norms > torch.maximum(factor * before, large)) | (factor * norms < before)
+        return 2 * (has_changed & (before > 0)).sum() > len(norms)
 
     def _judge_rise(self, level: float) -> None:
         self.report(

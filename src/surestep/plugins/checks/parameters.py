@@ -20,7 +20,7 @@ from surestep.distributed.checksums import has_plain_bits
 from surestep.engine.state import TrainingState
 from surestep.plugins.checks.base import Check, sample
 from surestep.plugins.checks.graph import LossGraph
-from surestep.runtime.flags import Flag, all_of, none_of
+from surestep.runtime.flags import Flag, all_of, any_of, none_of
 from surestep.runtime.text import listing, place_of
 from surestep.runtime.trees import tensors_in
 from surestep.runtime.wrappers import trained_parameters
@@ -70,9 +70,12 @@ def _unregistered(modules: Sequence[nn.Module]) -> list[Tensor]:
     return [tensor for tensor in found if id(tensor) not in registered]
 
 
-def _is_as_initialised(param: Tensor) -> Flag:
-    """torch draws a layer's first weights from within ±1/√fan_in, and training soon takes some outside."""
-    return param.dim() > 1 and sample(param).abs().max() <= (param.numel() / len(param)) ** -0.5
+def _are_as_initialised(params: Sequence[Tensor]) -> Flag:
+    """Training takes weights out of the ±1/√fan_in that torch draws them from, and leaves no bias or gain constant."""
+    matrices = [param for param in params if param.dim() > 1]
+    vectors = [sample(param) for param in params if param.dim() == 1 and len(param) > 1]
+    are_inside = all_of(sample(each).abs().max() <= (each.numel() / len(each)) ** -0.5 for each in matrices)
+    return any_of([are_inside, bool(vectors) and all_of((each == each[0]).all() for each in vectors)])
 
 
 def _first_meetings(graph: LossGraph, leaf: Any) -> list[Any]:
@@ -118,7 +121,7 @@ class Untrained(Check):
         self._judged: dict[int, weakref.ref[Tensor]] = {}
         self._suspects: AsTheyWere | None = None
         self._doubt: Flag = True
-        self._seen_again = False
+        self._seen_again: set[int] = set()  # An input that needs a gradient is mostly new in each step.
         self._replaced: set[int] = set()
         self._steps_with_new: set[int] = set()
         self._where = ""
@@ -126,12 +129,11 @@ class Untrained(Check):
 
     def on_gradients(self, step: int, live: Sequence[Tensor]) -> None:
         self._look_for_replaced()
-        if self.training.by_closure or (self._seen_again and step >= self._since + _UNTRAINED_FOR):
+        if self.training.by_closure or step >= self._since + _UNTRAINED_FOR:
             self._judge()
 
     def on_end(self, steps: int) -> None:
-        if self._seen_again:
-            self._judge()
+        self._judge()
 
     def _look_for_replaced(self) -> None:
         """These are told at once, since the optimizer can be seen to be older than they are."""
@@ -160,9 +162,8 @@ class Untrained(Check):
         others = {node: leaf for node, leaf in graph.leaves.items() if id(leaf) not in known}
         self._look_for_new_layers(graph, others)
         if self._suspects is not None:
-            if self.training.steps > self._since:  # An input that needs a gradient is mostly new in each step.
-                self._seen_again = not set(map(id, others.values())).isdisjoint(map(id, self._suspects.tensors))
-                self._suspects = self._suspects if self._seen_again else None
+            if self.training.steps > self._since:
+                self._seen_again.update(map(id, others.values()))
             return
         others = {node: leaf for node, leaf in others.items() if self._is_candidate(graph, node)}
         if not others or any(map(is_dtensor, trained)) or any(map(is_fsdp, all_modules(self.training.modules))):
@@ -171,7 +172,7 @@ class Untrained(Check):
         self._judged |= {id(leaf): weakref.ref(leaf) for leaf in others.values()}
         if suspects := self._unexplained(graph, others, known):
             self._suspects = AsTheyWere(suspects)
-            self._seen_again = False
+            self._seen_again = set()
             self._since = self.training.steps
             self._where = graph.where
 
@@ -203,7 +204,9 @@ class Untrained(Check):
             return found
         own = [node for node, leaf in graph.leaves.items() if id(leaf) in trained]
         weights = {node: leaf for node, leaf in others.items() if isinstance(leaf, nn.Parameter)}
-        if sum(graph.leaves[node].numel() for node in own) < _SELECTIVE * sum(map(torch.numel, weights.values())):
+        size = sum(graph.leaves[node].numel() for node in own)
+        trains_an_input = not modules and any(leaf.dim() > 1 for leaf in weights.values())
+        if trains_an_input or size < _SELECTIVE * sum(map(torch.numel, weights.values())):
             weights = {}
         after_trained = graph.nodes_after(own)
         on_data = {node for node in weights if not after_trained.issuperset(_first_meetings(graph, node))}
@@ -215,10 +218,13 @@ class Untrained(Check):
         found += [others[node] for node in bare if not any(map(nodes.takes_data, graph.nodes_after([node])))]
         if found or not self.training.is_watched:
             return found
-        # Nobody has told us what to train, and a backbone that was never trained is hardly meant to stay so.
+        # Nobody has told us what to train, and a part that was never trained is hardly meant to stay so. Outside the
+        # model, one that feeds no trained layer may be a teacher or a target.
         owned = set(map(id, own_parameters(modules)))
-        found = [leaf for leaf in weights.values() if id(leaf) in owned]
-        self._doubt = all_of(_is_as_initialised(leaf) for leaf in found if leaf.dim() > 1)
+        layers = {meeting for node in own for meeting in _first_meetings(graph, node)}
+        feeding = graph.nodes_before(filter(nodes.takes_data, layers))
+        found = [leaf for node, leaf in weights.items() if leaf.numel() and (id(leaf) in owned or node in feeding)]
+        self._doubt = _are_as_initialised(found)
         return found
 
     def _judge(self) -> None:
@@ -226,6 +232,8 @@ class Untrained(Check):
         self._suspects = None
         if suspects is None or self.training.findings.has_told("replaced_layer"):
             return
+        if not self.training.by_closure:
+            suspects.keep_only(lambda leaf: id(leaf) in self._seen_again)
         held = functools.cache(_held_by_any_optimizer)
         suspects.keep_only(
             lambda leaf: leaf.requires_grad and id(leaf) not in self._replaced and id(leaf) not in held()

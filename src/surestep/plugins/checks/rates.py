@@ -7,6 +7,7 @@ import statistics
 from collections.abc import Sequence
 
 from torch import Tensor
+from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from surestep.engine.record import StepRecord
 from surestep.engine.state import TrainingState
@@ -16,6 +17,7 @@ from surestep.runtime.readout import reads_are_free
 from surestep.runtime.text import place_of
 
 _ZERO_FOR = 100
+_SHORTEST_RUN = 10
 _COLLAPSED = 1e-4  # Of the highest rate so far.
 _COLLAPSED_FOR = 30
 _CONVERGED = 0.01  # Of the first gradient norm.
@@ -31,6 +33,10 @@ def _rates(training: TrainingState) -> list[float | Tensor]:
         for rate in rates
         if rate is not None
     ]
+
+
+def _own_plateaus(training: TrainingState) -> list[ReduceLROnPlateau]:
+    return [each for each in training.own_schedulers if isinstance(each, ReduceLROnPlateau)]
 
 
 class ZeroRate(Check):
@@ -54,13 +60,20 @@ class ZeroRate(Check):
         self._was_zero = True if is_zero is False else is_zero
         self._updates = 0 if is_zero is False else self._updates + sum(not row.skipped for row in rows)
         if self._updates >= _ZERO_FOR:
-            self.report(
-                f"The learning rate has been 0 for {self._updates} steps (at {place_of()}), so nothing trains. Set lr, "
-                "pass a warm-up as scheduler= so that it is stepped, or end the run with its schedule.",
-                is_zero,
-            )
-            self._updates = 0
-            self._was_zero = True
+            self._report_zero()
+
+    def on_end(self, steps: int) -> None:
+        if self._updates >= max(_SHORTEST_RUN, steps / 2):
+            self._report_zero()
+
+    def _report_zero(self) -> None:
+        self.report(
+            f"The learning rate has been 0 for {self._updates} steps (at {place_of()}), so nothing trains. Set lr, "
+            "see that a warm-up's scheduler is stepped, or end the run with its schedule.",
+            self._was_zero,
+        )
+        self._updates = 0
+        self._was_zero = True
 
     def _look_for_collapse(self, rows: Sequence[StepRecord]) -> None:
         if not self._steps:
@@ -69,7 +82,9 @@ class ZeroRate(Check):
         self._peak = max(self._peak, rows[0].lr)
         limit = _COLLAPSED * self._peak
         self._low_steps = self._low_steps + sum(row.lr < limit for row in rows) if 0 <= rows[-1].lr < limit else 0
-        if self._low_steps < max(_COLLAPSED_FOR, self._steps / 2) or self.training.schedules.wants_loss:
+        if self._low_steps < max(_COLLAPSED_FOR, self._steps / 2):
+            return
+        if self.training.schedules.wants_loss or _own_plateaus(self.training):  # The loss has asked for it.
             return
         if not rows[-1].grad_norm < _CONVERGED * self._first_norm:
             self.report(
@@ -176,9 +191,12 @@ class Plateau(Check):
         self._first_loss = math.nan
 
     def on_records(self, rows: Sequence[StepRecord]) -> None:
-        if not self.training.schedules.wants_loss:
+        if self.training.schedules.wants_loss:
+            remedy = "Leave it out of scheduler=, and call its step(validation_loss) yourself once an epoch."
+        elif any(each.last_epoch > self.training.steps / 2 for each in _own_plateaus(self.training)):
+            remedy = "Call its step(validation_loss) once an epoch."
+        else:
             return
-        remedy = "Leave it out of scheduler=, and call its step(validation_loss) yourself once an epoch."
         if any(schedule.wants_a_maximum for schedule in self.training.schedules.all):
             self.report(f'ReduceLROnPlateau has mode="max", but gets the training loss, which should fall. {remedy}')
         for row in (row for row in rows if not row.skipped):

@@ -1,5 +1,6 @@
 """What a forward pass shows and its autograd graph does not: where gradients were cut, and what went into a loss."""
 
+import collections
 import re
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
@@ -19,6 +20,7 @@ DETACHED, DERIVATIVE, ROUNDED, NOISE = range(4)
 # Keys of a node's `metadata`: a loss function's `Call`; and the cuts that only a sum's operand without a gradient has.
 CALL = "surestep.call"
 ADDEND = "surestep.addend"
+NUMBER = "surestep.number"  # A Python number in a sum, with the cuts that it may have been computed from.
 
 _READS_NO_VALUES = re.compile(r".*_like$|new(_|$)")
 _READS_ONLY_THE_FIRST = {"to", "type_as", "expand_as", "view_as", "reshape_as"}
@@ -29,6 +31,7 @@ _LOSSES = {"cross_entropy", "nll_loss", "kl_div", "ctc_loss", "binary_cross_entr
 _CONTRACTIONS = {"matmul", "__matmul__", "mm", "outer", "ger", "einsum", "linear", "cdist", "kron", "tensordot"}
 _RECURRENT = {"lstm", "gru", "rnn_tanh", "rnn_relu"}
 _MOST_KEPT = 16
+_REPEATS = 4
 
 
 class Cut(NamedTuple):
@@ -80,20 +83,42 @@ class Trace:
         self.tokens: list[Tensor] = []  # What embeddings have looked up.
         self.draws: list[Tensor] = []
         self.batch: Tensor | None = None  # The first data that met a parameter.
-        self.is_causal = False
+        self.tested = 0  # The cuts whose values have decided an `if`.
+        self.has_repeats = False  # Whether a module got one input again and again, as when dropout is sampled.
+        self._has_causal_attention = False
+        self._recurrences: list[bool] = []  # Whether each runs one way.
+        self._input: weakref.ref[Tensor] | None = None
+        self._takers: collections.Counter[int] = collections.Counter()
+        self._latest_numbers = 0
         self._module: nn.Module | None = None
         self._resting: nn.Module | None = None
         self._derivatives = 0
+        self._of_weights_alone = 0  # Such cuts leave torch for a log or a file.
         self._origins: dict[int, tuple[weakref.ref[Tensor], Origin]] = {}
-        self._numbers: dict[float, Origin] = {}
+        self._numbers: dict[int, tuple[float, Origin]] = {}  # From `item()`, kept so that their ids stay theirs.
 
-    def enter(self, module: nn.Module) -> None:
+    @property
+    def is_causal(self) -> bool:
+        """Two recurrent networks may be an encoder and a decoder."""
+        return self._has_causal_attention or self._recurrences == [True]
+
+    def enter(self, module: nn.Module, args: Sequence[Any]) -> None:
+        if args and type(args[0]) is Tensor and not torch.is_grad_enabled():
+            self._note_input(module, args[0])
         self._resting = None if self._module is None or self._module.training else self._module
         self._module = module
 
+    def _note_input(self, module: nn.Module, tensor: Tensor) -> None:
+        if self._input is None or self._input() is None:
+            self._input = weakref.ref(tensor)
+            self._takers.clear()
+        if self._input() is tensor:
+            self._takers[id(module)] += 1
+            self.has_repeats |= self._takers[id(module)] >= _REPEATS
+
     def origin_of(self, value: Any) -> Origin:
         if type(value) is float:
-            return self._numbers.get(value, _NOTHING)
+            return self._numbers.get(id(value), (value, _NOTHING))[1]
         known = self._origins.get(id(value))
         return known[1] if known is not None and known[0]() is value else _NOTHING
 
@@ -106,6 +131,8 @@ class Trace:
         if not outputs:
             if name in ("item", "__float__", "numpy", "tolist", "__array__"):
                 self._note_export(args[0], result)
+            elif name == "__bool__":
+                self.tested |= self.origin_of(args[0]).cuts
             return
         if name.endswith(("uniform_", "normal_")) and isinstance(outputs[0], nn.Parameter):
             self.initialised.add(id(outputs[0]))
@@ -132,6 +159,8 @@ class Trace:
         elif name in _DETACHES:  # The user does not want this derivative's gradient.
             direct &= ~self._derivatives
         cut = self._cut(name, args, kwargs, inputs, outputs)
+        if cut and all(isinstance(tensor, nn.Parameter) for tensor in inputs):
+            self._of_weights_alone |= cut
         table = self._table(name, inputs, outputs[0])
         for output in outputs:
             is_smooth = output.is_floating_point() and not (is_draw or name == "sign")
@@ -176,11 +205,13 @@ class Trace:
 
     def _note_export(self, tensor: Tensor, result: Any) -> None:
         origin = self.origin_of(tensor)
-        cut = self._new_cut(DETACHED, [tensor]) if tensor.grad_fn is not None else 0
+        cut = self._new_cut(DETACHED, [tensor]) if tensor.requires_grad else 0
         if type(result) is not float:
-            self.exported |= (origin.cuts | cut) * (tensor.numel() > 1)
-        elif result != round(result, 4):  # A round number may be the script's own.
-            self._numbers[result] = Origin(origin.cuts | cut, origin.direct | cut)
+            self.exported |= (origin.cuts | cut) & ~self._of_weights_alone if tensor.numel() > 1 else 0
+        else:
+            self._numbers[id(result)] = result, Origin(origin.cuts | cut, origin.direct | cut)
+            if self.batch is not None:  # Before the first layer, it is the last step's log.
+                self._latest_numbers |= origin.direct | cut
 
     def _note_call(
         self,
@@ -201,8 +232,10 @@ class Trace:
         if name in _LOSSES:
             node.metadata[CALL] = Call(name, args, kwargs, place_of())
             self.has_losses = True
-        elif kwargs.get("is_causal") or (name in _RECURRENT and not getattr(self._module, "bidirectional", True)):
-            self.is_causal = True
+        elif kwargs.get("is_causal"):
+            self._has_causal_attention = True
+        elif name in _RECURRENT:
+            self._recurrences.append(not getattr(self._module, "bidirectional", True))
         elif len(args) == 2 and (match := _SUMS.match(name)):
             self._note_sum(args, output, is_difference=match[2] == "sub")
 
@@ -215,30 +248,44 @@ class Trace:
             has_none = node.next_functions[0][0] is None if operand is output else not _needs_gradient(operand)
             if has_none and (own := self.origin_of(operand).direct & ~self.origin_of(other).cuts):
                 node.metadata[ADDEND] = own
+            elif type(operand) is float and self._latest_numbers:
+                node.metadata[NUMBER] = operand, self._latest_numbers
 
     def _table(self, name: str, inputs: list[Tensor], output: Tensor) -> Table | None:
         """Note a table of pairs under its autograd node. Return one that has none, to go on with the data."""
         is_loss = name.endswith("_loss")
-        if not (is_square(output.shape) or is_loss) or name in _CONTRACTIONS or not output.is_floating_point():
+        if not (is_square(output.shape[:2]) or is_loss) or name in _CONTRACTIONS or not output.is_floating_point():
             return None
         table = next(filter(None, (self.origin_of(tensor).table for tensor in inputs)), None)
-        columns = [tensor for tensor in inputs if tensor.dim() == 2 and tensor.size(1) == 1 < len(tensor)]
-        if table is None and columns and not any(is_square(tensor.shape) for tensor in inputs):
-            rows = len(columns[0])
-            if others := [tensor for tensor in inputs if tensor.shape in ((rows,), (1, rows))]:
-                table = Table(self._table_origin(columns[0], others[0]), rows, place_of())
+        columns = [tensor for tensor in inputs if tensor.dim() > 1 and tensor.size(1) == 1 < len(tensor)]
+        if table is None and columns and not any(_is_a_table(tensor, columns[0]) for tensor in inputs):
+            table = self._new_table(columns[0], inputs)
         node: Any = output.grad_fn
         if table is None or node is None:
             return table if table is None or table.origin == ACCIDENT else None
         node.metadata[TABLE] = table._replace(origin=ACCIDENT) if is_loss and table.origin != PAIRS else table
         return None
 
+    def _new_table(self, column: Tensor, inputs: list[Tensor]) -> Table | None:
+        rows = len(column)
+        rest = column.shape[2:]
+        shapes = [(rows, *rest)] if rest else [(rows,), (1, rows)]
+        row = next((each for each in inputs if each.shape in shapes and not isinstance(each, nn.Parameter)), None)
+        if row is None:
+            return None
+        origin = self._table_origin(column, row)
+        return None if rest and origin == NEW_AXIS else Table(origin, tuple(column.shape), place_of())
+
     def _table_origin(self, column: Tensor, row: Tensor) -> int:
         if column.data_ptr() == row.data_ptr():
             return PAIRS
-        if row.dim() == 2:
+        if row.dim() == column.dim():
             return PAIRS if column.requires_grad and row.requires_grad else NEW_AXIS
         return NEW_AXIS if self.origin_of(column).has_new_axis else ACCIDENT
+
+
+def _is_a_table(tensor: Tensor, column: Tensor) -> bool:
+    return tensor.dim() == column.dim() and is_square(tensor.shape[:2])
 
 
 def _needs_gradient(value: Any) -> bool:

@@ -85,10 +85,10 @@ class Tracer(TorchFunctionMode):
             self.met_the_compiler = self._key in _met_the_compiler
             _met_the_compiler.discard(self._key)
 
-    def _on_module(self, module: nn.Module, _: Any) -> None:
+    def _on_module(self, module: nn.Module, args: Any) -> None:
         if torch.compiler.is_compiling() or threading.get_ident() != self._thread:
             return
-        self.trace.enter(module)
+        self.trace.enter(module, args)
         if self._calls_left <= 0 or (not module.training and isinstance(module, _WITH_A_FAST_PATH)):
             self.stop()
 
