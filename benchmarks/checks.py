@@ -8,7 +8,7 @@ from benchmarks.step import LR, MODELS
 from benchmarks.timing import duration, print_table
 
 # A whole number of the checks' cycles, so that their rare work counts in full.
-CYCLE, ROUNDS = 192, 60
+CYCLE, ROUNDS = 768, 18
 
 
 def stepper(checks, own_loop):

@@ -39,6 +39,11 @@ class Findings:
     def wants(self, name: str) -> bool:
         return name in self._open
 
+    @property
+    def open_count(self) -> int:
+        """How many checks are wanted."""
+        return len(self._open)
+
     def has_told(self, *names: str) -> bool:
         return any(self._actions[name] is not None and name not in self._open for name in names)
 

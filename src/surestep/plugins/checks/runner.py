@@ -104,7 +104,7 @@ class Checks(Plugin):
         super().__init__(training)
         self._findings = training.findings
         self._checks = [check for kind in _CHECKS if (check := kind(training)).is_wanted()]
-        self._hooks: dict[str, list[tuple[Check, Any]]] = {}
+        self._hooks: dict[tuple[str, int], list[Any]] = {}
         self._between = next(
             (each for each in self._checks if isinstance(each, TrainMode) and each.norm is not None), None
         )
@@ -121,10 +121,11 @@ class Checks(Plugin):
 
     def _active_hooks(self, method: str) -> list[Any]:
         """Return this method of each check that defines it and is still wanted."""
-        if method not in self._hooks:
+        key = method, self._findings.open_count
+        if key not in self._hooks:
             own = (check for check in self._checks if method in vars(type(check)))
-            self._hooks[method] = [(check, getattr(check, method)) for check in own]
-        return [hook for check, hook in self._hooks[method] if check.is_wanted()]
+            self._hooks[key] = [getattr(check, method) for check in own if check.is_wanted()]
+        return self._hooks[key]
 
     def on_rewind(self, rewind: Rewind) -> None:
         self._forget_history()
@@ -200,6 +201,8 @@ class Checks(Plugin):
             self.inspect_graph(LossGraph(term.value, where or place_of(), trace))
 
     def inspect_graph(self, graph: LossGraph) -> None:
+        if self._steps >= _CLOSE_WATCH and not self.is_looking:  # By now, one loss of each look is enough.
+            return
         if not self._has_seen_a_loss and self._checks:  # The graph's nearest weights are the last layer's.
             self._has_seen_a_loss = True
             nearest = next((leaf for leaf in graph.leaves.values() if isinstance(leaf, nn.Parameter)), None)
