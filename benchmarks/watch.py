@@ -1,9 +1,11 @@
 """What `surestep watch` costs a plain loop over the demo's transformer.
 
-Its hooks are global, so the contenders are processes. They take turns step by step, and only one runs at a time.
+Its hooks are global, so the contenders are processes. They take turns on one core, step by step in a shuffled order.
 """
 
 import contextlib
+import os
+import random
 import statistics
 import subprocess
 import sys
@@ -22,6 +24,8 @@ ROUNDS = 3
 def train():
     """Take a step for each line of input, and print its time."""
     torch.set_num_threads(1)  # An idle contender's threads would spin.
+    if hasattr(os, "sched_setaffinity"):  # Cores differ by more than the contenders do.
+        os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
     keep_freed_memory()
     generator = torch.manual_seed(0)
     tokens = as_tokens(language_reference())
@@ -45,10 +49,9 @@ def step_times(launchers):
             name: stack.enter_context(subprocess.Popen([sys.executable, *launcher, "-m", "benchmarks.watch"], **pipes))
             for name, launcher in launchers.items()
         }
-        names = list(processes)
-        for step in range(1 + EARLY + LATER):
-            turn = step % len(names)
-            for name in names[turn:] + names[:turn]:
+        order = random.Random(0)
+        for _ in range(1 + EARLY + LATER):
+            for name in order.sample(list(processes), len(processes)):
                 print(file=processes[name].stdin, flush=True)
                 times[name].append(float(processes[name].stdout.readline()))
     return times

@@ -413,7 +413,7 @@ def test_the_log_has_the_scripts_own_numbers(watch, tmp_path, capsys):
 
 
 def test_a_fault_of_ours_ends_only_the_watch(watch, plain, monkeypatch):
-    monkeypatch.setattr(gradients.GradientHistory, "note_use", lambda _: 1 / 0)
+    monkeypatch.setattr(gradients.GradientHistory, "note_use", lambda *_, **__: 1 / 0)
     before = torch.Tensor.backward, torch.nn.utils.clip_grad_norm_
     outcome = watch(LOOP, "--guard")
     assert (outcome.status, outcome.out) == (0, plain(LOOP))

@@ -17,7 +17,7 @@ _IN_A_ROW = 2  # Once may be a step that the script has given up.
 class Backward(NamedTuple):
     """One call of `backward`. `loss` is None if it was not given one number."""
 
-    loss: Tensor | None
+    loss: Tensor | float | None
     place: str
     steps: int  # Of all optimizers, before it.
     may_be_for_inputs: bool
@@ -25,7 +25,7 @@ class Backward(NamedTuple):
 
 class Clip(NamedTuple):
     max_norm: float
-    norm: Tensor | None  # Before clipping, if it is that of all the optimizer's gradients.
+    norm: Tensor | float | None  # Before clipping, if it is that of all the optimizer's gradients.
     place: str
 
 
@@ -94,7 +94,7 @@ class GradientHistory:
             self._foreign = backward.place
 
     def note_clip(self, clip: Clip) -> None:
-        if self.backwards and self._grads():
+        if self.backwards and self._known.ids:
             self.clip = clip
         else:
             self._idle_clip = clip.place
@@ -145,9 +145,10 @@ class GradientHistory:
                 f"The step at {place_of()} uses the same gradients as the one before it. Step once for each backward.",
             )
 
-    def note_use(self) -> None:
+    def note_use(self, *, is_inspected: bool) -> None:
+        """Unless the next step is inspected, its gradients are taken to have been cleared."""
         self._has_had_backward = bool(self.backwards)
-        self._known = self._marks()
+        self._known = self._marks() if is_inspected else _Marks([], [])
         self._holds_used = self._has_had_backward or self._holds_used is not False
         self.backwards = []
         self.clip = self._lost_at = self._idle_clip = self._foreign = None

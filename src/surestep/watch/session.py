@@ -1,8 +1,8 @@
 """Turns what a script does into the steps of an engine for each of its optimizers."""
 
 import contextlib
-import functools
 import math
+import operator
 import os
 import threading
 import weakref
@@ -24,6 +24,7 @@ from surestep.optim.solvers import LevenbergMarquardt
 from surestep.plugins.checks.graph import LossGraph
 from surestep.plugins.checks.modes import trained_part
 from surestep.plugins.checks.trace import Cut, Trace
+from surestep.runtime.readout import reads_are_free
 from surestep.runtime.text import place_of
 from surestep.runtime.trees import tensors_in
 from surestep.runtime.wrappers import trained_parameters
@@ -35,6 +36,13 @@ from surestep.watch.output import Output
 from surestep.watch.passes import Passes, is_a_mistake_in
 from surestep.watch.roster import Roster, watcher_of
 from surestep.watch.watched import Watched
+
+
+def _copy_of_number(tensor: Tensor) -> Tensor | float:
+    """The script may go on to change it in place."""
+    if reads_are_free(tensor.device) and not tensor.is_meta:
+        return tensor.item()
+    return tensor.detach().reshape(()).to(wide_dtype(tensor.device), copy=True)
 
 
 class Session:
@@ -51,6 +59,7 @@ class Session:
         self._passes = Passes()
         self._loaders = Loaders(self._report)
         self._has_new_steps = False
+        self._is_searching = True  # For the modules of an optimizer that is not watched yet.
         self._backward: Backward | None = None
         self._stepping: dict[int, tuple[FrameType, Watched]] = {}  # By thread.
         self._awaits_forward = True
@@ -109,6 +118,7 @@ class Session:
 
     def on_new_optimizer(self, optimizer: Optimizer) -> None:
         self._roster.expect(optimizer)
+        self._is_searching = True
         self._awaits_forward = True
 
     def on_new_scheduler(self, scheduler: Any) -> None:
@@ -126,7 +136,7 @@ class Session:
 
     def wants_forward(self, module: nn.Module) -> bool:
         """This runs for every call of a module. One that was copied or unpickled is first seen here."""
-        if id(module) not in self._modules:
+        if self._is_searching:
             self._modules[id(module)] = module
         if torch.is_grad_enabled():
             return self._awaits_forward
@@ -187,11 +197,14 @@ class Session:
         self._passes.has_seen_backward = True
         place = place_of()
         graphs = [LossGraph(loss, place, trace) for loss in losses]
-        leaves = functools.cache(lambda: [leaf for graph in graphs for leaf in graph.leaves.values()])
+
+        def leaves() -> list[Tensor]:
+            return [leaf for graph in graphs for leaf in graph.leaves.values()]
+
         self._roster.find_holders(leaves)
         is_inspected = any(watched.is_inspecting for watched in self._roster)
         is_number = len(losses) == 1 and losses[0].numel() == 1 and not (has_seed or is_dtensor(losses[0]))
-        value = losses[0].detach().clone() if is_number and losses[0].is_floating_point() else None
+        value = _copy_of_number(losses[0]) if is_number and losses[0].is_floating_point() else None
         is_for_inputs = not is_inspected or not all(isinstance(leaf, nn.Parameter) for leaf in leaves())
         self._backward = Backward(value, place, self._roster.steps, is_for_inputs)
         for watched in self._roster:
@@ -215,13 +228,16 @@ class Session:
     def on_clip(self, params: list[Tensor], max_norm: Any, norm: Tensor | None) -> None:
         if isinstance(max_norm, Tensor) or not math.isfinite(float(max_norm)):  # It only measures.
             return
-        ids = set(map(id, params))
         for watched in self._roster:
             trained = watched.training.parameters()
-            if not ids.isdisjoint(map(id, trained)):
-                is_whole = type(norm) is Tensor and all(id(param) in ids for param in trained if param.grad is not None)
-                kept = norm.detach().clone() if is_whole and norm is not None else None
-                watched.history.note_clip(Clip(float(max_norm), kept, place_of()))
+            is_whole = len(trained) == len(params) and all(map(operator.is_, trained, params))
+            if not is_whole:
+                ids = set(map(id, params))
+                if ids.isdisjoint(map(id, trained)):
+                    continue
+                is_whole = all(id(param) in ids for param in trained if param.grad is not None)
+            kept = _copy_of_number(norm) if is_whole and type(norm) is Tensor else None
+            watched.history.note_clip(Clip(float(max_norm), kept, place_of() if watched.checks.is_inspecting else ""))
 
     def on_batch(self, iterator: Any, batch: Any) -> None:
         self._loaders.on_batch(iterator, batch, self._roster.steps)
@@ -245,9 +261,9 @@ class Session:
 
     def before_step(self, optimizer: Optimizer, has_closure: bool, frames: Iterator[FrameType]) -> bool:
         """Return whether this step is watched. One inside another optimizer's step is part of that."""
-        own, *outer = frames
+        own = next(frames)
         thread = threading.get_ident()
-        if (stepping := self._stepping.get(thread)) is not None and stepping[0] in outer:
+        if (stepping := self._stepping.get(thread)) is not None and stepping[0] in frames:
             stepping[1].cover(optimizer)
             return False
         self._stepping.pop(thread, None)  # That step has raised an error.
@@ -278,7 +294,7 @@ class Session:
             squares = [each.detach().abs().square().sum() for each in residuals]
             watched.judge(sum(squares[1:], squares[0]) if squares else result)
         if watched.training.by_closure:
-            watched.history.note_use()
+            watched.history.note_use(is_inspected=True)
 
     def after_step(self, optimizer: Optimizer, frames: Iterator[FrameType]) -> None:
         thread = threading.get_ident()
@@ -294,5 +310,6 @@ class Session:
         watched.conclude()
         self._roster.count_step(watched)
         self._has_new_steps = True
+        self._is_searching = self._is_searching and bool(self._roster.census.unwatched)
         self._awaits_forward |= self._options.guards
         self._trace_if_wanted()

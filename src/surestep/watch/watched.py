@@ -122,7 +122,7 @@ class Watched:
         self.training.counter.load_state_dict(earlier.training.counter.state_dict())
         is_same = type(earlier.optimizer) is type(self.optimizer) and earlier.first_rate == self.first_rate
         has_lost_state = any(earlier.optimizer.state.values()) and not any(self.optimizer.state.values())
-        has_same_weights = earlier.weights_left == versions(self.training.parameters())
+        has_same_weights = earlier.weights_left == self._version()
         if is_same and has_lost_state and has_same_weights and not self.training.by_closure:
             self.renewals = earlier.renewals + 1
         if self.renewals == _RENEWALS:
@@ -131,6 +131,9 @@ class Watched:
                 f"The optimizer of the step at {place_of()} is built anew again and again, and loses its momentum and "
                 "other state each time. Build it once, before the loop.",
             )
+
+    def _version(self) -> list[int]:
+        return versions(self.optimizer.param_groups[-1]["params"][-1:])
 
     def begin(self, *, before_forward: bool) -> None:
         """Only a guard needs a copy of what forward writes."""
@@ -142,7 +145,8 @@ class Watched:
         self._own_backwards += self.history.after_backward(backward)
 
     def enter_step(self) -> None:
-        self.place = place_of()
+        if self.checks.is_inspecting:
+            self.place = place_of()
         self._verdict = None
         self._undo = None
         if self._options.guards and self.training.by_closure:  # Any of its evaluations may fail.
@@ -156,8 +160,9 @@ class Watched:
         device = self.training.device()
         losses = [backward.loss for backward in self.history.backwards]
         if not losses and isinstance(returned, Tensor) and returned.numel() == 1 and not is_dtensor(returned):
-            losses = [returned.detach()]
-        known = [reference.moved(loss.reshape(()), device, wide_dtype(device)) for loss in losses if loss is not None]
+            losses = [returned.detach().reshape(())]
+        wide = wide_dtype(device)
+        known = [reference.moved(as_tensor(loss, device), device, wide) for loss in losses if loss is not None]
         if not known or len(known) < len(losses):
             return BatchLoss(as_tensor(math.nan, device), 1.0, is_known=False)
         total = sum(known[1:], known[0])
@@ -167,7 +172,8 @@ class Watched:
         """The gradients are final. `returned` is a closure's result."""
         if not self.training.step.is_open:
             self.begin(before_forward=False)
-        self.history.judge(is_scaled=self.is_scaled)
+        if self.checks.is_inspecting:
+            self.history.judge(is_scaled=self.is_scaled)
         scale: Any = self.scale
         verdict = self._engine.judge(Produced(self._loss(returned), self.training.parameters(), [], scaled_by=scale))
         record = self._as_the_script_sees_it(verdict.record, on_host=verdict.statistics.host_loss is not None)
@@ -210,8 +216,8 @@ class Watched:
         totals = self._output.totals_of(type(self.optimizer).__name__, self.place, self._size)
         self._tally.expect(totals, verdict.statistics.suspects, backwards[-1].place if backwards else self.place)
         self._engine.observe(verdict, undoes_forward=is_undone)
-        self.history.note_use()
-        self.weights_left = versions(self.training.parameters())
+        self.history.note_use(is_inspected=self.checks.is_inspecting)
+        self.weights_left = self._version()
         self._at_first = self.scale = None
         self.is_scaled = False
         self._all_backwards = 0
