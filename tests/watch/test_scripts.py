@@ -533,3 +533,4 @@ def test_under_torchrun_all_ranks_skip_together_and_are_compared(tmp_path):
     found = re.findall(r"^surestep \(rank (\d)\): (\w+) at train.py", outcome.err, re.MULTILINE)
     expected = [("0", "no_ddp"), ("0", "non_finite"), ("0", "replica_drift"), ("0", "same_batch"), ("1", "non_finite")]
     assert sorted(found) == expected, outcome.err
+    assert outcome.err.count("not finite on another rank") == 1

@@ -183,6 +183,9 @@ class Watched:
             record = RecordInTransit(record, verdict.statistics.loss).read()
             ranks = Ranks.among(range(world_size()), self.training.device()) if self._must_agree else ALONE
             is_bad = bool(ranks.largest(int(record.overflow)))
+            if is_bad and not record.overflow:
+                message = f"Step {self.training.steps + 1} ({self.place}) was not finite on another rank."
+                self.training.findings.add("non_finite", f"{message} It was skipped.")
             record = record._replace(overflow=is_bad, skipped=is_bad)
             if is_bad:
                 self._undo = self._undo or Undo(self.optimizer, on_host=True)
