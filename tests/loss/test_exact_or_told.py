@@ -41,7 +41,7 @@ EXACT = {
     "a sum times its inverse": lambda m, x, y: errors(m, x, y).sum() * (1 / len(x)),
     "stacked means": lambda *args: torch.stack([errors(*args).mean(), errors(*args).sqrt().mean()]).sum(),
     "torch's losses": lambda m, x, y: functional.mse_loss(m(x), x[:, :3]) + functional.l1_loss(m(x), x[:, 1:]),
-    "KL divergence": lambda m, x, y: functional.kl_div(m(x), x[:, :3].softmax(1), reduction="batchmean"),
+    "KL divergence": lambda m, x, y: functional.kl_div(m(x).log_softmax(1), x[:, :3].softmax(1), reduction="batchmean"),
     "a mean and penalties": lambda m, x, y: (
         errors(m, x, y).mean() + penalty(m) + m.weight.norm() + m.bias.abs().mean().sqrt()
     ),

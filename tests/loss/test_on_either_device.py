@@ -98,7 +98,7 @@ WITH_TENSOR_CONSTANTS = {
     "one over another number": (lambda m, x, y: errors(m, x, y).sum() * number(1 / 11, x), "sums over the rows"),
     "a weighted mean and hits": (lambda m, x, y: (entropy(m, x, y) * number(0.5, x), (y >= 0).sum()), "is a pair"),
     "a mean times its count": (lambda m, x, y: (entropy(m, x, y) * (y >= 0).sum(), (y >= 0).sum()), None),
-    "a weighted table": (lambda m, x, y: ((m(x)[:, :1] - y).square() * number(2, x)).mean(), "compares each"),
+    "a weighted table": (lambda m, x, y: ((m(x)[:, :1] - y).square() * number(2, x)).mean(), "combines each"),
 }
 
 
