@@ -7,7 +7,7 @@ import torch
 
 NAMES = ["update", "step", "checks", "pipeline", "quasi_newton_speed", "quasi_newton_evaluations", "log_report"]
 NAMES += ["eight_bits", "language_model", "rollback", "saving", "compiled", "least_squares", "pinn_accuracy"]
-NAMES += ["splitting", "replicas", "many_ranks", "nodes"]
+NAMES += ["splitting", "replicas", "many_ranks", "nodes", "minima"]
 
 if unknown := set(sys.argv[1:]) - set(NAMES):
     sys.exit(f"No benchmark is called {unknown.pop()!r}. Choose from: {', '.join(NAMES)}.")

@@ -89,6 +89,22 @@ def _drop_first_gradient_norm(solver: State) -> State:
     return {**solver, "carry": {key: value for key, value in solver["carry"].items() if key != "first_steepness"}}
 
 
+def _drop_tests_of_a_minimum(solver: State) -> State:
+    """Version 1 had a test for each solver. One that was under way, or had given its verdict, is made afresh."""
+    if solver.get("version") != 1:
+        return solver
+    limit = solver.get("limit", {})
+    state = {key: value for key, value in solver.items() if key != "limit"}
+    if "carry" in state:
+        kept = ("loss", "crawled", "patience", "rescaled_at")
+        state["carry"] = state["carry"] | {key: limit[key] for key in kept if key in limit}
+    if "trust" in state:
+        trust = {key: value for key, value in state["trust"].items() if key not in ("on_plateau", "first_extent")}
+        state["trust"] = trust | {"resort": trust["resort"] > 0}
+    first_loss = abs(limit.get("first_loss", state.get("last_loss", 0.0)))
+    return state | {"version": 2, "stopping": {"first_loss": first_loss}}
+
+
 # A step's state dict, and the index of a sharded one. A writer states the oldest version that can hold the content:
 # 2 for further optimizers, several schedulers or an average, and 3 if frozen weights are left out.
 CHECKPOINT = Format(
@@ -106,7 +122,8 @@ LOSS_SCALE = Format("The loss scale's state", 1)
 
 PARAMETER_GROUP = Format("The optimizer's state", 1, version_path=("format_version",))  # Of AdamW, Adan and Muon.
 MUON = Format("Muon's state", 1, (_add_layout, _add_decay_vectors))  # Only its groups store a version.
-SOLVER = Format("The solver's state", 1, (_drop_first_gradient_norm,))  # What it keeps under its first parameter.
+# What a solver keeps under its first parameter.
+SOLVER = Format("The solver's state", 2, (_drop_first_gradient_norm, _drop_tests_of_a_minimum))
 
 CALLBACK = Format("GuardCallback's saved state", 1)
 CALLBACK_SCRIPT = Format("GuardCallback's record of its script", 1)

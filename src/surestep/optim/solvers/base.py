@@ -1,10 +1,14 @@
 """The `torch.optim.Optimizer` around every solver: parameter groups, bounds, the result and stored state."""
 
+import bisect
 import contextlib
+import functools
+import itertools
 import math
 from collections.abc import Callable, Iterator
 from typing import Any, ClassVar
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
@@ -14,12 +18,16 @@ import surestep.formats as formats
 from surestep.optim.foreign_options import warn_of_foreign_options
 from surestep.optim.loading import load_uncast
 from surestep.optim.solvers.bounds import limits
-from surestep.optim.solvers.flat import FlatView, real_size
+from surestep.optim.solvers.descent import Search, StoppingRule
+from surestep.optim.solvers.flat import FlatView, real_size, widen
 from surestep.optim.solvers.options import SHARED, ErrorTypes, check_options, check_parameters, checked_errors
-from surestep.optim.solvers.result import Result
+from surestep.optim.solvers.result import Result, Status
 from surestep.runtime.eager import eager
 from surestep.runtime.precision import full_precision
+from surestep.runtime.records import as_stored, from_stored
 from surestep.runtime.trees import map_tensors
+
+_MOST_NAMES = 4
 
 Limits = dict[Tensor, tuple[Tensor, Tensor]]
 
@@ -129,22 +137,56 @@ class Solver(torch.optim.Optimizer):
         bounded = (group for group in self.param_groups if group.get("bounds") is not None)
         return {p: limits(p, group["bounds"]) for group in bounded for p in group["params"] if p in rates}
 
-    def _state_for(self, view: FlatView) -> dict[str, Any]:
+    def _state_for(self, view: FlatView, like: Tensor) -> dict[str, Any]:
         """The state to go on from. Only the counts outlast a change in which parameters move."""
         moving = set(view.parameters)
         sizes = [real_size(p) if p in moving else 0 for p in self._params]
         state = self.state.get(self._params[0]) or {}
         if state.get("sizes") == sizes:
-            return state
+            return _cast(state, like, copy=False)
         counts = {name: state.get(name, 0) for name in ("n_iter", "func_evals")}
         return {"version": formats.SOLVER.version, **counts, "sizes": sizes}
 
-    def _conclude(self, state: dict[str, Any], result: Result) -> None:
-        # torch counts the iteration that finds nothing, and DeepXDE's loop ends when only that one is counted.
-        iterations = result.iterations or int(result.status in ("converged", "stalled"))
-        counts = {"n_iter": state["n_iter"] + iterations, "func_evals": state["func_evals"] + result.evaluations}
-        self.state[self._params[0]] = state | counts
-        self.result = result
+    def _descend(
+        self,
+        search: Search,
+        view: FlatView,
+        options: dict[str, Any],
+        state: dict[str, Any],
+        finish: Callable[[], dict[str, Any]],
+    ) -> bool:
+        """Run the search, and return whether it is at a minimum. `finish` leaves the weights, and returns new state."""
+        rule = from_stored(StoppingRule, state.get("stopping", {}))
+        status = Status.INTERRUPTED
+        message = "The step was interrupted by an exception."
+        try:
+            status, message = rule.run(
+                search, options | {"max_eval": self._budget}, functools.partial(self._names, view)
+            )
+        finally:
+            state = state | finish() | {"stopping": as_stored(rule)}
+            # torch counts the iteration that finds nothing, and DeepXDE's loop ends when only that one is counted.
+            state["n_iter"] += search.iterations or int(status in ("converged", "stalled"))
+            state["func_evals"] += search.evaluations
+            self.state[self._params[0]] = state
+            self.result = Result(search.point.loss, search.iterations, search.evaluations, status, message)
+        return rule.is_minimum
+
+    def _names(self, view: FlatView, shares: Tensor) -> str:
+        """Name the few variables with the largest shares."""
+        given = {p: n for g in self.param_groups for p, n in zip(g["params"], g.get("param_names", ()), strict=False)}
+        count = max(1, int(shares.count_nonzero()))
+        chosen = shares.cpu().sort(descending=True, stable=True).indices[: min(count, _MOST_NAMES)]
+        starts = [0, *itertools.accumulate(view.sizes)]
+        names = []
+        for index in sorted(chosen.tolist()):
+            number = bisect.bisect_right(starts, index) - 1
+            parameter = view.parameters[number]
+            name = given.get(parameter) or f"params[{[p is parameter for p in self._params].index(True)}]"
+            entry = np.unravel_index((index - starts[number]) // (1 + parameter.is_complex()), parameter.shape or (1,))
+            names.append(name + (str(list(map(int, entry))) if parameter.numel() > 1 else ""))
+        names += [f"{count - len(names):,} more"] * (count > len(names))
+        return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load a copy of a saved state, at the precision it was saved in. If it does not fit, change nothing.
@@ -176,8 +218,16 @@ class Solver(torch.optim.Optimizer):
                 f"This state dict is for parameters of sizes {state['sizes']}, but the optimizer's have sizes "
                 f"{[real_size(p) for p in parameters]}. Load it into the model that it was saved from."
             )
-        like = self._like_state()
-        return map_tensors(lambda t: t.to(like, copy=True, memory_format=torch.contiguous_format), state)
+        return _cast(state, self._like_state(), copy=True)
+
+
+def _cast(state: dict[str, Any], like: Tensor, *, copy: bool) -> dict[str, Any]:
+    """The stopping rule computes in float64, whatever the solver does."""
+
+    def cast(value: Any, like: Tensor) -> Any:
+        return map_tensors(lambda t: t.to(like, copy=copy, memory_format=torch.contiguous_format), value)
+
+    return {key: cast(value, widen(like) if key == "stopping" else like) for key, value in state.items()}
 
 
 @contextlib.contextmanager

@@ -1,6 +1,8 @@
 """Lower and upper bounds: checking them, and the geometry of the box that they make."""
 
+import contextlib
 import math
+import numbers
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,16 +12,22 @@ from torch import Tensor
 from surestep.optim.solvers.flat import FlatView, real_size
 
 Bound = float | Tensor | None
-Bounds = tuple[Bound, Bound]
+Bounds = tuple[Bound | Sequence[Any], Bound | Sequence[Any]]
 
 
-def checked_bounds(bounds: Any, parameters: Sequence[Tensor]) -> Bounds | None:
+def checked_bounds(bounds: Any, parameters: Sequence[Tensor]) -> tuple[Bound, Bound] | None:
     """Return a group's bounds as floats and tensors, or None if they bound nothing. Raise if they cannot be used."""
     if bounds is None:
         return None
     if not isinstance(bounds, tuple | list) or len(bounds) != 2:
-        raise ValueError(f"bounds must be a pair (low, high) of numbers, tensors or None, but got {bounds!r}.")
-    low, high = map(_checked_bound, bounds)
+        raise ValueError(f"bounds must be a pair (low, high) of numbers, lists, tensors or None, but got {bounds!r}.")
+    low = _checked_bound(bounds[0], -math.inf)
+    high = _checked_bound(bounds[1], math.inf)
+    if _may_be_pairs(bounds):
+        raise ValueError(
+            f"bounds={bounds!r} could be (low, high), or a pair for each of two variables. Write it as a tuple of two "
+            "lists: ([low, low], [high, high])."
+        )
     if low is None and high is None:
         return None
     for parameter in parameters:
@@ -38,17 +46,35 @@ def checked_bounds(bounds: Any, parameters: Sequence[Tensor]) -> Bounds | None:
     return low, high
 
 
-def _checked_bound(bound: Any) -> Bound:
+def _checked_bound(bound: Any, default: float) -> Bound:
     if bound is None:
         return None
     if isinstance(bound, Tensor) and not bound.is_complex():
         return bound.detach() if bound.requires_grad else bound
     if isinstance(bound, int | float):
         return float(bound)
-    if hasattr(bound, "__array__") and not isinstance(bound, Tensor):
-        return torch.tensor(bound, dtype=torch.float64, device="cpu")
-    # Lists are refused because SciPy's [(low, high), (low, high)] would be read as ([low, high], [low, high]).
-    raise ValueError(f"bounds must be (low, high), each a real number, a tensor or None, but one is {bound!r}.")
+    if isinstance(bound, list | tuple) or (hasattr(bound, "__array__") and not isinstance(bound, Tensor)):
+        with contextlib.suppress(TypeError, ValueError, RuntimeError):
+            return torch.tensor(_filled(bound, default), dtype=torch.float64, device="cpu")
+    raise ValueError(f"bounds must be (low, high), each a real number, a list, a tensor or None, but one is {bound!r}.")
+
+
+def _filled(bound: Any, default: float) -> Any:
+    if isinstance(bound, list | tuple):
+        return [_filled(item, default) for item in bound]
+    return default if bound is None else bound
+
+
+def _may_be_pairs(bounds: Sequence[Any]) -> bool:
+    """SciPy's `minimize` takes [(low, high), (low, high)], and its `curve_fit` ([low, low], [high, high])."""
+    if isinstance(bounds, tuple) and all(isinstance(side, list) for side in bounds):
+        return False
+    return all(
+        isinstance(side, list | tuple)
+        and [isinstance(item, numbers.Real | None) for item in side] == [True, True]
+        and (None in side or side[0] < side[1])
+        for side in bounds
+    )
 
 
 def _broadcasts(shape: torch.Size, target: torch.Size) -> bool:
@@ -62,7 +88,7 @@ def _exact(bound: Bound, default: float) -> Tensor:
     return torch.tensor(default if bound is None else bound, dtype=torch.float64, device="cpu")
 
 
-def limits(parameter: Tensor, bounds: Bounds | None) -> tuple[Tensor, Tensor]:
+def limits(parameter: Tensor, bounds: tuple[Bound, Bound] | None) -> tuple[Tensor, Tensor]:
     """The bounds in the parameter's dtype, rounded inwards so that they hold exactly."""
     given_low, given_high = bounds or (None, None)
     exact_low = _exact(given_low, -math.inf)

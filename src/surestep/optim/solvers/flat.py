@@ -26,6 +26,12 @@ def largest(vector: Tensor) -> Tensor:
     return torch.maximum(low.neg_(), high)
 
 
+def norm(vector: Tensor) -> float:
+    """The Euclidean norm, whose squares stay in range."""
+    size = largest(vector).item()
+    return size and size * torch.linalg.vector_norm(vector / size).item()
+
+
 def widen(tensor: Tensor) -> Tensor:
     """In float64, on the CPU if the tensor's device has none."""
     return tensor.double() if wide_dtype(tensor.device) == torch.float64 else tensor.cpu().double()
@@ -55,9 +61,9 @@ class FlatView:
     def narrow(self, vector: Tensor) -> Tensor:
         return narrow(vector, self.device, self.dtype)
 
-    def resolution(self, loss_dtype: torch.dtype) -> float:
+    def precision(self, loss_dtype: torch.dtype) -> torch.finfo:
         """The coarsest among the loss's and the parameters'."""
-        return max(torch.finfo(dtype).eps for dtype in {loss_dtype, *(p.dtype for p in self.parameters)})
+        return max(map(torch.finfo, {loss_dtype, *(p.dtype for p in self.parameters)}), key=lambda info: info.eps)
 
     def flatten(self, tensors: Iterable[Tensor]) -> Tensor:
         """A new vector from one tensor per parameter."""

@@ -8,11 +8,11 @@ class Status(str, enum.Enum):
     """Why a step stopped. Each member equals its value: `result.status == "converged"`."""
 
     CONVERGED = "converged"
-    """A tolerance was met, or the gradient vanished."""
+    """The loss was seen to rise on all sides, or is zero. Or a given tolerance was met, which the message then says."""
     BUDGET_SPENT = "budget_spent"
     """`max_iter` or `max_eval` was reached. Another step goes on from here."""
     STALLED = "stalled"
-    """No lower loss can be found at this precision."""
+    """No lower loss can be found, but this was not shown to be a minimum. The message names the cause."""
     INTERRUPTED = "interrupted"
     """The closure raised. The weights are at the last accepted point."""
 

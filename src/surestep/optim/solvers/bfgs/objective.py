@@ -57,7 +57,7 @@ class Objective:
         self.box = box
         self.budget = budget
         self.loss_dtype = loss_dtype
-        self.eps = view.resolution(loss_dtype)
+        self.precision = view.precision(loss_dtype)
         # The optimizer's own matrix products need IEEE float32 even where the closure is left unprotected.
         self.exact_arithmetic: Callable[[], AbstractContextManager[None]] = nullcontext if protected else full_precision
         self.evaluations = 1
@@ -69,26 +69,20 @@ class Objective:
 
     def start(self, loss: float) -> Point:
         self._held = position = self.view.read()
-        return self._point(position, loss, self.view.read_gradient())
+        return self.point(position, loss, self.view.read_gradient())
 
     def rescale(self, point: Point, units: Tensor) -> Point:
         """Measure the variables in these units from now on. Return the point in them."""
         self.view.units = units if self.view.units is None else self.view.units * units
         if self.box is not None:
             self.box.rescale(units)
-        return self._point(point.position / units, point.loss, point.gradient * units)
+        return self.point(point.position / units, point.loss, point.gradient * units)
 
-    def at(self, position: Tensor) -> Point:
-        """Evaluate at the nearest feasible point."""
-        return self._point(
-            *self._evaluated(position if self.box is None else position.clamp(self.box.low, self.box.high))
-        )
-
-    def _point(self, position: Tensor, loss: float, gradient: Tensor) -> Point:
+    def point(self, position: Tensor, loss: float, gradient: Tensor) -> Point:
         free = self._free_part(gradient, position)
         return Point(position, loss, gradient, free, largest(free).item())
 
-    def _evaluated(self, position: Tensor) -> tuple[Tensor, float, Tensor]:
+    def evaluated(self, position: Tensor) -> tuple[Tensor, float, Tensor]:
         self._held = None
         self._held = position = self.view.write(position)
         self.evaluations += 1
@@ -96,7 +90,7 @@ class Objective:
 
     def at_with_slope(self, position: Tensor, direction: Tensor, unit: float) -> tuple[Point, float]:
         """Evaluate at `position`. Also return the derivative along `direction`, in gradient units of `unit`."""
-        position, loss, gradient = self._evaluated(position)
+        position, loss, gradient = self.evaluated(position)
         free = self._free_part(gradient, position)
         measures = [largest(free), self.slope(gradient, direction, unit)]
         grad_norm, slope = torch.stack(measures).tolist()

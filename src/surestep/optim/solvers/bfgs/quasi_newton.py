@@ -11,15 +11,15 @@ from torch import Tensor
 from surestep.distributed.solving import ReplicaFinder
 from surestep.optim.solvers.base import Solver, projected, require_finite
 from surestep.optim.solvers.bfgs.curvature import Curvature
-from surestep.optim.solvers.bfgs.descent import Descent, Options, SearchState, StallState
-from surestep.optim.solvers.bfgs.objective import Objective, Point
+from surestep.optim.solvers.bfgs.direction import Direction
+from surestep.optim.solvers.bfgs.objective import Objective
+from surestep.optim.solvers.bfgs.search import LineSearch, SearchState
 from surestep.optim.solvers.bounds import Box
 from surestep.optim.solvers.flat import FlatView, largest, working_dtype
 from surestep.optim.solvers.randomness import RandomDraws, warn_if_random
 from surestep.optim.solvers.result import Result, Status
 from surestep.runtime.records import as_stored, from_stored
 from surestep.runtime.text import warn
-from surestep.runtime.trees import map_tensors
 
 
 class QuasiNewton(Solver):
@@ -87,14 +87,14 @@ class QuasiNewton(Solver):
             loss = replicas.mean(self._loss_value(returned))
             if not (moving := [p for p in rates if p.grad is not None]):
                 require_finite({"loss": loss})
-                status = Status.CONVERGED if rates else Status.BUDGET_SPENT
+                status = Status.STALLED if rates else Status.BUDGET_SPENT
                 message = "No parameter has a gradient and may move. Does the closure call backward()?"
                 if rates and all(p.grad is None for p in self._params):
                     warn(message)
                 self.result = Result(loss, 0, 1, status, message)
                 return returned
             view = FlatView(moving)
-            state = map_tensors(lambda t: t.to(view.device, view.dtype), self._state_for(view))
+            state = self._state_for(view, torch.empty(0, dtype=view.dtype, device=view.device))
             view.units = state.get("units")
             box = Box(view, bounds) if any(p in bounds for p in moving) else None
             loss_dtype = _coarser(returned, _finest(moving))
@@ -102,55 +102,38 @@ class QuasiNewton(Solver):
                 evaluate_trial, view, box, budget=self._budget, loss_dtype=loss_dtype, protected=protected
             )
             if math.isfinite(loss) and "draws" not in state and replicas.mean(float(bool(draws))):
-                loss = warn_if_random(loss, evaluate, objective.eps)
+                loss = warn_if_random(loss, evaluate, objective.precision.eps)
                 state = state | {"draws": True}
                 objective.evaluations += 1
             start = objective.start(loss)
             require_finite({"loss": loss, "gradient": start.grad_norm, "weights": largest(start.position).item()})
             model = self._curvature(state.get(self._STATE_KEY), start.position, box is not None)
-        self._descend(objective, start, self._options(view, rates), state, model)
-        return returned
+        options = self.param_groups[0] | {"lr": max(rates[p] for p in moving)}
+        direction = Direction(objective, model, _lr_factors(view, rates))
+        search = LineSearch(direction, start, options, from_stored(SearchState, state.get("carry", {})))
 
-    def _descend(
-        self, objective: Objective, start: Point, options: Options, state: dict[str, Any], model: Curvature
-    ) -> None:
-        search_state = from_stored(SearchState, state.get("carry", {}))
-        descent = Descent(
-            objective, model, start, options, search_state, StallState.from_stored(state.get("limit", {}))
-        )
-        status = Status.INTERRUPTED
-        message = "The step was interrupted by an exception."
-        try:
-            status, message = descent.run()
-        finally:
-            objective.leave_at(descent.point)
+        def finish() -> dict[str, Any]:
+            objective.leave_at(search.point)
             with objective.exact_arithmetic():
                 model.finish()
-            learned: dict[str, Any] = {
-                "carry": as_stored(search_state),
-                "limit": descent.stall.as_stored(descent.point.loss),
-            }
-            learned |= {"units": objective.view.units, self._STATE_KEY: as_stored(model)}
-            result = Result(descent.point.loss, descent.iterations, objective.evaluations, status, message)
-            self._conclude(state | learned, result)
+            return {"carry": as_stored(search.state), "units": view.units, self._STATE_KEY: as_stored(model)}
 
-    def _options(self, view: FlatView, rates: dict[Tensor, float]) -> Options:
-        group = self.param_groups[0]
-        lrs = [rates[p] for p in view.parameters]
-        lr_factors = None
-        if min(lrs) < max(lrs) and view.units is None:
-            roots = [math.sqrt(lr / max(lrs)) for lr in lrs]
-            pieces = zip(view.sizes, roots, strict=True)
-            lr_factors = torch.cat([torch.full((n,), root, dtype=view.dtype, device=view.device) for n, root in pieces])
-        line_search = group.get("line_search_fn", "strong_wolfe") is not None
-        tolerances = group["tolerance_grad"], group["tolerance_change"]
-        return Options(max(lrs), group["max_iter"], *tolerances, line_search, lr_factors)
+        self._descend(search, view, options, state, finish)
+        return returned
 
     def _loss_value(self, returned: Any) -> float:
         if returned is None or (isinstance(returned, Tensor) and (returned.numel() != 1 or returned.is_complex())):
             got = "None" if returned is None else f"a {returned.dtype} tensor of shape {tuple(returned.shape)}"
             raise TypeError(f"The closure must return the loss as one real number, but returned {got}.")
         return float(returned.detach() if isinstance(returned, Tensor) else returned)
+
+
+def _lr_factors(view: FlatView, rates: dict[Tensor, float]) -> Tensor | None:
+    lrs = [rates[p] for p in view.parameters]
+    if min(lrs) == max(lrs) or view.units is not None:
+        return None
+    pieces = zip(view.sizes, (math.sqrt(lr / max(lrs)) for lr in lrs), strict=True)
+    return torch.cat([torch.full((size,), root, dtype=view.dtype, device=view.device) for size, root in pieces])
 
 
 def _finest(parameters: list[Tensor]) -> torch.dtype:

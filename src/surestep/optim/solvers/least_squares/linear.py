@@ -26,6 +26,7 @@ class Damped(NamedTuple):
 class Linear(abc.ABC):
     gradient: Tensor  # Jᵀr
     norms: Tensor  # of J's columns
+    data_rows: Tensor  # How many rows of J and r are not all 0, as those are that a mask hides.
     own_rows: list[Tensor] | None = None  # This rank's J, unless it is too large to keep.
 
     def without_rows(self) -> "Linear":
@@ -45,8 +46,8 @@ class Linear(abc.ABC):
         """Damp `move / units` by the root of `damping`. A unit of 0 holds its variable. None if rounding wins."""
 
     @abc.abstractmethod
-    def spectrum(self) -> tuple[Tensor, Tensor, float]:
-        """With J's columns scaled to 1: its singular values, right singular vectors as rows, and their resolution."""
+    def spectrum(self, columns: Tensor) -> tuple[Tensor, Tensor, float]:
+        """Of these columns, scaled to 1: the singular values, right singular vectors as rows, and their resolution."""
 
 
 class Rows(Linear):
@@ -95,8 +96,10 @@ class Rows(Linear):
 
         return Damped(-units * (units * (_solve(lower, self._residuals) @ matrix)), solve)
 
-    def spectrum(self) -> tuple[Tensor, Tensor, float]:
-        _, values, vectors = torch.linalg.svd(self._matrix / self.norms, full_matrices=False)
+    def spectrum(self, columns: Tensor) -> tuple[Tensor, Tensor, float]:
+        _, values, vectors = torch.linalg.svd(
+            (self._matrix / self.norms)[:, columns].nan_to_num_(0), full_matrices=False
+        )
         return values, vectors, torch.finfo(values.dtype).eps
 
 
@@ -124,15 +127,17 @@ class Gram(Linear):
 
         return Damped(-solve(self.gradient), solve)
 
-    def spectrum(self) -> tuple[Tensor, Tensor, float]:
-        squares, vectors = torch.linalg.eigh(self._gram / self.norms / self.norms[:, None])
+    def spectrum(self, columns: Tensor) -> tuple[Tensor, Tensor, float]:
+        scaled = (self._gram / self.norms / self.norms[:, None]).nan_to_num_(0)
+        squares, vectors = torch.linalg.eigh(scaled[columns[:, None], columns])
         return squares.clamp(min=0).sqrt(), vectors.T, torch.finfo(squares.dtype).eps ** 0.5
 
 
 def linearize(chunks: Iterable[Tensor], residuals: Tensor, size: int, counts: list[int], ranks: Ranks) -> Linear:
     """From this rank's residuals and its chunks of J. `counts` has the number of residuals on each rank."""
     kept = ranks.together(lambda: list(chunks)) if _keeps_jacobian(sum(counts), size) else None
-    pairs = _with_residuals(chunks if kept is None else kept, residuals)
+    data_rows = residuals.new_zeros(1)
+    pairs = _with_residuals(chunks if kept is None else kept, residuals, data_rows)
     linear: Linear
     if size <= FEW_VARIABLES:
         factor = ranks.together(lambda: _triangle(map(torch.column_stack, pairs), residuals, size))
@@ -149,11 +154,13 @@ def linearize(chunks: Iterable[Tensor], residuals: Tensor, size: int, counts: li
         table = ranks.sum_(ranks.together(lambda: _gram_and_gradient(pairs, residuals, size)))
         linear = Gram(table[:size], table[size])
     linear.own_rows = kept
+    linear.data_rows = ranks.sum_(data_rows)
     return linear
 
 
-def _with_residuals(chunks: Iterable[Tensor], residuals: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+def _with_residuals(chunks: Iterable[Tensor], residuals: Tensor, data_rows: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
     for chunk in chunks:
+        data_rows += len(chunk) - (~chunk[residuals[: len(chunk)] == 0].any(1)).sum()
         yield chunk, residuals[: len(chunk)]
         residuals = residuals[len(chunk) :]
 

@@ -15,17 +15,15 @@ from surestep.optim.solvers.base import Limits, Solver, projected, require_finit
 from surestep.optim.solvers.bounds import Bounds, Box
 from surestep.optim.solvers.flat import FlatView, largest, widen
 from surestep.optim.solvers.least_squares.covariance import Fit, covariance
-from surestep.optim.solvers.least_squares.descent import Descent, Options, TrustRegion
 from surestep.optim.solvers.least_squares.linear import require_memory
 from surestep.optim.solvers.least_squares.problem import Point, Problem, StepClosure
 from surestep.optim.solvers.least_squares.residuals import Residuals
 from surestep.optim.solvers.least_squares.row_jacobians import RowJacobians
+from surestep.optim.solvers.least_squares.search import DampingSearch, TrustRegion
 from surestep.optim.solvers.options import ErrorTypes
 from surestep.optim.solvers.randomness import RandomDraws, warn_if_random
-from surestep.optim.solvers.result import Result, Status
 from surestep.runtime.records import as_stored, from_stored
 from surestep.runtime.text import warn
-from surestep.runtime.trees import map_tensors
 
 
 class LevenbergMarquardt(Solver):
@@ -108,7 +106,7 @@ class LevenbergMarquardt(Solver):
             raise ValueError("LevenbergMarquardt has nothing to move: each parameter is frozen, or has lr=0.")
         bounds = self._limits(dict.fromkeys(moving, 1.0))
         replicas = ReplicaFinder(moving)
-        group = self.param_groups[0]
+        options = self.param_groups[0] | {"lr": 1}
         if isinstance(closure, StepClosure):
             replicas.ranks = closure.ranks
         self._records.begin_step(closure.compile if isinstance(closure, StepClosure) else None)
@@ -116,26 +114,22 @@ class LevenbergMarquardt(Solver):
             with projected(bounds):
                 problem, start, state = self._start(closure, moving, bounds, replicas)
             loss = start.loss
-            trust = TrustRegion(torch.zeros_like(start.position))
-            if "trust" in state:
-                trust = from_stored(TrustRegion, map_tensors(lambda tensor: tensor.to(trust.peaks), state["trust"]))
-                if trust.fallback_stage and state["last_loss"] != loss:
-                    trust.start_over()
-            options = Options(group["max_iter"], group["tolerance_grad"], group["tolerance_change"])
-            descent = Descent(problem, start, options, trust)
+            trust = from_stored(TrustRegion, state.get("trust", {"peaks": torch.zeros_like(start.position)}))
+            if trust.is_last_resort and state["last_loss"] != loss:
+                trust.start_over()
+            search = DampingSearch(problem, start, options, trust)
             self._fit = None
             del start  # With it goes its Jacobian, once there is a better point.
-            status = Status.INTERRUPTED
-            message = "The step was interrupted by an exception."
-            try:
-                status, message = descent.run()
-            finally:
-                end = descent.point
+
+            def finish() -> dict[str, Any]:
+                end = search.point
                 problem.leave_at(end)
                 if end.linear is not None:
-                    self._fit = Fit(end.linear.without_rows(), end.loss, sum(end.counts), end.position, descent.eps)
-                result = Result(end.loss, descent.iterations, problem.evaluations, status, message)
-                self._conclude(state | {"trust": as_stored(trust), "last_loss": end.loss}, result)
+                    self._fit = Fit(end.linear.without_rows(), end.position, problem.fixed, search.precision.eps)
+                return {"trust": as_stored(trust), "last_loss": end.loss}
+
+            if self._descend(search, problem.view, options, state, finish) and self._fit is not None:
+                self._fit = self._fit._replace(is_minimum=True)
         return torch.tensor(loss, dtype=wide_dtype(problem.view.device), device=problem.view.device)
 
     def _start(
@@ -146,12 +140,13 @@ class LevenbergMarquardt(Solver):
         returned = torch.enable_grad()(closure)()
         view = FlatView(moving)
         first = Residuals(returned, view)
-        state = self._state_for(view)
         position = widen(view.read())
+        state = self._state_for(view, position)
         values = first.values
         box = Box(view, bounds) if bounds else None
+        limits = None if box is None else (widen(box.low), widen(box.high))
         ranks = replicas.ranks  # Only now, since a PerRow has just run its model.
-        problem = Problem(closure, view, box, ranks, self._records, self.back_away_from, self._budget, first)
+        problem = Problem(closure, view, limits, ranks, self._records, self.back_away_from, self._budget, first)
         start = problem.measure(position, values)
         require_finite({"loss": start.loss, "weights": largest(position).item()})
         ranks.together(lambda: require_memory(sum(start.counts), first.whole_count, len(position), view.wide_device))
@@ -177,7 +172,9 @@ class LevenbergMarquardt(Solver):
     def covariance(self, *, absolute_sigma: bool = False) -> Tensor:
         """Return the covariance of the fitted parameters where the last step ended, as `scipy.optimize.curve_fit` does.
 
-        It has a row for each number in the parameters that may move, in their order, and two for a complex one.
+        It has a row for each number in the parameters that may move, in their order, and two for a complex one. A
+        number whose bounds are equal has no error. A residual that is 0 whatever the parameters does not count as data.
+        Unless the step has shown a minimum, there is a warning.
 
         Args:
             absolute_sigma: The residuals were divided by their true standard deviations. Otherwise, the noise is
@@ -190,4 +187,5 @@ class LevenbergMarquardt(Solver):
                 "covariance() needs the Jacobian at these weights, and no step has left it. Take steps until the "
                 'status is not "budget_spent", or one with max_iter=0.'
             )
-        return covariance(fit, absolute_sigma)
+        assert self.result is not None
+        return covariance(fit, self.result, absolute_sigma)

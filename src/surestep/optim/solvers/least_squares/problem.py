@@ -1,7 +1,7 @@
 """The closure as a function of one vector, summed over the ranks."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from surestep.distributed.ranks import Ranks
-from surestep.optim.solvers.bounds import Box
 from surestep.optim.solvers.flat import FlatView, widen
+from surestep.optim.solvers.least_squares.differences import column
 from surestep.optim.solvers.least_squares.linear import Linear, linearize
 from surestep.optim.solvers.least_squares.residuals import Residuals
 from surestep.optim.solvers.least_squares.row_jacobians import Compiler, RowJacobians
@@ -42,7 +42,7 @@ class Point:
 class Problem:
     closure: Callable[[], Any]
     view: FlatView
-    box: Box | None
+    limits: tuple[Tensor, Tensor] | None
     ranks: Ranks
     records: RowJacobians
     bad_trials: tuple[type[Exception], ...]
@@ -53,6 +53,17 @@ class Problem:
     @property
     def remaining(self) -> float:
         return self.budget - self.evaluations
+
+    @property
+    def precision(self) -> torch.finfo:
+        return self.view.precision(self.latest.dtype)
+
+    @property
+    def fixed(self) -> Tensor:
+        """The variables whose two bounds are equal."""
+        if self.limits is None:
+            return torch.zeros(sum(self.view.sizes), dtype=torch.bool, device=self.view.wide_device)
+        return torch.eq(*self.limits)
 
     def measure(self, position: Tensor, values: Tensor) -> Point:
         squares, counts = zip(*self.ranks.gather((values.dot(values).item(), len(values))), strict=True)
@@ -81,13 +92,42 @@ class Problem:
 
     def differentiate(self, point: Point, *, linear: bool) -> bool:
         """Complete the point that was evaluated last. Return whether its derivatives are finite."""
-        if linear:
-            chunks = self.latest.jacobian_chunks(self.records)
-            point.linear = linearize(chunks, point.values, len(point.position), point.counts, self.ranks)
-            point.gradient = point.linear.gradient
-            return bool((point.gradient.isfinite() & point.linear.norms.isfinite()).all())
-        point.gradient = self.ranks.sum_(self.ranks.together(lambda: self.latest.pulled_back(point.values)))
-        return bool(point.gradient.isfinite().all())
+        if linear and self._linearize(point, self.latest.jacobian_chunks(self.records)):
+            return True
+        point.gradient = gradient = self._pulled_back(point.values)
+        # An infinite slope is real. NaN comes from 0 times infinity, at what may be a removable singularity.
+        if not gradient.isnan().any() or gradient.isinf().any():
+            return not linear and bool(gradient.isfinite().all())
+        axes = gradient.isnan().nonzero()[:, 0]
+        columns = torch.stack([self._by_differences(point, axis) for axis in axes.tolist()], 1)
+        gradient[axes] = self.ranks.sum_(point.values @ columns)
+        if not linear:
+            return bool(gradient.isfinite().all())
+        self.ranks.together(lambda: self._call(point.position))
+        return self._linearize(point, _with_columns(self.latest.jacobian_chunks(self.records), axes, columns))
+
+    def _linearize(self, point: Point, chunks: Iterator[Tensor]) -> bool:
+        point.linear = linearize(chunks, point.values, len(point.position), point.counts, self.ranks)
+        point.gradient = point.linear.gradient
+        return bool((point.gradient.isfinite() & point.linear.norms.isfinite()).all())
+
+    def _pulled_back(self, weights: Tensor) -> Tensor:
+        return self.ranks.sum_(self.ranks.together(lambda: self.latest.pulled_back(weights)))
+
+    def _by_differences(self, point: Point, axis: int) -> Tensor:
+        def along(value: float) -> Tensor | None:
+            position = point.position.clone()
+            position[axis] = value
+            if self.limits is not None and not self.limits[0][axis] <= value <= self.limits[1][axis]:
+                return None
+            near = self.at(position)
+            move = (near.position - point.position)[axis].item()
+            is_usable = move and math.isfinite(near.loss) and near.counts == point.counts
+            return (near.values - point.values) / move if is_usable else None
+
+        if self.fixed[axis]:
+            return torch.zeros_like(point.values)
+        return column(along, point.position[axis].item(), point.values, self.precision.eps, self.ranks)
 
     def nonlinear_part(self, point: Point, near: Point) -> tuple[Tensor, float]:
         """Jᵀ times what the linear model misses of the residuals at `near`, and the norm of that. May evaluate."""
@@ -97,8 +137,7 @@ class Problem:
         missed = near.values - point.values
         if linear.own_rows is None:
             self.ranks.together(lambda: self._call(point.position))
-            pulled = self.ranks.sum_(self.ranks.together(lambda: self.latest.pulled_back(missed)))
-            return pulled - linear.gram_times(move), math.inf
+            return (self._pulled_back(missed) - linear.gram_times(move)).nan_to_num_(0), math.inf
         total = move.new_zeros(len(move) + 1)
         for rows, part in zip(linear.own_rows, missed.split([len(rows) for rows in linear.own_rows]), strict=False):
             part.addmv_(rows, move, alpha=-1)
@@ -112,3 +151,9 @@ class Problem:
         assert point.gradient is not None
         self._move_to(point.position)
         self.view.write_gradient(self.view.narrow(2 * point.gradient))
+
+
+def _with_columns(chunks: Iterator[Tensor], axes: Tensor, columns: Tensor) -> Iterator[Tensor]:
+    for chunk in chunks:
+        yield chunk.index_copy(1, axes, columns[: len(chunk)])
+        columns = columns[len(chunk) :]

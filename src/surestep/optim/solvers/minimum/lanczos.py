@@ -1,0 +1,71 @@
+"""Estimates the eigenvectors of the Hessian, scaled to a unit diagonal, from differences of the gradient."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from surestep.optim.solvers.minimum.probe import Probe
+
+_FEWEST = 32
+_MOST_ELEMENTS = 2**21  # of the vectors, unless that leaves fewer than `_ALWAYS_ALLOWED`
+_ALWAYS_ALLOWED = 100
+_KEPT_IF_UNSURE = 4
+_MISS_CHANCE = 1e-4
+
+
+def eigenvectors(probe: Probe, units: Tensor, width: float) -> tuple[Tensor, Tensor, bool]:
+    """Return eigenvalues, their vectors as rows, and whether no other direction can be flatter than them by much.
+
+    `units` are moves of equal effect, and 0 for variables that stay. That needs a vector for each variable, unless
+    fewer solve Hx = b for a random b. For then b has next to no part along an eigenvector whose value is not positive.
+    """
+    size = int(units.count_nonzero())
+    most = min(size, max(_ALWAYS_ALLOWED, _MOST_ELEMENTS // len(units)))
+    vectors = units.new_zeros(most, len(units))
+    matrix = units.new_zeros(most, most)
+    product = torch.zeros_like(units)
+    check_at = min(_FEWEST, most)
+    for count in range(1, most + 1):
+        vector, product, column = probe.once(_extend, probe, vectors[: count - 1], product, units, width)
+        vectors[count - 1] = vector
+        matrix[:count, count - 1] = column
+        if count < check_at:
+            continue
+        check_at = min(count * 3 // 2, most)
+        if count == size or probe.once(_is_enough, matrix[:count, :count], product, size):
+            break
+    values, rotation, _, is_complete = _spectrum(matrix[:count, :count], product, size)
+    kept = count if is_complete else _KEPT_IF_UNSURE
+    return values[:kept], rotation.T[:kept] @ vectors[:count], is_complete
+
+
+def _extend(probe: Probe, vectors: Tensor, rest: Tensor, units: Tensor, width: float) -> tuple[Tensor, Tensor, Tensor]:
+    """The next vector, the part of its product that is new, and the coefficients of the other parts."""
+    if not rest.norm() > 1e-12:
+        generator = torch.Generator().manual_seed(len(vectors))
+        rest = torch.randn(len(units), generator=generator, dtype=units.dtype, device="cpu").to(units) * (units != 0)
+    for _ in range(2):
+        rest = rest - vectors @ rest @ vectors
+        rest = rest / rest.norm()
+    move = rest * units * width
+    centre = probe.centre_for(move)
+    moved = probe.at(centre.position + move)
+    product = ((moved.gradient - centre.gradient) * units / (2 * width)).nan_to_num_(0, 0, 0).clamp_(-1e6, 1e6)
+    product *= moved.loss < math.inf
+    column = torch.cat([vectors @ product, (rest @ product)[None]])
+    return rest, product - column[:-1] @ vectors - column[-1] * rest, column
+
+
+def _is_enough(matrix: Tensor, rest: Tensor, size: int) -> bool:
+    values, _, error, is_complete = _spectrum(matrix, rest, size)
+    return is_complete or values[0].item() < -error
+
+
+def _spectrum(upper: Tensor, rest: Tensor, size: int) -> tuple[Tensor, Tensor, float, bool]:
+    values, rotation = torch.linalg.eigh(upper.T)
+    # In exact arithmetic the matrix is tridiagonal, so what lies beyond that measures the error.
+    error = 4 * upper.triu(2).norm(dim=0).max().item()
+    residual = rest.norm().item() * (rotation[0] * rotation[-1] / values).sum().abs().item()
+    is_solved = values[0].item() > error and residual * math.sqrt(size) < _MISS_CHANCE
+    return values, rotation, error, is_solved or len(upper) == size

@@ -1,0 +1,78 @@
+"""Evaluates the loss around one point, in as many steps as the budget requires."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+_Result = TypeVar("_Result")
+
+
+class Sample(NamedTuple):
+    position: Tensor  # as the parameters hold it
+    loss: float
+    gradient: Tensor
+
+
+class OutOfBudget(Exception):
+    """The step may make no further evaluation."""
+
+
+@dataclass
+class Probe:
+    """Keeps its results on a tape. Code that ran out of budget is run again in the next step, and so goes on."""
+
+    here: Sample
+    evaluate: Callable[[Tensor], Sample]
+    limits: tuple[Tensor, Tensor] | None
+    precision: torch.finfo  # of the closure. The vectors here are in float64.
+    tape: list[tuple[int, Any]]  # Each result, with the depth of the call that gave it.
+    _cursor: int = field(default=0, init=False)
+    _depth: int = field(default=0, init=False)
+
+    def once(self, compute: Callable[..., _Result], *arguments: Any) -> _Result:
+        """Call a function unless its result is on the tape. The result replaces what the call itself put there."""
+        start = self._cursor
+        if start == len(self.tape) or self.tape[start][0] != self._depth:
+            self._depth += 1
+            result = compute(*arguments)
+            self._depth -= 1
+            self.tape[start:] = [(self._depth, result)]
+        self._cursor = start + 1
+        return self.tape[start][1]
+
+    def at(self, position: Tensor) -> Sample:
+        """Evaluate at the nearest point within the bounds."""
+        inside = position if self.limits is None else position.clamp(*self.limits)
+        if not inside.abs().max() <= self.precision.max:
+            return Sample(self.here.position, math.inf, self.here.gradient)
+        position, loss, gradient = self.once(lambda: tuple(self.evaluate(inside)))
+        return Sample(position, loss if math.isfinite(loss) else math.inf, gradient)
+
+    def centre_for(self, move: Tensor) -> Sample:
+        """The nearest point from which the bounds allow this move both ways."""
+        if self.limits is None:
+            return self.here
+        low, high = self.limits
+        centre = self.here.position.clamp(low + move.abs(), high - move.abs())
+        return self.here if torch.equal(centre, self.here.position) else self.at(centre)
+
+    def way_down(self, move: Tensor, least_fall: float) -> Tensor | None:
+        """A point in this direction whose loss is lower by more than `least_fall`, if the move itself reaches one."""
+        best = self.at(self.here.position + move)
+        if not self.here.loss - best.loss > least_fall:
+            return None
+        while True:
+            move = 4 * move
+            further = self.at(self.here.position + move)
+            if not (best.loss - further.loss > least_fall and further.gradient.isfinite().all()):
+                return best.position
+            best = further
+
+    def signs(self, seed: int) -> Tensor:
+        """Random, and the same on every rank."""
+        bits = torch.randint(2, self.here.position.shape, generator=torch.Generator().manual_seed(seed), device="cpu")
+        return (2 * bits - 1).to(self.here.position)

@@ -1,0 +1,94 @@
+"""Measures each variable's own curvature and the loss's rounding noise, so that nothing else needs units.
+
+Variables are probed in groups with mixed signs, and each one's own change in gradient is read off. Repeating that with
+adjusted widths equilibrates the Hessian (Bradley and Murray, arXiv 1110.2805).
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from surestep.optim.solvers.flat import norm
+from surestep.optim.solvers.minimum.probe import Probe
+
+_GROUPS = 8
+_ROUNDS = 8
+_WIDTH_SLACK = 8  # A probe serves if its effect is within this factor of the aim.
+_WIDTH_CHANGE = 1e4  # at most, in a round
+_NOISE_SAMPLES = 4
+_NOISE_TRIALS = 24
+
+
+class Scales(NamedTuple):
+    roots: Tensor  # Moving one variable adds about (root · move)² to the loss.
+    widths: Tensor  # of the last probes
+    extent: float  # The norm of roots · position: in a sum of squares, the size of the terms that cancel.
+
+
+def measure_scales(probe: Probe) -> Scales:
+    def measure() -> tuple[Tensor, Tensor, float]:
+        position, loss, gradient = probe.here
+        size = len(position)
+        count = size if size <= 4 * _GROUPS else _GROUPS
+        groups = torch.arange(size, device=position.device) % count
+        sizes = position.abs()
+        share = probe.precision.eps ** (2 / 3)
+        widths = torch.where(sizes > 0, sizes, 1) * share
+        roots = torch.zeros_like(sizes)
+        again = torch.ones_like(sizes, dtype=torch.bool)
+        for seed in range(_ROUNDS):
+            moves = probe.signs(seed) * widths
+            for group in sorted(set(groups[again].tolist())):
+                chosen = again & (groups == group)
+                roots = torch.where(chosen, _roots_along(probe, moves * chosen), roots)
+            failed = roots.isnan()
+            roots = roots.nan_to_num(0)
+            extent = norm(roots * position)
+            # Each probe should change the loss alike: by far more than rounding, and no further.
+            aim = share * (extent + math.sqrt(abs(loss)))
+            change = (aim / (roots * widths)).nan_to_num_(_WIDTH_CHANGE).clamp_(1 / _WIDTH_CHANGE, _WIDTH_CHANGE)
+            better = widths * change.masked_fill_((roots > 0) & (aim == 0), 1).masked_fill_(failed, 1 / _WIDTH_CHANGE)
+            # A variable that nothing depends on is not sent ever further.
+            better = torch.where(gradient == 0, better.minimum(sizes.clamp(min=1)), better)
+            better = better.maximum(4 * probe.precision.eps * sizes).clamp_(max=probe.precision.max ** 0.75)
+            too_wide = _WIDTH_SLACK * better < widths
+            # A wide probe has spoilt the readings of the others in its group.
+            again = (better > _WIDTH_SLACK * widths) | (too_wide if count == size else too_wide.any())
+            if seed == _ROUNDS - 1 or not again.any():
+                break
+            widths = torch.where(again, better, widths)
+        return roots, widths, extent
+
+    return Scales(*probe.once(measure))
+
+
+def _roots_along(probe: Probe, move: Tensor) -> Tensor:
+    """NaN where the probe has failed."""
+    position, _, gradient = probe.here
+    if probe.limits is not None:
+        low, high = probe.limits
+        inwards = torch.where(high - position > position - low, 1, -1)
+        move = torch.where((position + move < low) | (position + move > high), inwards * move.abs(), move)
+    probed = probe.at(position + move)
+    move = probed.position - position
+    roots = (((probed.gradient - gradient).abs() / 2).sqrt() / move.abs().sqrt()).masked_fill_(move == 0, 0)
+    return roots.masked_fill_(~roots.isfinite() | (probed.loss == math.inf), math.nan)
+
+
+def measure_noise(probe: Probe, widths: Tensor) -> float:
+    """How far the loss strays from what its gradients say, over the shortest moves that change it."""
+    here = probe.here
+    errors = [0.0]
+    for seed in range(_NOISE_TRIALS if widths.any() else 0):
+        near = probe.at(here.position + probe.signs(seed) * widths * (1 + seed % _NOISE_SAMPLES / 3))
+        move = near.position - here.position
+        expected = torch.where(move == 0, 0, (near.gradient + here.gradient) * move).sum().item() / 2
+        if near.loss == here.loss and len(errors) == 1:
+            widths = 8 * widths
+            continue
+        errors.append(abs(near.loss - here.loss - expected))
+        if len(errors) > _NOISE_SAMPLES:
+            break
+    return max(filter(math.isfinite, errors))
