@@ -67,6 +67,7 @@ def _newton_step(gradient: np.ndarray, hessian: np.ndarray) -> tuple[np.ndarray,
 def _lowest_nearby(block: Block, x: np.ndarray, floor):
     """The loss at the isolated minimum that Newton's method reaches without going below `floor`, or None."""
     low, high = _exact(block.low), _exact(block.high)
+    x = np.minimum(np.maximum(x, low), high)  # The units have rounded the bounds.
     loss = _loss(block, x)
     for _ in range(30):
         gradient, hessian = _derivatives(block, x)
@@ -81,7 +82,7 @@ def _lowest_nearby(block: Block, x: np.ndarray, floor):
             if not (leaving := ((x <= low) & (step < 0)) | ((x >= high) & (step > 0))).any():
                 break
             free &= ~leaving
-        if all(abs(step) <= 1e-18 * np.maximum(abs(x), 1e-3)):
+        if all(abs(step) <= 1e-28 * np.maximum(abs(x), 1e-3)):
             return loss if is_positive else None
         reach = min([1, *((np.where(step < 0, low, high) - x)[step != 0] / step[step != 0])])
         for share in (1, reach, *(reach / 4**power for power in range(1, 12))):

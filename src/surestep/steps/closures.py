@@ -89,6 +89,8 @@ def step_by_closure(
         try:
             # The first gets the caller's own containers, in which a loss_fn may leave results.
             produced = produce(micro_batches if first is None else rewound())
+            if squares is not None:
+                squares.clear_removable_nans()
             verdict = engine.judge(produced) if first is None else None
             statistics = engine.measure(produced) if verdict is None else verdict.statistics
         except Exception as error:  # It has reached all ranks.

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -63,6 +64,12 @@ class SumOfSquares:
             return total
         gradients = view.unflatten(view.narrow(2 * residuals.pulled_back(residuals.values)))
         return _WithGradients.apply(total, gradients, *view.parameters)
+
+    def clear_removable_nans(self) -> None:
+        """The solver takes a derivative that is NaN by differences, so that alone is no reason to skip the step."""
+        for param in trained_parameters([self._optimizer]):
+            if param.grad is not None and not param.grad.is_sparse:
+                param.grad.nan_to_num_(0, math.inf, -math.inf)
 
     def bypassing_ddp(self) -> contextlib.AbstractContextManager[None]:
         """Turn off DDP's collectives, since ranks may have different numbers of chunks."""

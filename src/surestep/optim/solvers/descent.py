@@ -132,14 +132,16 @@ class StoppingRule:
                 return None
             kind = "singular"
             vector = (vector - probe.here.position).abs() * scales.roots
+        is_float64 = search.precision.eps < 1e-15
         if vector is not None:
-            advice = "" if search.precision.eps < 1e-15 else " The cause may also be rounding, so use float64 if you can."
+            advice = "" if is_float64 else " The cause may also be rounding, so use float64 if you can."
             return Status.STALLED, MESSAGES[kind].format(names(vector)) + advice
         self.is_minimum = True
+        advice = "" if is_float64 else " For more digits, use float64."
         if options["tolerance_grad"] is not None and largest(search.slopes()[0]) > options["tolerance_grad"]:
-            advice = "That is float64 already." if search.precision.eps < 1e-15 else "To go further, use float64."
-            return Status.STALLED, f"{MESSAGES[kind]} But rounding keeps the gradient above tolerance_grad. {advice}"
-        return Status.CONVERGED, MESSAGES[kind]
+            advice = advice or " That is float64 already."
+            return Status.STALLED, f"This is a minimum, but rounding keeps the gradient above tolerance_grad.{advice}"
+        return Status.CONVERGED, MESSAGES[kind] + advice
 
 
 def _require_budget(search: Search, options: dict[str, Any]) -> None:

@@ -193,6 +193,7 @@ class LineSearch(Search):
             return False
         reference = extent + math.sqrt(abs(point.loss))
         units = torch.where(roots == 0, widths / self.precision.eps ** (2 / 3), reference / roots)
+        units.masked_fill_((roots == 0) & (point.gradient == 0), 1)
         limit = torch.finfo(units.dtype).max ** 0.25
         units = torch.ldexp(torch.ones_like(units), units.clamp_(1 / limit, limit).frexp().exponent)
         if units.max() <= (_WORTH_RESCALING if is_stuck else _WORTH_RESCALING_EARLY) * units.min():

@@ -1,18 +1,19 @@
 """Whether the loss is seen to rise on all sides of a point. If it is not: a way down, or the cause."""
 
+import itertools
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from surestep.optim.solvers.flat import norm
 from surestep.optim.solvers.minimum.lanczos import eigenvectors
-from surestep.optim.solvers.minimum.probe import Probe
-from surestep.optim.solvers.minimum.rises import Rises
+from surestep.optim.solvers.minimum.probe import Probe, Sample
+from surestep.optim.solvers.minimum.rises import MARGIN, Rises
 from surestep.optim.solvers.minimum.scales import Scales, measure_noise
 
-_MARGIN = 64  # A rise counts once it is this many times the noise.
+_MOST_FAINT = 32
 _MOST_ROUNDS = 14
 _MOST_MOVES = 4096  # over all rounds, after the third
 # What variables on a plateau are multiplied by, in turn, to find its edge.
@@ -25,7 +26,7 @@ class Finding(NamedTuple):
 
 
 MESSAGES = {
-    "minimum": "This is a minimum: the loss rises on all sides.",
+    "minimum": "This is a minimum: the gradient has vanished, and the loss rises on all sides.",
     "zero": "The loss is zero, to rounding.",
     "plateau": "Stalled on a plateau: changing {} has no effect here, at least one way. Start from other values, set "
     "bounds, or freeze what is unused.",
@@ -46,7 +47,9 @@ MESSAGES = {
 def certify(probe: Probe, scales: Scales, is_sum_of_squares: bool, first_loss: float) -> Finding:
     loss = probe.here.loss
     # Variables that have run off, cancelling each other, must not excuse a large loss by their rounding.
-    is_zero = 0 <= loss <= probe.precision.eps * first_loss and math.sqrt(loss) <= 4 * probe.precision.eps * scales.extent
+    is_zero = (
+        0 <= loss < probe.precision.eps * first_loss and math.sqrt(loss) <= 4 * probe.precision.eps * scales.extent
+    )
     if is_zero and is_sum_of_squares:
         return Finding("zero")
     finding = Finding(*probe.once(lambda: tuple(_Certificate(probe, scales).find())))
@@ -66,8 +69,10 @@ class _Certificate:
         noise = max(grain * grain, eps * abs(loss), probe.precision.tiny * eps)
         is_strong = roots * position.abs() >= 1e-3 * scales.extent
         self._noise = max(noise, probe.once(measure_noise, probe, scales.widths * (is_strong & (roots > 0))))
-        self._lowest = _MARGIN * max(self._noise, _MARGIN * grain * grain)
+        self._lowest = MARGIN * max(self._noise, MARGIN * grain * grain)
         self._height = max(math.sqrt(eps) * abs(loss), self._lowest)
+        # In a curved valley, the loss is a bowl only close by. So each failure is tried again with a lower rise.
+        self._heights = [self._lowest, max(self._lowest / 100, 256 * grain * grain)]
 
         blocked = torch.zeros_like(position, dtype=torch.bool)
         fixed = blocked
@@ -76,21 +81,36 @@ class _Certificate:
             room = torch.where(gradient > 0, position - low, high - position)
             blocked = (room == 0) | (room * gradient.abs() <= self._noise)
             fixed = low == high
+        self._blocked = blocked
         self._gradient = gradient.masked_fill(blocked, 0)
         # A bound holds a variable only if its slope is clear. Otherwise the loss must curve up along it too.
         self._free = ~fixed & ~(blocked & (gradient.abs() > roots * math.sqrt(self._lowest)))
         self._units = (self._free / roots).nan_to_num_(0, 0)
-        self._faint = self._free & (roots * position.abs() <= math.sqrt(self._height))
+        self._effects = (roots * position.abs() / math.sqrt(self._height)).masked_fill_(self._units == 0, math.inf)
 
     def find(self) -> Finding:
+        # A variable that could double without effect is near 0, or on a plateau. There it would spoil other moves.
+        effects, axes = self._effects.sort(stable=True)
+        for axis in axes[effects < 1][:_MOST_FAINT].tolist():
+            if self._probe.once(self._is_flat, axis):
+                self._units[axis] = 0
         finding = self._follow_slope() or self._test_curvature()
         flat = self._free & (self._units == 0)
         if finding.kind == "lower" or (finding.kind == "minimum" and not flat.any()):
             return finding
-        blamed = flat if finding.vector is None else flat | (self._faint & (finding.vector > 0))
+        blamed = flat if finding.vector is None else flat | ((self._effects < 1) & (finding.vector > 0))
         if (lower := self._beyond_plateau(blamed)) is not None:
             return Finding("lower", lower)
         return Finding("plateau", flat.to(self._roots)) if flat.any() and finding.kind != "singular" else finding
+
+    def _is_flat(self, axis: int) -> bool:
+        probe = self._probe
+        move = torch.zeros_like(self._units)
+        move[axis] = self._units[axis] * math.sqrt(self._height)
+        centre = probe.centre_for(move, probe.here)
+        if not (centre.gradient[axis] * move[axis]).abs() < self._height / 2:
+            return False
+        return any(abs(probe.at(centre.position + way).loss - centre.loss) < self._height / 64 for way in (move, -move))
 
     def _follow_slope(self) -> Finding | None:
         """None unless the gradient promises a clear fall along some axis."""
@@ -114,43 +134,55 @@ class _Certificate:
             return Finding("minimum")
         values, vectors, is_complete = probe.once(eigenvectors, probe, self._units, self._width)
         height = self._height
+        base = probe.here
         # The estimates are good to about the cube root of eps.
-        moves = vectors * self._units * (math.sqrt(height) * values.abs().clamp(min=probe.precision.eps**0.5).rsqrt())[:, None]
+        moves = (
+            vectors
+            * self._units
+            * (math.sqrt(height) * values.abs().clamp(min=probe.precision.eps**0.5).rsqrt())[:, None]
+        )
         for _ in range(max(3, min(_MOST_ROUNDS, _MOST_MOVES // len(moves)))):
-            kind, vector, moves, height = probe.once(self._round, moves, height)
-            if height == 0:
+            kind, vector, *following = probe.once(self._round, Sample(*base), moves, height)
+            if not following:
                 break
-        if kind != "lower" and len(moves) < self._units.count_nonzero():
-            if not is_complete or (kind == "minimum" and self._unseen_gain(values) > 0.25):
-                return Finding("unsure", self._blame(vectors[:1] * self._units))
-            if kind == "minimum":
+            base, moves, height = following
+        if kind == "minimum" and len(moves) < self._units.count_nonzero():
+            if is_complete and self._unseen_gain(values) < 0.25:
                 return self._test_each_variable()
+            return Finding("unsure", self._blame(vectors[:1] * self._units))
         return Finding(kind, vector)
 
-    def _round(self, moves: Tensor, height: float) -> tuple[str, Tensor | None, Tensor, float]:
-        """Return a finding, and the moves and the height for another round. The height is 0 if that is of no use."""
-        rises = Rises(self._probe, moves, height, self._gradient)
-        is_minimum = rises.show_a_minimum
+    def _round(self, base: Sample, moves: Tensor, height: float) -> tuple[Any, ...]:
+        """Return a finding and, if another round could change it, that round's arguments."""
+        probe = self._probe
+        rises = Rises(probe, base, moves, height, self._noise, self._blocked)
+        is_near = rises.gain * height < max(self._height / 16, 8 * self._noise)
+        is_minimum = is_near and rises.show_a_bowl
         # The last digits of a minimum are worth a Newton step. Elsewhere, tiny falls could go on for ever.
-        least_fall = _MARGIN / 4 * self._noise if is_minimum else max(self._height / _MARGIN, 4 * self._noise)
+        least_fall = 4 * self._noise if is_minimum else max(self._height / MARGIN, 4 * self._noise)
         for move in rises.promising_moves(least_fall / height):
-            if (lower := self._probe.way_down(move, least_fall)) is not None:
-                return "lower", lower, moves, 0
+            if (lower := probe.way_down(base.position - probe.here.position + move, least_fall)) is not None:
+                return "lower", lower
         if is_minimum:
-            return "minimum", None, moves, 0
-        failed = ~(rises.quadratic if rises.rising.all() else rises.rising).to(moves.device)
-        blame = self._blame(moves[failed] if failed.any() else moves)
+            return "minimum", None
+        better = rises.better_moves(self._roots)
+        lower_height = next((each for each in self._heights if 2 * each < height), 0.0)
+        # Along a longer move, the rounding of the position or of the gradient could pass for a rise.
+        longest = math.sqrt(height) * math.sqrt(height / max(height, abs(base.loss))) / probe.precision.eps / 8
+        too_long = ~((better * self._roots / longest).norm(dim=1) < 1)
+        failed = too_long if too_long.any() else ~(rises.quadratic if rises.rising.all() else rises.rising)
+        blame = self._blame(better[failed] if failed.any() else better)
         kind = "shape" if rises.rising.all() else "valley" if blame.count_nonzero() > 1 else "plateau"
-        better = rises.better_moves()
-        # Along a longer move, rounding alone would raise the loss.
-        lengths = (better * self._roots / math.sqrt(height)).norm(dim=1) * (10 * self._probe.precision.eps**0.75)
-        if not (lengths < 1).all():
-            if (blame := self._blame(better[lengths >= 1])).any():
-                kind = "valley" if blame.count_nonzero() > 1 else "plateau"
-            return kind, blame, moves, 0
-        if rises.is_settled:  # The loss may be a bowl only closer by.
-            return kind, blame, better * math.sqrt(self._lowest / height), self._lowest * (height > self._lowest)
-        return kind, blame, better, height
+        if too_long.any() or (rises.is_settled and not lower_height):
+            return kind, blame
+        if not rises.is_settled:
+            return kind, blame, tuple(base), better, height
+        # The minimum may be too near for the loss to show the way, and yet far by the measure of the lower rise.
+        if is_near:
+            base = probe.at(base.position + rises.newton_move)
+        if not abs(base.loss - probe.here.loss) < self._height:
+            return kind, blame
+        return kind, blame, tuple(base), better * math.sqrt(lower_height / height), lower_height
 
     def _unseen_gain(self, values: Tensor) -> float:
         """The most that a Newton step over all variables could gain, over the height."""
@@ -160,15 +192,15 @@ class _Certificate:
     def _test_each_variable(self) -> Finding:
         """In a move of many, each moves little. So move each as far as if it were alone: its slope must be linear."""
         probe = self._probe
+        move = probe.signs(0) * self._units
         root = math.sqrt(self._lowest)
-        move = probe.signs(0) * self._units * root
-        centre = probe.centre_for(move)
-        ends = [probe.at(centre.position + sign * move) for sign in (1, -1)]
-        bends = (sum(end.gradient - centre.gradient for end in ends) * self._units / root).abs()
-        bends = bends.masked_fill_(self._units == 0, 0).nan_to_num_(math.inf)
-        if bends.max() < 1 and all(end.loss < math.inf for end in ends):
-            return Finding("minimum")
-        return Finding("plateau", (bends == bends.max()).to(move))
+        centre = probe.centre_for(move * root, probe.here)
+        near, *ends = (
+            (probe.at(centre.position + length * move).gradient - centre.gradient) * self._units / length
+            for length in (min(self._width, root / 4), root, -root)
+        )
+        errors = (torch.stack(ends) - near).abs().amax(0).masked_fill_(self._units == 0, 0).nan_to_num_(math.inf)
+        return Finding("minimum") if errors.max() < 1 else Finding("plateau", (errors == errors.max()).to(move))
 
     def _blame(self, moves: Tensor) -> Tensor:
         """Each variable's largest share of one of the moves, or 0 if that is small."""
@@ -180,9 +212,9 @@ class _Certificate:
         """Variables at 0 may be factors of a product, so they leave it together, with either sign."""
         position, loss, _ = self._probe.here
         zeros = flat & (position == 0)
-        for trial, factor in enumerate(_PLATEAU_FACTORS if flat.any() else ()):
-            signs = torch.where(zeros.cumsum(0) == 1, (-1) ** (trial // 2), 1)
+        for factor, sign in itertools.product(_PLATEAU_FACTORS if flat.any() else (), (1, -1)[: 1 + zeros.any()]):
+            signs = torch.where(zeros.cumsum(0) == 1, sign, 1)
             end = self._probe.at(torch.where(flat, torch.where(zeros, signs, position) * factor, position))
-            if loss - end.loss > _MARGIN * self._noise and end.gradient[self._free].isfinite().all():
+            if loss - end.loss > MARGIN * self._noise and end.gradient[self._free].isfinite().all():
                 return end.position
         return None

@@ -8,7 +8,7 @@ from torch import Tensor
 from surestep.optim.solvers.minimum.probe import Probe
 
 _FEWEST = 32
-_MOST_ELEMENTS = 2**21  # of the vectors, unless that leaves fewer than `_ALWAYS_ALLOWED`
+_MOST_ELEMENTS = 2**22  # of the vectors, unless that leaves fewer than `_ALWAYS_ALLOWED`
 _ALWAYS_ALLOWED = 100
 _KEPT_IF_UNSURE = 4
 _MISS_CHANCE = 1e-4
@@ -49,7 +49,7 @@ def _extend(probe: Probe, vectors: Tensor, rest: Tensor, units: Tensor, width: f
         rest = rest - vectors @ rest @ vectors
         rest = rest / rest.norm()
     move = rest * units * width
-    centre = probe.centre_for(move)
+    centre = probe.centre_for(move, probe.here)
     moved = probe.at(centre.position + move)
     product = ((moved.gradient - centre.gradient) * units / (2 * width)).nan_to_num_(0, 0, 0).clamp_(-1e6, 1e6)
     product *= moved.loss < math.inf

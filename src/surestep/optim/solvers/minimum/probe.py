@@ -52,13 +52,13 @@ class Probe:
         position, loss, gradient = self.once(lambda: tuple(self.evaluate(inside)))
         return Sample(position, loss if math.isfinite(loss) else math.inf, gradient)
 
-    def centre_for(self, move: Tensor) -> Sample:
-        """The nearest point from which the bounds allow this move both ways."""
+    def centre_for(self, move: Tensor, base: Sample) -> Sample:
+        """The point nearest to `base` from which the bounds allow this move both ways."""
         if self.limits is None:
-            return self.here
+            return base
         low, high = self.limits
-        centre = self.here.position.clamp(low + move.abs(), high - move.abs())
-        return self.here if torch.equal(centre, self.here.position) else self.at(centre)
+        centre = base.position.clamp(low + move.abs(), high - move.abs())
+        return base if torch.equal(centre, base.position) else self.at(centre)
 
     def way_down(self, move: Tensor, least_fall: float) -> Tensor | None:
         """A point in this direction whose loss is lower by more than `least_fall`, if the move itself reaches one."""

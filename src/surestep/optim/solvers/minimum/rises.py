@@ -5,91 +5,103 @@ import math
 import torch
 from torch import Tensor
 
-from surestep.optim.solvers.minimum.probe import Probe
+from surestep.optim.solvers.minimum.probe import Probe, Sample
+
+MARGIN = 64  # The loss itself shows a rise of this many times its noise.
 
 
 class Rises:
-    """What the moves have shown. Each row of `moves` should raise the loss by `height`, the unit of all numbers here.
+    """Each row of `moves` should raise the loss at `base` by `height`, which is the unit of all numbers here."""
 
-    `gradient` is the part of the gradient that no bound blocks.
-    """
-
-    def __init__(self, probe: Probe, moves: Tensor, height: float, gradient: Tensor) -> None:
+    def __init__(self, probe: Probe, base: Sample, moves: Tensor, height: float, noise: float, blocked: Tensor) -> None:
         self._moves = moves
         self._root = math.sqrt(height)
         self._still = ~moves.any(0)
-        table = torch.stack([probe.once(self._both_ways, probe, move) for move in moves])
+        table = torch.stack(
+            [probe.once(self._both_ways, probe, base, index, noise / height) for index in range(len(moves))]
+        )
         broken = ~table.isfinite().flatten(1).all(1)
         table[broken] = 0
-        self._changes = table[:, :, 0]
-        self._rises = rises = table[:, :, 1]
-        ahead, behind = table[:, :, 2:].unbind(1)
-        self._slopes = self._along_moves(gradient).nan_to_num_(0, 0, 0)
+        rises = table[:, :, 0]
+        ahead, behind = table[:, :, 1:].unbind(1)
+        self._slopes = self._along_moves(base.gradient.masked_fill(blocked, 0)).nan_to_num_(0, 0, 0)
 
-        # Entry (i, j) was read on move i and on move j. A move that went too far gives the larger reading.
         hessian = (ahead - behind) / 4
         predicted = hessian.diagonal()
-        self._hessian = torch.where(hessian.abs() < hessian.T.abs(), hessian, hessian.T)
         seen = rises.abs().amax(1).masked_fill_(broken, 1e4)
-        self.sizes = torch.where(seen > 4 * predicted.abs().clamp(min=1), seen, predicted.abs()).clamp_(1e-8, 1e12)
-        self._powers = torch.where(self.sizes > 0.25, 2 * predicted / rises.mean(1), 2).nan_to_num_(2).clamp_(2, 4)
-        self._shrink = self.sizes.rsqrt()
-        scaled = (self._hessian * self._shrink * self._shrink[:, None]).clamp_(-2, 2)
+        self._sizes = sizes = torch.where(seen > 4 * predicted.abs().clamp(min=1), seen, predicted.abs()).clamp_(
+            1e-8, 1e12
+        )
+        self._powers = torch.where(sizes > 0.25, 2 * predicted / rises.mean(1), 2).nan_to_num_(2).clamp_(2, 4)
+        self._shrink = shrink = sizes.rsqrt()
+        # Entry (i, j) was read on move i and on move j. A move that went too far gives the larger reading.
+        scaled = (torch.where(hessian.abs() < hessian.T.abs(), hessian, hessian.T) * shrink * shrink[:, None]).clamp_(
+            -2, 2
+        )
         scaled.diagonal().copy_(torch.where(predicted < 0, -1, 1))
         self._values, self._vectors = torch.linalg.eigh(scaled)
-        self._newton = self._solve(-self._slopes / 2)
+        parts = (shrink * self._slopes) @ self._vectors / self._values.abs().clamp(min=1e-8)
+        self._newton = shrink * (self._vectors @ parts) / -2
         self.gain = -self._slopes.dot(self._newton).item() / 2
 
         # A straight move climbs the wall of a curved valley. Take off what moving along the others would win back.
-        self._bends = ((ahead + behind) / 4).fill_diagonal_(0)
-        self._floors = rises.amin(1) - (self._bends.square() / self.sizes).sum(1)
-        self.is_settled = bool((self.sizes.log2().abs() < 3).all() & (self._values.abs().log2().abs() < 1).all())
-        self.rising = (self._floors - self._slopes.abs() > self.sizes / 4) & (self.sizes > 1 / 8)
-        self.quadratic = self.rising & (self._floors > 0.7 * predicted) & (rises.amax(1) < 2 * predicted)
+        self._bends = (ahead + behind) / 4
+        self._corrections = -self._bends.clone().fill_diagonal_(0) / sizes
+        floors = rises + (self._bends * self._corrections).sum(1, keepdim=True)
+        self._lows = floors + torch.stack([self._slopes, -self._slopes], 1)
+        self.is_settled = bool((sizes.log2().abs() < 3).all() & (self._values.abs().log2().abs() < 1).all())
+        self.rising = (self._lows.amin(1) > sizes / 4) & (sizes > 1 / 8)
+        self.quadratic = self.rising & (floors.amin(1) > 0.7 * predicted) & (rises.amax(1) < 2 * predicted)
 
     def _along_moves(self, gradient: Tensor) -> Tensor:
         return self._moves @ (gradient.masked_fill(self._still, 0) / self._root) / self._root
 
-    def _both_ways(self, probe: Probe, move: Tensor) -> Tensor:
-        """For each way: the change in the loss, the same without the slope's part, and the changes in all slopes."""
-        centre = probe.centre_for(move)
-        slope = (centre.gradient.masked_fill(self._still, 0) / self._root).dot(move).item() / self._root
+    def _both_ways(self, probe: Probe, base: Sample, index: int, noise: float) -> Tensor:
+        """For each way: the rise in the loss above its tangent, and the changes in its slopes along all moves."""
+        move = self._moves[index]
+        centre = probe.centre_for(move, base)
+        slope = self._along_moves(centre.gradient)[index]
         rows = []
         for sign in (1, -1):
             end = probe.at(centre.position + sign * move)
-            change, rise = ((end.loss - start.loss) / self._root / self._root for start in (probe.here, centre))
-            losses = move.new_tensor([change, rise - sign * slope])
-            rows.append(torch.cat([losses, self._along_moves(end.gradient - centre.gradient)]))
+            changes = self._along_moves(end.gradient - centre.gradient)
+            rise = (end.loss - centre.loss) / self._root / self._root - sign * slope
+            if MARGIN * noise > 1.5:  # Gradients resolve far less. Integrate them, as far as the losses allow.
+                halfway = self._along_moves(probe.at(centre.position + sign * move / 2).gradient - centre.gradient)
+                rise = (sign * (4 * halfway[index] + changes[index]) / 6).clamp(rise - 4 * noise, rise + 4 * noise)
+            rows.append(torch.cat([rise[None], changes]))
         return torch.stack(rows)
 
-    def _solve(self, vector: Tensor) -> Tensor:
-        """With the Hessian's eigenvalues made positive."""
-        parts = (self._shrink * vector) @ self._vectors / self._values.abs().clamp(min=1e-8)
-        return self._shrink * (self._vectors @ parts)
-
     @property
-    def show_a_minimum(self) -> bool:
+    def show_a_bowl(self) -> bool:
         """Along one direction any rise will do, as that of x⁴. Between two such, the loss could fall."""
         is_bowl = self.is_settled and self._values[0] > 0 and self.rising.all() and (~self.quadratic).sum() <= 1
-        return bool(is_bowl) and self.gain < 0.25
+        # A flat direction may be spread thinly over many moves. Then their slopes all bend the same way.
+        bends = self._bends * self._shrink * self._shrink[:, None]
+        return bool(is_bowl and self.gain < 0.25 and torch.linalg.matrix_norm(bends, 2) < 0.55)
+
+    @property
+    def newton_move(self) -> Tensor:
+        return self._newton @ self._moves
 
     def promising_moves(self, least_fall: float) -> list[Tensor]:
-        """Newton's, the one that bends down most, the lowest that was seen, and the lowest along a curved valley."""
-        axes = torch.eye(len(self.sizes), dtype=self.sizes.dtype, device=self.sizes.device)
-        found = [self._newton] if self.gain > least_fall else []
+        """Newton's, the one that bends down most, and the lowest that was seen, straight and along its valley."""
+        found = [self.newton_move] if self.gain > least_fall else []
         if self._values[0] < 0:
-            steepest = self._shrink * self._vectors[:, 0] / (-self._values[0]).clamp(min=1e-8).sqrt()
+            steepest = self._shrink * self._vectors[:, 0] / (-self._values[0]).clamp(min=1e-8).sqrt() @ self._moves
             found += [steepest, -steepest]
-        row, side = divmod(int(self._changes.argmin()), 2)
-        if self._changes[row, side] < -least_fall:
-            found.append(axes[row] * (1 - 2 * side))
-        lows = self._floors - self._slopes.abs()
-        if lows[row := int(lows.argmin())] < -least_fall:
-            found.append(axes[row] * torch.where(self._slopes[row] > 0, -1, 1) - self._bends[row] / self.sizes)
-        return [weights @ self._moves for weights in found]
+        row, side = divmod(int(self._lows.argmin()), 2)
+        if self._lows[row, side] < -least_fall:
+            lowest = self._moves[row] * (1 - 2 * side)
+            found += [lowest, lowest + self._corrections[row] @ self._moves]
+        return found
 
-    def better_moves(self) -> Tensor:
+    def better_moves(self, roots: Tensor) -> Tensor:
         """The nearest moves that are conjugate, and each raise the loss by 1."""
         whitening = (self._vectors * self._values.abs().clamp(min=1e-8).rsqrt()) @ self._vectors.T
-        lengths = self.sizes ** (0.5 - 1 / self._powers)
-        return (lengths[:, None] * whitening * self._shrink) @ self._moves
+        moves = ((self._sizes ** (0.5 - 1 / self._powers))[:, None] * whitening * self._shrink) @ self._moves
+        scaled = moves * (roots / self._root)
+        if self._values.abs().min() > 0.5 or not scaled.isfinite().all():
+            return moves
+        # Moves that were nearly parallel now share a flat direction. Turn them to the eigenvectors, to part it off.
+        return torch.linalg.svd(scaled, full_matrices=False).U.T @ moves

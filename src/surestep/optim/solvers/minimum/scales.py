@@ -35,9 +35,10 @@ def measure_scales(probe: Probe) -> Scales:
         groups = torch.arange(size, device=position.device) % count
         sizes = position.abs()
         share = probe.precision.eps ** (2 / 3)
-        widths = torch.where(sizes > 0, sizes, 1) * share
+        widths = torch.where(sizes > 0, sizes.clamp(min=probe.precision.tiny**0.5), 1) * share
         roots = torch.zeros_like(sizes)
         again = torch.ones_like(sizes, dtype=torch.bool)
+        has_grown = ~again
         for seed in range(_ROUNDS):
             moves = probe.signs(seed) * widths
             for group in sorted(set(groups[again].tolist())):
@@ -52,14 +53,18 @@ def measure_scales(probe: Probe) -> Scales:
             better = widths * change.masked_fill_((roots > 0) & (aim == 0), 1).masked_fill_(failed, 1 / _WIDTH_CHANGE)
             # A variable that nothing depends on is not sent ever further.
             better = torch.where(gradient == 0, better.minimum(sizes.clamp(min=1)), better)
-            better = better.maximum(4 * probe.precision.eps * sizes).clamp_(max=probe.precision.max ** 0.75)
+            better = better.maximum(4 * probe.precision.eps * sizes).clamp_(max=probe.precision.max**0.75)
             too_wide = _WIDTH_SLACK * better < widths
+            too_narrow = better > _WIDTH_SLACK * widths
+            has_grown |= too_narrow
             # A wide probe has spoilt the readings of the others in its group.
-            again = (better > _WIDTH_SLACK * widths) | (too_wide if count == size else too_wide.any())
+            again = too_narrow | (too_wide if count == size else too_wide.any())
             if seed == _ROUNDS - 1 or not again.any():
                 break
             widths = torch.where(again, better, widths)
-        return roots, widths, extent
+        # No width serves on a plateau, where a narrow probe shows nothing and a wide one the edge.
+        roots.masked_fill_(has_grown & (roots * widths > _WIDTH_CHANGE * aim), 0)
+        return roots, widths, norm(roots * position)
 
     return Scales(*probe.once(measure))
 
