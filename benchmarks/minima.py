@@ -67,12 +67,10 @@ def report(rows) -> None:
             counts[key]["called"] += verdict == "minimum" and status == "converged"
             counts[key]["unfinished"] += verdict == "minimum" and status == "budget_spent"
     header = ["Solver", "dtype", "Runs", "At no minimum", 'Of those, "converged"', "Stopped at an isolated minimum"]
-    table = (
-        [*key, *(each[name] for name in ("runs", "no minimum", "false", "reached"))]
-        + [f"{each['called'] / max(each['reached'], 1):.1%}", each["unfinished"]]
-        for key, each in sorted(counts.items())
-    )
-    print_table("Statuses against the judge", [*header, 'Of those, "converged"', "At one, on the budget"], table)
+    header += ['Of those, "converged"', "At one, on the budget"]
+    columns = ("runs", "no minimum", "false", "reached", "called", "unfinished")
+    table = ([*key, *(each[column] for column in columns)] for key, each in sorted(counts.items()))
+    print_table("Statuses against the judge", header, table)
 
 
 def main() -> None:

@@ -60,3 +60,33 @@ def a_trial_that_fails_on_one_rank(kind, error):
     step(*batch)
     assert gathered(len(failures))[1] == 1
     assert model.module.weight.item() == pytest.approx(0.1 * (dist.get_world_size() - 1))
+
+
+def all_ranks_leave_a_saddle_for_the_same_minimum(kind):
+    """Two decays start out equal. Each rank has its own rows, and hides some of them."""
+    t = torch.linspace(0, 4, 24, dtype=torch.float64)
+    y = 3 * (-4 * t).exp() + 2 * (-0.5 * t).exp() + 0.01 * (50 * t).sin()
+
+    class Decays(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.p = nn.Parameter(torch.ones(4, dtype=torch.float64))
+
+        def forward(self, t):
+            return self.p[0] * (-self.p[1] * t).exp() + self.p[2] * (-self.p[3] * t).exp()
+
+    def loss_fn(model, t, y):
+        misfit = (model(t) - y) * (t < 3)
+        return misfit.square().mean() if kind == "LBFGS" else misfit
+
+    model, own = wrapped(Decays(), "ddp"), slice(dist.get_rank(), None, dist.get_world_size())
+    optimizer = (LBFGS if kind == "LBFGS" else LevenbergMarquardt)(model.parameters(), max_iter=200)
+    assert TrainStep(model, optimizer, loss_fn)(t[own], y[own]).status == "converged"
+    assert len(set(gathered(repr((optimizer.result, model.module.p.tolist()))))) == 1
+    alone = Decays()
+    alone.load_state_dict(model.module.state_dict())
+    (reference := LevenbergMarquardt(alone.parameters())).step(lambda: (alone(t) - y)[t < 3])
+    assert reference.result.loss < 1e-3
+    assert_same_weights([model], alone, 1e-6)
+    if kind != "LBFGS":
+        torch.testing.assert_close(optimizer.covariance(), reference.covariance(), rtol=1e-5, atol=0)

@@ -91,6 +91,18 @@ def test_a_bad_batch_is_skipped_and_a_checkpoint_resumes(device, tmp_path):
     assert_identical(lasting_state(step), lasting_state(resumed))
 
 
+def test_a_removable_singularity_skips_no_step():
+    model = nn.ParameterList([torch.tensor([2, 1, 0.5], dtype=torch.float64)])
+    t = torch.linspace(0, 5, 20, dtype=torch.float64)
+
+    def curve(p, t):
+        return p[0] * (-((t / p[1]) ** p[2])).exp()
+
+    step = TrainStep(model, LevenbergMarquardt(model.parameters()), lambda model, t, y: curve(model[0], t) - y)
+    report = step(t, curve([3, 1.5, 0.7], t))
+    assert (report.status, model[0].tolist()) == ("converged", pytest.approx([3, 1.5, 0.7]))
+
+
 def test_dropout_is_repeated_within_a_step():
     model, (x, y) = mlp(nn.Dropout(0.3)).double(), problem()[1:]
     optimizer, draws = LevenbergMarquardt(model.parameters(), max_iter=5), torch.get_rng_state()
@@ -149,7 +161,7 @@ def test_a_stall_after_adam_shows_in_the_report_and_the_log(kind, loss_fn, tmp_p
     first = TrainStep(model, AdamW(model.parameters()), mse, log=log)(x, y)
     assert (first.status, first.evaluations) == (None, None)
     optimizer = kind(model.parameters(), max_iter=100)
-    report = TrainStep(model, optimizer, loss_fn, log=log)(x, y)
+    report = TrainStep(model, optimizer, loss_fn, log=log)(x[:, [0, 0]], y)  # The two weights are redundant.
     count = optimizer.result.evaluations
     assert (report.status, report.evaluations) == ("stalled", count)
     assert "stalled" in repr(report)

@@ -7,9 +7,11 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from benchmarks.least_squares import solve
+from benchmarks.least_squares_problems import Problem, vector
 from benchmarks.quasi_newton_evaluations import run_scipy
 from benchmarks.quasi_newton_problems import BOUNDED
-from surestep import LBFGS, SSBroyden
+from surestep import LBFGS, LevenbergMarquardt, SSBroyden
 from tests.support.closures import minimize, rosenbrock, variable
 
 line_searches = pytest.mark.parametrize("line_search_fn", ["strong_wolfe", None])
@@ -137,13 +139,33 @@ def test_bounds_may_change_between_steps():
         ((torch.zeros(2, 2), None), "broadcast"),
         (0, "pair"),
         ((0, 1, 2), "pair"),
-        ([(0, 1), (0, 1)], "each a real number"),
+        ([(0, 1), (0, 1)], "a tuple of two lists"),
+        (((0, None), (0, 1)), "a tuple of two lists"),
+        (([0, "1"], None), "each a real number"),
+        (([0, 0, 0], None), "broadcast"),
         ((1j, None), "each a real number"),
     ],
 )
 def test_bad_bounds(bounds, message):
     with pytest.raises(ValueError, match=message):
         LBFGS([variable([0.0, 0.0])], bounds=bounds)
+
+
+@pytest.mark.parametrize("kind", [LBFGS, LevenbergMarquardt])
+@pytest.mark.parametrize(
+    ("bounds", "expected"),
+    [
+        (([0, 1], [2, 5]), [2, 1]),
+        ([[0, 0], [1, 1]], [1, 0]),
+        (((0, 0), (np.inf, 4)), [3, 0]),
+        (([None, -1], [2.5, None]), [2.5, -1]),
+        (([[4], [0]], 9), [4, 0]),
+    ],
+)
+def test_bounds_as_lists(kind, bounds, expected):
+    start = torch.ones(np.shape(bounds[0]), dtype=torch.float64)
+    optimizer, x = solve(kind, Problem(lambda x: x.flatten() - vector([3, -3]), start), bounds=bounds)
+    assert (optimizer.result.status, x.flatten().tolist()) == ("converged", pytest.approx(expected))
 
 
 def test_bounds_that_cannot_be_honoured_are_refused():

@@ -26,7 +26,7 @@ def test_standard_problems_in_any_units(name):
     problem = in_other_units(PROBLEMS[name], len(name))
     optimizer, x = solve(LevenbergMarquardt, problem)
     assert is_solved(share_left(problem, x), min(by_scipy(PROBLEMS[name], m, max_nfev=300) for m in ("lm", "trf")))
-    assert optimizer.result.status == "converged"
+    assert optimizer.result.status == ("stalled" if name == "Linear, rank 1" else "converged")  # It is redundant.
 
 
 @pytest.mark.parametrize("name", ["Rosenbrock", "Meyer", "Wood", "Kowalik–Osborne", "Watson 9", "Box 3D"])
@@ -100,6 +100,95 @@ def test_a_covariance_that_cannot_be_had_is_told():
     x.data += 1
     with pytest.raises(RuntimeError, match="at these weights"):
         optimizer.covariance()
+
+
+def noisy_decay(rows=40):
+    t = torch.linspace(0, 4, rows, dtype=torch.float64)
+    return t, 3 * (-1.2 * t).exp() + 0.5 + 0.05 * torch.randn(rows)
+
+
+def by_curve_fit(model, t, y, start):
+    return scipy.optimize.curve_fit(model, t.numpy(), y.numpy(), start, xtol=1e-14, ftol=1e-14)
+
+
+@pytest.mark.parametrize("hide", [torch.mul, lambda kept, r: r.where(kept, 0), lambda kept, r: r[kept] + 0j])
+@pytest.mark.parametrize("per_row", [False, True])
+def test_masked_rows_do_not_count_as_data(hide, per_row):
+    (t, y), p, kept = noisy_decay(), variable([1, 1, 1]), torch.arange(40) % 4 == 0
+
+    def residuals(t, y, kept):
+        return hide(kept, p[0] * (-p[1] * t).exp() + p[2] - y)
+
+    rows = (t[kept], y[kept], kept[kept]) if per_row and len(residuals(t, y, kept)) < 40 else (t, y, kept)
+    optimizer = LevenbergMarquardt([p], max_iter=100)
+    optimizer.step(lambda: PerRow(residuals, *rows) if per_row else residuals(*rows))
+    _, expected = by_curve_fit(lambda t, a, k, b: a * np.exp(-k * t) + b, t[kept], y[kept], [3, 1, 1])
+    np.testing.assert_allclose(optimizer.covariance(), expected, rtol=1e-4)
+
+
+@pytest.mark.parametrize("size", [3, 260])
+def test_fixed_entries_have_no_error_and_masked_rows_no_weight(size):
+    features, y, x = torch.randn(3 * size, size).double(), torch.randn(3 * size).double(), variable([0] * size)
+    high, kept = torch.full((size,), math.inf), torch.arange(3 * size) % 3 > 0
+    high[1] = 0
+    (optimizer := LevenbergMarquardt([x], bounds=(-high, high))).step(lambda: (features @ x - y) * kept)
+    free = features[kept][:, high > 0]
+    expected = torch.linalg.inv(free.T @ free) * optimizer.result.loss / (2 * size - (size - 1))
+    covariance = optimizer.covariance()
+    torch.testing.assert_close(covariance[high > 0][:, high > 0], expected)
+    assert not covariance[1].any()
+    assert not covariance[:, 1].any()
+
+
+@pytest.mark.parametrize("options", [{"max_iter": 1}, {"max_iter": 0}, {"tolerance_change": 1e3}])
+def test_an_unfinished_fit_has_no_covariance(options):
+    t, y = noisy_decay()
+    problem = Problem(lambda p: p[0] * (-p[1] * t).exp() + p[2] - y, vector([1, 5, 2]))
+    optimizer, _ = solve(LevenbergMarquardt, problem, steps=1, **options)
+    with pytest.warns(UserWarning, match="has not converged"):
+        assert optimizer.covariance().isinf().all()
+
+
+def test_a_level_point_that_was_not_tested_has_no_silent_covariance():
+    """This is a maximum, although the Gauss–Newton model has its minimum here."""
+    problem = Problem(lambda x: torch.cat([x, x * x - 1]), vector([0]))
+    with pytest.warns(UserWarning, match="has not been tested"):
+        solve(LevenbergMarquardt, problem, tolerance_grad=1e-9)[0].covariance()
+
+
+def stretched(p, t, functions=torch):
+    return p[0] * functions.exp(-((t / p[1]) ** p[2]))
+
+
+@pytest.mark.parametrize(
+    ("model", "truth", "start", "options"),
+    [
+        (stretched, [3, 1.5, 0.7], [2, 1, 1], {}),
+        (stretched, [3, 1.5, 0.7], [2, 1, 0.5], {"max_eval": 2}),
+        (stretched, [3, 1.5, 0.7], [2, 1, 0.5], {"bounds": (0.1, [9, 1.6, 9])}),
+        (stretched, [3, 1.5, 0.7], [2, 1, 0.5], {"bounds": ([0, 1, 0], None)}),
+        (lambda p, t, f=torch: f.sqrt(p[0] * t) + p[1] * t, [2, 1], [1, 0], {}),
+        (lambda p, t, f=torch: p[0] * f.sqrt((p[1] * t) ** 2 + t**4), [2, 3], [1, 1], {}),
+    ],
+)
+@pytest.mark.parametrize("per_row", [False, True])
+def test_a_removable_singularity_at_one_data_point(model, truth, start, options, per_row):
+    t, p = torch.linspace(0, 5, 30, dtype=torch.float64), variable(start)
+    y = model(vector(truth), t) + 0.01 * torch.randn(30)
+    optimizer = LevenbergMarquardt([p], **options)
+    while optimizer.result is None or optimizer.result.status == "budget_spent":
+        optimizer.step(lambda: PerRow(lambda t, y: model(p, t) - y, t, y) if per_row else model(p, t) - y)
+    expected, spread = by_curve_fit(lambda t, *p: model(p, t, np), t, y, truth)
+    assert optimizer.result.status == "converged"
+    np.testing.assert_allclose(p.detach(), expected, rtol=1e-6)
+    np.testing.assert_allclose(optimizer.covariance(), spread, rtol=1e-3)
+
+
+def test_a_trial_with_an_infinite_jacobian_is_backed_away_from():
+    seen = []
+    problem = Problem(lambda x: seen.append(x.item()) or x.sqrt() - vector([0.01, 0.03]), vector([4]))
+    optimizer, x = solve(LevenbergMarquardt, problem, bounds=(0, None), max_eval=2)
+    assert (0 in seen, optimizer.result.status, x.item()) == (True, "converged", pytest.approx(0.02**2))
 
 
 def test_more_variables_than_residuals():
@@ -225,7 +314,7 @@ def test_groups_may_be_held_but_have_no_other_lr():
 
 
 @pytest.mark.parametrize(("dtype", "error"), [(torch.float32, 1e-5), (torch.bfloat16, 0.05)])
-def test_narrow_weights_stall_at_their_own_precision(dtype, error):
+def test_narrow_weights_end_at_their_own_precision(dtype, error):
     layer, x = nn.Linear(3, 1, dtype=dtype), torch.randn(50, 3, dtype=dtype)
     y = x.sum(1, keepdim=True) + 0.01 * torch.randn(50, 1, dtype=dtype)
     with torch.autocast("cpu"), torch.no_grad():

@@ -182,16 +182,17 @@ def test_no_gradient_at_all(solver):
     with pytest.warns(UserWarning, match=r"call backward\(\)"):
         assert optimizer.step(lambda: 3.0) == 3.0
     assert (x.item(), optimizer.result.loss, optimizer.result.iterations) == (1, 3, 0)
+    assert optimizer.result.status == "stalled"
 
 
-def test_going_on_in_float64_after_a_stall(solver):
+def test_going_on_in_float64(solver):
     model, x, y = nn.Linear(8, 1), torch.randn(30, 8), torch.randn(30, 1)
     optimizer = solver(model.parameters(), max_iter=200)
     minimize(optimizer, lambda: (model(x) - y).square().sum())
-    assert optimizer.result.status == "stalled"
+    assert (optimizer.result.status, "use float64" in optimizer.result.message) == ("converged", True)
     model.double()
     minimize(optimizer, lambda: (model(x.double()) - y).square().sum())
-    assert optimizer.result.status == "converged"
+    assert (optimizer.result.status, model.weight.grad.abs().max() < 1e-10) == ("converged", True)
 
 
 def test_dtensors_are_refused(solver):

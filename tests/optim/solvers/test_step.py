@@ -164,7 +164,7 @@ def least_squares(dtype):
     [
         (torch.float64, None, "converged", "gradient"),
         (torch.float32, 1e-2, "converged", "tolerance_grad"),
-        (torch.float32, None, "stalled", "use float64"),
+        (torch.float32, None, "converged", "use float64"),
         (torch.float32, 1e-12, "stalled", "use float64"),
         (torch.float64, 1e-30, "stalled", "float64 already"),
     ],
@@ -175,7 +175,7 @@ def test_status(solver, dtype, tolerance, status, words):
     minimize(optimizer, loss)
     assert optimizer.result.status == status
     assert words in optimizer.result.message
-    assert optimizer.result.evaluations < 100
+    assert optimizer.result.evaluations < 100 + 3 * len(x)  # The test of a minimum needs three for each variable.
 
 
 def test_shrinking_the_loss_between_steps_is_not_convergence(solver):
@@ -184,7 +184,7 @@ def test_shrinking_the_loss_between_steps_is_not_convergence(solver):
     minimize(optimizer, lambda: 1e10 * loss())
     optimizer.param_groups[0].update(max_iter=1000, max_eval=None)
     minimize(optimizer, loss)
-    assert optimizer.result.status == "stalled"
+    assert (optimizer.result.status, x.grad.abs().max() < 1e-3) == ("converged", True)
 
 
 def test_a_rejected_trial_takes_no_gradient_away(solver):
@@ -199,6 +199,7 @@ def test_a_wrong_gradient_stalls(solver):
     optimizer = solver([x], max_iter=1000)
     minimize(optimizer, lambda: (2 * x.detach() ** 2 - x**2).sum())
     assert (x.item(), optimizer.result.status) == (1, "stalled")
+    assert "the gradient is wrong" in optimizer.result.message
 
 
 def test_tolerance_grad_stops_at_the_first_point_within_it(solver):

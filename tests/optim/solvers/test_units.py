@@ -97,12 +97,13 @@ def test_a_tiny_weights_first_move_does_not_meet_torchs_tolerance(kind):
 
 
 @EVERY
-def test_a_saddle_is_no_minimum_but_an_unused_variable_does_no_harm(kind):
+def test_a_saddle_is_left_and_an_unused_variable_is_named(kind):
     saddle = Problem(lambda x: (x[0] * x[1] - 1)[None], vector([0, 0]))
     result = solve(kind, saddle)[0].result
     assert (result.status, result.loss) == ("converged", pytest.approx(0, abs=1e-25))
     optimizer, x = solve(kind, Problem(lambda x: x[0] - vector([1, 2]), vector([0, 7])))
-    assert (optimizer.result.status, x.tolist()) == ("converged", pytest.approx([1.5, 7]))
+    assert (optimizer.result.status, x.tolist()) == ("stalled", pytest.approx([1.5, 7]))
+    assert "changing params[0][1] has no effect" in optimizer.result.message
 
 
 @pytest.mark.parametrize("kind", [LBFGS, LevenbergMarquardt])
