@@ -16,10 +16,11 @@ from surestep import LBFGS, LevenbergMarquardt, SSBroyden
 
 FITS = 2160
 KINDS = [LevenbergMarquardt, LBFGS, SSBroyden]
+_BUDGET = {"max_iter": 300, "max_eval": 5000}
 
 
 def run(kind, fit: Fit):
-    """Return the result and the end point after up to 300 iterations. None if the solver refuses the start."""
+    """Return the result and the end point of one step. None if the solver refuses the start."""
 
     def stacked(field: str) -> torch.Tensor:
         return torch.tensor(np.stack([getattr(block, field) for block in fit.blocks]))
@@ -38,7 +39,7 @@ def run(kind, fit: Fit):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         try:
-            optimizer, end = solve(kind, Problem(residuals, start.to(dtype)), steps=3, max_iter=100, **bounds)
+            optimizer, end = solve(kind, Problem(residuals, start.to(dtype)), steps=1, **_BUDGET, **bounds)
         except RuntimeError as error:
             if "non-finite point" not in str(error):
                 raise
@@ -62,12 +63,11 @@ def report(rows) -> None:
             counts[key]["runs"] += 1
             counts[key]["no minimum"] += verdict == "no minimum"
             counts[key]["false"] += verdict == "no minimum" and status == "converged"
-            # A run that ends on its budget has not stopped, and has claimed nothing.
-            counts[key]["reached"] += verdict == "minimum" and status != "budget_spent"
+            counts[key]["reached"] += verdict == "minimum"
             counts[key]["called"] += verdict == "minimum" and status == "converged"
             counts[key]["unfinished"] += verdict == "minimum" and status == "budget_spent"
-    header = ["Solver", "dtype", "Runs", "At no minimum", 'Of those, "converged"', "Stopped at an isolated minimum"]
-    header += ['Of those, "converged"', "At one, on the budget"]
+    header = ["Solver", "dtype", "Runs", "At no minimum", 'Of those, "converged"', "At an isolated minimum"]
+    header += ['Of those, "converged"', 'Of those, "budget_spent"']
     columns = ("runs", "no minimum", "false", "reached", "called", "unfinished")
     table = ([*key, *(each[column] for column in columns)] for key, each in sorted(counts.items()))
     print_table("Statuses against the judge", header, table)

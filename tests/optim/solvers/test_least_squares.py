@@ -164,7 +164,7 @@ def stretched(p, t, functions=torch):
     ("model", "truth", "start", "options"),
     [
         (stretched, [3, 1.5, 0.7], [2, 1, 1], {}),
-        (stretched, [3, 1.5, 0.7], [2, 1, 0.5], {"max_eval": 2}),
+        (stretched, [3, 1.5, 0.7], [2, 1, 0.5], {"max_eval": 4}),
         (stretched, [3, 1.5, 0.7], [2, 1, 0.5], {"bounds": (0.1, [9, 1.6, 9])}),
         (stretched, [3, 1.5, 0.7], [2, 1, 0.5], {"bounds": ([0, 1, 0], None)}),
         (lambda p, t, f=torch: f.sqrt(p[0] * t) + p[1] * t, [2, 1], [1, 0], {}),
@@ -176,8 +176,10 @@ def test_a_removable_singularity_at_one_data_point(model, truth, start, options,
     t, p = torch.linspace(0, 5, 30, dtype=torch.float64), variable(start)
     y = model(vector(truth), t) + 0.01 * torch.randn(30)
     optimizer = LevenbergMarquardt([p], **options)
-    while optimizer.result is None or optimizer.result.status == "budget_spent":
+    for _ in range(300):
         optimizer.step(lambda: PerRow(lambda t, y: model(p, t) - y, t, y) if per_row else model(p, t) - y)
+        if optimizer.result.status != "budget_spent":
+            break
     expected, spread = by_curve_fit(lambda t, *p: model(p, t, np), t, y, truth)
     assert optimizer.result.status == "converged"
     np.testing.assert_allclose(p.detach(), expected, rtol=1e-6)

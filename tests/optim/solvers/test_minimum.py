@@ -197,12 +197,14 @@ def test_the_test_spans_steps_and_reloads_bit_for_bit(kind, dtype):
 
     x, y = variable([1, 1, 1, 1], dtype), variable([1, 1, 1, 1], dtype)
     optimizer, twin = kind([x], max_eval=8), kind([y], max_eval=8)
-    while optimizer.result is None or optimizer.result.status == "budget_spent":
+    for _ in range(300):
         saved, twin = through_a_file(twin.state_dict()), kind([y])
         twin.load_state_dict(saved)
         assert (step(optimizer, x), x.tolist()) == (step(twin, y), y.tolist())
         assert optimizer.result.evaluations <= 8
-    assert (step(optimizer, x).status, optimizer.result.evaluations) == ("converged", 1)
+        if optimizer.result.status != "budget_spent":
+            break
+    assert (step(optimizer, x).status, optimizer.result.evaluations) == ("converged", 2)
 
 
 def test_a_verdict_does_not_outlast_the_bounds():

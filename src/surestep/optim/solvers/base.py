@@ -25,6 +25,7 @@ from surestep.optim.solvers.result import Result, Status
 from surestep.runtime.eager import eager
 from surestep.runtime.precision import full_precision
 from surestep.runtime.records import as_stored, from_stored
+from surestep.runtime.text import printable
 from surestep.runtime.trees import map_tensors
 
 _MOST_NAMES = 4
@@ -160,16 +161,14 @@ class Solver(torch.optim.Optimizer):
         status = Status.INTERRUPTED
         message = "The step was interrupted by an exception."
         try:
-            status, message = rule.run(
-                search, options | {"max_eval": self._budget}, functools.partial(self._names, view)
-            )
+            status, message = rule.run(search, options, functools.partial(self._names, view))
         finally:
             state = state | finish() | {"stopping": as_stored(rule)}
             # torch counts the iteration that finds nothing, and DeepXDE's loop ends when only that one is counted.
             state["n_iter"] += search.iterations or int(status in ("converged", "stalled"))
-            state["func_evals"] += search.evaluations
+            state["func_evals"] += search.problem.evaluations
             self.state[self._params[0]] = state
-            self.result = Result(search.point.loss, search.iterations, search.evaluations, status, message)
+            self.result = Result(search.point.loss, search.iterations, search.problem.evaluations, status, message)
         return rule.is_minimum
 
     def _names(self, view: FlatView, shares: Tensor) -> str:
@@ -186,7 +185,7 @@ class Solver(torch.optim.Optimizer):
             entry = np.unravel_index((index - starts[number]) // (1 + parameter.is_complex()), parameter.shape or (1,))
             names.append(name + (str(list(map(int, entry))) if parameter.numel() > 1 else ""))
         names += [f"{count - len(names):,} more"] * (count > len(names))
-        return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
+        return printable(" and ".join(filter(None, [", ".join(names[:-1]), names[-1]])))
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load a copy of a saved state, at the precision it was saved in. If it does not fit, change nothing.

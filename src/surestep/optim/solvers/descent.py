@@ -1,10 +1,9 @@
 """The iterations of one step, for every solver: a search moves the weights, and one rule says when to stop."""
 
-import abc
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, Protocol
 
 import torch
 from torch import Tensor
@@ -21,44 +20,29 @@ _ONLY_A_TOLERANCE = (
     "Leave them out to go on to a minimum that is checked."
 )
 
-# An iteration may find that other units could help, that no lower loss can be found, or that little has changed.
-Event = Literal["slow", "stuck", "within_tolerance"]
+# An iteration may find that other units could help, that no lower loss can be found, or that little is left to gain.
+# Or it only prepares the start, so that its size says nothing.
+Event = Literal["slow", "stuck", "within_tolerance", "preparing"]
 Stop = tuple[Status, str]
 
 
-class Search(abc.ABC):
+class Search(Protocol):
     """Looks for a lower loss, along the directions of its own model. It is at its last accepted point at all times."""
 
     is_sum_of_squares: ClassVar[bool]
-    precision: torch.finfo  # of the coarsest dtype
+    problem: Any  # It has `sample(position)`, `evaluations` and their `budget`, `limits`, and a `precision`.
     point: Any  # It has a `loss`.
-    iterations = 0
+    iterations: int
 
     @property
-    @abc.abstractmethod
     def here(self) -> Sample: ...
 
-    @property
-    @abc.abstractmethod
-    def limits(self) -> tuple[Tensor, Tensor] | None: ...
-
-    @property
-    @abc.abstractmethod
-    def evaluations(self) -> int: ...
-
-    @abc.abstractmethod
     def slopes(self) -> tuple[Tensor, Tensor]:
         """The gradient without what a bound blocks, and the position, in the caller's units."""
 
-    @abc.abstractmethod
-    def sample(self, position: Tensor) -> Sample:
-        """Evaluate, and stay."""
-
-    @abc.abstractmethod
     def iterate(self) -> Event | None:
         """Try to move."""
 
-    @abc.abstractmethod
     def move_to(self, position: Tensor) -> bool:
         """Start afresh from there. Return False if it is no lower, or its derivatives are not finite."""
 
@@ -94,7 +78,7 @@ class StoppingRule:
             try:
                 if not self.event:
                     _require_budget(search, options)
-                    self._note(search.iterate(), search)
+                    self._note(_iterate(search, options["tolerance_change"]), search)
                 elif stop := self._answer(search, options, names):
                     return stop
             except OutOfBudget as error:
@@ -114,25 +98,31 @@ class StoppingRule:
 
         def evaluate(position: Tensor) -> Sample:
             _require_budget(search, options)
-            return search.sample(position)
+            return search.problem.sample(position)
 
         def is_refused(position: Tensor | None) -> bool:
             _require_budget(search, options)
             return position is None or not search.move_to(position)
 
-        probe = Probe(search.here, evaluate, search.limits, search.precision, self.tape)
+        is_resumed = bool(self.tape)
+        probe = Probe(search.here, evaluate, search.problem.limits, search.problem.precision, self.tape)
         scales = measure_scales(probe)
         if search.rescale(scales, self.event == "stuck") or self.event == "slow":
             self._note(None, search)
             return None
+        witness = probe.at(probe.here.position + probe.signs(0) * scales.widths)
         kind, vector = certify(probe, scales, search.is_sum_of_squares, self.first_loss)
+        # The caller may have changed the loss everywhere but here, as by the sign of `a` in ax² at 0.
+        if is_resumed and kind != "lower" and not _equal(witness.gradient, evaluate(witness.position).gradient):
+            self._note("stuck", search)
+            return None
         if kind == "lower" and vector is not None:
             if not probe.once(is_refused, vector):
                 self._note(None, search)
                 return None
             kind = "singular"
             vector = (vector - probe.here.position).abs() * scales.roots
-        is_float64 = search.precision.eps < 1e-15
+        is_float64 = probe.precision.eps < 1e-15
         if vector is not None:
             advice = "" if is_float64 else " The cause may also be rounding, so use float64 if you can."
             return Status.STALLED, MESSAGES[kind].format(names(vector)) + advice
@@ -144,33 +134,43 @@ class StoppingRule:
         return Status.CONVERGED, MESSAGES[kind] + advice
 
 
+def _iterate(search: Search, tolerance: float | None) -> Event | None:
+    """Make an iteration, and hold its move to `tolerance_change`."""
+    before = search.point
+    start = None if tolerance is None else search.slopes()[1]
+    if (event := search.iterate()) == "preparing":
+        return None
+    if tolerance is None or search.point is before:
+        return event
+    end = search.slopes()[1]
+    limits = tolerance * (end.abs() * _PLAIN_SIZES).clamp_(max=1)  # A tiny weight's move is small by its units alone.
+    is_within = abs(before.loss - search.point.loss) < tolerance or ((end - start).abs() <= limits).all()
+    return "within_tolerance" if is_within else event
+
+
 def _require_budget(search: Search, options: dict[str, Any]) -> None:
     if options["lr"] == 0:
         raise OutOfBudget("lr is 0.")
     if search.iterations >= options["max_iter"]:
         raise OutOfBudget("max_iter was reached.")
-    if search.evaluations >= options["max_eval"]:
+    if search.problem.evaluations >= search.problem.budget:
         raise OutOfBudget("max_eval was reached.")
 
 
 def _place(search: Search) -> list[Any]:
     """What must stay the same from step to step, for earlier evaluations to hold."""
     position, loss, gradient = search.here
-    return [loss, search.precision.eps, torch.stack([position, gradient, *(search.limits or ())]).nan_to_num_()]
+    vectors = torch.stack([position, gradient, *(search.problem.limits or ())])
+    return [loss, search.problem.precision.eps, vectors.nan_to_num_()]
 
 
 def _equal(old: Any, new: Any) -> bool:
-    return torch.equal(old, new) if isinstance(new, Tensor) else old == new
+    return torch.equal(old.nan_to_num(), new.nan_to_num()) if isinstance(new, Tensor) else old == new
 
 
 def for_tolerance_grad(gradient: Tensor, position: Tensor) -> Tensor:
     """The gradient of a huge weight is small by its units alone."""
     return gradient * (position.abs() / _PLAIN_SIZES).clamp_(min=1)
-
-
-def moved_within(tolerance: float, move: Tensor, position: Tensor) -> bool:
-    """The move of a tiny weight is small by its units alone."""
-    return bool((move.abs() <= tolerance * (position.abs() * _PLAIN_SIZES).clamp_(max=1)).all())
 
 
 def rounding(loss: float, extent: float, eps: float) -> float:

@@ -33,8 +33,8 @@ class LBFGS(QuasiNewton, torch.optim.LBFGS):  # Frameworks test for torch's, to 
         tolerance_change: Stop once the loss or the weights change by less. None goes on to the limit of precision.
         history_size: How many pairs of vectors, each as long as all parameters together, model the curvature.
         line_search_fn: "strong_wolfe", or None to take the step `lr`, shortened only if it does not lower the loss.
-        bounds: `(low, high)`, each a number, a tensor that broadcasts to the parameters, or None. The closure sees
-            only weights within them.
+        bounds: `(low, high)`, each a number, a list or tensor that broadcasts to the parameters, or None. The closure
+            sees only weights within them.
         full_precision: Run the closure inside `full_precision()`, without TF32 or an enclosing autocast.
         maximize: Seek the highest value of the closure, not the lowest.
         back_away_from: Types of errors which, like `torch.linalg.LinAlgError`, only mark a trial point as a bad one.

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from surestep.optim.solvers.bounds import Box
-from surestep.optim.solvers.flat import FlatView, largest
+from surestep.optim.solvers.flat import FlatView, largest, widen
+from surestep.optim.solvers.minimum.probe import Sample
 from surestep.runtime.precision import full_precision
 
 # Losses that differ by fewer units in the last place than this say nothing about which point is lower.
@@ -67,6 +68,10 @@ class Objective:
     def spent(self) -> bool:
         return self.evaluations >= self.budget
 
+    @property
+    def limits(self) -> tuple[Tensor, Tensor] | None:
+        return None if self.box is None else (widen(self.box.low), widen(self.box.high))
+
     def start(self, loss: float) -> Point:
         self._held = position = self.view.read()
         return self.point(position, loss, self.view.read_gradient())
@@ -87,6 +92,10 @@ class Objective:
         self._held = position = self.view.write(position)
         self.evaluations += 1
         return position, self._evaluate(), self.view.read_gradient()
+
+    def sample(self, position: Tensor) -> Sample:
+        held, loss, gradient = self.evaluated(self.view.narrow(position))
+        return Sample(widen(held), loss, widen(gradient))
 
     def at_with_slope(self, position: Tensor, direction: Tensor, unit: float) -> tuple[Point, float]:
         """Evaluate at `position`. Also return the derivative along `direction`, in gradient units of `unit`."""

@@ -11,7 +11,7 @@ from surestep.optim.solvers.bfgs.curvature import Pair
 from surestep.optim.solvers.bfgs.direction import Direction
 from surestep.optim.solvers.bfgs.line_search import Found, backtrack, strong_wolfe
 from surestep.optim.solvers.bfgs.objective import Line, Point, Trial
-from surestep.optim.solvers.descent import Event, Search, for_tolerance_grad, moved_within, rounding
+from surestep.optim.solvers.descent import Event, Search, for_tolerance_grad, rounding
 from surestep.optim.solvers.flat import largest, widen
 from surestep.optim.solvers.minimum.probe import Sample
 from surestep.optim.solvers.minimum.scales import Scales
@@ -50,9 +50,9 @@ class LineSearch(Search):
     is_sum_of_squares = False
 
     def __init__(self, direction: Direction, start: Point, options: dict[str, Any], state: SearchState) -> None:
-        self.precision = direction.objective.precision
+        self.problem = direction.objective
+        self.iterations = 0
         self._direction = direction
-        self._objective = direction.objective
         self._lr = options["lr"]
         self._tolerance = options["tolerance_change"]
         self._searches = options.get("line_search_fn", "strong_wolfe") is not None
@@ -81,25 +81,12 @@ class LineSearch(Search):
     def here(self) -> Sample:
         return Sample(widen(self.point.position), self.point.loss, widen(self.point.gradient))
 
-    @property
-    def limits(self) -> tuple[Tensor, Tensor] | None:
-        box = self._objective.box
-        return None if box is None else (widen(box.low), widen(box.high))
-
-    @property
-    def evaluations(self) -> int:
-        return self._objective.evaluations
-
     def slopes(self) -> tuple[Tensor, Tensor]:
         point = self.point
-        units = self._objective.view.units
+        units = self.problem.view.units
         if units is None:
             return point.free_gradient, point.position
         return point.free_gradient / units, point.position * units
-
-    def sample(self, position: Tensor) -> Sample:
-        held, loss, gradient = self._objective.evaluated(self._objective.view.narrow(position))
-        return Sample(widen(held), loss, widen(gradient))
 
     def iterate(self) -> Event | None:
         """Search along the model's direction or, once that has failed, along the gradient."""
@@ -157,8 +144,6 @@ class LineSearch(Search):
             self._direction.model.forget()
         self._direction.learn(pair, trial, line, None if self._searches else self._lr)
 
-        if self._tolerance is not None and self._changed_within(self._tolerance, before):
-            return "within_tolerance"
         is_slow = before.loss - after.loss < _SLOW_GAIN * abs(after.loss)
         state.slow_iterations = state.slow_iterations + 1 if is_slow else 0
         if state.slow_iterations >= state.patience:
@@ -167,15 +152,8 @@ class LineSearch(Search):
             return "slow"
         return "stuck" if self._idle >= _MAX_IDLE else None
 
-    def _changed_within(self, tolerance: float, before: Point) -> bool:
-        if abs(self.point.loss - before.loss) < tolerance:
-            return True
-        units = self._objective.view.units
-        move = self.point.position - before.position
-        return moved_within(tolerance, move if units is None else move * units, self.slopes()[1])
-
     def move_to(self, position: Tensor) -> bool:
-        point = self._objective.point(*self._objective.evaluated(self._objective.view.narrow(position)))
+        point = self.problem.point(*self.problem.evaluated(self.problem.view.narrow(position)))
         if is_lower := point.finite and point.loss < self.point.loss:
             self.iterations += 1
             self._start_over(point)
@@ -184,15 +162,15 @@ class LineSearch(Search):
     def rescale(self, scales: Scales, is_stuck: bool) -> bool:
         """Change to powers of two in which all variables have the same curvature."""
         point = self.point
-        roots, widths = map(self._objective.view.narrow, scales[:2])
+        roots, widths = map(self.problem.view.narrow, scales[:2])
         extent = scales.extent
         before = self.state.rescaled_at
         if point.grad_norm == 0 or (
-            before is not None and before - point.loss <= rounding(point.loss, extent, self.precision.eps)
+            before is not None and before - point.loss <= rounding(point.loss, extent, self.problem.precision.eps)
         ):
             return False
         reference = extent + math.sqrt(abs(point.loss))
-        units = torch.where(roots == 0, widths / self.precision.eps ** (2 / 3), reference / roots)
+        units = torch.where(roots == 0, widths / self.problem.precision.eps ** (2 / 3), reference / roots)
         units.masked_fill_((roots == 0) & (point.gradient == 0), 1)
         limit = torch.finfo(units.dtype).max ** 0.25
         units = torch.ldexp(torch.ones_like(units), units.clamp_(1 / limit, limit).frexp().exponent)
@@ -200,7 +178,7 @@ class LineSearch(Search):
             return False
         distance = largest(torch.where(point.free_gradient == 0, 0, point.free_gradient / roots / 2)).item()
         self._direction.lr_factors = None
-        self._start_over(self._objective.rescale(point, units))
+        self._start_over(self.problem.rescale(point, units))
         self.state.rescaled_at = point.loss
         self.state.untried = (min(1, distance / reference) if reference else 1) or None
         return True

@@ -39,8 +39,8 @@ class LevenbergMarquardt(Solver):
         max_eval: The most calls of the closure in one step. None sets no limit.
         tolerance_grad: Stop once no component of the gradient is larger. None goes on to the limit of precision.
         tolerance_change: Stop once the loss or the weights change by less. None goes on to the limit of precision.
-        bounds: `(low, high)`, each a number, a tensor that broadcasts to the parameters, or None. The closure sees
-            only weights within them.
+        bounds: `(low, high)`, each a number, a list or tensor that broadcasts to the parameters, or None. The closure
+            sees only weights within them.
         full_precision: Run the closure inside `full_precision()`, without TF32 or an enclosing autocast.
         back_away_from: Types of errors which, like `torch.linalg.LinAlgError`, only mark a trial point as a bad one.
 
@@ -117,7 +117,7 @@ class LevenbergMarquardt(Solver):
             trust = from_stored(TrustRegion, state.get("trust", {"peaks": torch.zeros_like(start.position)}))
             if trust.is_last_resort and state["last_loss"] != loss:
                 trust.start_over()
-            search = DampingSearch(problem, start, options, trust)
+            search = DampingSearch(problem, start, options["max_iter"], trust)
             self._fit = None
             del start  # With it goes its Jacobian, once there is a better point.
 
@@ -125,7 +125,7 @@ class LevenbergMarquardt(Solver):
                 end = search.point
                 problem.leave_at(end)
                 if end.linear is not None:
-                    self._fit = Fit(end.linear.without_rows(), end.position, problem.fixed, search.precision.eps)
+                    self._fit = Fit(end.linear.without_rows(), end.position, problem.fixed, problem.precision.eps)
                 return {"trust": as_stored(trust), "last_loss": end.loss}
 
             if self._descend(search, problem.view, options, state, finish) and self._fit is not None:

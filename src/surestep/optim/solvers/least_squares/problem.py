@@ -1,5 +1,6 @@
 """The closure as a function of one vector, summed over the ranks."""
 
+import functools
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -10,10 +11,13 @@ from torch import Tensor
 
 from surestep.distributed.ranks import Ranks
 from surestep.optim.solvers.flat import FlatView, widen
-from surestep.optim.solvers.least_squares.differences import column
-from surestep.optim.solvers.least_squares.linear import Linear, linearize
+from surestep.optim.solvers.least_squares.differences import column, with_columns
+from surestep.optim.solvers.least_squares.linear import FEW_VARIABLES, Linear, linearize
 from surestep.optim.solvers.least_squares.residuals import Residuals
 from surestep.optim.solvers.least_squares.row_jacobians import Compiler, RowJacobians
+from surestep.optim.solvers.memory import require_room
+from surestep.optim.solvers.minimum.probe import Sample
+from surestep.runtime.text import warn
 
 
 @dataclass
@@ -90,6 +94,12 @@ class Problem:
 
         return self.measure(*self.ranks.together(evaluate))
 
+    def sample(self, position: Tensor) -> Sample:
+        point = self.at(position)
+        if math.isfinite(point.loss):
+            self.differentiate(point, linear=False)
+        return Sample(point.position, point.loss, position * math.nan if point.gradient is None else 2 * point.gradient)
+
     def differentiate(self, point: Point, *, linear: bool) -> bool:
         """Complete the point that was evaluated last. Return whether its derivatives are finite."""
         if linear and self._linearize(point, self.latest.jacobian_chunks(self.records)):
@@ -99,12 +109,13 @@ class Problem:
         if not gradient.isnan().any() or gradient.isinf().any():
             return not linear and bool(gradient.isfinite().all())
         axes = gradient.isnan().nonzero()[:, 0]
-        columns = torch.stack([self._by_differences(point, axis) for axis in axes.tolist()], 1)
+        columns = self._by_differences(point, axes.tolist())
         gradient[axes] = self.ranks.sum_(point.values @ columns)
         if not linear:
             return bool(gradient.isfinite().all())
+        self.budget += 1
         self.ranks.together(lambda: self._call(point.position))
-        return self._linearize(point, _with_columns(self.latest.jacobian_chunks(self.records), axes, columns))
+        return self._linearize(point, with_columns(self.latest.jacobian_chunks(self.records), axes, columns))
 
     def _linearize(self, point: Point, chunks: Iterator[Tensor]) -> bool:
         point.linear = linearize(chunks, point.values, len(point.position), point.counts, self.ranks)
@@ -114,20 +125,36 @@ class Problem:
     def _pulled_back(self, weights: Tensor) -> Tensor:
         return self.ranks.sum_(self.ranks.together(lambda: self.latest.pulled_back(weights)))
 
-    def _by_differences(self, point: Point, axis: int) -> Tensor:
-        def along(value: float) -> Tensor | None:
+    def _by_differences(self, point: Point, axes: list[int]) -> Tensor:
+        def secant(axis: int, width: float) -> Tensor | None:
             position = point.position.clone()
-            position[axis] = value
-            if self.limits is not None and not self.limits[0][axis] <= value <= self.limits[1][axis]:
+            position[axis] += width
+            if self.limits is not None and not self.limits[0][axis] <= position[axis] <= self.limits[1][axis]:
                 return None
             near = self.at(position)
             move = (near.position - point.position)[axis].item()
             is_usable = move and math.isfinite(near.loss) and near.counts == point.counts
             return (near.values - point.values) / move if is_usable else None
 
-        if self.fixed[axis]:
-            return torch.zeros_like(point.values)
-        return column(along, point.position[axis].item(), point.values, self.precision.eps, self.ranks)
+        fault = f"The residuals' derivatives by {len(axes):,} parameters are NaN, so they are taken by differences"
+        remedy = "Look for a root or a power of 0, or a NaN that torch.where hides."
+        values = point.values
+        self.ranks.together(lambda: require_room(8 * len(values) * len(axes), values.device, fault, remedy))
+        if len(axes) > FEW_VARIABLES:
+            warn(f"{fault}, which is slow. {remedy}")
+        columns = values.new_zeros(len(values), len(axes))
+        remaining = self.remaining
+        try:
+            for index, axis in enumerate(axes):
+                if not self.fixed[axis]:
+                    along = functools.partial(secant, axis)
+                    columns[:, index] = column(
+                        along, point.position[axis].item(), values, self.precision.eps, self.ranks
+                    )
+        finally:
+            self._move_to(point.position)
+        self.budget = self.evaluations + remaining  # Otherwise a small budget would never get past the first Jacobian.
+        return columns
 
     def nonlinear_part(self, point: Point, near: Point) -> tuple[Tensor, float]:
         """Jᵀ times what the linear model misses of the residuals at `near`, and the norm of that. May evaluate."""
@@ -151,9 +178,3 @@ class Problem:
         assert point.gradient is not None
         self._move_to(point.position)
         self.view.write_gradient(self.view.narrow(2 * point.gradient))
-
-
-def _with_columns(chunks: Iterator[Tensor], axes: Tensor, columns: Tensor) -> Iterator[Tensor]:
-    for chunk in chunks:
-        yield chunk.index_copy(1, axes, columns[: len(chunk)])
-        columns = columns[len(chunk) :]

@@ -2,12 +2,12 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch
 from torch import Tensor
 
-from surestep.optim.solvers.descent import Event, Search, moved_within, rounding
+from surestep.optim.solvers.descent import Event, Search, rounding
 from surestep.optim.solvers.least_squares.direction import Direction, Tuning
 from surestep.optim.solvers.least_squares.linear import FEW_VARIABLES, Linear
 from surestep.optim.solvers.least_squares.problem import Point, Problem
@@ -44,11 +44,11 @@ class TrustRegion:
 class DampingSearch(Search):
     is_sum_of_squares = True
 
-    def __init__(self, problem: Problem, start: Point, options: dict[str, Any], trust: TrustRegion) -> None:
+    def __init__(self, problem: Problem, start: Point, max_iter: float, trust: TrustRegion) -> None:
         self.point = start
-        self.precision = problem.precision
-        self._problem = problem
-        self._options = options
+        self.problem = problem
+        self.iterations = 0
+        self._max_iter = max_iter
         self._trust = trust
         matrices = sum(parameter.dim() > 1 and parameter.numel() > 1 for parameter in problem.view.parameters)
         self._is_network = matrices > 1 and len(start.position) >= _SMALLEST_NETWORK
@@ -59,33 +59,19 @@ class DampingSearch(Search):
         assert self.point.gradient is not None
         return Sample(self.point.position, self.point.loss, 2 * self.point.gradient)
 
-    @property
-    def limits(self) -> tuple[Tensor, Tensor] | None:
-        return self._problem.limits
-
-    @property
-    def evaluations(self) -> int:
-        return self._problem.evaluations
-
     def _blocked(self) -> Tensor:
         """The variables that a bound holds back."""
         position, _, gradient = self.here
-        if self.limits is None:
+        if self.problem.limits is None:
             return torch.zeros_like(position, dtype=torch.bool)
-        low, high = self.limits
+        low, high = self.problem.limits
         return ((position <= low) & (gradient >= 0)) | ((position >= high) & (gradient <= 0))
 
     def slopes(self) -> tuple[Tensor, Tensor]:
         return self.here.gradient.masked_fill_(self._blocked(), 0), self.point.position
 
-    def sample(self, position: Tensor) -> Sample:
-        point = self._problem.at(position)
-        if math.isfinite(point.loss):
-            self._problem.differentiate(point, linear=False)
-        return Sample(point.position, point.loss, position * math.nan if point.gradient is None else 2 * point.gradient)
-
     def move_to(self, position: Tensor) -> bool:
-        return self._accepts(self._problem.at(position))
+        return self._accepts(self.problem.at(position))
 
     def iterate(self) -> Event | None:
         """Try one damping."""
@@ -93,24 +79,24 @@ class DampingSearch(Search):
         linear = point.linear
         trust = self._trust
         assert linear is not None
-        direction = Direction(self._problem, point, linear, self._tuning)
+        direction = Direction(self.problem, point, linear, self._tuning)
         if trust.axes_tried < len(point.position) <= _MOST_AXES and not self._is_network:
             self._try_axis(direction)
-            return None
+            return "preparing"
         units = self._units(linear).masked_fill_(self._blocked() | (linear.norms == 0), 0)
         extent = torch.linalg.vector_norm(linear.norms * point.position).item()
-        noise = rounding(point.loss, extent, self.precision.eps)
+        noise = rounding(point.loss, extent, self.problem.precision.eps)
         planned = direction.plan(units, trust.damping)
         is_spent = trust.damping > 1 / _LEAST_DAMPING
         if planned is not None:
             expected = linear.decrease(planned.move)
-            target = direction.target(planned, units, self.precision.eps * extent) if expected > 0 else None
-            is_still = target is not None and torch.equal(self._problem.rounded(target), point.position)
+            target = direction.target(planned, units, self.problem.precision.eps * extent) if expected > 0 else None
+            is_still = target is not None and torch.equal(self.problem.rounded(target), point.position)
             if target is not None and not is_still:
-                trial = self._problem.at(target)
+                trial = self.problem.at(target)
                 trial = direction.corrected(trial, planned, expected) if expected > 100 * noise else trial
                 if self._accepts(trial, expected):
-                    return "within_tolerance" if self._changed_little(point) else None
+                    return None
             is_spent |= is_still or abs(expected) <= noise
         if not is_spent:
             trust.damping *= trust.growth
@@ -120,7 +106,7 @@ class DampingSearch(Search):
             return "stuck"
         else:  # More damping is of no use. Unsuitable units, or a damping that began too high, may be why.
             trust.is_last_resort = True
-            trust.damping = self.precision.eps**2
+            trust.damping = self.problem.precision.eps**2
             trust.growth = 16.0
         return None
 
@@ -133,7 +119,7 @@ class DampingSearch(Search):
         move = torch.zeros_like(point.position)
         move[axis] = -linear.gradient[axis] / linear.norms[axis] / linear.norms[axis]
         if 0 < 10 * point.position[axis].abs() < move[axis].abs() < math.inf:
-            trial = self._problem.at(direction.moved(move))
+            trial = self.problem.at(direction.moved(move))
             expected = linear.decrease(trial.position - point.position)
             if abs(point.loss - trial.loss - expected) < 1e-3 * expected:
                 self._accepts(trial)
@@ -146,7 +132,7 @@ class DampingSearch(Search):
             return (1 / norms).nan_to_num_(posinf=0)
         if self._is_network:  # The weights of one tensor share their units, and any of them may pass through 0.
             trust.peaks = torch.maximum(trust.peaks, norms)
-            parts = trust.peaks.split(self._problem.view.sizes)
+            parts = trust.peaks.split(self.problem.view.sizes)
             return torch.cat([part.square().mean().rsqrt().expand(len(part)) for part in parts]).nan_to_num_(posinf=0)
         # Damping relative changes keeps a variable with a faint effect from being thrown onto a plateau.
         sizes = self.point.position.abs()
@@ -159,9 +145,9 @@ class DampingSearch(Search):
     def _accepts(self, trial: Point, expected: float | None = None) -> bool:
         """Move to the trial if it is lower and has a finite Jacobian. `expected` is the fall in the linear model."""
         trust = self._trust
-        goes_on = self.iterations + 1 < self._options["max_iter"] and self._problem.remaining >= 1
+        goes_on = self.iterations + 1 < self._max_iter and self.problem.remaining >= 1
         needs_jacobian = goes_on or len(trial.position) <= FEW_VARIABLES
-        if not (trial.loss < self.point.loss and self._problem.differentiate(trial, linear=needs_jacobian)):
+        if not (trial.loss < self.point.loss and self.problem.differentiate(trial, linear=needs_jacobian)):
             return False
         agreement = 0.5 if expected is None else (self.point.loss - trial.loss) / expected
         self.point = trial
@@ -174,11 +160,3 @@ class DampingSearch(Search):
         trust.growth = 2.0
         trust.is_last_resort = False
         return True
-
-    def _changed_little(self, before: Point) -> bool:
-        tolerance = self._options["tolerance_change"]
-        after = self.point
-        return tolerance is not None and (
-            before.loss - after.loss <= tolerance
-            or moved_within(tolerance, after.position - before.position, after.position)
-        )

@@ -8,8 +8,9 @@ from torch import Tensor
 from surestep.optim.solvers.minimum.probe import Probe
 
 _FEWEST = 32
-_MOST_ELEMENTS = 2**22  # of the vectors, unless that leaves fewer than `_ALWAYS_ALLOWED`
-_ALWAYS_ALLOWED = 100
+_ALWAYS_WORTHWHILE = 100  # vectors
+_WORTHWHILE_ELEMENTS = 2**22  # of all vectors. Their cost grows with the square of their number.
+_MOST_ELEMENTS = 2**25  # for the sake of memory
 _KEPT_IF_UNSURE = 4
 _MISS_CHANCE = 1e-4
 
@@ -21,7 +22,8 @@ def eigenvectors(probe: Probe, units: Tensor, width: float) -> tuple[Tensor, Ten
     fewer solve Hx = b for a random b. For then b has next to no part along an eigenvector whose value is not positive.
     """
     size = int(units.count_nonzero())
-    most = min(size, max(_ALWAYS_ALLOWED, _MOST_ELEMENTS // len(units)))
+    worthwhile = max(_ALWAYS_WORTHWHILE, _WORTHWHILE_ELEMENTS // len(units))
+    most = min(size, worthwhile, max(_KEPT_IF_UNSURE, _MOST_ELEMENTS // len(units)))
     vectors = units.new_zeros(most, len(units))
     matrix = units.new_zeros(most, most)
     product = torch.zeros_like(units)

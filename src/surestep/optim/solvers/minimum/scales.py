@@ -13,6 +13,7 @@ from torch import Tensor
 from surestep.optim.solvers.flat import norm
 from surestep.optim.solvers.minimum.probe import Probe
 
+_MOST_SINGLES = 32  # Up to this many variables are probed one at a time.
 _GROUPS = 8
 _ROUNDS = 8
 _WIDTH_SLACK = 8  # A probe serves if its effect is within this factor of the aim.
@@ -28,45 +29,43 @@ class Scales(NamedTuple):
 
 
 def measure_scales(probe: Probe) -> Scales:
-    def measure() -> tuple[Tensor, Tensor, float]:
-        position, loss, gradient = probe.here
-        size = len(position)
-        count = size if size <= 4 * _GROUPS else _GROUPS
-        groups = torch.arange(size, device=position.device) % count
-        sizes = position.abs()
-        share = probe.precision.eps ** (2 / 3)
-        widths = torch.where(sizes > 0, sizes.clamp(min=probe.precision.tiny**0.5), 1) * share
-        roots = torch.zeros_like(sizes)
-        again = torch.ones_like(sizes, dtype=torch.bool)
-        has_grown = ~again
-        for seed in range(_ROUNDS):
-            moves = probe.signs(seed) * widths
-            for group in sorted(set(groups[again].tolist())):
-                chosen = again & (groups == group)
-                roots = torch.where(chosen, _roots_along(probe, moves * chosen), roots)
-            failed = roots.isnan()
-            roots = roots.nan_to_num(0)
-            extent = norm(roots * position)
-            # Each probe should change the loss alike: by far more than rounding, and no further.
-            aim = share * (extent + math.sqrt(abs(loss)))
-            change = (aim / (roots * widths)).nan_to_num_(_WIDTH_CHANGE).clamp_(1 / _WIDTH_CHANGE, _WIDTH_CHANGE)
-            better = widths * change.masked_fill_((roots > 0) & (aim == 0), 1).masked_fill_(failed, 1 / _WIDTH_CHANGE)
-            # A variable that nothing depends on is not sent ever further.
-            better = torch.where(gradient == 0, better.minimum(sizes.clamp(min=1)), better)
-            better = better.maximum(4 * probe.precision.eps * sizes).clamp_(max=probe.precision.max**0.75)
-            too_wide = _WIDTH_SLACK * better < widths
-            too_narrow = better > _WIDTH_SLACK * widths
-            has_grown |= too_narrow
-            # A wide probe has spoilt the readings of the others in its group.
-            again = too_narrow | (too_wide if count == size else too_wide.any())
-            if seed == _ROUNDS - 1 or not again.any():
-                break
-            widths = torch.where(again, better, widths)
-        # No width serves on a plateau, where a narrow probe shows nothing and a wide one the edge.
-        roots.masked_fill_(has_grown & (roots * widths > _WIDTH_CHANGE * aim), 0)
-        return roots, widths, norm(roots * position)
+    position, loss, gradient = probe.here
+    sizes = position.abs()
+    share = probe.precision.eps ** (2 / 3)
+    widths = torch.where(sizes > 0, sizes.clamp(min=probe.precision.tiny**0.5), 1) * share
+    roots = torch.zeros_like(sizes)
+    again = torch.ones_like(sizes, dtype=torch.bool)
+    has_grown = ~again
+    for seed in range(_ROUNDS):
+        roots = probe.once(_renewed, probe, roots, probe.signs(seed) * widths, again)
+        failed = roots.isnan()
+        roots = roots.nan_to_num(0)
+        # Each probe should change the loss alike: by far more than rounding, and no further.
+        aim = share * (norm(roots * position) + math.sqrt(abs(loss)))
+        change = (aim / (roots * widths)).nan_to_num_(_WIDTH_CHANGE).clamp_(1 / _WIDTH_CHANGE, _WIDTH_CHANGE)
+        better = widths * change.masked_fill_((roots > 0) & (aim == 0), 1).masked_fill_(failed, 1 / _WIDTH_CHANGE)
+        # A variable that nothing depends on is not sent ever further.
+        better = torch.where(gradient == 0, better.minimum(sizes.clamp(min=1)), better)
+        better = better.maximum(4 * probe.precision.eps * sizes).clamp_(max=probe.precision.max**0.75)
+        too_wide = _WIDTH_SLACK * better < widths
+        too_narrow = better > _WIDTH_SLACK * widths
+        has_grown |= too_narrow
+        # A wide probe has spoilt the readings of the others in its group.
+        again = too_narrow | (too_wide if len(sizes) <= _MOST_SINGLES else too_wide.any())
+        if seed == _ROUNDS - 1 or not again.any():
+            break
+        widths = torch.where(again, better, widths)
+    # No width serves on a plateau, where a narrow probe shows nothing and a wide one the edge.
+    roots.masked_fill_(has_grown & (roots * widths > _WIDTH_CHANGE * aim), 0)
+    return Scales(roots, widths, norm(roots * position))
 
-    return Scales(*probe.once(measure))
+
+def _renewed(probe: Probe, roots: Tensor, moves: Tensor, again: Tensor) -> Tensor:
+    groups = torch.arange(len(roots), device=roots.device) % (len(roots) if len(roots) <= _MOST_SINGLES else _GROUPS)
+    for group in sorted(set(groups[again].tolist())):
+        chosen = again & (groups == group)
+        roots = torch.where(chosen, _roots_along(probe, moves * chosen), roots)
+    return roots
 
 
 def _roots_along(probe: Probe, move: Tensor) -> Tensor:
