@@ -14,7 +14,7 @@ from benchmarks.minima_judge import judge
 from benchmarks.timing import print_table
 from surestep import LBFGS, LevenbergMarquardt, SSBroyden
 
-FITS = 2160
+SEEDS = range(27_000, 29_025)  # The solvers were tuned on others.
 KINDS = [LevenbergMarquardt, LBFGS, SSBroyden]
 _BUDGET = {"max_iter": 300, "max_eval": 5000}
 
@@ -75,4 +75,4 @@ def report(rows) -> None:
 
 def main() -> None:
     torch.set_num_threads(1)
-    report(outcomes(range(FITS)))
+    report(outcomes(SEEDS))

@@ -186,6 +186,43 @@ def test_a_removable_singularity_at_one_data_point(model, truth, start, options,
     np.testing.assert_allclose(optimizer.covariance(), spread, rtol=1e-3)
 
 
+def test_gaps_in_the_inputs_that_a_mask_hides():
+    (t, y), kept = noisy_decay(), torch.arange(40) % 4 > 0
+    gappy = t.where(kept, math.nan)
+    problem = Problem(lambda p: (p[0] * (-p[1] * gappy).exp() + p[2] - y).where(kept, 0), vector([1, 1, 1]))
+    optimizer, p = solve(LevenbergMarquardt, problem)
+    expected, spread = by_curve_fit(lambda t, a, k, b: a * np.exp(-k * t) + b, t[kept], y[kept], [3, 1, 1])
+    np.testing.assert_allclose(p, expected, rtol=1e-6)
+    np.testing.assert_allclose(optimizer.covariance(), spread, rtol=1e-4)
+
+
+def test_differences_for_many_parameters_are_told_and_leave_no_trace():
+    x, calls = variable([1] * 257), []
+
+    def residuals():
+        calls.append(1 / (len(calls) < 5))
+        return (0 * x).sqrt() + x
+
+    with pytest.warns(UserWarning, match="257 parameters are NaN"), pytest.raises(ZeroDivisionError):
+        LevenbergMarquardt([x]).step(residuals)
+    assert (x == 1).all()
+
+
+def test_the_manuals_robust_loss_is_scipys():
+    t, y = noisy_decay()
+    y[::7] += 5
+
+    def misfit(p):
+        return p[0] * (-p[1] * t).exp() + p[2] - y
+
+    problem = Problem(lambda p: misfit(p) * (2 / (1 + (1 + (misfit(p) / 0.1) ** 2).sqrt())).sqrt(), vector([1, 1, 1]))
+    optimizer, p = solve(LevenbergMarquardt, problem)
+    expected = scipy.optimize.least_squares(
+        lambda p: misfit(vector(p)).numpy(), [1, 1, 1], loss="soft_l1", f_scale=0.1, ftol=1e-14, xtol=1e-14
+    )
+    assert (optimizer.result.status, p.tolist()) == ("converged", pytest.approx(expected.x, rel=1e-5))
+
+
 def test_a_trial_with_an_infinite_jacobian_is_backed_away_from():
     seen = []
     problem = Problem(lambda x: seen.append(x.item()) or x.sqrt() - vector([0.01, 0.03]), vector([4]))

@@ -139,7 +139,7 @@ def test_redundant_parameters_are_named(kind, dtype, combine):
         (lambda x: ((x - 1) ** 4).sum() + 1, [3, 2], "not as a parabola"),
         (lambda x: x.square().sum() + (x.detach() - 1).square().sum(), [3, 2], "the gradient is wrong"),
         (lambda x: torch.where(x < 1, math.inf, x * x).sum(), [1], "but is not finite there"),
-        (lambda x: (x * x + 0 * (x - 1).relu().sqrt().where(x >= 1, (0 * x).sqrt())).sum(), [2], "gradient is not"),
+        (lambda x: ((-((TIMES / x[0]) ** x[1])).exp() - (-TIMES.sqrt()).exp()).square().sum(), [1, 1], "singularity"),
     ],
 )
 def test_the_cause_of_a_stall(loss, start, words):
@@ -169,6 +169,24 @@ def test_a_bound_without_a_slope_is_no_excuse(loss, start, best):
 def test_a_good_float32_fit_converges_on_any_device(kind, device):
     result, _ = fit(kind, decay, [1, 1, 1], torch.float32)
     assert result.status == "converged"
+
+
+def test_a_large_well_conditioned_fit_converges_in_few_evaluations():
+    data = torch.randn(20_000)
+    result, _ = fit(LBFGS, lambda x: torch.cat([x - data, x.diff()]), [0] * len(data), torch.float32)
+    assert (result.status, result.evaluations < 300) == ("converged", True)
+
+
+@EVERY
+def test_a_run_that_ends_on_its_budget_makes_no_test(kind, monkeypatch):
+    monkeypatch.setattr("surestep.optim.solvers.descent.measure_scales", lambda _: pytest.fail("It was begun."))
+    net = nn.Sequential(nn.Linear(1, 8), nn.Tanh(), nn.Linear(8, 1)).double()
+    optimizer = kind(net.parameters())
+    if kind is LevenbergMarquardt:
+        optimizer.step(lambda: net(TIMES[:, None])[:, 0] - TIMES.sin())
+    else:
+        minimize(optimizer, lambda: (net(TIMES[:, None])[:, 0] - TIMES.sin()).square().sum())
+    assert optimizer.result.status == "budget_spent"
 
 
 @EVERY
@@ -213,6 +231,28 @@ def test_a_verdict_does_not_outlast_the_bounds():
         optimizer.param_groups[0]["bounds"] = bounds
         minimize(optimizer, lambda: 1 - x.square().sum(), steps=4)
         assert (optimizer.result.status, optimizer.result.loss) == ("converged", best)
+
+
+@EVERY
+def test_a_verdict_does_not_outlast_a_loss_that_changes_only_around_the_point(kind):
+    """Whatever the load, the loss at 0 is 1 and its gradient 0. Above a load of 1/2, that is a maximum."""
+    optimizer = kind([x := variable([0.0])], max_iter=100)
+    for load, best in ((0.25, 1), (1, 0.75)):
+
+        def residuals(load=load):
+            return torch.cat([x, load * x * x - 1])
+
+        if kind is LevenbergMarquardt:
+            optimizer.step(residuals)
+        else:
+            minimize(optimizer, lambda: residuals().square().sum())
+        assert (optimizer.result.status, optimizer.result.loss) == ("converged", pytest.approx(best))
+
+
+def test_a_parameters_name_stays_text():
+    optimizer = LevenbergMarquardt([("a", a := variable([1])), ("b\x1b[2J", variable([1]))])
+    optimizer.step(lambda: a - vector([1, 2]))
+    assert r"changing b\x1b[2J has no effect" in optimizer.result.message
 
 
 def test_the_stored_sample_of_version_2_goes_on():

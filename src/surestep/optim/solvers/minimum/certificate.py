@@ -15,7 +15,7 @@ from surestep.optim.solvers.minimum.scales import Scales, measure_noise
 
 _MOST_FAINT = 32
 _MOST_ROUNDS = 14
-_MOST_MOVES = 4096  # over all rounds, after the third
+_MOST_MOVES = 512  # over all rounds, unless they are only three. In a network, no number of rounds would settle.
 # What variables on a plateau are multiplied by, in turn, to find its edge.
 _PLATEAU_FACTORS = tuple(2.0 ** (sign * power) for power in (1, 3, 6, 12, 24, 48, 96) for sign in (-1, 1))
 
@@ -32,8 +32,9 @@ MESSAGES = {
     "bounds, or freeze what is unused.",
     "valley": "Stalled in a flat valley: changes in {} cancel each other. Either they are redundant, or the best fit "
     "lies at infinity. Freeze one, set bounds, centre the data, or start elsewhere.",
-    "slope": "Stalled on a slope: along {}, the loss does not fall as its gradient says. Either the loss has a kink "
-    "here, or the gradient is wrong. Look for a missing zero_grad(), a detach(), or random numbers in the closure.",
+    "slope": "Stalled on a slope: along {}, the loss does not fall as its gradient says. Either the gradient is wrong, "
+    "from a missing zero_grad(), a detach() or random numbers, or the loss has a kink, or it has vanished in rounding, "
+    "as it does for separable classes.",
     "shape": "Stalled where the loss rises along {}, but not as a parabola does, so it may still fall between the "
     "directions that were tried. Look for a kink or a fourth power.",
     "edge": "Stalled at an edge: the loss falls along {}, but is not finite there. Set bounds that keep it finite.",
@@ -101,7 +102,8 @@ class _Certificate:
         blamed = flat if finding.vector is None else flat | ((self._effects < 1) & (finding.vector > 0))
         if (lower := self._beyond_plateau(blamed)) is not None:
             return Finding("lower", lower)
-        return Finding("plateau", flat.to(self._roots)) if flat.any() and finding.kind != "singular" else finding
+        is_plateau = flat.any() and finding.kind not in ("edge", "singular")
+        return Finding("plateau", flat.to(self._roots)) if is_plateau else finding
 
     def _is_flat(self, axis: int) -> bool:
         probe = self._probe

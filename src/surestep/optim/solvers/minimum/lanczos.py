@@ -65,8 +65,8 @@ def _is_enough(matrix: Tensor, rest: Tensor, size: int) -> bool:
 
 
 def _spectrum(upper: Tensor, rest: Tensor, size: int) -> tuple[Tensor, Tensor, float, bool]:
-    values, rotation = torch.linalg.eigh(upper.T)
     # In exact arithmetic the matrix is tridiagonal, so what lies beyond that measures the error.
+    values, rotation = torch.linalg.eigh(upper.tril(1).T)
     error = 4 * upper.triu(2).norm(dim=0).max().item()
     residual = rest.norm().item() * (rotation[0] * rotation[-1] / values).sum().abs().item()
     is_solved = values[0].item() > error and residual * math.sqrt(size) < _MISS_CHANCE
