@@ -90,3 +90,21 @@ def all_ranks_leave_a_saddle_for_the_same_minimum(kind):
     assert_same_weights([model], alone, 1e-6)
     if kind != "LBFGS":
         torch.testing.assert_close(optimizer.covariance(), reference.covariance(), rtol=1e-5, atol=0)
+
+
+def a_removable_singularity_on_one_rank():
+    """Only the first rank has the row with t = 0."""
+
+    class Stretched(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.p = nn.Parameter(torch.tensor([2, 1, 0.5], dtype=torch.float64))
+
+        def forward(self, t):
+            return self.p[0] * (-((t / self.p[1]) ** self.p[2])).exp()
+
+    t = torch.linspace(0, 5, 20, dtype=torch.float64)[dist.get_rank() :: dist.get_world_size()]
+    model = wrapped(Stretched(), "ddp")
+    step = TrainStep(model, LevenbergMarquardt(model.parameters()), lambda model, t, y: model(t) - y)
+    assert step(t, 3 * (-((t / 1.5) ** 0.7)).exp()).status == "converged"
+    assert model.module.p.tolist() == pytest.approx([3, 1.5, 0.7])

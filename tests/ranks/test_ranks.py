@@ -184,6 +184,7 @@ SCENARIOS = {
         *cases("pipeline_faults", "batch_norm_is_put_back"),
         *cases("solvers", "least_squares_match_one_process", [4, 30, False], [70, 200, True], [70, 20, False]),
         *cases("solvers", "all_ranks_leave_a_saddle_for_the_same_minimum", ["LM"], ["LBFGS"]),
+        *cases("solvers", "a_removable_singularity_on_one_rank"),
         *cases(
             "solvers",
             "a_trial_that_fails_on_one_rank",

@@ -233,10 +233,13 @@ def test_a_verdict_does_not_outlast_the_bounds():
         assert (optimizer.result.status, optimizer.result.loss) == ("converged", best)
 
 
-@EVERY
-def test_a_verdict_does_not_outlast_a_loss_that_changes_only_around_the_point(kind):
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [*((kind, {}) for kind in KINDS), (LBFGS, {"bounds": (0, None)}), (LBFGS, {"bounds": (None, 0)})],
+)
+def test_a_verdict_does_not_outlast_a_loss_that_changes_only_around_the_point(kind, options):
     """Whatever the load, the loss at 0 is 1 and its gradient 0. Above a load of 1/2, that is a maximum."""
-    optimizer = kind([x := variable([0.0])], max_iter=100)
+    optimizer = kind([x := variable([0.0])], max_iter=100, **options)
     for load, best in ((0.25, 1), (1, 0.75)):
 
         def residuals(load=load):

@@ -100,9 +100,9 @@ class StoppingRule:
             _require_budget(search, options)
             return search.problem.sample(position)
 
-        def is_refused(position: Tensor | None) -> bool:
+        def move_to(position: Tensor) -> bool:
             _require_budget(search, options)
-            return position is None or not search.move_to(position)
+            return search.move_to(position)
 
         is_resumed = bool(self.tape)
         probe = Probe(search.here, evaluate, search.problem.limits, search.problem.precision, self.tape)
@@ -110,14 +110,14 @@ class StoppingRule:
         if search.rescale(scales, self.event == "stuck") or self.event == "slow":
             self._note(None, search)
             return None
-        witness = probe.at(probe.here.position + probe.signs(0) * scales.widths)
+        witness = probe.near(probe.signs(0) * scales.widths)
         kind, vector = certify(probe, scales, search.is_sum_of_squares, self.first_loss)
         # The caller may have changed the loss everywhere but here, as by the sign of `a` in ax² at 0.
         if is_resumed and kind != "lower" and not _equal(witness.gradient, evaluate(witness.position).gradient):
             self._note("stuck", search)
             return None
         if kind == "lower" and vector is not None:
-            if not probe.once(is_refused, vector):
+            if probe.once(move_to, vector):
                 self._note(None, search)
                 return None
             kind = "singular"
@@ -140,7 +140,7 @@ def _iterate(search: Search, tolerance: float | None) -> Event | None:
     start = None if tolerance is None else search.slopes()[1]
     if (event := search.iterate()) == "preparing":
         return None
-    if tolerance is None or search.point is before:
+    if tolerance is None or start is None or search.point is before:
         return event
     end = search.slopes()[1]
     limits = tolerance * (end.abs() * _PLAIN_SIZES).clamp_(max=1)  # A tiny weight's move is small by its units alone.

@@ -53,7 +53,7 @@ def certify(probe: Probe, scales: Scales, is_sum_of_squares: bool, first_loss: f
     )
     if is_zero and is_sum_of_squares:
         return Finding("zero")
-    finding = Finding(*probe.once(lambda: tuple(_Certificate(probe, scales).find())))
+    finding = Finding(*probe.once(lambda: _Certificate(probe, scales).find()))
     # Any other loss might be negative nearby, so it has had to show no way down and no plateau.
     return Finding("zero") if is_zero and finding.kind in ("valley", "shape", "unsure") else finding
 
@@ -212,11 +212,16 @@ class _Certificate:
 
     def _beyond_plateau(self, flat: Tensor) -> Tensor | None:
         """Variables at 0 may be factors of a product, so they leave it together, with either sign."""
-        position, loss, _ = self._probe.here
+        position = self._probe.here.position
         zeros = flat & (position == 0)
         for factor, sign in itertools.product(_PLATEAU_FACTORS if flat.any() else (), (1, -1)[: 1 + zeros.any()]):
             signs = torch.where(zeros.cumsum(0) == 1, sign, 1)
-            end = self._probe.at(torch.where(flat, torch.where(zeros, signs, position) * factor, position))
-            if loss - end.loss > MARGIN * self._noise and end.gradient[self._free].isfinite().all():
-                return end.position
+            target = torch.where(flat, torch.where(zeros, signs, position) * factor, position)
+            if (lower := self._probe.once(self._if_lower, target)) is not None:
+                return lower
         return None
+
+    def _if_lower(self, position: Tensor) -> Tensor | None:
+        end = self._probe.at(position)
+        is_lower = self._probe.here.loss - end.loss > MARGIN * self._noise
+        return end.position if is_lower and end.gradient[self._free].isfinite().all() else None

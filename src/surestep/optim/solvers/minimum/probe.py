@@ -3,12 +3,10 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-
-_Result = TypeVar("_Result")
 
 
 class Sample(NamedTuple):
@@ -33,14 +31,15 @@ class Probe:
     _cursor: int = field(default=0, init=False)
     _depth: int = field(default=0, init=False)
 
-    def once(self, compute: Callable[..., _Result], *arguments: Any) -> _Result:
+    def once(self, compute: Callable[..., Any], *arguments: Any) -> Any:
         """Call a function unless its result is on the tape. The result replaces what the call itself put there."""
         start = self._cursor
         if start == len(self.tape) or self.tape[start][0] != self._depth:
             self._depth += 1
             result = compute(*arguments)
             self._depth -= 1
-            self.tape[start:] = [(self._depth, result)]
+            # A stored state may hold no named tuple.
+            self.tape[start:] = [(self._depth, tuple(result) if isinstance(result, tuple) else result)]
         self._cursor = start + 1
         return self.tape[start][1]
 
@@ -49,8 +48,17 @@ class Probe:
         inside = position if self.limits is None else position.clamp(*self.limits)
         if not inside.abs().max() <= self.precision.max:
             return Sample(self.here.position, math.inf, self.here.gradient)
-        position, loss, gradient = self.once(lambda: tuple(self.evaluate(inside)))
+        position, loss, gradient = self.once(self.evaluate, inside)
         return Sample(position, loss if math.isfinite(loss) else math.inf, gradient)
+
+    def near(self, move: Tensor) -> Sample:
+        """Evaluate after a short move. What would cross a bound goes towards the other one instead."""
+        position = self.here.position
+        if self.limits is not None:
+            low, high = self.limits
+            inwards = torch.where(high - position > position - low, 1, -1)
+            move = torch.where((position + move < low) | (position + move > high), inwards * move.abs(), move)
+        return self.at(position + move)
 
     def centre_for(self, move: Tensor, base: Sample) -> Sample:
         """The point nearest to `base` from which the bounds allow this move both ways."""

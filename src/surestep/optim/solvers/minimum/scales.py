@@ -70,14 +70,9 @@ def _renewed(probe: Probe, roots: Tensor, moves: Tensor, again: Tensor) -> Tenso
 
 def _roots_along(probe: Probe, move: Tensor) -> Tensor:
     """NaN where the probe has failed."""
-    position, _, gradient = probe.here
-    if probe.limits is not None:
-        low, high = probe.limits
-        inwards = torch.where(high - position > position - low, 1, -1)
-        move = torch.where((position + move < low) | (position + move > high), inwards * move.abs(), move)
-    probed = probe.at(position + move)
-    move = probed.position - position
-    roots = (((probed.gradient - gradient).abs() / 2).sqrt() / move.abs().sqrt()).masked_fill_(move == 0, 0)
+    probed = probe.near(move)
+    move = probed.position - probe.here.position
+    roots = (((probed.gradient - probe.here.gradient).abs() / 2).sqrt() / move.abs().sqrt()).masked_fill_(move == 0, 0)
     return roots.masked_fill_(~roots.isfinite() | (probed.loss == math.inf), math.nan)
 
 
