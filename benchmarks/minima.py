@@ -14,7 +14,7 @@ from benchmarks.minima_judge import judge
 from benchmarks.timing import print_table
 from surestep import LBFGS, LevenbergMarquardt, SSBroyden
 
-SEEDS = range(27_000, 29_025)  # The solvers were tuned on others.
+SEEDS = range(27_000, 29_025)
 KINDS = [LevenbergMarquardt, LBFGS, SSBroyden]
 _BUDGET = {"max_iter": 300, "max_eval": 5000}
 

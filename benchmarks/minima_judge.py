@@ -42,12 +42,13 @@ def _derivatives(block: Block, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     moves = np.diag([_WIDTH * max(abs(value), 1e-3) for value in x])
     widths = moves.diagonal()
     ahead, behind = (np.array([_loss(block, x + sign * move) for move in moves]) for sign in (1, -1))
-    hessian = np.diag((ahead + behind - 2 * loss) / widths**2)
+    bends = ahead + behind - 2 * loss
+    hessian = np.diag(bends / widths**2)
     for i, j in itertools.combinations(range(len(x)), 2):
-        both = _loss(block, x + moves[i] + moves[j])
-        hessian[i, j] = hessian[j, i] = (both - ahead[i] - ahead[j] + loss) / widths[i] / widths[j]
+        both = sum(_loss(block, x + sign * (moves[i] + moves[j])) for sign in (1, -1)) - 2 * loss
+        hessian[i, j] = hessian[j, i] = (both - bends[i] - bends[j]) / 2 / widths[i] / widths[j]
     # What is lost in the rounding of 80 digits is no curvature.
-    hessian[np.diag(abs(ahead + behind - 2 * loss) < loss * mp.mpf(10) ** -76)] = mp.zero
+    hessian[np.diag(abs(bends) < loss * mp.mpf(10) ** -76)] = mp.zero
     return (ahead - behind) / 2 / widths, hessian
 
 

@@ -49,6 +49,12 @@ def test_a_part_of_the_study():
     assert {pair for pair in stopped if pair[1] != "zero"} == {(True, "minimum"), (False, "no minimum")}
 
 
+@pytest.mark.parametrize(("seed", "expected"), [(27645, ("stalled", "no minimum")), (27915, ("converged", "minimum"))])
+def test_hard_cases_of_the_study(seed, expected):
+    """A flat valley that ends on a bound, and a true minimum with an amplitude of 3e-31."""
+    assert next(outcomes([seed], [LevenbergMarquardt]))[3:] == expected
+
+
 def test_the_judge_knows_closed_forms():
     seed = list(FAMILIES).index("quintic")
     quintic = next(each for each in map(generated, range(seed, 999, len(FAMILIES) + 1)) if each.dtype == "float64")

@@ -60,6 +60,9 @@ class Rises:
         """For each way: the rise in the loss above its tangent, and the changes in its slopes along all moves."""
         move = self._moves[index]
         centre = probe.centre_for(move, base)
+        if centre.loss - base.loss > 4 * self._root * self._root:  # A bound has pushed it off the floor of a valley.
+            along = [probe.centre_for(move, probe.at(base.position + way)) for way in (move, -move)]
+            centre = min(centre, *along, key=lambda each: each.loss)
         slope = self._along_moves(centre.gradient)[index]
         rows = []
         for sign in (1, -1):
