@@ -1,6 +1,5 @@
 """The iterations of one step, for every solver: a search moves the weights, and one rule says when to stop."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal, Protocol
@@ -70,9 +69,6 @@ class StoppingRule:
             self._note(None, search)
         tolerance = options["tolerance_grad"]
         while True:
-            if search.is_sum_of_squares and search.point.loss == 0 and not search.slopes()[0].any():
-                self.is_minimum = True
-                return Status.CONVERGED, MESSAGES["zero"]
             if tolerance is not None and largest(for_tolerance_grad(*search.slopes())) <= tolerance:
                 return Status.CONVERGED, _ONLY_A_TOLERANCE.format("the gradient is within tolerance_grad")
             try:
@@ -171,9 +167,3 @@ def _equal(old: Any, new: Any) -> bool:
 def for_tolerance_grad(gradient: Tensor, position: Tensor) -> Tensor:
     """The gradient of a huge weight is small by its units alone."""
     return gradient * (position.abs() / _PLAIN_SIZES).clamp_(min=1)
-
-
-def rounding(loss: float, extent: float, eps: float) -> float:
-    """The most by which rounding moves a sum of squares, if the terms that cancel in it have the norm `extent`."""
-    root = math.sqrt(abs(loss))
-    return (root + eps * extent) * (eps * (root + extent))

@@ -11,10 +11,10 @@ from surestep.optim.solvers.bfgs.curvature import Pair
 from surestep.optim.solvers.bfgs.direction import Direction
 from surestep.optim.solvers.bfgs.line_search import Found, backtrack, strong_wolfe
 from surestep.optim.solvers.bfgs.objective import Line, Point, Trial
-from surestep.optim.solvers.descent import Event, Search, for_tolerance_grad, rounding
+from surestep.optim.solvers.descent import Event, Search, for_tolerance_grad
 from surestep.optim.solvers.flat import largest, widen
 from surestep.optim.solvers.minimum.probe import Sample
-from surestep.optim.solvers.minimum.scales import Scales
+from surestep.optim.solvers.minimum.scales import Scales, rounding
 
 # Iterations in a row that may lower neither the loss nor the gradient.
 _MAX_IDLE = 10

@@ -7,11 +7,12 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from surestep.optim.solvers.descent import Event, Search, rounding
+from surestep.optim.solvers.descent import Event, Search
 from surestep.optim.solvers.least_squares.direction import Direction, Tuning
 from surestep.optim.solvers.least_squares.linear import FEW_VARIABLES, Linear
 from surestep.optim.solvers.least_squares.problem import Point, Problem
 from surestep.optim.solvers.minimum.probe import Sample
+from surestep.optim.solvers.minimum.scales import rounding
 
 _FIRST_DAMPING = 1e-3
 _LEAST_DAMPING = 1e-60
@@ -84,7 +85,7 @@ class DampingSearch(Search):
             self._try_axis(direction)
             return "preparing"
         units = self._units(linear).masked_fill_(self._blocked() | (linear.norms == 0), 0)
-        extent = torch.linalg.vector_norm(linear.norms * point.position).item()
+        extent = _extent(linear, point)
         noise = rounding(point.loss, extent, self.problem.precision.eps)
         planned = direction.plan(units, trust.damping)
         is_spent = trust.damping > 1 / _LEAST_DAMPING
@@ -95,7 +96,9 @@ class DampingSearch(Search):
             if target is not None and not is_still:
                 trial = self.problem.at(target)
                 trial = direction.corrected(trial, planned, expected) if expected > 100 * noise else trial
-                if self._accepts(trial, expected):
+                # Redundant variables could run off for ever, on falls that are only their own growing rounding.
+                added_noise = rounding(point.loss, _extent(linear, trial), self.problem.precision.eps) - noise
+                if point.loss - trial.loss > added_noise and self._accepts(trial, expected):
                     return None
             is_spent |= is_still or abs(expected) <= noise
         if not is_spent:
@@ -160,3 +163,8 @@ class DampingSearch(Search):
         trust.growth = 2.0
         trust.is_last_resort = False
         return True
+
+
+def _extent(linear: Linear, point: Point) -> float:
+    """The size of the terms that cancel in the residuals."""
+    return torch.linalg.vector_norm(linear.norms * point.position).item()

@@ -11,7 +11,7 @@ from surestep.optim.solvers.flat import norm
 from surestep.optim.solvers.minimum.lanczos import eigenvectors
 from surestep.optim.solvers.minimum.probe import Probe, Sample
 from surestep.optim.solvers.minimum.rises import MARGIN, Rises
-from surestep.optim.solvers.minimum.scales import Scales, measure_noise
+from surestep.optim.solvers.minimum.scales import Scales, measure_noise, rounding
 
 _MOST_FAINT = 32
 _MOST_ROUNDS = 14
@@ -37,6 +37,8 @@ MESSAGES = {
     "as it does for separable classes.",
     "shape": "Stalled where the loss rises along {}, but not as a parabola does, so it may still fall between the "
     "directions that were tried. Look for a kink or a fourth power.",
+    "kink": "Stalled at a kink: the slope along {} jumps here, as that of abs() or relu() does at 0, so the loss may "
+    "still fall along the kink. Smooth it, as huber_loss and softplus do, or accept the point.",
     "edge": "Stalled at an edge: the loss falls along {}, but is not finite there. Set bounds that keep it finite.",
     "singular": "Stalled at a singularity: the loss falls along {}, but its gradient is not finite there. Look for a "
     "root, a power or a logarithm of 0, and leave that data point out or set bounds.",
@@ -47,14 +49,11 @@ MESSAGES = {
 
 def certify(probe: Probe, scales: Scales, is_sum_of_squares: bool, first_loss: float) -> Finding:
     loss = probe.here.loss
+    eps = probe.precision.eps
     # Variables that have run off, cancelling each other, must not excuse a large loss by their rounding.
-    is_zero = (
-        0 <= loss < probe.precision.eps * first_loss and math.sqrt(loss) <= 4 * probe.precision.eps * scales.extent
-    )
-    if is_zero and is_sum_of_squares:
-        return Finding("zero")
-    finding = Finding(*probe.once(lambda: _Certificate(probe, scales).find()))
-    # Any other loss might be negative nearby, so it has had to show no way down and no plateau.
+    is_zero = 0 <= loss <= eps * first_loss and math.sqrt(loss) <= 4 * eps * scales.extent
+    # No sum of squares is below 0. Any other loss might be, so it has to show no way down.
+    finding = Finding(*probe.once(lambda: _Certificate(probe, scales).find(is_zero and is_sum_of_squares)))
     return Finding("zero") if is_zero and finding.kind in ("valley", "shape", "unsure") else finding
 
 
@@ -62,14 +61,15 @@ class _Certificate:
     def __init__(self, probe: Probe, scales: Scales) -> None:
         self._probe = probe
         self._roots = roots = scales.roots
+        self._widths = scales.widths
         position, loss, gradient = probe.here
         eps = probe.precision.eps
         self._width = eps ** (2 / 3) * (scales.extent + math.sqrt(abs(loss))) or norm(roots * scales.widths)
         # The rounding of the position, of the loss, and of numbers that underflow.
         grain = eps * scales.extent
         noise = max(grain * grain, eps * abs(loss), probe.precision.tiny * eps)
-        is_strong = roots * position.abs() >= 1e-3 * scales.extent
-        self._noise = max(noise, probe.once(measure_noise, probe, scales.widths * (is_strong & (roots > 0))))
+        self._strong = (roots * position.abs() >= 1e-3 * scales.extent) & (roots > 0)
+        self._noise = max(noise, probe.once(measure_noise, probe, scales.widths * self._strong))
         self._lowest = MARGIN * max(self._noise, MARGIN * grain * grain)
         self._height = max(math.sqrt(eps) * abs(loss), self._lowest)
         # In a curved valley, the loss is a bowl only close by. So each failure is tried again with a lower rise.
@@ -89,19 +89,21 @@ class _Certificate:
         self._units = (self._free / roots).nan_to_num_(0, 0)
         self._effects = (roots * position.abs() / math.sqrt(self._height)).masked_fill_(self._units == 0, math.inf)
 
-    def find(self) -> Finding:
+    def find(self, is_lowest: bool) -> Finding:
         # A variable that could double without effect is near 0, or on a plateau. There it would spoil other moves.
         effects, axes = self._effects.sort(stable=True)
         for axis in axes[effects < 1][:_MOST_FAINT].tolist():
             if self._probe.once(self._is_flat, axis):
                 self._units[axis] = 0
-        finding = self._follow_slope() or self._test_curvature()
+        finding = self._test_zero() if is_lowest else self._follow_slope() or self._test_curvature()
         flat = self._free & (self._units == 0)
-        if finding.kind == "lower" or (finding.kind == "minimum" and not flat.any()):
+        if finding.kind == "lower" or (finding.kind in ("minimum", "zero") and not flat.any()):
             return finding
         blamed = flat if finding.vector is None else flat | ((self._effects < 1) & (finding.vector > 0))
         if (lower := self._beyond_plateau(blamed)) is not None:
             return Finding("lower", lower)
+        if finding.kind in ("valley", "shape", "slope", "unsure") and (kinks := self._kinks()).any():
+            return Finding("kink", kinks)
         is_plateau = flat.any() and finding.kind not in ("edge", "singular")
         return Finding("plateau", flat.to(self._roots)) if is_plateau else finding
 
@@ -113,6 +115,25 @@ class _Certificate:
         if not (centre.gradient[axis] * move[axis]).abs() < self._height / 2:
             return False
         return any(abs(probe.at(centre.position + way).loss - centre.loss) < self._height / 64 for way in (move, -move))
+
+    def _test_zero(self) -> Finding:
+        """A loss also vanishes on the way to infinity, as that of separable classes does."""
+        here = self._probe.here
+        for factors in (2, torch.where(self._strong, 1, 2)):
+            further = self._probe.at(factors * here.position)
+            if further.loss < here.loss and further.gradient.isfinite().all():
+                return Finding("lower", further.position)
+        return Finding("zero")
+
+    def _kinks(self) -> Tensor:
+        """The variables whose slope jumps: it changes as much over a short move as over a longer one."""
+        probe = self._probe
+        move = probe.signs(0) * self._widths * (self._units > 0)
+        short, long = (
+            (probe.at(probe.here.position + way).gradient - probe.at(probe.here.position - way).gradient) * move
+            for way in (2 * move, 32 * move)
+        )
+        return short * ((short > 0) & (long.abs() < 2 * short) & (long.sum() < 4 * short.sum()))
 
     def _follow_slope(self) -> Finding | None:
         """None unless the gradient promises a clear fall along some axis."""
@@ -127,8 +148,22 @@ class _Certificate:
         end = probe.at(position + move)
         if end.loss == math.inf or not end.gradient.isfinite().all():
             return Finding("edge" if end.loss == math.inf else "singular", move.sign().abs())
-        lower = probe.way_down(move, self._height / 16)
+        lower = self._way_down(move, self._height / 16)
         return Finding("slope", move.sign().abs()) if lower is None else Finding("lower", lower)
+
+    def _way_down(self, move: Tensor, least_fall: float) -> Tensor | None:
+        """A point in this direction whose loss is lower by more than `least_fall`, if the move itself reaches one."""
+        probe = self._probe
+        best = probe.here
+        while True:
+            further = probe.at(probe.here.position + move)
+            # Far along a flat valley, the loss can be lower by its rounding alone.
+            noise = rounding(best.loss, norm(self._roots * (further.position - best.position)), probe.precision.eps)
+            is_usable = best is probe.here or further.gradient.isfinite().all()
+            if not (best.loss - further.loss > max(least_fall, noise) and is_usable):
+                return None if best is probe.here else best.position
+            best = further
+            move = 4 * move
 
     def _test_curvature(self) -> Finding:
         probe = self._probe
@@ -163,7 +198,7 @@ class _Certificate:
         # The last digits of a minimum are worth a Newton step. Elsewhere, tiny falls could go on for ever.
         least_fall = 4 * self._noise if is_minimum else max(self._height / MARGIN, 4 * self._noise)
         for move in rises.promising_moves(least_fall / height):
-            if (lower := probe.way_down(base.position - probe.here.position + move, least_fall)) is not None:
+            if (lower := self._way_down(base.position - probe.here.position + move, least_fall)) is not None:
                 return "lower", lower
         if is_minimum:
             return "minimum", None

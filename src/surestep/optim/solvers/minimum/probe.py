@@ -68,18 +68,6 @@ class Probe:
         centre = base.position.clamp(low + move.abs(), high - move.abs())
         return base if torch.equal(centre, base.position) else self.at(centre)
 
-    def way_down(self, move: Tensor, least_fall: float) -> Tensor | None:
-        """A point in this direction whose loss is lower by more than `least_fall`, if the move itself reaches one."""
-        best = self.at(self.here.position + move)
-        if not self.here.loss - best.loss > least_fall:
-            return None
-        while True:
-            move = 4 * move
-            further = self.at(self.here.position + move)
-            if not (best.loss - further.loss > least_fall and further.gradient.isfinite().all()):
-                return best.position
-            best = further
-
     def signs(self, seed: int) -> Tensor:
         """Random, and the same on every rank."""
         bits = torch.randint(2, self.here.position.shape, generator=torch.Generator().manual_seed(seed), device="cpu")

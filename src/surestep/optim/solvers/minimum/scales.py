@@ -91,3 +91,9 @@ def measure_noise(probe: Probe, widths: Tensor) -> float:
         if len(errors) > _NOISE_SAMPLES:
             break
     return max(filter(math.isfinite, errors))
+
+
+def rounding(loss: float, extent: float, eps: float) -> float:
+    """The most by which rounding moves a sum of squares, if the terms that cancel in it have the norm `extent`."""
+    root = math.sqrt(abs(loss))
+    return (root + eps * extent) * (eps * (root + extent))
