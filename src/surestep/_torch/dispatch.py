@@ -54,9 +54,15 @@ class DispatchMode:
 def push_if_alone(mode: TorchFunctionMode) -> bool:
     """Enter a mode outside any `with` block. Another mode's block would pop ours in place of its own."""
     stack = torch.overrides._get_current_function_mode_stack()
-    if any(type(other).__name__ != "DeviceContext" for other in stack):  # That one finds itself.
+    if any(type(other).__name__ != "DeviceContext" for other in stack):
         return False
-    torch.overrides._push_mode(mode)
+    # `set_default_device` looks for its mode at the bottom, and `with torch.device(...)` at the top.
+    default_device = getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None)
+    blocks = [other for other in stack if other is not default_device]
+    for _ in blocks:
+        torch.overrides._pop_mode()
+    for each in (mode, *blocks):
+        torch.overrides._push_mode(each)
     return True
 
 

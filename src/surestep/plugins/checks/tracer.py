@@ -41,6 +41,15 @@ def _name_of(function: Any) -> str:
     return function.__self__.__name__ if name == "__get__" else name
 
 
+def _caller_of(frame: Any) -> Any:
+    """Return the frame that called torch, past the modes above ours."""
+    while frame.f_back is not None and frame.f_code.co_name in ("__torch_function__", "handle_torch_function"):
+        if frame.f_code.co_name == "handle_torch_function":
+            frame = frame.f_back  # The function that was called.
+        frame = frame.f_back or frame
+    return frame
+
+
 class Tracer(TorchFunctionMode):
     """Fills a `Trace`. It only reads shapes and flags, so it computes nothing and never waits for a device."""
 
@@ -97,10 +106,7 @@ class Tracer(TorchFunctionMode):
         if torch.compiler.is_compiling():
             _note_compiler(self._key)
             return func(*args, **kwargs)
-        frame: Any = inspect.currentframe()
-        frame = frame.f_back
-        if frame.f_code.co_name == "handle_torch_function":
-            frame = frame.f_back.f_back or frame
+        frame = _caller_of(inspect.currentframe())
         is_noted = self._calls_left > 0 and not frame.f_globals.get("__name__", "").startswith("surestep.")
         name = _name_of(func) if is_noted else ""
         if name == "backward" and (on_backward := self._on_backward) is not None:
