@@ -114,7 +114,8 @@ class Names:
         names = {id(tensor): name for name, tensor in reversed(self.tensors().items())} | self.aliases
         if not names.keys() >= set(map(id, params)):
             names |= self.replaced()
-        return [names[id(param)] for param in params]
+        # One may have left its optimizer since a plug-in noted it, as when a cloud of points is densified.
+        return [names[id(param)] if id(param) in names else f"<removed {id(param):x}>" for param in params]
 
     def model_state(self, *, keep_vars: bool = False) -> dict[str, Any]:
         state = {

@@ -162,6 +162,8 @@ class StuckWeights(Check):
 
     def _judge(self, step: int) -> None:
         samples = [each for each in self._samples or () if 0 < each[1].numel() == sample(each[0]).numel()]
+        trained = set(map(id, self.training.parameters()))
+        samples = [each for each in samples if id(each[0]) in trained]
         rate = self._rate
         if not (samples and self._norm > _SETTLED * self._peak_norm and rate > _SETTLED * self._peak_rate):
             return
