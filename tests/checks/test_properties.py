@@ -96,6 +96,18 @@ def a_head_outside_the_optimizer(fit):
     fit(model, steps=28, params=model[0].parameters())
 
 
+@case("untrained_parameter", words="a tensor of shape (1, 3)")
+def a_second_network_with_a_term_of_its_own(fit):
+    critic = nn.Linear(3, 1, device=fit.device)
+    fit(mlp(), lambda m, x, y: mse(m, x, y) + mse(critic, x, y), 28)
+
+
+@case()
+def a_copy_that_the_weights_stay_near(fit):
+    anchor = torch.nn.Parameter(torch.ones(16, device=fit.device))
+    fit(mlp(), lambda m, x, y: mse(m, x, y) + (m[0].bias - anchor).square().sum(), 28)
+
+
 @case("untrained_parameter", words="nn.ModuleList")
 def layers_in_a_plain_list(fit):
     model = nn.Linear(16, 1)
@@ -168,6 +180,21 @@ def a_constant_beside_a_logged_number(fit):
 @case("detached_term")
 def a_detached_term_that_is_added_in_place(fit):
     fit(mlp(), lambda m, x, y: mse(m, x, y).sub_(m[0].weight.data.norm()))
+
+
+@case("detached_term")
+def a_detached_term_in_a_stack(fit):
+    fit(mlp(), lambda m, x, y: torch.stack([mse(m, x, y), m(x).detach().abs().mean()]).sum(), 2)
+
+
+@case("detached_term", words="argmax")
+def a_score_of_rounded_outputs(fit):
+    fit(mlp(), lambda m, x, y: mse(m, x, y) + ((m(x) > 0) != (y > 0)).float().mean(), 2)
+
+
+@case()
+def a_detached_term_whose_factor_is_zero(fit):
+    fit(mlp(), lambda m, x, y: mse(m, x, y) + 0.0 * m(x).detach().abs().mean(), 2)
 
 
 @case("detached_term", words="create_graph=True")
@@ -316,6 +343,20 @@ def images_with_and_without_their_channel(fit):
     fit(mlp(outputs=3), lambda m, x, y: (m(x).view(16, 1, 3) - x).abs().mean())
 
 
+@case("broadcast")
+def a_residual_that_is_compared_with_zeros_like_it(fit):
+    fit(mlp(), lambda m, x, y: functional.mse_loss(error := m(x) - y[:, 0], torch.zeros_like(error)), 2)
+
+
+@case()
+def distances_between_all_pairs(fit):
+    def loss_fn(model, x, y):
+        made = model(x)
+        return -(2 * made @ x.T - (made.square().sum(1, keepdim=True) + x.square().sum(1))).exp().mean()
+
+    fit(mlp(outputs=3), loss_fn, 2)
+
+
 @case()
 def a_table_of_differences_whose_mean_is_right(fit):
     fit(mlp(), lambda m, x, y: (m(x).square() - m(-x)[:, 0]).mean())
@@ -353,6 +394,16 @@ for name, (function, words) in LOSSES.items():
         ["loss_input"],
         words,
     )
+
+
+@case("loss_input", words="log-probabilities")
+def probabilities_of_many_classes(fit):
+    fit(mlp(outputs=500), lambda m, x, y: functional.kl_div(m(x).softmax(1), y.abs() / 500, reduction="sum"), 2)
+
+
+@case("loss_input", words="log-probabilities")
+def raw_scores_whose_losses_are_averaged_by_hand(fit):
+    fit(mlp(outputs=4), lambda m, x, y: functional.nll_loss(m(x), (y[:, 0] > 0).long(), reduction="none").mean(), 2)
 
 
 @case()

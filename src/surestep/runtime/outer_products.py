@@ -83,9 +83,13 @@ def accidental_table(loss: Tensor, *, is_traced: bool = False) -> Table | None:
     under_a_mean = set()
     accidents = []
     for node, shape, is_plain, is_averaged in itertools.islice(found, _NODES):
-        if node is None or nodes.takes_data(node):
+        if node is None:
             continue
         kind = nodes.kind_of(node)
+        if kind == "Mm" and is_square(shape):  # All pairs' products, as in a table of distances.
+            return None
+        if nodes.takes_data(node):
+            continue
         is_scalar = all(size == 1 for size in shape)
         is_elementwise = _is_elementwise(kind)
         table = node.metadata.get(TABLE) if is_traced else None

@@ -41,10 +41,11 @@ class LossGraph:
         return {node: node.variable for node in self.users if hasattr(node, "variable")}
 
     @functools.cached_property
-    def calls(self) -> list[Call]:
-        """The calls of torch's loss functions, taken off their nodes so that backward can free their inputs."""
+    def calls(self) -> dict[Any, Call]:
+        """The calls of torch's loss functions by their nodes, taken off them so that backward can free their inputs."""
         traced = self.users if self.trace is not None and self.trace.has_losses else ()
-        return [call for node in traced if (call := node.metadata.pop(CALL, None)) is not None][:_MOST_CALLS]
+        found = [(node, call) for node in traced if (call := node.metadata.pop(CALL, None)) is not None]
+        return dict(found[:_MOST_CALLS])
 
     @functools.cached_property
     def only_added(self) -> set[Any]:

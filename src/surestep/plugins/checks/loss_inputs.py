@@ -1,6 +1,7 @@
 """A loss function of torch's that gets another kind of input than it expects."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,20 +14,25 @@ from surestep.runtime.flags import Flag, all_of, any_of, none_of
 
 _ROWS = 64  # Of the input, which are read.
 _TOLERANCE = 0.02
+_SMALLEST_SHARE = 1e-6
 _VIEWS = ("View", "UnsafeView", "Squeeze", "Unsqueeze", "Permute", "Transpose", "Slice", "Select", "Clone", "ToCopy")
+_PICKS = ("Index", "MaskedSelect", "Upsample")  # Their results stay in the range of their input.
 _SQUASHES = {"Softmax": "a softmax", "Sigmoid": "a sigmoid", "Relu": "a ReLU"}
 _FEWEST_LABELS = 16
 
 
-def _plain_calls(graph: LossGraph) -> list[Call]:
+def _plain_calls(graph: LossGraph) -> dict[Any, Call]:
     """Return the calls of loss functions that are part of this loss, and whose tensors can be read."""
-    calls = [call for call in graph.calls if len(call.args) > 1]
-    return [call for call in calls if all(type(each) is Tensor and each.numel() for each in call.args[:2])]
+    return {
+        node: call
+        for node, call in graph.calls.items()
+        if len(call.args) > 1 and all(type(each) is Tensor and each.numel() for each in call.args[:2])
+    }
 
 
 def _last_operation(tensor: Tensor) -> str:
     node = tensor.grad_fn
-    while node is not None and nodes.kind_of(node) in _VIEWS:
+    while node is not None and ((kind := nodes.kind_of(node)) in _VIEWS or kind.startswith(_PICKS)):
         node = node.next_functions[0][0]
     return "" if node is None else nodes.kind_of(node)
 
@@ -35,7 +41,7 @@ def _is_one(sums: Tensor) -> Tensor:
     return ((sums - 1).abs() < _TOLERANCE).all()
 
 
-def _faults(call: Call) -> Iterator[tuple[Flag, str]]:
+def _faults(call: Call, is_only_added: bool) -> Iterator[tuple[Flag, str]]:
     whole, target = (each.detach() for each in call.args[:2])
     values = torch.atleast_1d(whole)[:_ROWS].float()
     classes = min(values.dim() - 1, 1)
@@ -58,8 +64,11 @@ def _faults(call: Call) -> Iterator[tuple[Flag, str]]:
         yield is_outside, "gets targets outside 0 to 1, for which it has no minimum. Map them into that range."
     else:
         remedy = "It expects log-probabilities. Apply log_softmax over the classes first."
-        if call.kwargs.get("reduction") != "none" or call.name != "nll_loss":  # That one also serves to pick entries.
-            yield values.max() > _TOLERANCE, f"gets positive numbers, such as raw scores or probabilities. {remedy}"
+        may_pick_entries = call.name == "nll_loss" and call.kwargs.get("reduction") == "none" and not is_only_added
+        if not may_pick_entries:
+            # Among many classes, every probability is small.
+            are_positive = (values.max() > _TOLERANCE) | ((values.min() >= 0) & (values.max() > _SMALLEST_SHARE))
+            yield are_positive, f"gets positive numbers, such as raw scores or probabilities. {remedy}"
     if call.name in ("cross_entropy", "nll_loss", "kl_div") and whole.dim() == 2 and min(whole.shape) > 1:
         by_columns = _is_one(whole[:, :_ROWS].float().exp().sum(0)) & ~_is_one(values.exp().sum(1))
         yield by_columns, "gets a log_softmax over the rows of the batch. Take it over the classes."
@@ -68,6 +77,7 @@ def _faults(call: Call) -> Iterator[tuple[Flag, str]]:
             yield target.max() > _TOLERANCE, "has log_target=True, but a positive target. Pass log-probabilities."
         else:
             yield target.min() < 0, "gets a negative target. Pass probabilities, or set log_target=True."
+            yield target.max() > 1 + _TOLERANCE, "gets a target above 1. Pass probabilities, as from a softmax."
 
 
 class LossInput(Check):
@@ -76,8 +86,8 @@ class LossInput(Check):
     name = "loss_input"
 
     def on_loss(self, graph: LossGraph) -> None:
-        for call in _plain_calls(graph):
-            for flag, fault in _faults(call):
+        for node, call in _plain_calls(graph).items():
+            for flag, fault in _faults(call, node in graph.only_added):
                 self.report(f"{call.name} ({call.place}) {fault}", flag)
 
 
@@ -112,7 +122,7 @@ class ShiftedLabels(Check):
     name = "shifted_labels"
 
     def on_loss(self, graph: LossGraph) -> None:
-        calls = [call for call in _plain_calls(graph) if call.name in ("cross_entropy", "nll_loss")]
+        calls = [call for call in _plain_calls(graph).values() if call.name in ("cross_entropy", "nll_loss")]
         calls = [call for call in calls if not call.args[1].is_floating_point()]
         if graph.trace is None or not (calls and graph.trace.tokens):
             return

@@ -25,7 +25,7 @@ def _drops(module: nn.Module) -> bool:
     return any(isinstance(rate, float) and rate > 0 for rate in rates)
 
 
-def _batch_count(module: nn.Module) -> Tensor | None:
+def batch_count(module: nn.Module) -> Tensor | None:
     """Return the counter of a module that keeps running statistics."""
     return getattr(module, "num_batches_tracked", None) if vars(module).get("track_running_stats") else None
 
@@ -76,7 +76,7 @@ class EvalMode(Check):
                 "The whole model is in eval() mode, as validation and from_pretrained leave it, so it trains without "
                 f"its dropout ('{self.training.names.modules()[dropout]}'). {remedy}"
             )
-        elif norms := [(module, count) for module in modules if (count := _batch_count(module)) is not None]:
+        elif norms := [(module, count) for module in modules if (count := batch_count(module)) is not None]:
             norm, count = norms[0]
             self.report(
                 "The whole model is in eval() mode, as validation leaves it, so it trains on batch statistics that no "
@@ -94,7 +94,7 @@ class TrainMode(Check):
     name = "train_mode"
 
     def __init__(self, training: TrainingState) -> None:
-        counted = (each for each in all_modules(training.modules) if _batch_count(each) is not None)
+        counted = (each for each in all_modules(training.modules) if batch_count(each) is not None)
         self.norm = None if training.is_watched else next((each for each in counted if each.training), None)
         super().__init__(training)
 

@@ -3,6 +3,7 @@
 import functools
 import gc
 import itertools
+import math
 import operator
 import weakref
 from collections.abc import Callable, Sequence
@@ -106,6 +107,20 @@ def _sources(node: Any) -> list[Any]:
     return found
 
 
+def _is_an_anchor(graph: LossGraph, leaf: Any, own: set[Any]) -> bool:
+    """Whether a leaf is only compared with trained weights, as a copy is that they should stay near."""
+    operands = (user.next_functions for user in graph.users[leaf] if nodes.kind_of(user) in ("Sub", "MseLoss", "Dist"))
+    return sum(any(up in own for up, _ in each) for each in operands) == len(graph.users[leaf])
+
+
+def _has_a_term_of_its_own(graph: LossGraph, leaves: set[Any], after_trained: set[Any]) -> bool:
+    """Whether what is computed from these leaves meets the trained weights only as a number, in the loss's sum."""
+    after = graph.nodes_after(leaves)
+    joined = after & after_trained
+    shapes = [shape for node in joined for up, shape in nodes.inputs_of(node) if up in after and up not in joined]
+    return bool(joined) and joined <= graph.only_added and all(math.prod(shape) == 1 for shape in shapes)
+
+
 class Untrained(Check):
     """Looks for a trainable leaf of the loss that no optimizer holds, and that nothing else changes.
 
@@ -202,7 +217,8 @@ class Untrained(Check):
         hidden = set(map(id, _unregistered(modules)))
         if found := [leaf for node, leaf in others.items() if id(leaf) in hidden and _is_a_weight(graph, node)]:
             return found
-        own = [node for node, leaf in graph.leaves.items() if id(leaf) in trained]
+        own = {node for node, leaf in graph.leaves.items() if id(leaf) in trained}
+        others = {node: leaf for node, leaf in others.items() if not _is_an_anchor(graph, node, own)}
         weights = {node: leaf for node, leaf in others.items() if isinstance(leaf, nn.Parameter)}
         size = sum(graph.leaves[node].numel() for node in own)
         trains_an_input = not modules and any(leaf.dim() > 1 for leaf in weights.values())
@@ -210,7 +226,8 @@ class Untrained(Check):
             weights = {}
         after_trained = graph.nodes_after(own)
         on_data = {node for node in weights if not after_trained.issuperset(_first_meetings(graph, node))}
-        fixed = on_data if any(weights[node].dim() > 1 for node in on_data) else set()
+        is_a_network = any(weights[node].dim() > 1 for node in on_data)
+        fixed = on_data if is_a_network and not _has_a_term_of_its_own(graph, on_data, after_trained) else set()
         found = [leaf for node, leaf in weights.items() if node not in fixed]
         # Some sums start from a zero that needs a gradient.
         small = {node for node, leaf in others.items() if leaf.numel() <= _COEFFICIENTS}

@@ -51,6 +51,7 @@ class Origin(NamedTuple):
     direct: int = 0
     table: Table | None = None  # For a table of data.
     has_new_axis: bool = False
+    is_made_up: bool = False  # For a square that is no data: it may only have taken on an accident's shape.
 
 
 class Call(NamedTuple):
@@ -85,6 +86,7 @@ class Trace:
         self.batch: Tensor | None = None  # The first data that met a parameter.
         self.tested = 0  # The cuts whose values have decided an `if`.
         self.has_repeats = False  # Whether a module got one input again and again, as when dropout is sampled.
+        self.refits_statistics = False  # As `update_bn` does.
         self._has_causal_attention = False
         self._recurrences: list[bool] = []  # Whether each runs one way.
         self._input: weakref.ref[Tensor] | None = None
@@ -93,6 +95,7 @@ class Trace:
         self._module: nn.Module | None = None
         self._resting: nn.Module | None = None
         self._derivatives = 0
+        self._roundings = 0
         self._of_weights_alone = 0  # Such cuts leave torch for a log or a file.
         self._origins: dict[int, tuple[weakref.ref[Tensor], Origin]] = {}
         self._numbers: dict[int, tuple[float, Origin]] = {}  # From `item()`, kept so that their ids stay theirs.
@@ -107,6 +110,7 @@ class Trace:
             self._note_input(module, args[0])
         self._resting = None if self._module is None or self._module.training else self._module
         self._module = module
+        self.refits_statistics |= vars(module).get("momentum", 0) is None and not torch.is_grad_enabled()
 
     def _note_input(self, module: nn.Module, tensor: Tensor) -> None:
         if self._input is None or self._input() is None:
@@ -141,10 +145,13 @@ class Trace:
         if is_draw and kwargs.get("generator") is None and len(self.draws) < _MOST_KEPT:
             self.draws.append(outputs[0].detach())
         if _READS_NO_VALUES.match(name):
+            if is_square(outputs[0].shape):
+                self._set(outputs[0], Origin(is_made_up=True))
             return
         if name == "broadcast_tensors":
             for tensor, output in zip(_tensors(args), outputs, strict=True):
-                self._set(output, self.origin_of(tensor))
+                origin = self.origin_of(tensor)
+                self._set(output, origin._replace(is_made_up=origin.is_made_up or tensor.shape != output.shape))
             return
         inputs = _tensors(args[:1] if name in _READS_ONLY_THE_FIRST else (*args, *kwargs.values()))
         is_layer = torch.is_grad_enabled() and any(isinstance(tensor, nn.Parameter) for tensor in inputs)
@@ -154,7 +161,10 @@ class Trace:
             origin = self.origin_of(value)
             cuts |= origin.cuts
             direct |= origin.direct
-        if is_layer:  # What goes into a layer is its input, whatever it was made from.
+        if "mul" in name and any(type(arg) in (int, float) and arg == 0 for arg in args):  # A term that is turned off.
+            cuts &= ~self._roundings
+            direct = 0
+        elif is_layer:  # What goes into a layer is its input, whatever it was made from.
             direct = 0
         elif name in _DETACHES:  # The user does not want this derivative's gradient.
             direct &= ~self._derivatives
@@ -162,11 +172,12 @@ class Trace:
         if cut and all(isinstance(tensor, nn.Parameter) for tensor in inputs):
             self._of_weights_alone |= cut
         table = self._table(name, inputs, outputs[0])
+        is_made_up = is_square(outputs[0].shape) and not any(map(self._is_given_matrix, inputs))
         for output in outputs:
             is_smooth = output.is_floating_point() and not (is_draw or name == "sign")
             has_new_axis = name == "unsqueeze" or (name == "__getitem__" and output.dim() > inputs[0].dim())
             new = 0 if output.requires_grad and torch.is_grad_enabled() else cut
-            self._set(output, Origin(cuts | new, (direct | new) * is_smooth, table, has_new_axis))
+            self._set(output, Origin(cuts | new, (direct | new) * is_smooth, table, has_new_axis, is_made_up))
 
     def _set(self, tensor: Tensor, origin: Origin) -> None:
         if origin == _NOTHING:
@@ -179,6 +190,8 @@ class Trace:
         self.cuts.append(Cut(kind, self.ancestry.leaves_behind(sources), self._module, self._resting, place_of()))
         if kind == DETACHED:
             self.ancestry.mark_near(sources, bit)
+        elif kind == ROUNDED:
+            self._roundings |= bit
         return bit
 
     def _cut(
@@ -236,6 +249,8 @@ class Trace:
             self._has_causal_attention = True
         elif name in _RECURRENT:
             self._recurrences.append(not getattr(self._module, "bidirectional", True))
+        elif name == "stack" and output.dim() == 1:
+            self._note_stack(inputs, node)
         elif len(args) == 2 and (match := _SUMS.match(name)):
             self._note_sum(args, output, is_difference=match[2] == "sub")
 
@@ -246,17 +261,43 @@ class Trace:
         for operand, other in (args, args[::-1]):
             # After `total += term`, the operand is the sum itself.
             has_none = node.next_functions[0][0] is None if operand is output else not _needs_gradient(operand)
-            if has_none and (own := self.origin_of(operand).direct & ~self.origin_of(other).cuts):
+            if has_none and (own := self._lost_by(operand) & ~self.origin_of(other).cuts):
                 node.metadata[ADDEND] = own
             elif type(operand) is float and self._latest_numbers:
                 node.metadata[NUMBER] = operand, self._latest_numbers
+
+    def _note_stack(self, terms: list[Tensor], node: Any) -> None:
+        lost = shared = 0
+        for term in terms:
+            if term.requires_grad:
+                shared |= self.origin_of(term).cuts
+            else:
+                lost |= self._lost_by(term)
+        if own := lost & ~shared:
+            node.metadata[ADDEND] = own
+
+    def _lost_by(self, term: Any) -> int:
+        """Return the cuts that leave a term without a gradient. A single number may be a score of rounded outputs."""
+        origin = self.origin_of(term)
+        is_a_number = isinstance(term, Tensor) and not term.dim()
+        return origin.direct | (origin.cuts & self._roundings & ~self.tested if is_a_number else 0)
+
+    def _is_given_matrix(self, tensor: Tensor) -> bool:
+        is_wide = tensor.dim() > 1 and min(tensor.shape[-2:]) > 1
+        return is_wide and not (tensor.requires_grad or self.origin_of(tensor).is_made_up)
 
     def _table(self, name: str, inputs: list[Tensor], output: Tensor) -> Table | None:
         """Note a table of pairs under its autograd node. Return one that has none, to go on with the data."""
         is_loss = name.endswith("_loss")
         if not (is_square(output.shape[:2]) or is_loss) or name in _CONTRACTIONS or not output.is_floating_point():
             return None
+        if output.grad_fn is not None and any(is_square(each.shape) and self._is_given_matrix(each) for each in inputs):
+            output.grad_fn.metadata[TABLE] = Table(PAIRS, ())  # Data that is a square itself, such as an image.
+            return None
         table = next(filter(None, (self.origin_of(tensor).table for tensor in inputs)), None)
+        others = (tensor for tensor in inputs if self.origin_of(tensor).table is None and tensor is not output)
+        if table is not None and any(is_square(tensor.shape) for tensor in others):  # The square was there anyway.
+            return None
         columns = [tensor for tensor in inputs if tensor.dim() > 1 and tensor.size(1) == 1 < len(tensor)]
         if table is None and columns and not any(_is_a_table(tensor, columns[0]) for tensor in inputs):
             table = self._new_table(columns[0], inputs)
