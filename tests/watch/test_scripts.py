@@ -164,6 +164,14 @@ HEALTHY = {
         "scheduler.step()": "scheduler.step(1.0)",
         "range(3)": "range(6)",
     },
+    "a first pass in a block for another device": {
+        "for epoch": "with torch.device('meta'): nn.Linear(1, 1)(torch.ones(1))\nfor epoch"
+    },
+    "statistics that are fitted again": {"state = [": "torch.optim.swa_utils.update_bn(loader, model)\nstate = ["},
+    "gradients that the script combines": {
+        STEP: "[(optimizer.zero_grad(), model(inputs).sum().backward()) for _ in 'ab']; model[0].bias.grad /= 2; "
+        + UPDATE
+    },
     "a compiled model": {"optimizer = ": "model = torch.compile(model, backend='eager')\noptimizer = "},
     "a step of ours": {
         STEP: "step(inputs, labels)",
@@ -187,6 +195,17 @@ def test_a_healthy_script_has_the_same_output_and_no_finding(name, watch, plain)
 MISTAKES = {
     "no zero_grad": ({ZERO: "pass"}, "stale_gradient", BACKWARD),
     "no zero_grad in a closure": (LBFGS | {ZERO: "pass"}, "stale_gradient", BACKWARD),
+    "zero_grad of one layer": ({ZERO: "model[0].zero_grad()"}, "stale_gradient", BACKWARD),
+    "no zero_grad while accumulating": (
+        {ZERO: "pass", UPDATE: f"index == 9 and {UPDATE}", CLIP: "pass"},
+        "stale_gradient",
+        BACKWARD,
+    ),
+    "neither eval nor no_grad": (
+        {"model.eval()": "[model(each) for each, _ in loader]; model.eval()"},
+        "train_mode",
+        "model(each)",
+    ),
     "zero_grad before the step": ({CLIP: ZERO}, "no_gradient", UPDATE),
     "zero_grad while accumulating": ({UPDATE: f"index % 2 and {UPDATE}"}, "cleared_gradient", BACKWARD),
     "no backward": ({BACKWARD: "pass"}, "no_gradient", UPDATE),
@@ -379,6 +398,45 @@ def test_a_guarded_step_that_is_not_finite_is_as_if_left_out(changes, bad, watch
     assert [name for name, _ in outcome.findings] == ["non_finite"]
     assert f"Step {bad + 1} is the first" in outcome.err
     assert "1 not finite, 1 skipped" in outcome.err
+
+
+def test_a_guarded_step_spares_the_statistics_of_a_frozen_backbone(watch):
+    changes = {
+        "optimizer = ": "backbone = nn.BatchNorm1d(4).requires_grad_(False)\noptimizer = ",
+        "model(inputs)": "model(backbone(inputs * (math.nan if index == 4 else 1)))",
+        "range(3)": "range(1)",
+    }
+    ending = "print(backbone.num_batches_tracked.item(), backbone.running_var.isfinite().all().item())"
+    assert watch(edited(changes) + ending, "--guard").out.endswith("9 True\n")
+
+
+def test_a_square_image_may_be_fitted_by_a_row_and_a_column(watch):
+    source = """
+        import torch
+        rates, grid, image = torch.ones(2, requires_grad=True), torch.arange(8.0), torch.rand(8, 8)
+        optimizer = torch.optim.SGD([rates], 0.01)
+        for _ in range(4):
+            optimizer.zero_grad()
+            ((rates[0] * grid.view(-1, 1)).sin() * (rates[1] * grid).cos() - image).square().mean().backward()
+            optimizer.step()
+    """
+    assert watch(source).findings == []
+
+
+def test_tensors_may_be_replaced_and_stages_may_have_optimizers_of_their_own(watch):
+    source = """
+        import torch
+        points = torch.zeros(2, requires_grad=True)
+        for steps in (200, 200, 25):
+            optimizer = torch.optim.SGD([points], 1e-4, 0.5)
+            for step in range(steps):
+                if steps == 25 and step == 9:
+                    points = optimizer.param_groups[0]["params"][0] = torch.zeros(3, requires_grad=True)
+                optimizer.zero_grad()
+                points.sum().backward()
+                optimizer.step()
+    """
+    assert watch(source).findings == []
 
 
 def test_a_gpu_is_read_one_step_late(watch, gpu):

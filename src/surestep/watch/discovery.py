@@ -37,6 +37,12 @@ class Census:
                 covered |= found
         return [roots[place] for place in sorted(roots)]
 
+    def bystanders(self, trained: list[nn.Module]) -> list[weakref.ref[nn.Module]]:
+        """Return the modules outside these with buffers of their own, such as a frozen backbone's statistics."""
+        taken = set(map(id, all_modules(trained)))
+        others = [module for key, module in list(self.modules.items()) if key not in taken]
+        return [weakref.ref(each) for each in others if next(each.buffers(recurse=False), None) is not None]
+
     def schedulers_of(self, optimizer: Optimizer) -> list[LRScheduler]:
         known = list(self.schedulers.values())
         return [each for each in known if without_accelerate(each.optimizer, "optimizer") is optimizer]

@@ -11,6 +11,7 @@ from surestep.kernels import TensorList
 from surestep.runtime.flags import Flag, all_of
 from surestep.runtime.text import place_of
 
+_MOST_BACKWARDS = 1024  # Of one step. With more, its loss is not known.
 _IN_A_ROW = 2  # Once may be a step that the script has given up.
 
 
@@ -63,10 +64,22 @@ class GradientHistory:
         self._before = self._marks()
         is_clipped = self.clip is not None and self._before.ids == self._known.ids
         if not self._before.ids or (self._before != self._known and not is_clipped):
+            is_partly_kept = reads_values and not self.backwards and self._still_holds_used(self._untouched_grads())
             self._note_clearing(backward)
-        elif self._holds_used is not False:
-            is_full = reads_values and TensorList(self._grads()).square_sums().sum() != 0
-            self._holds_used = all_of([self._holds_used, is_full])
+            self._holds_used = is_partly_kept
+        elif self._holds_used is not False and (reads_values or not self.backwards):
+            self._holds_used = reads_values and self._still_holds_used(self._grads())
+
+    def _untouched_grads(self) -> list[Tensor]:
+        """A module's `zero_grad` misses what the optimizer holds beside that module."""
+        known = set(zip(*self._known, strict=True))
+        marks = zip(*self._before, strict=True)
+        return [grad for grad, mark in zip(self._grads(), marks, strict=True) if mark in known]
+
+    def _still_holds_used(self, grads: list[Tensor]) -> Flag:
+        if self._holds_used is False or not grads:
+            return False
+        return all_of([self._holds_used, TensorList(grads).square_sums().sum() != 0])
 
     def _note_clearing(self, backward: Backward) -> None:
         if self.backwards:
@@ -84,6 +97,8 @@ class GradientHistory:
         self._known = self._marks()
         if self._known == self._before:
             return False
+        if len(self.backwards) == _MOST_BACKWARDS:  # An optimizer that has done its work may never step again.
+            self.backwards = [self.backwards[-1]._replace(loss=None)]
         self.backwards.append(backward)
         self._weights = versions(self._training.parameters()[:1])
         return True
@@ -98,7 +113,7 @@ class GradientHistory:
             self.clip = clip
         else:
             self._idle_clip = clip.place
-        if self._holds_used is not False and self._marks().ids == self._known.ids:
+        if (self._holds_used is not False or self._lost_at) and self._marks().ids == self._known.ids:
             self._known = self._marks()
 
     def _tell_if_usual(self, name: str, flag: Flag, message: str) -> None:
@@ -119,7 +134,7 @@ class GradientHistory:
         )
         self._tell_if_usual(
             "cleared_gradient",
-            last is not None and self._lost_at == last,
+            last is not None and self._lost_at == last and marks == self._known,  # Or the script has combined them.
             f"The gradients are cleared between two backward passes of one step ({last}), so the step uses only the "
             "last. To accumulate them, call zero_grad() only after optimizer.step(). Otherwise step after each.",
         )

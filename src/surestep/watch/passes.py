@@ -55,7 +55,7 @@ class Passes:
 
     def unused_noise(self, trace: Trace, losses: list[Tensor]) -> list[Cut]:
         """Return where a pass that none of these losses uses was in training mode."""
-        noise = [cut for cut in trace.cuts if cut.kind == NOISE]
+        noise = [cut for cut in trace.cuts if cut.kind == NOISE and not trace.refits_statistics]
         self._has_had_no_noise |= self.has_seen_backward and bool(losses) and not noise
         # A pass before every step may have decided that its term is left out.
         used = 0 if self._has_had_no_noise else trace.tested

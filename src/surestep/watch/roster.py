@@ -76,6 +76,9 @@ class Roster:
         self._watched.append(watched)
         if self._options.guards:
             self.unbegun.append(watched)
+            bystanders = self.census.bystanders([model for each in self._watched for model in each.training.modules])
+            for each in self._watched:
+                each.bystanders = bystanders
         return watched
 
     def _idle(self) -> list[Watched]:

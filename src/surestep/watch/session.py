@@ -22,7 +22,7 @@ from surestep.distributed.ranks import world_size
 from surestep.kernels import wide_dtype
 from surestep.optim.solvers import LevenbergMarquardt
 from surestep.plugins.checks.graph import LossGraph
-from surestep.plugins.checks.modes import trained_part
+from surestep.plugins.checks.modes import batch_count, trained_part
 from surestep.plugins.checks.trace import Cut, Trace
 from surestep.runtime.readout import reads_are_free
 from surestep.runtime.text import place_of
@@ -57,7 +57,7 @@ class Session:
         self._roster = Roster(options, output, self._finish)
         self._modules = self._roster.census.modules
         self._passes = Passes()
-        self._loaders = Loaders(self._report)
+        self._loaders = Loaders(self._report, self._statistics)
         self._has_new_steps = False
         self._is_searching = True  # For the modules of an optimizer that is not watched yet.
         self._backward: Backward | None = None
@@ -115,6 +115,12 @@ class Session:
         for watched in list(self._roster)[-1:]:
             watched.training.findings.add(name, message)
             watched.tell()
+
+    def _statistics(self) -> tuple[list[Tensor], Backward | None]:
+        """A generator's samples are often drawn in training mode, and `update_bn` refits statistics on purpose."""
+        roots = [root for each in self._roster if not each.checks.has_adversary for root in each.training.modules]
+        norms = [module for module in all_modules(roots) if vars(module).get("momentum") is not None]
+        return [count for norm in norms if (count := batch_count(norm)) is not None], self._backward
 
     def on_new_optimizer(self, optimizer: Optimizer) -> None:
         self._roster.expect(optimizer)

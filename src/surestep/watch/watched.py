@@ -1,6 +1,7 @@
 """One of the script's optimizers, with the engine that judges its steps."""
 
 import math
+import weakref
 from collections.abc import Callable, Sequence
 from typing import IO, Any
 
@@ -40,6 +41,7 @@ from surestep.watch.undo import Undo
 _INSPECTED_BACKWARDS = 8  # Of one step.
 _LONG_ENOUGH = 10  # Backward passes or steps, after which a step of the optimizer or of its scheduler was due.
 _RENEWALS = 2
+_A_STAGE = 200  # Steps. After so many, a fresh optimizer may be meant, as for the next window of time.
 _LENGTHS = ("total_steps", "T_max", "total_iters")  # As torch's schedulers call theirs.
 
 
@@ -89,8 +91,10 @@ class Watched:
         self._at_first: AsTheyWere | None = AsTheyWere(list(filter(has_plain_bits, training.parameters())))
         self.first_rate = _rate_of(optimizer)
         self.renewals = 0
+        self.first_step = 0
         self._size = sum(param.numel() for param in training.parameters())
         self.weights_left: list[int] = []
+        self.bystanders: list[weakref.ref[nn.Module]] = []
         self.place = place_of()
         self.latest_step = 0  # As all optimizers' steps are counted.
         self._all_backwards = 0  # Since its latest step.
@@ -123,7 +127,9 @@ class Watched:
         is_same = type(earlier.optimizer) is type(self.optimizer) and earlier.first_rate == self.first_rate
         has_lost_state = any(earlier.optimizer.state.values()) and not any(self.optimizer.state.values())
         has_same_weights = earlier.weights_left == self._version()
-        if is_same and has_lost_state and has_same_weights and not self.training.by_closure:
+        was_brief = earlier.training.counter.steps - earlier.first_step < _A_STAGE
+        self.first_step = earlier.training.counter.steps
+        if is_same and was_brief and has_lost_state and has_same_weights and not self.training.by_closure:
             self.renewals = earlier.renewals + 1
         if self.renewals == _RENEWALS:
             self.training.findings.add(
@@ -137,7 +143,10 @@ class Watched:
 
     def begin(self, *, before_forward: bool) -> None:
         """Only a guard needs a copy of what forward writes."""
-        modules = all_modules(self.training.modules) if self._options.guards else []
+        modules = []
+        if self._options.guards:
+            others = [module for reference in self.bystanders if (module := reference()) is not None]
+            modules = all_modules([*self.training.modules, *others])
         self._engine.begin(modules, may_compare=before_forward and self._options.guards)
 
     def after_backward(self, backward: Backward) -> None:
