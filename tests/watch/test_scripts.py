@@ -167,6 +167,9 @@ HEALTHY = {
     "a first pass in a block for another device": {
         "for epoch": "with torch.device('meta'): nn.Linear(1, 1)(torch.ones(1))\nfor epoch"
     },
+    "a parameter that is swapped": {
+        "state = [": "torch.utils.swap_tensors(model[0].bias, nn.Parameter(torch.ones(8)))\nstate = ["
+    },
     "statistics that are fitted again": {"state = [": "torch.optim.swa_utils.update_bn(loader, model)\nstate = ["},
     "gradients that the script combines": {
         STEP: "[(optimizer.zero_grad(), model(inputs).sum().backward()) for _ in 'ab']; model[0].bias.grad /= 2; "

@@ -132,7 +132,9 @@ class Untrained(Check):
 
     def __init__(self, training: TrainingState) -> None:
         super().__init__(training)
-        self._at_first = {id(param): weakref.ref(param) for param in own_parameters(all_modules(training.modules))}
+        # Parameters go by their ids: a weak reference would keep `module.to` from swapping one.
+        self._at_first = set(map(id, own_parameters(all_modules(training.modules))))
+        self._judged_parameters: set[int] = set()
         self._judged: dict[int, weakref.ref[Tensor]] = {}
         self._suspects: AsTheyWere | None = None
         self._doubt: Flag = True
@@ -159,7 +161,7 @@ class Untrained(Check):
             return
         owned_ids = set(map(id, owned))
         if not any(id(param) not in owned_ids and param.grad is None and param.requires_grad for param in trained):
-            left_out = [p for p in left_out if id(p) not in self._at_first or self._at_first[id(p)]() is not p]
+            left_out = [param for param in left_out if id(param) not in self._at_first]
         if left_out := [param for param in left_out if id(param) not in self._replaced]:
             self._replaced.update(map(id, left_out))
             held = _held_by_any_optimizer()
@@ -184,7 +186,11 @@ class Untrained(Check):
         if not others or any(map(is_dtensor, trained)) or any(map(is_fsdp, all_modules(self.training.modules))):
             return
         self._judged = {key: known for key, known in self._judged.items() if known() is not None}
-        self._judged |= {id(leaf): weakref.ref(leaf) for leaf in others.values()}
+        for leaf in others.values():
+            if isinstance(leaf, nn.Parameter):
+                self._judged_parameters.add(id(leaf))
+            else:
+                self._judged[id(leaf)] = weakref.ref(leaf)
         if suspects := self._unexplained(graph, others, known):
             self._suspects = AsTheyWere(suspects)
             self._seen_again = set()
@@ -207,6 +213,8 @@ class Untrained(Check):
 
     def _is_candidate(self, graph: LossGraph, node: Any) -> bool:
         leaf = graph.leaves[node]
+        if isinstance(leaf, nn.Parameter) and id(leaf) in self._judged_parameters:
+            return False
         if (judged := self._judged.get(id(leaf))) is not None and judged() is leaf:
             return False
         return has_plain_bits(leaf) and (leaf.numel() <= _COEFFICIENTS or _is_a_weight(graph, node))

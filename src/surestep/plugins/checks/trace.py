@@ -291,8 +291,9 @@ class Trace:
         is_loss = name.endswith("_loss")
         if not (is_square(output.shape[:2]) or is_loss) or name in _CONTRACTIONS or not output.is_floating_point():
             return None
-        if output.grad_fn is not None and any(is_square(each.shape) and self._is_given_matrix(each) for each in inputs):
-            output.grad_fn.metadata[TABLE] = Table(PAIRS, ())  # Data that is a square itself, such as an image.
+        node: Any = output.grad_fn
+        if node is not None and any(is_square(each.shape) and self._is_given_matrix(each) for each in inputs):
+            node.metadata[TABLE] = Table(PAIRS, ())  # Data that is a square itself, such as an image.
             return None
         table = next(filter(None, (self.origin_of(tensor).table for tensor in inputs)), None)
         others = (tensor for tensor in inputs if self.origin_of(tensor).table is None and tensor is not output)
@@ -301,7 +302,6 @@ class Trace:
         columns = [tensor for tensor in inputs if tensor.dim() > 1 and tensor.size(1) == 1 < len(tensor)]
         if table is None and columns and not any(_is_a_table(tensor, columns[0]) for tensor in inputs):
             table = self._new_table(columns[0], inputs)
-        node: Any = output.grad_fn
         if table is None or node is None:
             return table if table is None or table.origin == ACCIDENT else None
         node.metadata[TABLE] = table._replace(origin=ACCIDENT) if is_loss and table.origin != PAIRS else table
