@@ -5,14 +5,14 @@ import math
 import pytest
 import scipy.optimize
 import torch
-from torch import nn
+from torch import distributions, nn
 
 from benchmarks.least_squares import solve
 from benchmarks.least_squares_problems import Problem, beale, vector
 from benchmarks.minima import KINDS, outcomes
 from benchmarks.minima_fits import FAMILIES, generated
 from benchmarks.minima_judge import judge
-from surestep import LBFGS, LevenbergMarquardt
+from surestep import LBFGS, LevenbergMarquardt, SSBroyden
 from tests.optim.solvers.test_state import SAMPLES, through_a_file
 from tests.support.closures import minimize, variable
 
@@ -133,7 +133,8 @@ def test_one_of_many_parameters_on_a_plateau(kind, size, dtype, first):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 @pytest.mark.parametrize("combine", [torch.add, torch.mul, torch.hypot])
 def test_redundant_parameters_are_named(kind, dtype, combine):
-    result, _ = fit(kind, lambda p: decay([combine(p[0], p[3]), p[1], p[2]]), [1, 1, 1, 2], dtype)
+    result, x = fit(kind, lambda p: decay([combine(p[0], p[3]), p[1], p[2]]), [1, 1, 1, 2], dtype)
+    assert x.abs().max() < 100
     assert (result.status, result.loss) == ("stalled", pytest.approx(lowest(decay, [3, 1, 1]), rel=1e-4))
     assert "changes in params[0][0] and params[0][3] cancel" in result.message
 
@@ -144,6 +145,8 @@ def test_redundant_parameters_are_named(kind, dtype, combine):
         (lambda x: -(-((x[0] - 100) ** 2)).exp() + (x[1] - 1) ** 2, [1, 2], "plateau: changing params[0][0] has"),
         (lambda x: ((x - 1) ** 4).sum() + 1, [3, 2], "not as a parabola"),
         (lambda x: x.square().sum() + (x.detach() - 1).square().sum(), [3, 2], "the gradient is wrong"),
+        (lambda x: (x[0] * TIMES + x[1] - TIMES - NOISE).abs().sum(), [3, 2], "at a kink"),
+        (lambda x: (x[1] - x[0] ** 2) * (x[1] - 2 * x[0] ** 2), [0, 1], "Stalled"),
         (lambda x: torch.where(x < 1, math.inf, x * x).sum(), [1], "but is not finite there"),
         (lambda x: ((-((TIMES / x[0]) ** x[1])).exp() - (-TIMES.sqrt()).exp()).square().sum(), [1, 1], "singularity"),
     ],
@@ -175,6 +178,41 @@ def test_a_bound_without_a_slope_is_no_excuse(loss, start, best):
 def test_a_good_float32_fit_converges_on_any_device(kind, device):
     result, _ = fit(kind, decay, [1, 1, 1], torch.float32)
     assert result.status == "converged"
+
+
+@pytest.mark.parametrize(
+    ("residuals", "start", "dtype"),
+    [
+        (lambda x: (-x).exp(), [365], torch.float64),
+        (lambda x: torch.stack([(-x[0]).exp(), x[1] - 1]), [365, 2], torch.float64),
+        (lambda x: x.tanh() - 1, [15], torch.float64),
+        (lambda x: x[2] * (x[0] * TIMES.float() + x[1]).sigmoid() - (TIMES > 2).float(), [100, -200, 1], torch.float32),
+    ],
+)
+def test_a_loss_that_vanishes_towards_infinity_is_not_converged(residuals, start, dtype):
+    result, _ = fit(LevenbergMarquardt, residuals, start, dtype)
+    assert (result.status, "plateau" in result.message) == ("stalled", True)
+
+
+@pytest.mark.parametrize(
+    ("kind", "dtype"), [(LBFGS, torch.float32), (SSBroyden, torch.float32), (SSBroyden, torch.float64)]
+)
+def test_distant_rounding_is_no_way_down_and_no_rise(kind, dtype):
+    """The counts vary too little, so the best fit is Poisson's, at infinity. On the way, huge log-gammas cancel."""
+    counts = torch.linspace(2, 4, 40, dtype=dtype).round()
+    optimizer = kind([x := variable([1, 0.1], dtype)], max_iter=200)
+    minimize(optimizer, lambda: -distributions.NegativeBinomial(x[0].exp(), logits=x[1] - x[0]).log_prob(counts).sum())
+    best = -distributions.Poisson(counts.mean()).log_prob(counts).sum().item()
+    assert (optimizer.result.status, optimizer.result.loss) == ("stalled", pytest.approx(best, rel=1e-2))
+
+
+@EVERY
+def test_a_distant_point_that_the_closure_refuses_is_left_out(kind):
+    def residuals(x):
+        return x[0] - vector([1, 2]) + 0 * distributions.Normal(0, x[1].exp()).stddev
+
+    result, _ = fit(kind, residuals, [0, -1])
+    assert (result.status, "plateau: changing params[0][1] has" in result.message) == ("stalled", True)
 
 
 def test_a_large_well_conditioned_fit_converges_in_few_evaluations():

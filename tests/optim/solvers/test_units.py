@@ -84,10 +84,10 @@ def test_a_line_through_timestamps_is_solved_or_told(kind):
 
 
 @EVERY
-def test_factors_that_start_at_zero_are_moved_or_told(kind):
+def test_factors_that_start_at_zero_are_moved(kind):
     times = torch.linspace(0, 1, 50).double()
     optimizer, _ = solve(kind, Problem(lambda p: p[0] * (p[1] * times).sin() + p[2] - times.sin(), vector([0, 0, 0])))
-    assert optimizer.result.status != "converged" or optimizer.result.loss < 1e-20
+    assert (optimizer.result.status, optimizer.result.loss < 1e-20) == ("converged", True)
 
 
 @EVERY

@@ -1,5 +1,6 @@
 """The iterations of one step, for every solver: a search moves the weights, and one rule says when to stop."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal, Protocol
@@ -29,7 +30,7 @@ class Search(Protocol):
     """Looks for a lower loss, along the directions of its own model. It is at its last accepted point at all times."""
 
     is_sum_of_squares: ClassVar[bool]
-    problem: Any  # It has `sample(position)`, `evaluations` and their `budget`, `limits`, and a `precision`.
+    problem: Any  # It has `sample(position)`, `evaluations` and their `budget`, `limits`, `precision` and `can_retry`.
     point: Any  # It has a `loss`.
     iterations: int
 
@@ -94,7 +95,13 @@ class StoppingRule:
 
         def evaluate(position: Tensor) -> Sample:
             _require_budget(search, options)
-            return search.problem.sample(position)
+            try:
+                return search.problem.sample(position)
+            except ValueError:  # Far away, torch.distributions may refuse a point that the search would never try.
+                is_far = ((position - probe.here.position).abs() > probe.here.position.abs() / 4).any()
+                if not (is_far and search.problem.can_retry):
+                    raise
+                return Sample(position, math.inf, position * math.nan)
 
         def move_to(position: Tensor) -> bool:
             _require_budget(search, options)

@@ -52,11 +52,13 @@ class Objective:
         budget: float,
         loss_dtype: torch.dtype,
         protected: bool,
+        can_retry: bool,
     ) -> None:
         self._evaluate = evaluate
         self.view = view
         self.box = box
         self.budget = budget
+        self.can_retry = can_retry  # after an exception
         self.loss_dtype = loss_dtype
         self.precision = view.precision(loss_dtype)
         # The optimizer's own matrix products need IEEE float32 even where the closure is left unprotected.

@@ -99,7 +99,13 @@ class QuasiNewton(Solver):
             box = Box(view, bounds) if any(p in bounds for p in moving) else None
             loss_dtype = _coarser(returned, _finest(moving))
             objective = Objective(
-                evaluate_trial, view, box, budget=self._budget, loss_dtype=loss_dtype, protected=protected
+                evaluate_trial,
+                view,
+                box,
+                budget=self._budget,
+                loss_dtype=loss_dtype,
+                protected=protected,
+                can_retry=replicas.ranks.size == 1,
             )
             if math.isfinite(loss) and "draws" not in state and replicas.mean(float(bool(draws))):
                 loss = warn_if_random(loss, evaluate, objective.precision.eps)

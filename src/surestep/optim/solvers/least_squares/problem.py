@@ -53,6 +53,7 @@ class Problem:
     budget: float
     latest: Residuals
     evaluations: int = 1
+    can_retry = True  # after an exception, since it reaches all ranks
 
     @property
     def remaining(self) -> float:

@@ -99,7 +99,9 @@ class DampingSearch(Search):
                 # Redundant variables could run off for ever, on falls that are only their own growing rounding.
                 added_noise = rounding(point.loss, _extent(linear, trial), self.problem.precision.eps) - noise
                 if point.loss - trial.loss > added_noise and self._accepts(trial, expected):
-                    return None
+                    # With the other residuals lost in rounding, one that is near 0 could shrink slowly for ever.
+                    is_zero = math.sqrt(trial.loss) < self.problem.precision.eps * extent
+                    return "stuck" if is_zero and 2 * trial.loss > point.loss else None
             is_spent |= is_still or abs(expected) <= noise
         if not is_spent:
             trust.damping *= trust.growth

@@ -11,7 +11,7 @@ from surestep.optim.solvers.flat import norm
 from surestep.optim.solvers.minimum.lanczos import eigenvectors
 from surestep.optim.solvers.minimum.probe import Probe, Sample
 from surestep.optim.solvers.minimum.rises import MARGIN, Rises
-from surestep.optim.solvers.minimum.scales import Scales, measure_noise, rounding
+from surestep.optim.solvers.minimum.scales import Scales, measure_noise
 
 _MOST_FAINT = 32
 _MOST_ROUNDS = 14
@@ -36,7 +36,7 @@ MESSAGES = {
     "from a missing zero_grad(), a detach() or random numbers, or the loss has a kink, or it has vanished in rounding, "
     "as it does for separable classes.",
     "shape": "Stalled where the loss rises along {}, but not as a parabola does, so it may still fall between the "
-    "directions that were tried. Look for a kink or a fourth power.",
+    "directions that were tried. Look for a fourth power or a kink.",
     "kink": "Stalled at a kink: the slope along {} jumps here, as that of abs() or relu() does at 0, so the loss may "
     "still fall along the kink. Smooth it, as huber_loss and softplus do, or accept the point.",
     "edge": "Stalled at an edge: the loss falls along {}, but is not finite there. Set bounds that keep it finite.",
@@ -52,9 +52,11 @@ def certify(probe: Probe, scales: Scales, is_sum_of_squares: bool, first_loss: f
     eps = probe.precision.eps
     # Variables that have run off, cancelling each other, must not excuse a large loss by their rounding.
     is_zero = 0 <= loss <= eps * first_loss and math.sqrt(loss) <= 4 * eps * scales.extent
-    # No sum of squares is below 0. Any other loss might be, so it has to show no way down.
-    finding = Finding(*probe.once(lambda: _Certificate(probe, scales).find(is_zero and is_sum_of_squares)))
-    return Finding("zero") if is_zero and finding.kind in ("valley", "shape", "unsure") else finding
+    is_lowest = is_zero and is_sum_of_squares
+    finding = Finding(*probe.once(lambda: _Certificate(probe, scales).find(is_lowest)))
+    # Any other loss might be negative nearby. It must show no way down, and have reached 0 by terms that cancel.
+    has_cancelled = is_zero and first_loss > 0 and scales.extent > 0
+    return Finding("zero") if has_cancelled and finding.kind in ("valley", "shape", "unsure") else finding
 
 
 class _Certificate:
@@ -69,7 +71,7 @@ class _Certificate:
         grain = eps * scales.extent
         noise = max(grain * grain, eps * abs(loss), probe.precision.tiny * eps)
         self._strong = (roots * position.abs() >= 1e-3 * scales.extent) & (roots > 0)
-        self._noise = max(noise, probe.once(measure_noise, probe, scales.widths * self._strong))
+        self._noise = max(noise, probe.once(measure_noise, probe, probe.here, scales.widths * self._strong))
         self._lowest = MARGIN * max(self._noise, MARGIN * grain * grain)
         self._height = max(math.sqrt(eps) * abs(loss), self._lowest)
         # In a curved valley, the loss is a bowl only close by. So each failure is tried again with a lower rise.
@@ -102,10 +104,12 @@ class _Certificate:
         blamed = flat if finding.vector is None else flat | ((self._effects < 1) & (finding.vector > 0))
         if (lower := self._beyond_plateau(blamed)) is not None:
             return Finding("lower", lower)
-        if finding.kind in ("valley", "shape", "slope", "unsure") and (kinks := self._kinks()).any():
-            return Finding("kink", kinks)
-        is_plateau = flat.any() and finding.kind not in ("edge", "singular")
-        return Finding("plateau", flat.to(self._roots)) if is_plateau else finding
+        if finding.kind in ("edge", "singular"):
+            return finding
+        if flat.any():
+            return Finding("plateau", flat.to(self._roots))
+        kinks = self._kinks()
+        return Finding("kink", kinks) if kinks.any() else finding
 
     def _is_flat(self, axis: int) -> bool:
         probe = self._probe
@@ -154,16 +158,15 @@ class _Certificate:
     def _way_down(self, move: Tensor, least_fall: float) -> Tensor | None:
         """A point in this direction whose loss is lower by more than `least_fall`, if the move itself reaches one."""
         probe = self._probe
-        best = probe.here
+        best = probe.at(probe.here.position + move)
+        if not probe.here.loss - best.loss > least_fall:
+            return None
         while True:
-            further = probe.at(probe.here.position + move)
-            # Far along a flat valley, the loss can be lower by its rounding alone.
-            noise = rounding(best.loss, norm(self._roots * (further.position - best.position)), probe.precision.eps)
-            is_usable = best is probe.here or further.gradient.isfinite().all()
-            if not (best.loss - further.loss > max(least_fall, noise) and is_usable):
-                return None if best is probe.here else best.position
-            best = further
             move = 4 * move
+            further = probe.at(probe.here.position + move)
+            if not (best.loss - further.loss > least_fall and further.gradient.isfinite().all()):
+                return best.position if self._is_real_fall(best) else None
+            best = further
 
     def _test_curvature(self) -> Finding:
         probe = self._probe
@@ -200,8 +203,11 @@ class _Certificate:
         for move in rises.promising_moves(least_fall / height):
             if (lower := self._way_down(base.position - probe.here.position + move, least_fall)) is not None:
                 return "lower", lower
-        if is_minimum:
-            return "minimum", None
+        if is_minimum:  # A rise that is no parabola may be only the rounding at its end.
+            odd = moves[~rises.quadratic]
+            ends = (probe.at(base.position + way) for way in (*odd, *-odd))
+            is_clear = all(self._noise_at(end) < max(height / 4, 16 * self._noise) for end in ends)
+            return ("minimum", None) if is_clear else ("plateau", self._blame(odd))
         better = rises.better_moves(self._roots)
         lower_height = next((each for each in self._heights if 2 * each < height), 0.0)
         # Along a longer move, the rounding of the position or of the gradient could pass for a rise.
@@ -259,4 +265,15 @@ class _Certificate:
     def _if_lower(self, position: Tensor) -> Tensor | None:
         end = self._probe.at(position)
         is_lower = self._probe.here.loss - end.loss > MARGIN * self._noise
-        return end.position if is_lower and end.gradient[self._free].isfinite().all() else None
+        is_finite = end.gradient[self._free].isfinite().all()
+        return end.position if is_lower and is_finite and self._is_real_fall(end) else None
+
+    def _is_real_fall(self, end: Sample) -> bool:
+        """Far away, the loss can be lower by its rounding alone."""
+        return self._noise_at(end) < max((self._probe.here.loss - end.loss) / MARGIN, 4 * self._noise)
+
+    def _noise_at(self, end: Sample) -> float:
+        """Terms that are small here may be large there, and cancel. Then the loss does not follow its gradient."""
+        probe = self._probe
+        move = (end.position - probe.here.position).abs().minimum(end.position.abs())
+        return probe.once(measure_noise, probe, end, move / 512)

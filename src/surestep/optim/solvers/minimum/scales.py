@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from surestep.optim.solvers.flat import norm
-from surestep.optim.solvers.minimum.probe import Probe
+from surestep.optim.solvers.minimum.probe import Probe, Sample
 
 _MOST_SINGLES = 32  # Up to this many variables are probed one at a time.
 _GROUPS = 8
@@ -76,9 +76,8 @@ def _roots_along(probe: Probe, move: Tensor) -> Tensor:
     return roots.masked_fill_(~roots.isfinite() | (probed.loss == math.inf), math.nan)
 
 
-def measure_noise(probe: Probe, widths: Tensor) -> float:
+def measure_noise(probe: Probe, here: Sample, widths: Tensor) -> float:
     """How far the loss strays from what its gradients say, over the shortest moves that change it."""
-    here = probe.here
     errors = [0.0]
     for seed in range(_NOISE_TRIALS if widths.any() else 0):
         near = probe.at(here.position + probe.signs(seed) * widths * (1 + seed % _NOISE_SAMPLES / 3))
