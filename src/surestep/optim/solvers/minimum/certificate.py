@@ -133,11 +133,13 @@ class _Certificate:
         """The variables whose slope jumps: it changes as much over a short move as over a longer one."""
         probe = self._probe
         move = probe.signs(0) * self._widths * (self._units > 0)
-        short, long = (
-            (probe.at(probe.here.position + way).gradient - probe.at(probe.here.position - way).gradient) * move
-            for way in (2 * move, 32 * move)
-        )
-        return short * ((short > 0) & (long.abs() < 2 * short) & (long.sum() < 4 * short.sum()))
+        ends = [probe.at(probe.here.position + length * move) for length in (2, -2, 32, -32)]
+        short = (ends[0].gradient - ends[1].gradient) * move
+        long = (ends[2].gradient - ends[3].gradient) * move
+        # Rounding makes slopes jump too. Only at a kink does the loss follow them in straight lines.
+        rise = (ends[2].loss + ends[3].loss - 2 * probe.here.loss) / 32
+        is_straight = (long.sum() - rise).abs() < rise / 2
+        return torch.where(is_straight & (short > 0) & (long.abs() < 2 * short), short, 0)
 
     def _follow_slope(self) -> Finding | None:
         """None unless the gradient promises a clear fall along some axis."""
