@@ -310,3 +310,13 @@ def test_the_stored_sample_of_version_2_goes_on():
     closure = minimize(optimizer, lambda: x[0] ** 2 - x[1] ** 2 + x[1] ** 4, steps=20)
     torch.testing.assert_close(closure.points[1], sample["next_trial"], atol=0, rtol=1e-6)
     assert (optimizer.result.status, optimizer.result.loss) == ("converged", pytest.approx(-0.25))
+
+
+@EVERY
+@pytest.mark.parametrize("start", [1e6, 1e9])
+def test_the_rounding_of_parameters_that_cancel_is_no_zero(kind, start):
+    times = TIMES.float()
+    result, _ = fit(
+        kind, lambda p: p[0] * times + p[1] * (3 * times + 1) + p[2] - times.sin(), [start] * 3, torch.float32
+    )
+    assert result.status == "stalled"
