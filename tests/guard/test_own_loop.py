@@ -206,7 +206,7 @@ def test_there_is_one_read_a_step(gpu, name):
         for (x, y), factor in zip(batches(3), (1, math.nan, 1), strict=True):
             train(model, guard, x * factor, y)
     own_reads = [read for read in reads if name != "AdamW" or read == "tolist"]  # Its step counts are on the host.
-    assert own_reads == ["tolist"] * (3 if name == "AdamW" else 2)
+    assert own_reads == ["tolist"] * (4 if name == "AdamW" else 3)  # One is the log's health by layer, at the look.
 
 
 def test_whole_steps_run_on_meta_tensors():

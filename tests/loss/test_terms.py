@@ -109,7 +109,8 @@ def test_metrics_reach_the_log_without_another_read(gpu):
 
     model, log = network(), io.StringIO()
     step, given = TrainStep(model, Adan(model.parameters()), loss_fn, micro_batches=2, log=log), batches(3, rows=7)
-    reports = [step(*given[0])]  # This one is audited.
+    reports = [step(*given[0])]  # This one is audited, and measures the layers.
+    step.check()
     with host_reads() as reads:
         reports += [step(*batch) for batch in given[1:]]
         step.record(accuracy=0.5, big=math.inf)
@@ -117,7 +118,7 @@ def test_metrics_reach_the_log_without_another_read(gpu):
     *rows, record = map(json.loads, log.getvalue().splitlines())
     shares = [(y > 0).float().mean().item() for _, y in given]
     assert [row["metrics"] for row in rows] == [{"rows": 7, "positive": pytest.approx(s), "bad": None} for s in shares]
-    assert (reads, reports[0].as_dict()["metrics/rows"], bool(reports[0].skipped)) == (["tolist"] * 2, 7, False)
+    assert (reads, reports[0].as_dict()["metrics/rows"], bool(reports[0].skipped)) == (["tolist"], 7, False)
     assert record == {"step": 3, "record": {"accuracy": 0.5, "big": None}, "optimizer": "Adan", "version": 1}
     with pytest.raises(TypeError, match="'curve'"):
         step.record(curve=torch.ones(2))

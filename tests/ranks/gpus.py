@@ -28,6 +28,8 @@ def the_host_waits_once_a_step(how):
         step = Guard(model, adamw([model]), max_grad_norm=1.0, loss_scale=4, ema=0.5)
     else:
         step, _, _ = build(how, adamw, max_grad_norm=1.0, loss_scale=4, ema=0.5, micro_batches=2)
+    if how in ("ddp", "fsdp"):
+        step(*text(8, seed=dist.get_rank()))  # The audit needs two rows on every rank.
     found = []
     for _ in range(28):  # The replicas are compared in every 24th.
         with as_most_scripts_do(), host_waits() as waits:

@@ -211,6 +211,7 @@ def test_the_log_is_strict_json(device, tmp_path):
     step.check()
     rows = strict_rows(path.read_text())
     assert [(row["step"], row["cause"]) for row in rows] == [(1, None), (2, "loss"), (3, "spike"), (4, "empty")]
+    assert (list(rows[0].pop("layers")), rows[0].pop("clipped_share")) == (["weight"], 0)
     assert rows == [row | {"optimizer": "SGD"} for row in strict_rows((SAMPLES / "log_v1.jsonl").read_text())]
     assert (rows[1]["loss"], rows[1]["overflow"] is True, rows[0]["skipped"] is False) == (None, True, True)
 
