@@ -203,7 +203,9 @@ def test_distant_rounding_is_no_way_down_and_no_rise(kind, dtype):
     optimizer = kind([x := variable([1, 0.1], dtype)], max_iter=200)
     minimize(optimizer, lambda: -distributions.NegativeBinomial(x[0].exp(), logits=x[1] - x[0]).log_prob(counts).sum())
     best = -distributions.Poisson(counts.mean()).log_prob(counts).sum().item()
-    assert (optimizer.result.status, optimizer.result.loss) == ("stalled", pytest.approx(best, rel=1e-2))
+    assert optimizer.result.status != "converged"
+    if dtype == torch.float64:  # In float32 the rounded loss has smooth teeth, and may truly fall along one.
+        assert (optimizer.result.status, optimizer.result.loss) == ("stalled", pytest.approx(best, rel=1e-2))
 
 
 @EVERY
