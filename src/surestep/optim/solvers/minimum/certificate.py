@@ -53,7 +53,7 @@ def certify(probe: Probe, scales: Scales, is_sum_of_squares: bool, first_loss: f
     # Variables that have run off, cancelling each other, must not excuse a large loss by their rounding.
     is_zero = 0 <= loss <= eps * first_loss and math.sqrt(loss) <= 4 * eps * scales.extent
     # The start may have been as far out. Doubling such variables keeps them cancelled, and shows the data's size.
-    if is_zero and loss > 0:
+    if is_zero and loss > eps**3 * first_loss:  # Below that, the variables have shrunk towards a root at 0.
         is_zero = not eps * probe.at(2 * probe.here.position).loss < loss
     is_lowest = is_zero and is_sum_of_squares
     finding = Finding(*probe.once(lambda: _Certificate(probe, scales).find(is_lowest)))
