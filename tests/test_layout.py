@@ -11,9 +11,9 @@ import pytest
 import surestep
 
 PACKAGE = Path(surestep.__file__).parent
-LAYERS = ["formats", "_torch", "runtime", "kernels", "distributed", "gradients", "optim", "loss", "checkpoint"]
-LAYERS += ["snapshot", "engine", "plugins", "saving", "guard", "diagnose", "steps", "run", "integrations", "compat"]
-LAYERS += ["_api", "watch", "cli", "__main__", "__init__"]
+LAYERS = ["formats", "_torch", "runtime", "calculus", "kernels", "distributed", "gradients", "optim", "loss"]
+LAYERS += ["checkpoint", "snapshot", "engine", "plugins", "saving", "guard", "diagnose", "steps", "run", "integrations"]
+LAYERS += ["compat", "_api", "watch", "cli", "__main__", "__init__"]
 NAMED_TUPLE_API = {"_replace", "_asdict", "_fields", "_make"}
 ENGINES_OWN = re.compile(r"(\b|_)(engine|training)\b")
 COLLECTIVES = re.compile(

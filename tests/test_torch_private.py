@@ -119,7 +119,7 @@ def test_a_lost_name_that_would_raise_nothing_is_told(monkeypatch):
 def test_a_renamed_attribute_of_a_node_is_told(monkeypatch):
     monkeypatch.setattr(torch._C._functions, "DivBackward0", object)
     nodes.require_saved_attributes.cache_clear()
-    with pytest.raises(UnsupportedTorch, match=r"reading a loss's graph .*no _saved_other"):
+    with pytest.raises(UnsupportedTorch, match=r"reading the autograd graph .*no _saved_other"):
         nodes.require_saved_attributes()
 
 

@@ -1,6 +1,7 @@
 """The public names. Importing them loads torch, so the package does that on first use."""
 
 import surestep.compat as compat
+from surestep.calculus.derivatives import derivatives
 from surestep.engine.divergence import DivergenceError
 from surestep.engine.report import StepReport
 from surestep.engine.scales import AdaptiveScale, DynamicScale, FixedScale
@@ -44,6 +45,7 @@ __all__ = [
     "Whole",
     "clip_grad_norm_",
     "compat",
+    "derivatives",
     "full_precision",
     "load_weights",
     "raise_nonfinite_gradient_norm",

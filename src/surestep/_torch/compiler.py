@@ -108,18 +108,19 @@ def inductor(graph: fx.GraphModule, inputs: Sequence[Any], options: Mapping[str,
 
 
 @functools.cache
-def cacheable(function: Callable[..., Any]) -> dict[str, Any]:
+def cacheable(*functions: Callable[..., Any]) -> dict[str, Any]:
     """Return the option under which graphs that call one of our functions are cached, until our code changes."""
     newest = max(path.stat().st_mtime_ns for path in Path(__file__).parents[1].rglob("*.py"))
-    return {"unsafe_marked_cacheable_functions": {f"{function.__module__}.{function.__name__}": str(newest)}}
+    return {"unsafe_marked_cacheable_functions": {f"{f.__module__}.{f.__name__}": str(newest) for f in functions}}
 
 
 @COMPILING
-def differentiates_custom_function(module: fx.GraphModule) -> bool:
+def differentiates_custom_function(module: fx.GraphModule, differentiator: Callable[..., Any]) -> bool:
     """Dynamo leaves out the part of a second derivative that goes through a custom function's saved tensors."""
     nodes = [node for part in module.modules() if isinstance(part, fx.GraphModule) for node in part.graph.nodes]
     return any(node.target is torch.ops.higher_order.autograd_function_apply for node in nodes) and any(
-        node.target is torch.autograd.grad and (node.kwargs.get("create_graph") or any(node.args[4:5]))
+        node.target is differentiator
+        or (node.target is torch.autograd.grad and (node.kwargs.get("create_graph") or any(node.args[4:5])))
         for node in nodes
     )
 

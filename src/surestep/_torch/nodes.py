@@ -10,7 +10,7 @@ from torch import Tensor
 
 from surestep._torch.features import Feature
 
-_feature = Feature("reading a loss's graph")
+_feature = Feature("reading the autograd graph")
 NONE, MEAN, SUM = range(3)
 _TAKES_DATA = re.compile("[mM][mv]$|Conv|Embedding|Linear|Function|Index|Gather|Rnn")
 _CROSS_ENTROPIES = ("NllLoss", "NllLoss2D")
@@ -142,3 +142,36 @@ def data_shape(node: Any) -> Sequence[int] | None:
         return None
     with torch._C._DisableTorchDispatch():
         return getattr(getattr(node, f"_saved_{name}", None), "shape", None)
+
+
+@_feature
+def saved(node: Any, name: str) -> Any:
+    """A saved tensor comes back with its own place in the graph."""
+    return getattr(node, f"_saved_{name}")
+
+
+@_feature
+def results_of(node: Any) -> list[Any]:
+    """Return the `shape`, `dtype` and `device` of each result of the node's operation."""
+    return node._input_metadata
+
+
+@functools.cache
+def _tensor_slots(kind: type) -> list[str]:
+    return [name for name in dir(kind) if name.startswith("_raw_saved_")]
+
+
+def is_packed(node: Any) -> bool:
+    """Whether reading a saved tensor runs a hook, which under checkpointing repeats the forward."""
+    kind: type = type(node)
+    return any(getattr(getattr(node, name), "unpack_hook", None) for name in _tensor_slots(kind))
+
+
+def uses_own_statistics(node: Any) -> bool:
+    """Whether this is an InstanceNorm, or a BatchNorm in training mode."""
+    return "BatchNorm" in node.name() and saved(node, "training")
+
+
+def dimensions_of(node: Any) -> int | tuple[int, ...] | None:
+    """Return the dimensions that the operation was told to work along, if any."""
+    return getattr(node, "_saved_dim", getattr(node, "_saved_dims", None))

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, fx
 
 import surestep._torch.compiler as compiler
+from surestep.calculus.derivatives import from_graph
 from surestep.steps.compiling import traced
 from surestep.steps.compiling.graph import Graph, ResultSlot, inductor_options
 from surestep.steps.compiling.notices import MOST_GRAPHS, Notices
@@ -38,7 +39,7 @@ class Backend:
         if not self.varying >= varying:
             self.varying |= varying
             raise RuntimeError("The trace must be repeated, with more numbers as inputs")
-        if compiler.differentiates_custom_function(module):
+        if compiler.differentiates_custom_function(module, from_graph):
             raise RuntimeError(
                 "The compiler cannot take a custom autograd.Function's second derivative. Write it in torch operations"
             )

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, fx
 
 import surestep._torch.compiler as compiler
+from surestep.calculus.derivatives import from_graph
 from surestep.loss.form import Form
 from surestep.steps.compiling import traced
 from surestep.steps.compiling.trial import Results, Trial
@@ -81,7 +82,7 @@ class Graph:
         self._leaves = [index for index, item in enumerate(inputs) if isinstance(item, Tensor) and item.requires_grad]
         self._outputs = _add_backward(module, self._leaves)
         self._slot = slot
-        options = options | compiler.cacheable(traced.differentiate)
+        options = options | compiler.cacheable(traced.differentiate, from_graph)
         self._compiled: Callable[..., Any] = compiler.inductor(module, inputs, options)
         self.calls = 0
         # What the check against eager execution has shown.

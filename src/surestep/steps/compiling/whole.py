@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 import surestep._torch.compiler as compiler
 from surestep._torch.gradient_inputs import GradientInputs, assignments_as_calls
+from surestep.calculus.derivatives import in_one_graph
 from surestep.loss.form import form_of
 from surestep.loss.reading import LossResult
 from surestep.loss.stated import Loss
@@ -136,6 +137,7 @@ class WholeGraphs:
                 compiler.compiling(whole=True, limit=MOST_GRAPHS + 1),
                 compiler.as_inputs(self._backend.varying),
                 assignments_as_calls(),
+                in_one_graph(),
                 self._inputs.searching_if_stopped(arguments),
             ):
                 self._compiling(*arguments)
