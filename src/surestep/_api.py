@@ -11,6 +11,7 @@ from surestep.loss.stated import Loss, Whole
 from surestep.optim.adamw import AdamW
 from surestep.optim.adan import Adan
 from surestep.optim.muon import Muon
+from surestep.optim.soap import SOAP
 from surestep.optim.solvers import LBFGS, LevenbergMarquardt, PerRow, SSBroyden
 from surestep.run.run import Run
 from surestep.runtime.devices import set_accelerator, set_gpu_device
@@ -23,6 +24,7 @@ from surestep.steps.train_step import TrainStep
 
 __all__ = [
     "LBFGS",
+    "SOAP",
     "AdamW",
     "Adan",
     "AdaptiveScale",

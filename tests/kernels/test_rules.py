@@ -23,6 +23,7 @@ def run(rule, weights, grads, device, fused):
     params, found = [weight.to(device, copy=True) for weight in weights], [{} for _ in weights]
     for param, state in zip(params, found, strict=True):
         states.prepare("It", rule, param, state, fused)
+        state["step"] += not rule.counts_steps  # Another rule counts for it.
     verdict, results = reference.multiplier(torch.tensor(0.5, dtype=torch.float64, device=device)), []
     for step, skips in zip(grads, (0, 1, 0), strict=True):
         verdict[-1] = skips

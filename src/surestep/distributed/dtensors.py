@@ -107,6 +107,19 @@ def sharded_like(value: Any, pattern: Any) -> Any:
     return distribute_tensor(value.to(pattern.device), pattern.device_mesh, pattern.placements, src_data_rank=None)
 
 
+def sharded_along(dim: int, value: Any, pattern: Any) -> Tensor:
+    """Return a tensor of any shape, divided along `dim` over the ranks that divide `pattern`."""
+    if not is_dtensor(pattern):
+        return whole(value)
+    from torch.distributed.tensor import Shard, distribute_tensor
+
+    placements = tuple(place if place.is_replicate() else Shard(dim) for place in pattern.placements)
+    if is_dtensor(value) and (value.device_mesh, value.placements) == (pattern.device_mesh, placements):
+        return value
+    shards = distribute_tensor(whole(value), pattern.device_mesh, placements, src_data_rank=None)
+    return shards.clone()  # A shard may be a view that keeps the whole alive.
+
+
 def from_shard(shard: Tensor, pattern: Any) -> Tensor:
     """Return the tensor, sharded like `pattern`, of which this is this rank's part."""
     if not is_dtensor(pattern):

@@ -31,6 +31,11 @@ def multiplies_bfloat16(device: torch.device) -> bool:
     return torch.backends.mkldnn.is_available() and torch.cpu.get_capabilities().get("avx512_bf16", False)
 
 
+def batch_length(device: torch.device, size: int) -> int:
+    """Return how many matrices of this many elements to multiply at a time."""
+    return max(1, (_CPU_BATCH if device.type == "cpu" else _ACCELERATOR_BATCH) // size)
+
+
 @torch.no_grad()
 def orthogonalise_(tensors: Sequence[Tensor], floors: Sequence[Tensor], gains: Sequence[float], rounds: int) -> None:
     """Replace each tensor, as a matrix with a row per first index, by its orthogonal factor times its gain.
@@ -42,7 +47,7 @@ def orthogonalise_(tensors: Sequence[Tensor], floors: Sequence[Tensor], gains: S
         if tensor.numel():
             kinds[tensor.shape, tensor.dtype, tensor.device, gains[index]].append(index)
     for (shape, _, device, gain), indices in kinds.items():
-        count = max(1, (_CPU_BATCH if device.type == "cpu" else _ACCELERATOR_BATCH) // shape.numel())
+        count = batch_length(device, shape.numel())
         with _without_autocast(device):
             for batch in (indices[start : start + count] for start in range(0, len(indices), count)):
                 members = [tensors[index] for index in batch]

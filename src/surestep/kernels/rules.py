@@ -87,11 +87,14 @@ AMSGRAD = Rule("amsgrad", (*ADAMW.moments, "max_exp_avg_sq"), torch.int16, squar
 ADAMW_8 = Rule("adamw_8", ("ratio", "root"), torch.int8, uncoded=ADAMW)
 AMSGRAD_8 = Rule("amsgrad_8", (*ADAMW_8.moments, "max_root"), torch.int8, uncoded=AMSGRAD)
 
-# The two elementwise halves of Muon.
+# The two elementwise halves of Muon. SOAP ends with the second too.
 MOMENTUM = Rule("momentum", ("momentum_buffer",), None, counts_steps=False)
 DESCENT = Rule("descent", (), torch.int16)
+
+# For SOAP. It puts Adam's direction in the weight's place, and keeps √v, which any finite gradient leaves in range.
+ADAM_DIRECTION = Rule("adam_direction", ("exp_avg", "exp_avg_rms"), torch.int16, counts_steps=False)
 
 # It is divided by the sum of its weights, so the value that it starts from has no share.
 AVERAGE = Rule("average", ("average",), None)
 
-ALL = (ADAN, ADAMW, AMSGRAD, ADAMW_8, AMSGRAD_8, MOMENTUM, DESCENT, AVERAGE)
+ALL = (ADAN, ADAMW, AMSGRAD, ADAMW_8, AMSGRAD_8, MOMENTUM, DESCENT, ADAM_DIRECTION, AVERAGE)

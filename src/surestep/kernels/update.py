@@ -20,7 +20,12 @@ from surestep.kernels.tensor_list import TensorList
 State = Mapping[str, Tensor]
 
 
-def densified(sparse: Tensor) -> Tensor:
+def dense_shard(grad: Tensor) -> Tensor:
+    shard = local_shard(grad)
+    return shard if shard.layout == torch.strided else _densified(shard)
+
+
+def _densified(sparse: Tensor) -> Tensor:
     dtype = compute_dtype(sparse.dtype)
     wide = backends.wide_dtype(sparse.device)
     if sparse.is_sparse and not sparse.is_coalesced() and dtype.to_real() != wide:
@@ -34,9 +39,7 @@ def densified(sparse: Tensor) -> Tensor:
 
 def _real_row(param: Tensor, grad: Tensor, state: State) -> tuple[Tensor, Tensor, State]:
     param = local_shard(param)
-    grad = local_shard(grad)
-    if grad.layout != torch.strided:
-        grad = densified(grad)
+    grad = dense_shard(grad)
     shards = {key: local_shard(value) for key, value in state.items() if isinstance(value, Tensor)}
     if not param.is_complex():
         return param, grad, shards

@@ -15,8 +15,8 @@ from surestep._torch.optimizers import SkippingOptimizer
 from surestep.distributed.dtensors import placed_like
 from surestep.distributed.ranks import Copies
 from surestep.gradients.norm import global_square_sums
-from surestep.kernels import TensorList, Update
-from surestep.kernels.rules import Options, Rule
+from surestep.kernels import SKIP, TensorList, Update, reference
+from surestep.kernels.rules import DESCENT, Options, Rule
 from surestep.optim import state as states
 from surestep.optim.foreign_options import warn_of_foreign_options
 from surestep.optim.loading import load_uncast
@@ -26,6 +26,7 @@ from surestep.runtime.eager import eager
 from surestep.runtime.interrupts import StepLock, uninterrupted
 
 Group = dict[str, Any]
+Write = tuple[Update, Options, Tensor | None]  # With its verdict.
 
 
 @dataclasses.dataclass
@@ -170,9 +171,14 @@ class FusedOptimizer(SkippingOptimizer):
         for update, options, verdict in writes:
             update.apply(options, verdict)
 
-    def _writes(
-        self, plan: list[Planned], verdicts: list[Tensor | None], known: Measured
-    ) -> list[tuple[Update, Options, Tensor | None]]:
+    def _descent(
+        self, position: int, planned: Planned, directions: TensorList, options: Options, verdict: Tensor | None
+    ) -> Write:
+        """Return the move of the weights against directions that need no further clipping."""
+        update = self._bound((position, DESCENT), DESCENT, planned.params, directions, planned.group)
+        return update, options, None if verdict is None else reference.skipping(verdict[SKIP])
+
+    def _writes(self, plan: list[Planned], verdicts: list[Tensor | None], known: Measured) -> list[Write]:
         return [(planned.update, planned.options, verdict) for planned, verdict in zip(plan, verdicts, strict=True)]
 
     def _measure(self, plan: list[Planned]) -> Measured:
@@ -231,12 +237,17 @@ class FusedOptimizer(SkippingOptimizer):
         update = self._updates.get(key)
         if update is None or not update.rebind(rule, params, grads, found, foreach):
             for param, state in zip(params, found, strict=True):
-                converted = dict(self._converted(rule.fitted(param.dtype), param, state, is_saved=False))
-                states.prepare(self._name, rule, param, converted, group.get("fused"))
+                prepared = self._prepare(rule, param, state, group)
                 state.clear()
-                state.update(converted)
+                state.update(prepared)
             update = self._updates[key] = Update(rule, params, grads, found, foreach)
         return update
+
+    def _prepare(self, rule: Rule, param: Tensor, state: State, group: Group) -> State:
+        """Return a parameter's state, complete and on its device, as a new dict."""
+        converted = dict(self._converted(rule.fitted(param.dtype), param, state, is_saved=False))
+        states.prepare(self._name, rule, param, converted, group.get("fused"))
+        return converted
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load a saved state. If it does not fit, raise a ValueError and change nothing.

@@ -17,13 +17,13 @@ from surestep.distributed.dtensors import ShardGroups
 from surestep.distributed.matrices import shared_out
 from surestep.distributed.ranks import Copies
 from surestep.distributed.strategies.ddp import ddp_copies, ddp_in
-from surestep.kernels import TensorList, Update, layout, reference
-from surestep.kernels.interface import FIRST_FACTOR, SECOND_FACTOR, SKIP
+from surestep.kernels import TensorList, layout, reference
+from surestep.kernels.interface import FIRST_FACTOR, SECOND_FACTOR
 from surestep.kernels.orthogonal import COEFFICIENTS, orthogonalise_
 from surestep.kernels.rules import ADAMW, DESCENT, MOMENTUM, Options, Rule
-from surestep.kernels.update import densified
+from surestep.kernels.update import dense_shard
 from surestep.optim import roles_v1
-from surestep.optim.fused import FusedOptimizer, Group, Measured, Planned, check_numbers, named_betas, rate_of
+from surestep.optim.fused import FusedOptimizer, Group, Measured, Planned, Write, check_numbers, named_betas, rate_of
 from surestep.optim.muon_groups import groups_for, listed, named_layout, role_of
 from surestep.optim.roles import roles_in, vectors_in
 from surestep.runtime.arguments import check_range, whole_number
@@ -273,32 +273,27 @@ class Muon(FusedOptimizer):
         """Under `no_sync` or `join`, the ranks have other gradients, or do not all step."""
         return self._copies if all(map(ddp_keeps_ranks_alike, self._wrappers)) else None
 
-    def _writes(
-        self, plan: list[Planned], verdicts: list[Tensor | None], known: Measured
-    ) -> list[tuple[Update, Options, Tensor | None]]:
+    def _writes(self, plan: list[Planned], verdicts: list[Tensor | None], known: Measured) -> list[Write]:
         """All directions are found before the first write, since finding them can run out of memory."""
         writes = super()._writes(plan, verdicts, known)
         for position, (planned, verdict) in enumerate(zip(plan, verdicts, strict=True)):
             if _takes_muon(planned.group, planned.params[0]):
                 directions = TensorList(self._directions(planned, verdict, known.copies or self._shared()))
-                descent = self._bound((position, DESCENT), DESCENT, planned.params, directions, planned.group)
-                writes.append(
-                    (descent, planned.options, None if verdict is None else reference.skipping(verdict[SKIP]))
-                )
+                writes.append(self._descent(position, planned, directions, planned.options, verdict))
         return writes
 
     @torch.no_grad()
     def _directions(self, planned: Planned, verdict: Tensor | None, copies: Copies | None) -> list[Tensor]:
         params = planned.params
         group = planned.group
-        grads = [local_shard(g) if g.layout == torch.strided else densified(g) for g in planned.gradients.tensors]
+        grads = list(map(dense_shard, planned.gradients.tensors))
         stacked = bool(group.get("stacked"))
         is_idle = ShardGroups(params).sum_(planned.gradients.square_sums(per_tensor=True).sum(1)) == 0
         floors = (is_idle * _IDLE_FLOOR).unbind()
         gains = [_gain(group, param.shape[stacked:]) for param in params]
 
-        def orthogonal(wholes: list[Tensor], at: list[int]) -> list[Tensor]:
-            matrices = [(m, i) for whole, i in zip(wholes, at, strict=True) for m in (whole if stacked else [whole])]
+        def orthogonal(wholes: list[list[Tensor]], at: list[int]) -> list[list[Tensor]]:
+            matrices = [(m, i) for (whole,), i in zip(wholes, at, strict=True) for m in (whole if stacked else [whole])]
             own_floors = [floors[i] for _, i in matrices]
             own_gains = [gains[i] for _, i in matrices]
             orthogonalise_([matrix for matrix, _ in matrices], own_floors, own_gains, group["ns_steps"])
@@ -307,7 +302,8 @@ class Muon(FusedOptimizer):
         # The new mean is μm + (1−μ)g, and Nesterov's mixes g into that again.
         kept = planned.options.beta1 ** (2 if group["nesterov"] else 1)
         mixed = _mixed([local_shard(self.state[param]["momentum_buffer"]) for param in params], grads, kept, verdict)
-        return list(map(_laid_out_like, shared_out(orthogonal, mixed, params, copies), params))
+        found = shared_out(orthogonal, [[each] for each in mixed], [[param] for param in params], copies)
+        return [_laid_out_like(shard, param) for (shard,), param in zip(found, params, strict=True)]
 
 
 def _ids(layout: Iterable[list[Tensor]]) -> list[list[int]]:

@@ -143,6 +143,12 @@ def _autocast_suspended() -> Iterator[None]:
             torch.set_autocast_enabled(device, True)
 
 
+def exact_matmuls() -> contextlib.AbstractContextManager[None]:
+    """Like `full_precision()` for matmuls. Setting the flags takes long, so it does that only where they need it."""
+    is_exact = all(get_precision(flag) in ("ieee", "none") for flag in _MATMUL)
+    return _autocast_suspended() if is_exact else full_precision()
+
+
 @contextlib.contextmanager
 def full_precision() -> Iterator[None]:
     """Run float32 matmuls, convolutions and RNNs in IEEE float32 on every backend, and suspend an enclosing autocast.

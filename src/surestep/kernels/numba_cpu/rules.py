@@ -125,6 +125,19 @@ def descent(weight: float, grad: float, moments: Moments, step: Step) -> Result:
 
 
 @inlined
+def adam_direction(weight: float, grad: float, moments: Moments, step: Step) -> Result:
+    mean = _mixed(moments[0], grad, step.beta1)
+    unit = abs(grad) if abs(grad) > moments[1] else moments[1]
+    divisor = like(grad, 1.0) if unit == 0 else unit
+    old = moments[1] / divisor
+    new = grad / divisor
+    root = np.sqrt(_mixed(old * old, new * new, step.beta2)) * unit
+    root = abs(mean) if abs(mean) * like(grad, 2.0**-7) > root else root
+    size = root * like(grad, 1 / np.sqrt(step.correction2)) + like(grad, step.eps)
+    return mean / size * like(grad, 1 / step.correction1), (mean, root)
+
+
+@inlined
 def average(weight: float, grad: float, moments: Moments, step: Step) -> Result:
     old = moments[0]
     moved = old + like(old, (1 - step.beta1) / step.correction1) * (weight - old)

@@ -107,6 +107,19 @@ def descent(weight: Tensor, grad: Tensor, moments: Sequence[Tensor], step: Step)
     return _decayed(weight, step) - step.each(step.lr) * grad, ()
 
 
+def adam_direction(weight: Tensor, grad: Tensor, moments: Sequence[Tensor], step: Step) -> Result:
+    mean = step.beta1 * moments[0] + (1 - step.beta1) * grad
+    unit = torch.maximum(grad.abs(), moments[1])
+    divisor = torch.where(unit == 0, 1.0, unit)
+    old = moments[1] / divisor
+    new = grad / divisor
+    root = (step.beta2 * (old * old) + (1 - step.beta2) * (new * new)).sqrt() * unit
+    # A mean that was carried to a new basis can land where no gradient has been. Its step would have no bound.
+    root = torch.where(mean.abs() * 2.0**-7 > root, mean.abs(), root)
+    size = root * step.each(1 / step.correction2.sqrt()) + step.eps
+    return mean / size * step.each(1 / step.correction1), (mean, root)
+
+
 def average(weight: Tensor, grad: Tensor, moments: Sequence[Tensor], step: Step) -> Result:
     (old,) = moments  # A trainable mask holds −inf, and must keep it.
     moved = old + step.each((1 - step.beta1) / step.correction1) * (weight - old)

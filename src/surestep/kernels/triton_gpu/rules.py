@@ -122,6 +122,20 @@ def descent(weight: tl.tensor, grad: tl.tensor, moments: tl.tuple, step: tl.tupl
 
 
 @triton.jit
+def adam_direction(weight: tl.tensor, grad: tl.tensor, moments: tl.tuple, step: tl.tuple) -> tl.tuple:
+    _, betas, eps, _, _, _, corrections = step
+    mean = _mixed(moments[0], grad, betas[0])
+    unit = tl.where(tl.abs(grad) > moments[1], tl.abs(grad), moments[1])
+    divisor = tl.where(unit == 0, 1.0, unit)
+    old = _divided(moments[1], divisor)
+    new = _divided(grad, divisor)
+    root = _root(_mixed(old * old, new * new, betas[1])) * unit
+    root = tl.where(tl.abs(mean) * 0.0078125 > root, tl.abs(mean), root)
+    size = root * (1 / tl.sqrt(corrections[1])).to(grad.dtype) + eps.to(grad.dtype)
+    return _divided(mean, size) * (1 / corrections[0]).to(grad.dtype), (mean, root)
+
+
+@triton.jit
 def average(weight: tl.tensor, grad: tl.tensor, moments: tl.tuple, step: tl.tuple) -> tl.tuple:
     _, betas, _, _, _, count, corrections = step
     moved = moments[0] + ((1 - betas[0]) / corrections[0]).to(weight.dtype) * (weight - moments[0])

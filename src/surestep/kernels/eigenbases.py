@@ -1,0 +1,58 @@
+"""Eigenvectors of batches of symmetric matrices, by columns and with the largest eigenvalue first.
+
+Where a matrix is singular, rounding alone would pick the vectors of its null space, and two runs that differ in the
+last bit would part at once. So those vectors are chosen by a rule.
+"""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+# An eigenvalue below this many roundings of the largest counts as zero.
+_NOISE = 8
+
+# From matrices and their old bases: new bases, and for each new column the old one whose place it takes.
+Method = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
+
+
+def decomposed(matrices: Tensor, bases: Tensor) -> tuple[Tensor, Tensor]:
+    """Find the bases afresh. QR fills columns of zeros from the other columns alone."""
+    values, vectors = torch.linalg.eigh(matrices)
+    return torch.linalg.qr((vectors * _is_signal(values)[:, None]).flip(2)).Q, _unchanged_order(bases)
+
+
+def iterated(matrices: Tensor, bases: Tensor) -> tuple[Tensor, Tensor]:
+    """Improve the bases by one power iteration. A column that would come out as noise stays near its old self."""
+    products = matrices @ bases
+    values = (products * bases).sum(1)
+    order = (values * _is_signal(values)).argsort(dim=1, descending=True, stable=True)
+    columns = order[:, None].expand_as(bases)
+    products = products.gather(2, columns)
+    found, triangles = torch.linalg.qr(products)
+    is_signal = _is_signal(triangles.diagonal(dim1=1, dim2=2).abs())
+    if not is_signal.all():
+        found = torch.linalg.qr(torch.where(is_signal[:, None], products, bases.gather(2, columns))).Q
+    return found, order
+
+
+def renewed(method: Method, matrices: Tensor, bases: Tensor) -> tuple[Tensor, Tensor]:
+    """Apply a method. A matrix for which it fails keeps its old basis. The host waits."""
+    try:
+        found, order = method(matrices, bases)
+        if found.sum().isfinite():
+            return found, order
+    except torch.linalg.LinAlgError:
+        pass
+    if len(matrices) == 1:
+        return bases, _unchanged_order(bases)
+    each = [renewed(method, *pair) for pair in zip(matrices.split(1), bases.split(1), strict=True)]
+    return torch.cat([basis for basis, _ in each]), torch.cat([order for _, order in each])
+
+
+def _is_signal(values: Tensor) -> Tensor:
+    return values > values.amax(1, keepdim=True) * (_NOISE * torch.finfo(values.dtype).eps)
+
+
+def _unchanged_order(bases: Tensor) -> Tensor:
+    return torch.arange(bases.size(1), device=bases.device).expand(bases.shape[:2])
