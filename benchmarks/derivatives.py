@@ -94,25 +94,23 @@ def jax_step(problem, mode):
     def network(weights, x):
         for matrix, bias in weights[:-1]:
             x = jnp.tanh(x @ matrix + bias)
-        return (x @ weights[-1][0] + weights[-1][1])[0]
+        return (x @ weights[-1][0] + weights[-1][1])[:, 0]
 
     def along(function, direction):
         if mode == "forward":
-            return lambda x: jax.jvp(function, (x,), (direction,))[1]
-        return lambda x: jax.grad(function)(x) @ direction
+            return lambda x: jax.jvp(function, (x,), (jnp.broadcast_to(direction, x.shape),))[1]
+        return lambda x: jax.grad(lambda x: function(x).sum())(x) @ direction
 
     def of(function, order, x):
-        if order == "laplacian":
-            return jax.vmap(lambda direction: along(along(function, direction), direction)(x))(identity).sum()
+        if order == "laplacian":  # vmap over the columns and `jax.hessian` are both slower.
+            return sum(of(function, (column, column), x) for column in range(len(identity)))
         for column in order:
             function = along(function, identity[column])
         return function(x)
 
     def loss_fn(weights, points):
-        def residual(x):
-            return problem.residual(*(of(lambda x: network(weights, x), order, x) for order in problem.orders))
-
-        return jnp.mean(jax.vmap(residual)(points) ** 2)
+        found = [of(lambda x: network(weights, x), order, points) for order in problem.orders]
+        return jnp.mean(problem.residual(*found) ** 2)
 
     optimizer = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(LR, weight_decay=0.01))
 
