@@ -9,13 +9,14 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from surestep._torch.tensors import is_dtensor
-from surestep.kernels import TensorList, backends
+from surestep.kernels import TensorList, Update, backends
 from surestep.kernels.interface import SKIP
 from surestep.kernels.rules import ADAM_DIRECTION, Options, Rule
 from surestep.kernels.update import dense_shard
 from surestep.optim import soap_state
 from surestep.optim.fused import FusedOptimizer, Group, Measured, Planned, Write, check_numbers, named_betas, rate_of
-from surestep.optim.soap_directions import Work, Workspace, over_shards
+from surestep.optim.soap_directions import Workspace
+from surestep.optim.soap_shards import Shards
 from surestep.optim.soap_state import runs_of
 from surestep.optim.state import State
 from surestep.runtime.arguments import whole_number
@@ -27,9 +28,6 @@ class _Count:
     counter: Tensor
     frequency: int
     steps: int  # The counter's value, if no step was skipped since it was read.
-
-    def is_due(self) -> bool:
-        return self.steps % self.frequency == 0
 
 
 class SOAP(FusedOptimizer):
@@ -86,7 +84,7 @@ class SOAP(FusedOptimizer):
 
     def _reset_plans(self) -> None:
         super()._reset_plans()
-        self._workspaces: dict[int, Workspace] = {}
+        self._workspaces: dict[Update, Workspace] = {}  # An update lasts for as long as its tensors' layouts.
         self._counts: dict[int, _Count] = {}  # By the parameter's id.
 
     def _rules(self, group: Group, param: Tensor) -> tuple[Rule, ...]:
@@ -117,8 +115,8 @@ class SOAP(FusedOptimizer):
         if params and backends.capturing(params[0].device):
             raise RuntimeError("SOAP's step cannot be captured in a CUDA graph. Call it outside the graph.")
         kinds = collections.defaultdict(list)
-        for param in params:
-            is_first = self._read_count(param, frequency) == 0
+        for param, state in zip(params, self._states_of(params), strict=True):
+            is_first = self._read_count(param, state.get("step", 0), frequency) == 0
             kinds[is_first, type(param), param.device, param.dtype, param.grad.dtype].append(param)
         cut = (group["max_precondition_dim"], repr(group["shapes"]))
         options = self._options(group)
@@ -128,46 +126,51 @@ class SOAP(FusedOptimizer):
             for planned in self._plan((index, cut, kind), ADAM_DIRECTION, options, same, group, known)
         ]
 
-    def _read_count(self, param: Tensor, frequency: int) -> int:
+    def _read_count(self, param: Tensor, counter: Tensor, frequency: int) -> int:
         """The device counts the steps that it applies. The host counts calls, and asks only if bases may be due."""
-        counter = self.state.get(param, {}).get("step", 0)
         count = self._counts.get(id(param))
-        if count is None or count.counter is not counter or count.frequency != frequency or count.is_due():
+        if not (count and count.counter is counter and count.frequency == frequency and count.steps % frequency):
             count = self._counts[id(param)] = _Count(counter, frequency, 0 if param.is_meta else int(counter))
         return count.steps
 
     def _count_step(self, params: Sequence[Tensor], states: list[State], verdict: Tensor | None) -> list[bool]:
         """Return whose bases this step renews."""
         counts = [self._counts[id(param)] for param in params]
-        is_due = [count.is_due() for count in counts]
-        if params[0].is_meta or (any(is_due) and verdict is not None and verdict[SKIP]):
+        is_due = [count.steps % count.frequency == 0 for count in counts]
+        if any(is_due) and (params[0].is_meta or (verdict is not None and verdict[SKIP])):
             return [False] * len(params)
         for count, state in zip(counts, states, strict=True):
             count.counter = state["step"]
             count.steps += 1
         return is_due
 
-    @torch.no_grad()
     def _writes(self, plan: list[Planned], verdicts: list[Tensor | None], known: Measured) -> list[Write]:
         """Update the state, and return the moves of the weights."""
-        writes = []
-        with exact_matmuls():
-            for position, (planned, verdict) in enumerate(zip(plan, verdicts, strict=True)):
-                planned.update.unbind()  # It has checked the state. The rule is applied to the rotated gradients.
-                states = self._states_of(planned.params)
-                is_first = self._counts[id(planned.params[0])].steps == 0
-                is_due = self._count_step(planned.params, states, verdict)
-                work = Work(list(map(dense_shard, planned.gradients.tensors)), states, is_due)
-                runs = [runs_of(planned.group, param) for param in planned.params]
-                options = None if is_first else planned.options
-                if is_dtensor(planned.params[0]):
-                    known.written = True
-                    directions = over_shards(planned.params, runs, work, options, verdict)
-                else:
-                    space = self._workspaces.get(position)
-                    if space is None or not space.fits(work.grads, runs, planned.params[0].dtype):
-                        space = self._workspaces[position] = Workspace(work.grads, runs, planned.params[0].dtype)
-                    known.written = True
-                    directions = space.directions(work, options, verdict)
-                writes.append(self._descent(position, planned, directions, options or Options(0.0), verdict))
+        with torch.no_grad(), exact_matmuls():
+            for update in self._workspaces.keys() - {planned.update for planned in plan}:
+                self._workspaces.pop(update).release()
+            states = [self._states_of(planned.params) for planned in plan]
+            # They are made before the first write, since that can run out of memory.
+            spaces = list(map(self._workspace, plan, states))
+            grads = [list(map(dense_shard, planned.gradients.tensors)) for planned in plan]
+            known.written = True
+            writes = []
+            for at, (planned, space, verdict) in enumerate(zip(plan, spaces, verdicts, strict=True)):
+                planned.update.unbind()  # It has checked the state. Its rule is applied to the rotated gradients.
+                options = planned.options if self._counts[id(planned.params[0])].steps else None
+                is_due = self._count_step(planned.params, states[at], verdict)
+                directions = space.directions(grads[at], is_due, options, verdict)
+                writes.append(self._descent(at, planned, directions, options or Options(0.0), verdict))
         return writes
+
+    def _workspace(self, planned: Planned, states: list[State]) -> Workspace | Shards:
+        space = self._workspaces.get(planned.update)
+        if space is not None and space.holds(states):
+            return space
+        for param, state in zip(planned.params, states, strict=True):
+            state |= soap_state.conformed(planned.group, param, state)
+        runs = [runs_of(planned.group, param) for param in planned.params]
+        if is_dtensor(planned.params[0]):
+            return Shards(planned.params, states, runs)
+        self._workspaces[planned.update] = Workspace(states, runs)
+        return self._workspaces[planned.update]

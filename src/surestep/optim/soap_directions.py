@@ -2,35 +2,33 @@
 
 import itertools
 import math
+import operator
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from surestep._torch.tensors import copy_each_, local_shard
-from surestep.distributed.dtensors import from_shard
-from surestep.distributed.matrices import shared_out
+from surestep._torch.tensors import copy_each_
 from surestep.kernels import TensorList, Update, eigenbases, layout, reference
-from surestep.kernels.interface import FIRST_FACTOR, SECOND_FACTOR, SKIP
+from surestep.kernels.interface import SKIP
 from surestep.kernels.orthogonal import batch_length
-from surestep.kernels.rules import ADAM_DIRECTION, Options, compute_dtype
-from surestep.optim.soap_state import Run, factor_shapes
+from surestep.kernels.rules import ADAM_DIRECTION, Options
+from surestep.optim.soap_state import Run
 from surestep.optim.state import State
+from surestep.runtime.precision import full_precision
 
 # Gradients are limited to this share of the largest number, so that no rotation of them overflows.
 _HEADROOM = 2.0**-18
 
 Member = tuple[int, Run]  # The index of a parameter, and some of its matrices.
-Runs = Sequence[tuple[Run, ...]]  # Those of each parameter.
 
 
-class Work(NamedTuple):
-    """For each parameter: its gradient, its state, and whether this step renews its bases."""
-
-    grads: list[Tensor]
-    states: list[State]
-    is_due: list[bool]
+class _Side(NamedTuple):
+    is_right: int
+    factors: Tensor
+    bases: Tensor
+    inverses: Tensor  # A transposed view of the bases.
 
 
 class _Batch(NamedTuple):
@@ -39,202 +37,188 @@ class _Batch(NamedTuple):
     members: list[Member]
     gradients: Tensor
     directions: Tensor
+    sides: list[_Side]
+    scales: Tensor
+    peaks: Tensor  # Room for a number per matrix.
 
 
 class Workspace:
-    """Two flat buffers for gradients of one device and dtype, in an order that brings equal shapes together."""
+    """Two flat buffers for plain tensors of one device and dtype, in an order that brings equal shapes together.
 
-    def __init__(self, grads: Sequence[Tensor], runs: Runs, dtype: torch.dtype) -> None:
-        self._made_for = _layout(grads, runs, dtype)
-        dtype = compute_dtype(dtype)
+    It stacks the factors and bases of equal shapes, and leaves views of the stacks in the states until `release`.
+    """
+
+    def __init__(self, states: list[State], runs: Sequence[tuple[Run, ...]]) -> None:
+        self._states = states
         self._update: Update | None = None
-        order = sorted(range(len(grads)), key=lambda index: [run.shape[1:] for run in runs[index]])
-        sizes = [grads[index].numel() * (2 if dtype.is_complex else 1) for index in order]
+        self._lent: list[tuple[State, str, int]] = []  # With the entry's address.
+        means = [state["exp_avg"] for state in states]
+        order = sorted(range(len(states)), key=lambda index: [run.shape[1:] for run in runs[index]])
+        sizes = [layout.real_view(means[index]).numel() for index in order]
+        self._buffers = [layout.real_view(means[0]).new_zeros(sum(sizes)) for _ in range(2)]
+        pieces = (dict(zip(order, buffer.split(sizes), strict=True)) for buffer in self._buffers)
+        self._gradients, self._directions = (
+            TensorList([own[index].view(mean.dtype).view(mean.shape) for index, mean in enumerate(means)])
+            for own in pieces
+        )
         starts = dict(zip(order, itertools.accumulate(sizes, initial=0), strict=False))
-        self._buffers = [grads[0].new_zeros(sum(sizes), dtype=dtype.to_real()) for _ in range(2)]
-        views: list[list[Tensor]] = [list(grads), list(grads)]
-        for own, buffer in zip(views, self._buffers, strict=True):
-            for index, piece in zip(order, buffer.split(sizes), strict=True):
-                own[index] = (piece.view(dtype) if dtype.is_complex else piece).view(grads[index].shape)
-        self._gradients = TensorList(views[0])
-        self._directions = TensorList(views[1])
-        self._batches: list[_Batch] = []
-        for member in ((index, run) for index in order for run in runs[index]):
-            self._add(member, starts[member[0]] + member[1].start)
+        members = [(index, run) for index in order for run in runs[index]]
+        self._scales = self._stacked(members, [run.scale for _, run in members]) if members else torch.empty(0)
+        self._peaks = torch.empty_like(self._scales)
+        self._batches = []
+        done = 0
+        for start, own in _neighbours(members, starts, means[0].device):
+            shape = (sum(run.shape[0] for _, run in own), *own[0][1].shape[1:])
+            gradients, directions = (buffer[start : start + math.prod(shape)].view(shape) for buffer in self._buffers)
+            sides = [self._side(own, at) for at in range(len(own[0][1].sides))]
+            rows = slice(done, done + shape[0])
+            self._batches.append(_Batch(own, gradients, directions, sides, self._scales[rows], self._peaks[rows]))
+            done = rows.stop
 
-    def _add(self, member: Member, start: int) -> None:
-        count, *shape = member[1].shape
-        size = math.prod(shape)
-        members = [member]
-        if self._batches:
-            last = self._batches[-1].gradients
-            is_next = list(last.shape[1:]) == shape and last.storage_offset() + last.numel() == start
-            if is_next and len(last) + count <= batch_length(last.device, size):
-                members = [*self._batches.pop().members, member]
-                start -= last.numel()
-                count += len(last)
-        views = (buffer[start : start + count * size].view(count, *shape) for buffer in self._buffers)
-        self._batches.append(_Batch(members, *views))
+    def _side(self, members: list[Member], at: int) -> _Side:
+        is_right, factor_keys, basis_keys = zip(*(run.sides[at] for _, run in members), strict=True)
+        bases = self._stacked(members, basis_keys)
+        return _Side(is_right[0], self._stacked(members, factor_keys), bases, bases.mT)
 
-    def fits(self, grads: Sequence[Tensor], runs: Runs, dtype: torch.dtype) -> bool:
-        return self._made_for == _layout(grads, runs, dtype)
+    def _stacked(self, members: list[Member], keys: Sequence[str]) -> Tensor:
+        entries = [(self._states[index], key) for (index, _), key in zip(members, keys, strict=True)]
+        tensors = [state[key] for state, key in entries]
+        stack = torch.cat(tensors) if len(tensors) > 1 else tensors[0]
+        for (state, key), view in zip(entries, stack.split(list(map(len, tensors))), strict=True):
+            state[key] = view
+            self._lent.append((state, key, view.data_ptr()))
+        return stack
 
-    def directions(self, work: Work, options: Options | None, verdict: Tensor | None) -> TensorList:
+    def holds(self, states: list[State]) -> bool:
+        """Whether the stacks are still what these states hold."""
+        return all(map(operator.is_, states, self._states)) and all(
+            key in state and state[key].data_ptr() == address for state, key, address in self._lent
+        )
+
+    def release(self) -> None:
+        """Or a parameter that gets no more gradients would keep a whole stack alive."""
+        for state, key, _ in self._lent:
+            if key in state and state[key].untyped_storage().nbytes() > state[key].nbytes:
+                state[key] = state[key].clone()
+
+    def directions(
+        self, grads: list[Tensor], is_due: list[bool], options: Options | None, verdict: Tensor | None
+    ) -> TensorList:
         """Update the state unless the verdict says skip, and return Adam's directions in the weights' own basis.
 
         A first step has no options. It only sets the factors and the bases, and returns the gradients.
         """
-        if options is not None:
-            self._advance(work.grads, work.states, options, verdict)
-            self._renew(work.states, work.is_due, eigenbases.iterated)
-            return self._directions
-        if work.is_due[0]:
-            self._load(work.grads, verdict)
-            for batch in self._batches:
-                _accumulate(batch, work.states, 0.0)
-            self._renew(work.states, work.is_due, eigenbases.decomposed)
-        return self._gradients
-
-    def _advance(self, grads: list[Tensor], states: list[State], options: Options, verdict: Tensor | None) -> None:
-        skipped = self._load(grads, verdict)
-        fading: Tensor | float = math.sqrt(options.beta2)
-        if skipped is not None:
-            fading = torch.full_like(skipped, fading, dtype=self._buffers[0].dtype).masked_fill_(skipped, 1)
-        bases = []
+        applied = self._load(grads, verdict)
+        if options is None:
+            if is_due[0]:
+                self._accumulate(0.0)
+                self._renew(is_due, eigenbases.decomposed)
+            return self._gradients
+        fading = math.sqrt(options.beta2)
+        self._accumulate(fading if applied is None else fading**applied)
         for batch in self._batches:
-            _accumulate(batch, states, fading)
-            bases.append([(side[0], _stacked(batch.members, states, at, 2)) for at, side in _sides(batch.members)])
-            _rotate_(batch.gradients, bases[-1], batch.directions)
-        operands = (ADAM_DIRECTION, self._directions.tensors, self._gradients, states)
+            _rotate_(batch.gradients, batch.sides, batch.directions, is_back=False)
+        operands = (ADAM_DIRECTION, self._directions.tensors, self._gradients, self._states)
         if self._update is None or not self._update.rebind(*operands):
             self._update = Update(*operands)
         self._update.apply(options, None if verdict is None else reference.skipping(verdict[SKIP]))
-        for batch, own in zip(self._batches, bases, strict=True):
-            _rotate_(batch.directions, [(side, basis.mT) for side, basis in own], batch.gradients)
+        for batch in self._batches:
+            _rotate_(batch.directions, batch.sides, batch.gradients, is_back=True)
+        if any(is_due):
+            self._renew(is_due, eigenbases.iterated)
+        return self._directions
 
-    def _load(self, grads: Sequence[Tensor], verdict: Tensor | None) -> Tensor | None:
-        """Fill the first buffer with the clipped gradients, or on a skip with zeros. Return the skip flag."""
+    def _load(self, grads: list[Tensor], verdict: Tensor | None) -> Tensor | None:
+        """Fill the first buffer with the clipped gradients and return 1, or on a skip with zeros and return 0."""
         flat = self._buffers[0]
-        skipped = None
+        limit = torch.finfo(flat.dtype).max * _HEADROOM
         if verdict is None:
             copy_each_(self._gradients.tensors, grads)
+            flat.nan_to_num_(math.nan, math.nan, math.nan).clamp_(-limit, limit)  # An infinity must not hide.
+            return None
+        dtype = torch.promote_types(grads[0].dtype, flat.dtype).to_real()
+        _, first, second, skip = reference.moved(verdict, flat.device, dtype).unbind()
+        applied = 1 - skip
+        if dtype != flat.dtype:  # A wider gradient is clipped before it is narrowed.
+            copy_each_(self._gradients.tensors, [grad * first * second for grad in grads])
+            flat.mul_(applied)
         else:
-            dtype = torch.promote_types(compute_dtype(grads[0].dtype).to_real(), flat.dtype)
-            factors = reference.moved(verdict, flat.device, dtype).unbind()
-            if dtype == flat.dtype:
-                copy_each_(self._gradients.tensors, grads)
-                flat.mul_(factors[FIRST_FACTOR]).mul_(factors[SECOND_FACTOR])
-            else:  # A wider gradient is clipped before it is narrowed.
-                copy_each_(self._gradients.tensors, [g * factors[FIRST_FACTOR] * factors[SECOND_FACTOR] for g in grads])
-            skipped = factors[SKIP].bool()
-            flat.masked_fill_(skipped, 0)
-        limit = torch.finfo(flat.dtype).max * _HEADROOM
-        flat.nan_to_num_(math.nan, math.nan, math.nan).clamp_(-limit, limit)  # An infinity must not hide.
-        return skipped
+            copy_each_(self._gradients.tensors, grads)
+            flat.mul_(first).mul_(second * applied)
+        flat.nan_to_num_().clamp_(-limit, limit)
+        return applied
 
-    def _renew(self, states: Sequence[State], is_due: Sequence[bool], method: eigenbases.Method) -> None:
+    def _accumulate(self, fading: Tensor | float) -> None:
+        """L ← fading²·L + GGᵀ, and R alike. They are kept in units of a scale's square, so that they stay in range."""
+        if not self._batches:
+            return
+        torch.abs(self._buffers[0], out=self._buffers[1])
+        for batch in self._batches:
+            torch.amax(batch.directions, (1, 2), keepdim=True, out=batch.peaks)
+        faded = self._scales * fading
+        torch.maximum(self._peaks, faded, out=self._scales).clamp_(min=torch.finfo(faded.dtype).tiny)
+        torch.div(faded, self._scales, out=self._peaks).square_()
+        for batch in self._batches:
+            scaled = torch.div(batch.gradients, batch.scales, out=batch.directions)
+            pair = (scaled, scaled.mT)
+            for side in batch.sides:
+                side.factors.mul_(batch.peaks).baddbmm_(pair[side.is_right], pair[1 - side.is_right])
+
+    @full_precision()
+    def _renew(self, is_due: list[bool], method: eigenbases.Method) -> None:
         """Give the parameters that are due new bases, and carry Adam's moments over to them."""
         for batch in self._batches:
-            members = [member for member in batch.members if is_due[member[0]]]
-            if not members:
-                continue
-            views = [[_matrices(states[index][key], run) for index, run in members] for key in ADAM_DIRECTION.moments]
-            mean, root = map(torch.cat, views)
-            for at, (side, _, _) in _sides(members):
-                old = _stacked(members, states, at, 2)
-                new, order = eigenbases.renewed(method, _stacked(members, states, at, 1), old)
-                mean = mean @ old.mT @ new if side else new.mT @ (old @ mean)
-                root = root.gather(side + 1, order.unsqueeze(2 - side).expand_as(root))
-                _unstack(_entries(members, states, at, 2), new)
-            _unstack(views[0], mean)
-            _unstack(views[1], root)
+            done = 0
+            for due, same in itertools.groupby(batch.members, lambda member: is_due[member[0]]):
+                members = list(same)
+                rows = slice(done, done + sum(run.shape[0] for _, run in members))
+                done = rows.stop
+                if due:
+                    self._renew_rows(
+                        members, [(side.is_right, side.factors[rows], side.bases[rows]) for side in batch.sides], method
+                    )
+
+    def _renew_rows(
+        self, members: list[Member], sides: list[tuple[int, Tensor, Tensor]], method: eigenbases.Method
+    ) -> None:
+        views = [[_matrices(self._states[i][key], run) for i, run in members] for key in ADAM_DIRECTION.moments]
+        mean, root = map(torch.cat, views)
+        for is_right, factors, old in sides:
+            new, order = eigenbases.renewed(method, factors, old)
+            mean = mean.bmm(old.mT).bmm(new) if is_right else new.mT.bmm(old.bmm(mean))
+            root = root.gather(1 + is_right, order.unsqueeze(2 - is_right).expand_as(root))
+            old.copy_(new)
+        counts = [run.shape[0] for _, run in members]
+        copy_each_(views[0] + views[1], mean.split_with_sizes(counts) + root.split_with_sizes(counts))
 
 
-def over_shards(
-    params: Sequence[Tensor], runs: Runs, work: Work, options: Options | None, verdict: Tensor | None
-) -> TensorList:
-    """Return the directions for DTensors. A matrix's gradient and state travel to one rank, and back."""
-    dtype = params[0].dtype
-    names = [[*ADAM_DIRECTION.moments, *factor_shapes(own)] for own in runs]
-    shards = [
-        [grad.to(torch.promote_types(grad.dtype, compute_dtype(dtype))), *(local_shard(state[key]) for key in keys)]
-        for grad, state, keys in zip(work.grads, work.states, names, strict=True)
-    ]
-
-    def update(bundles: list[list[Tensor]], at: list[int]) -> list[list[Tensor]]:
-        if not at:
-            return []
-        grads = [bundle[0] for bundle in bundles]
-        states = [
-            {"step": work.states[i]["step"], **dict(zip(names[i], bundle[1:], strict=True))}
-            for i, bundle in zip(at, bundles, strict=True)
-        ]
-        space = Workspace(grads, [runs[i] for i in at], dtype)
-        found = space.directions(Work(grads, states, [work.is_due[i] for i in at]), options, verdict)
-        return [[direction, *bundle[1:]] for direction, bundle in zip(found.tensors, bundles, strict=True)]
-
-    vectors = [index for index, own in enumerate(runs) if not own]
-    matrices = [index for index, own in enumerate(runs) if own]
-    patterns = [[params[i], *map(work.states[i].get, names[i])] for i in matrices]
-    arrived = shared_out(
-        lambda bundles, at: update(bundles, [matrices[i] for i in at]), [shards[i] for i in matrices], patterns, None
-    )
-    for index, bundle in zip(matrices, arrived, strict=True):
-        copy_each_(shards[index][1:], bundle[1:])
-    results = dict(zip(matrices + vectors, arrived + update([shards[i] for i in vectors], vectors), strict=True))
-    return TensorList([from_shard(results[index][0], param) for index, param in enumerate(params)])
-
-
-def _layout(grads: Sequence[Tensor], runs: Runs, dtype: torch.dtype) -> object:
-    return [grad.shape for grad in grads], runs, dtype, grads[0].device
+def _neighbours(members: list[Member], starts: dict[int, int], device: torch.device) -> list[tuple[int, list[Member]]]:
+    """Return the batches, each with its place in the buffers."""
+    batches: list[tuple[int, list[Member]]] = []
+    continuation = None
+    for index, run in members:
+        count, rows, columns = run.shape
+        start = starts[index] + run.start
+        is_next = continuation == (start, rows, columns)
+        if not is_next or start - batches[-1][0] >= batch_length(device, rows * columns) * rows * columns:
+            batches.append((start, []))
+        batches[-1][1].append((index, run))
+        continuation = (start + count * rows * columns, rows, columns)
+    return batches
 
 
 def _matrices(tensor: Tensor, run: Run) -> Tensor:
     return layout.real_view(tensor).view(-1)[run.start : run.start + math.prod(run.shape)].view(run.shape)
 
 
-def _sides(members: list[Member]) -> enumerate[tuple[int, str, str]]:
-    return enumerate(members[0][1].sides)
-
-
-def _entries(members: list[Member], states: Sequence[State], at: int, key: int) -> list[Tensor]:
-    return [states[index][run.sides[at][key]] for index, run in members]
-
-
-def _joined(tensors: list[Tensor]) -> Tensor:
-    return torch.cat(tensors) if len(tensors) > 1 else tensors[0]
-
-
-def _stacked(members: list[Member], states: Sequence[State], at: int, key: int) -> Tensor:
-    return _joined(_entries(members, states, at, key))
-
-
-def _unstack(tensors: list[Tensor], joined: Tensor) -> None:
-    if joined is not tensors[0]:
-        copy_each_(tensors, joined.split_with_sizes([tensor.size(0) for tensor in tensors]))
-
-
-def _accumulate(batch: _Batch, states: Sequence[State], fading: Tensor | float) -> None:
-    """L ← fading²·L + GGᵀ, and R alike. They are kept in units of a scale's square, so that they stay in range."""
-    members, gradients, scratch = batch
-    scales = [states[index][run.scale] for index, run in members]
-    faded = _joined(scales) * fading
-    peak = torch.abs(gradients, out=scratch).amax((1, 2), keepdim=True)
-    scale = torch.maximum(peak, faded).clamp_(min=torch.finfo(peak.dtype).tiny)
-    kept = faded.div_(scale).square_()
-    torch.div(gradients, scale, out=scratch)
-    pair = (scratch, scratch.mT)
-    for at, (side, _, _) in _sides(members):
-        factors = _entries(members, states, at, 1)
-        _unstack(factors, _joined(factors).mul_(kept).baddbmm_(pair[side], pair[1 - side]))
-    _unstack(scales, scale)
-
-
-def _rotate_(matrices: Tensor, bases: list[tuple[int, Tensor]], scratch: Tensor) -> None:
+def _rotate_(matrices: Tensor, sides: list[_Side], scratch: Tensor, *, is_back: bool) -> None:
     source = matrices
     target = scratch
-    for side, basis in bases:
-        torch.bmm(*((source, basis) if side else (basis.mT, source)), out=target)
+    for side in sides:
+        if side.is_right:
+            torch.bmm(source, side.inverses if is_back else side.bases, out=target)
+        else:
+            torch.bmm(side.bases if is_back else side.inverses, source, out=target)
         source, target = target, source
     if source is not matrices:
         matrices.copy_(source)

@@ -144,9 +144,9 @@ def _autocast_suspended() -> Iterator[None]:
 
 
 def exact_matmuls() -> contextlib.AbstractContextManager[None]:
-    """Like `full_precision()` for matmuls. Setting the flags takes long, so it does that only where they need it."""
+    """Keep TF32 out of matmuls. `full_precision()` takes long, so this enters it only if a flag allows that."""
     is_exact = all(get_precision(flag) in ("ieee", "none") for flag in _MATMUL)
-    return _autocast_suspended() if is_exact else full_precision()
+    return contextlib.nullcontext() if is_exact else full_precision()
 
 
 @contextlib.contextmanager
