@@ -39,11 +39,12 @@ def race(
     seconds: float = 3.0,
     min_rounds: int = 7,
     before: Callable[[str], object] = other_work,
+    cycle: int = 1,
 ) -> dict[str, float]:
     """Return each contender's median seconds per call.
 
     Contenders take turns call by call, so a drift in the machine's speed hits all alike. `before(name)` runs untimed
-    ahead of every call.
+    ahead of every call. Where work recurs every `cycle` calls, it is the median of the means over whole cycles.
     """
     times: dict[str, list[float]] = {name: [] for name in contenders}
     names = list(contenders)
@@ -59,11 +60,14 @@ def race(
         turn(name)
     gc.collect()
     deadline, rounds, order = time.perf_counter() + seconds, 0, random.Random(0)
-    while rounds < min_rounds or time.perf_counter() < deadline:
+    while rounds < min_rounds * cycle or time.perf_counter() < deadline or rounds % cycle:
         for name in order.sample(names, len(names)):
             times[name].append(turn(name))
         rounds += 1
-    return {name: statistics.median(samples) for name, samples in times.items()}
+    return {
+        name: statistics.median(statistics.mean(samples[at : at + cycle]) for at in range(0, rounds, cycle))
+        for name, samples in times.items()
+    }
 
 
 def duration(seconds: float) -> str:

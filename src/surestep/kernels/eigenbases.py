@@ -4,10 +4,15 @@ Where a matrix is singular, rounding alone would pick the vectors of its null sp
 last bit would part at once. So those vectors are chosen by a rule.
 """
 
-from collections.abc import Callable
+import collections
+import contextlib
+import math
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
+
+from surestep.kernels.orthogonal import batch_length
 
 # An eigenvalue below this many roundings of the largest counts as zero.
 _NOISE = 8
@@ -36,17 +41,30 @@ def iterated(matrices: Tensor, bases: Tensor) -> tuple[Tensor, Tensor]:
     return found, order
 
 
-def renewed(method: Method, matrices: Tensor, bases: Tensor) -> tuple[Tensor, Tensor]:
-    """Apply a method. A matrix for which it fails keeps its old basis. The host waits."""
-    try:
+def renewed(method: Method, stacks: Sequence[tuple[Tensor, Tensor]]) -> list[tuple[Tensor, Tensor]]:
+    """Apply a method to stacks of lower triangles and of their bases, small ones of one size together."""
+    kinds = collections.defaultdict(list)
+    for index, (triangles, _) in enumerate(stacks):
+        kinds[triangles.size(1), index // batch_length(triangles.device, triangles.numel())].append(index)
+    found: dict[int, tuple[Tensor, Tensor]] = {}
+    for indices in kinds.values():
+        triangles, bases = map(torch.cat, zip(*(stacks[index] for index in indices), strict=True))
+        mirrored = triangles.tril(-1).mT
+        results = _unless_failed(method, triangles.tril_().add_(mirrored), bases)
+        counts = [stacks[index][0].size(0) for index in indices]
+        found |= zip(indices, zip(*(each.split_with_sizes(counts) for each in results), strict=True), strict=True)
+    return [found[index] for index in range(len(stacks))]
+
+
+def _unless_failed(method: Method, matrices: Tensor, bases: Tensor) -> tuple[Tensor, Tensor]:
+    """A matrix for which the method fails keeps its old basis. The host waits."""
+    with contextlib.suppress(RuntimeError):  # It did not converge, or ran out of memory.
         found, order = method(matrices, bases)
-        if found.sum().isfinite():
+        if math.isfinite(found.sum()):
             return found, order
-    except torch.linalg.LinAlgError:
-        pass
     if len(matrices) == 1:
         return bases, _unchanged_order(bases)
-    each = [renewed(method, *pair) for pair in zip(matrices.split(1), bases.split(1), strict=True)]
+    each = [_unless_failed(method, *pair) for pair in zip(matrices.split(1), bases.split(1), strict=True)]
     return torch.cat([basis for basis, _ in each]), torch.cat([order for _, order in each])
 
 

@@ -1,7 +1,6 @@
 """Newton–Schulz iteration, which moves the singular values of matrices near 1."""
 
 import collections
-import contextlib
 import functools
 import itertools
 from collections.abc import Sequence
@@ -10,6 +9,7 @@ import torch
 from torch import Tensor
 
 from surestep._torch.tensors import copy_each_
+from surestep.runtime.precision import autocast_suspended
 
 COEFFICIENTS = (3.4445, -4.775, 2.0315)
 # Elements per batch of equal shapes. A CPU's should stay in its cache.
@@ -48,18 +48,13 @@ def orthogonalise_(tensors: Sequence[Tensor], floors: Sequence[Tensor], gains: S
             kinds[tensor.shape, tensor.dtype, tensor.device, gains[index]].append(index)
     for (shape, _, device, gain), indices in kinds.items():
         count = batch_length(device, shape.numel())
-        with _without_autocast(device):
+        with autocast_suspended():
             for batch in (indices[start : start + count] for start in range(0, len(indices), count)):
                 members = [tensors[index] for index in batch]
                 matrices = _normalised_(
                     torch.stack(members).flatten(2).contiguous(), torch.stack([floors[i] for i in batch])
                 )
                 copy_each_(members, _iterated(matrices, rounds, gain).reshape(len(batch), *shape).unbind())
-
-
-def _without_autocast(device: torch.device) -> contextlib.AbstractContextManager[object]:
-    is_on = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
-    return torch.autocast(device.type, enabled=False) if is_on else contextlib.nullcontext()
 
 
 def _normalised_(matrices: Tensor, floors: Tensor) -> Tensor:

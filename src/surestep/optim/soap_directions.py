@@ -3,7 +3,7 @@
 import itertools
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -16,10 +16,12 @@ from surestep.kernels.orthogonal import batch_length
 from surestep.kernels.rules import ADAM_DIRECTION, Options
 from surestep.optim.soap_state import Run
 from surestep.optim.state import State
-from surestep.runtime.precision import full_precision
+from surestep.runtime.precision import autocast_suspended
 
 # Gradients are limited to this share of the largest number, so that no rotation of them overflows.
 _HEADROOM = 2.0**-18
+# Only a factor's lower triangle counts. It is updated in up to four strips, of at least this many rows.
+_STRIP = 128
 
 Member = tuple[int, Run]  # The index of a parameter, and some of its matrices.
 
@@ -29,6 +31,7 @@ class _Side(NamedTuple):
     factors: Tensor
     bases: Tensor
     inverses: Tensor  # A transposed view of the bases.
+    strips: list[tuple[Tensor, Tensor, Tensor]]  # Rows of the factors, and the two matrices whose product they add.
 
 
 class _Batch(NamedTuple):
@@ -70,15 +73,27 @@ class Workspace:
         for start, own in _neighbours(members, starts, means[0].device):
             shape = (sum(run.shape[0] for _, run in own), *own[0][1].shape[1:])
             gradients, directions = (buffer[start : start + math.prod(shape)].view(shape) for buffer in self._buffers)
-            sides = [self._side(own, at) for at in range(len(own[0][1].sides))]
+            sides = [self._side(own, at, directions) for at in range(len(own[0][1].sides))]
             rows = slice(done, done + shape[0])
             self._batches.append(_Batch(own, gradients, directions, sides, self._scales[rows], self._peaks[rows]))
             done = rows.stop
 
-    def _side(self, members: list[Member], at: int) -> _Side:
+    def _side(self, members: list[Member], at: int, scaled: Tensor) -> _Side:
         is_right, factor_keys, basis_keys = zip(*(run.sides[at] for _, run in members), strict=True)
         bases = self._stacked(members, basis_keys)
-        return _Side(is_right[0], self._stacked(members, factor_keys), bases, bases.mT)
+        factors = self._stacked(members, factor_keys)
+        scaled = scaled.mT if is_right[0] else scaled
+        size = scaled.size(1)
+        height = max(_STRIP, -(-size // 4))
+        strips = [
+            (
+                factors[:, top : top + height, : top + height],
+                scaled[:, top : top + height],
+                scaled[:, : top + height].mT,
+            )
+            for top in range(0, size, height)
+        ]
+        return _Side(is_right[0], factors, bases, bases.mT, strips)
 
     def _stacked(self, members: list[Member], keys: Sequence[str]) -> Tensor:
         entries = [(self._states[index], key) for (index, _), key in zip(members, keys, strict=True)]
@@ -159,37 +174,35 @@ class Workspace:
         torch.maximum(self._peaks, faded, out=self._scales).clamp_(min=torch.finfo(faded.dtype).tiny)
         torch.div(faded, self._scales, out=self._peaks).square_()
         for batch in self._batches:
-            scaled = torch.div(batch.gradients, batch.scales, out=batch.directions)
-            pair = (scaled, scaled.mT)
+            torch.div(batch.gradients, batch.scales, out=batch.directions)
             for side in batch.sides:
-                side.factors.mul_(batch.peaks).baddbmm_(pair[side.is_right], pair[1 - side.is_right])
+                for strip, first, second in side.strips:
+                    strip.mul_(batch.peaks).baddbmm_(first, second)
 
-    @full_precision()
     def _renew(self, is_due: list[bool], method: eigenbases.Method) -> None:
         """Give the parameters that are due new bases, and carry Adam's moments over to them."""
-        for batch in self._batches:
-            done = 0
-            for due, same in itertools.groupby(batch.members, lambda member: is_due[member[0]]):
-                members = list(same)
-                rows = slice(done, done + sum(run.shape[0] for _, run in members))
-                done = rows.stop
-                if due:
-                    self._renew_rows(
-                        members, [(side.is_right, side.factors[rows], side.bases[rows]) for side in batch.sides], method
-                    )
+        parts = [part for batch in self._batches for part in _due_parts(batch, is_due)]
+        with autocast_suspended():
+            found = iter(eigenbases.renewed(method, [side[1:] for _, sides in parts for side in sides]))
+            for members, sides in parts:
+                views = [[_matrices(self._states[i][key], run) for i, run in members] for key in ADAM_DIRECTION.moments]
+                mean, root = map(torch.cat, views)
+                for (is_right, _, old), (new, order) in zip(sides, found, strict=False):
+                    mean = mean.bmm(old.mT).bmm(new) if is_right else new.mT.bmm(old.bmm(mean))
+                    root = root.gather(1 + is_right, order.unsqueeze(2 - is_right).expand_as(root))
+                    old.copy_(new)
+                counts = [run.shape[0] for _, run in members]
+                copy_each_(views[0] + views[1], mean.split_with_sizes(counts) + root.split_with_sizes(counts))
 
-    def _renew_rows(
-        self, members: list[Member], sides: list[tuple[int, Tensor, Tensor]], method: eigenbases.Method
-    ) -> None:
-        views = [[_matrices(self._states[i][key], run) for i, run in members] for key in ADAM_DIRECTION.moments]
-        mean, root = map(torch.cat, views)
-        for is_right, factors, old in sides:
-            new, order = eigenbases.renewed(method, factors, old)
-            mean = mean.bmm(old.mT).bmm(new) if is_right else new.mT.bmm(old.bmm(mean))
-            root = root.gather(1 + is_right, order.unsqueeze(2 - is_right).expand_as(root))
-            old.copy_(new)
-        counts = [run.shape[0] for _, run in members]
-        copy_each_(views[0] + views[1], mean.split_with_sizes(counts) + root.split_with_sizes(counts))
+
+def _due_parts(batch: _Batch, is_due: list[bool]) -> Iterator[tuple[list[Member], list[tuple[int, Tensor, Tensor]]]]:
+    """Yield the neighbours that are due, with their rows of each side's factors and bases."""
+    rows = slice(0, 0)
+    for due, same in itertools.groupby(batch.members, lambda member: is_due[member[0]]):
+        members = list(same)
+        rows = slice(rows.stop, rows.stop + sum(run.shape[0] for _, run in members))
+        if due:
+            yield members, [(side.is_right, side.factors[rows], side.bases[rows]) for side in batch.sides]
 
 
 def _neighbours(members: list[Member], starts: dict[int, int], device: torch.device) -> list[tuple[int, list[Member]]]:
@@ -208,7 +221,9 @@ def _neighbours(members: list[Member], starts: dict[int, int], device: torch.dev
 
 
 def _matrices(tensor: Tensor, run: Run) -> Tensor:
-    return layout.real_view(tensor).view(-1)[run.start : run.start + math.prod(run.shape)].view(run.shape)
+    _, rows, columns = run.shape
+    tensor = layout.real_view(tensor)
+    return tensor.as_strided(run.shape, (rows * columns, columns, 1), tensor.storage_offset() + run.start)
 
 
 def _rotate_(matrices: Tensor, sides: list[_Side], scratch: Tensor, *, is_back: bool) -> None:

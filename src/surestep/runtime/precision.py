@@ -131,7 +131,7 @@ _open_blocks = _OpenBlocks()
 
 
 @contextlib.contextmanager
-def _autocast_suspended() -> Iterator[None]:
+def autocast_suspended() -> Iterator[None]:
     # Entering autocast(enabled=False) would keep an inner autocast from dropping its cached copies of the weights.
     enabled = [device for device in flags.autocast_device_types() if torch.is_autocast_enabled(device)]
     for device in enabled:
@@ -162,5 +162,5 @@ def full_precision() -> Iterator[None]:
         >>> with full_precision():
         ...     product = torch.randn(64, 64) @ torch.randn(64, 64)
     """
-    with _open_blocks.hold(), _autocast_suspended():
+    with _open_blocks.hold(), autocast_suspended():
         yield
