@@ -16,7 +16,7 @@ NAMES = [
     "log_report",
 ]
 NAMES += ["eight_bits", "language_model", "rollback", "saving", "compiled", "least_squares", "pinn_accuracy"]
-NAMES += ["splitting", "replicas", "many_ranks", "nodes", "minima"]
+NAMES += ["splitting", "replicas", "many_ranks", "nodes", "minima", "soap", "potential_accuracy"]
 
 if unknown := set(sys.argv[1:]) - set(NAMES):
     sys.exit(f"No benchmark is called {unknown.pop()!r}. Choose from: {', '.join(NAMES)}.")

@@ -1,4 +1,4 @@
-"""Clipping and the updates on a CUDA GPU, against batched Adan, torch's AdamW and Muon, and the copy bandwidth."""
+"""Clipping and the updates on a CUDA GPU, against batched Adan, torch's optimizers, and the copy bandwidth."""
 
 import gc
 import math
@@ -142,6 +142,11 @@ def rows_against_torch(device):
         )
         times = race_queued({"ours": own.step, "torch": after_clipping(peer, params)})
         yield label, duration(times["ours"]), against(times["torch"] / times["ours"], target, "{:.2f}×")
+    # torch has no SOAP. The queued calls are one whole refresh cycle.
+    params = with_gradients(matrices, torch.float32, device)
+    soap = surestep.SOAP(params, precondition_frequency=_CALLS, max_grad_norm=1.0)
+    times = race_queued({"ours": soap.step, "torch": after_clipping(torch.optim.Muon(params), params)})
+    yield "SOAP, the blocks' matrices", duration(times["ours"]), f"{times['torch'] / times['ours']:.2f}× (its Muon)"
 
 
 def main(device="cuda") -> None:

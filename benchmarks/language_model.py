@@ -1,4 +1,4 @@
-"""AdamW, Adan and Muon, each at its best learning rate, training a small language model from scratch on one thread."""
+"""Our optimizers, each at its best learning rate, training a small language model from scratch on one thread."""
 
 import functools
 import pathlib
@@ -18,6 +18,7 @@ OPTIMIZERS = {
     "AdamW": lambda model, lr: surestep.AdamW(model.parameters(), lr, (0.9, 0.99), weight_decay=0.1),
     "Adan": lambda model, lr: surestep.Adan(model.parameters(), lr, weight_decay=0.02),
     "Muon": surestep.Muon,
+    "SOAP": lambda model, lr: surestep.SOAP(model.parameters(), lr, weight_decay=0.1),
     EIGHT_BITS: lambda model, lr: surestep.AdamW(
         model.bfloat16().parameters(), lr, (0.9, 0.99), weight_decay=0.1, state_bits=8
     ),
@@ -72,7 +73,7 @@ def over_seeds(name, lr, steps):
 
 def rows():
     tuned = [name for name in OPTIMIZERS if name != EIGHT_BITS]
-    seconds = race({name: trainer(name, FIRST_RATE, TUNING_SEED, 10**6)[1] for name in tuned}, seconds=20)
+    seconds = race({name: trainer(name, FIRST_RATE, TUNING_SEED, 10**6)[1] for name in tuned}, seconds=20, cycle=10)
     best = {name: best_rate(name) for name in tuned}
     for name, lr in best.items():
         steps = round(STEPS * seconds["AdamW"] / seconds[name])

@@ -95,6 +95,13 @@ def held_out_errors(step: surestep.TrainStep, batches: list[Clusters]) -> dict[s
     return {name: math.sqrt(means[name]) for name in ("energy", "force")}
 
 
+def build_step(model: nn.Module, optimizer: torch.optim.Optimizer, steps: int, *, compile: bool) -> surestep.TrainStep:
+    scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
+    return surestep.TrainStep(
+        model, optimizer, loss_fn, max_grad_norm=1.0, scheduler=scheduler, ema=0.98, compile=compile
+    )
+
+
 def main(arguments: list[str] | None = None) -> list[dict[str, float]]:
     """Return the held-out errors before and after training."""
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
@@ -108,10 +115,7 @@ def main(arguments: list[str] | None = None) -> list[dict[str, float]]:
     model = Potential()
     held_out, batches = ([random_batch(8, generator) for _ in range(count)] for count in (10, 100))
     optimizer = surestep.AdamW(model.parameters(), lr=1e-2, weight_decay=0)
-    scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, options.steps)
-    step = surestep.TrainStep(
-        model, optimizer, loss_fn, max_grad_norm=1.0, scheduler=scheduler, ema=0.98, compile=not options.eager
-    )
+    step = build_step(model, optimizer, options.steps, compile=not options.eager)
 
     errors, seconds = [held_out_errors(step, held_out)], []
     for number in range(options.steps):

@@ -120,7 +120,7 @@ RUN = Format("The run", 2, (_add_validation_and_limits,))  # A checkpoint's "run
 SPLITTING = Format("The checkpoint's record of its micro-batches", 1)  # Its "splitting".
 LOSS_SCALE = Format("The loss scale's state", 1)
 
-PARAMETER_GROUP = Format("The optimizer's state", 1, version_path=("format_version",))  # Of AdamW, Adan and Muon.
+PARAMETER_GROUP = Format("The optimizer's state", 1, version_path=("format_version",))  # Of all but the solvers.
 MUON = Format("Muon's state", 1, (_add_layout, _add_decay_vectors))  # Only its groups store a version.
 # What a solver keeps under its first parameter.
 SOLVER = Format("The solver's state", 2, (_drop_first_gradient_norm, _drop_tests_of_a_minimum))

@@ -84,3 +84,4 @@ def test_it_prints_what_it_timed_or_why_not(monkeypatch, capsys):
     assert "| large, bfloat16 | not measured" in printed
     assert re.search(r"\| AdamW, float32 \| 2\.0\d ms \| 1\.[45]\d× \(target 1\.20×: met\)", printed)
     assert "| Muon, the blocks' matrices |" in printed
+    assert "| SOAP, the blocks' matrices |" in printed

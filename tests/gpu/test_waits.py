@@ -72,7 +72,7 @@ every_caller = pytest.mark.parametrize("caller", ["TrainStep", "Guard"])
 
 
 @every_caller
-@pytest.mark.parametrize("name", [name for name in OPTIMIZERS if name not in BY_CLOSURE])
+@pytest.mark.parametrize("name", [name for name in OPTIMIZERS if name not in [*BY_CLOSURE, "our SOAP"]])
 def test_an_optimizer_costs_one_wait_a_step(caller, name):
     """It is for the previous step if the optimizer can skip on the device, so the first step has none."""
     _, train = trainer(caller, lambda params: OPTIMIZERS[name]([p for p in params if name != "Muon" or p.dim() == 2]))
@@ -80,6 +80,14 @@ def test_an_optimizer_costs_one_wait_a_step(caller, name):
     if name in ("Adafactor", "ASGD", "Rprop"):  # These wait in their own code too.
         found = [[wait for wait in waits if "updater.py" not in wait.place] for waits in found]
     assert found == [[] if name in SKIPPING else ["event"], *[["event"]] * 5]
+
+
+@every_caller
+def test_soap_waits_more_only_for_new_bases(caller):
+    """The skip of step 2 puts off the refresh. The host learns of that when it asks at step 4."""
+    _, train = trainer(caller, functools.partial(surestep.SOAP, precondition_frequency=4))
+    found = waits_of_each(train, data(11))
+    assert [index for index, waits in enumerate(found) if waits != ["event"]] == [0, 4, 5, 9]
 
 
 def counted(model, x, y):

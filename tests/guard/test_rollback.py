@@ -85,7 +85,10 @@ def test_all_goes_back_to_the_snapshot(how, fault, device):
 
 @pytest.mark.parametrize(
     ("name", "dtype"),
-    [*((name, torch.float32) for name in ("Adam", "AdamW fused", "SGD", "our Muon")), ("our 8 bits", torch.bfloat16)],
+    [
+        *((name, torch.float32) for name in ("Adam", "AdamW fused", "SGD", "our Muon", "our SOAP")),
+        ("our 8 bits", torch.bfloat16),
+    ],
 )
 def test_training_goes_on_as_from_a_checkpoint_with_the_present_rate(name, dtype):
     trainer, twin = (Trainer(name=name, dtype=dtype, rollback=rollback) for rollback in (True, False))

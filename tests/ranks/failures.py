@@ -13,7 +13,7 @@ from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
-from surestep import LBFGS, AdamW, DynamicScale, Guard, Loss, Muon, TrainStep
+from surestep import LBFGS, SOAP, AdamW, DynamicScale, Guard, Loss, Muon, TrainStep
 from surestep.distributed import collective_trace, failures
 from surestep.runtime.trees import tensors_in
 from tests.ranks import common
@@ -99,6 +99,7 @@ def a_step_goes_on(how, form, parts, kind="adamw"):
     make = {
         "adamw": lambda m: AdamW(m.parameters(), 0.05),
         "muon": Muon,
+        "soap": lambda m: SOAP(m.parameters(), precondition_frequency=3),
         "lbfgs": lambda m: LBFGS(m.parameters(), max_iter=2),
     }
     models = wrapped(how), wrapped(how)

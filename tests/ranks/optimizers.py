@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
-from surestep import AdamW, Muon, PipelineStep, TrainStep
+from surestep import SOAP, AdamW, Muon, PipelineStep, TrainStep
 from surestep.optim import muon
 from tests.ranks import common
 from tests.ranks.common import language_model, mesh, on_model, text, token_loss, whole, wrapped
@@ -57,15 +57,16 @@ def muon_and_the_average_match_one_process(how, tied):
     common.assert_same_weights(modules, reference, 1e-10)
 
 
-def muon_takes_any_placement():
+def any_placement_is_taken(name):
+    make = Muon if name == "Muon" else functools.partial(SOAP, eps=1e-3, precondition_frequency=2)
     grid, generator = mesh("a", "b"), torch.Generator().manual_seed(0)
     placements = [(Shard(0), Replicate()), (Replicate(), Shard(1)), (Shard(0), Shard(1)), (Replicate(), Replicate())]
-    shapes = [(5, 7), (1, 3), (6, 3, 2), (3, 3)]
+    shapes = [(5, 7), (1, 3), (6, 3, 2), (3, 3), (1, 1)]
     cases = [(torch.randn(3, *shape, generator=generator).double(), place) for shape in shapes for place in placements]
     plain = [values[0].clone().requires_grad_() for values, _ in cases]
     sharded = [nn.Parameter(distribute_tensor(values[0].clone(), grid, place)) for values, place in cases]
-    optimizers = [Muon(params, lr=0.1, max_grad_norm=1) for params in (plain, sharded)]
-    for index, factor in ((1, 1), (2, math.nan), (2, 1)):
+    optimizers = [make(params, lr=0.1, max_grad_norm=1) for params in (plain, sharded)]
+    for index, factor in ((1, 1), (2, math.nan), (2, 1), (0, 1), (1, -1)):
         for one, other, (values, place) in zip(plain, sharded, cases, strict=True):
             one.grad = values[index] * factor
             other.grad = distribute_tensor(one.grad.clone(), grid, place)
@@ -82,6 +83,46 @@ def muon_shares_work_under_plain_ddp():
             Muon(each).step()
     assert [len(call.args[0]) for call in worker.call_args_list] == [1, 2]
     common.assert_same_weights([model], reference, 1e-10)
+
+
+def soap(modules):
+    """The sides of length 7 have singular factors at first."""
+    return SOAP(nn.ModuleList(modules).parameters(), lr=0.05, eps=1e-4, weight_decay=0.1, precondition_frequency=2)
+
+
+def soap_matches_one_process(how, tied):
+    (step, modules, train), (single, (reference,), train_single) = (
+        build(each, soap, tied=tied, ema=0.5, max_grad_norm=0.3) for each in (how, None)
+    )
+    for n in range(6):
+        common.assert_same_report(train(n), train_single(n))
+    common.assert_same_weights(modules, reference, 1e-9)
+    with step.averaged(), single.averaged():
+        common.assert_same_weights(modules, reference, 1e-9)
+    if tied:
+        assert_identical(*common.gathered(next(p for p in modules[0].parameters() if p.shape == (7, 5)).cpu()))
+    if how == "fsdp":
+        own, unsharded = (each._training.optimizers[0].state_dict()["state"][0] for each in (step, single))
+        held = common.gathered(own["left_basis_0"].to_local().numel())
+        assert max(held) < sum(held) == unsharded["left_basis_0"].numel()
+
+
+def soap_resumes_elsewhere(saved_as, loaded_as):
+    path = f"soap-{saved_as}-{loaded_as}"
+    source, _, train = build(saved_as, soap)
+    _, (reference,), train_single = build(None, soap)
+    for n in range(4):
+        train(n), train_single(n)
+    if saved_as or not dist.get_rank():
+        source.save(path)
+    dist.barrier()
+    target, modules, go_on = build(loaded_as, soap, model=language_model(dtype=torch.float64, seed=1))
+    target.load(path)
+    for n in range(4, 7):
+        train(n), go_on(n), train_single(n)
+    common.assert_same_weights(modules, reference, 1e-9)
+    if saved_as == loaded_as:
+        assert_identical(*([whole(t) for t in each.state_dict()["model"].values()] for each in (source, target)))
 
 
 def wide_model(seed=0):

@@ -73,6 +73,8 @@ SCENARIOS = {
         ),
         *cases("optimizers", "muon_and_the_average_match_one_process", ["ddp", True], ["stages by hand", False]),
         *cases("optimizers", "muon_shares_work_under_plain_ddp"),
+        *cases("optimizers", "soap_matches_one_process", ["ddp", False], ["fsdp", False], ["pipeline", True]),
+        *cases("optimizers", "soap_resumes_elsewhere", ["fsdp", "fsdp"], ["fsdp", None], [None, "fsdp"]),
         *cases(
             "runs",
             "damage_on_one_rank_takes_all_back",
@@ -197,7 +199,8 @@ SCENARIOS = {
         *cases("guards", "a_groups_first_tensor_comes_from_all_ranks"),
         *cases("guards", "matches_one_process", ["ddp", "synced"]),
         *cases("replicas", "tensor_parallel", [True]),
-        *cases("optimizers", "muon_takes_any_placement"),
+        *cases("optimizers", "any_placement_is_taken", ["Muon"], ["SOAP"]),
+        *cases("optimizers", "soap_resumes_elsewhere", ["pipeline", "fsdp"]),
         *cases("optimizers", "muon_and_the_average_match_one_process", ["fsdp", True], ["stages of ddp", False]),
         *cases("replicas", "ddp_around_tensor_parallel_is_refused"),
         *cases("pipelines", "each_replica_pads_to_its_own_length", *WRAPPERS),

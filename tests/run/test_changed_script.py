@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.optim import lr_scheduler as schedulers
 
-from surestep import LBFGS, AdamW, Muon, Run, TrainStep
+from surestep import LBFGS, SOAP, AdamW, Muon, Run, TrainStep
 from tests.support.runs import finish
 from tests.support.steps import batches, lasting_state, mse, network
 from tests.support.tensors import assert_identical
@@ -109,6 +109,7 @@ def test_a_schedule_that_ends_too_early_changes_nothing():
         (AdamW, {"amsgrad": True}),
         (AdamW, {"state_bits": 8}),
         (Muon, {"momentum": 0.5}),
+        (SOAP, {"precondition_frequency": 2}),
         (LBFGS, {"max_iter": 2, "history_size": 2}),
         (torch.optim.AdamW, {"weight_decay": 0.3, "amsgrad": True, "fused": True}),
         (torch.optim.RMSprop, {"momentum": 0.5, "centered": True}),

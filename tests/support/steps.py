@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import surestep
-from surestep import AdamW, Adan, Muon, TrainStep
+from surestep import SOAP, AdamW, Adan, Muon, TrainStep
 from tests.support.cuda import seeded
 
 
@@ -52,6 +52,7 @@ def lasting_state(step):
 def optimizers():
     yield from {"Adan": Adan, "Adan unfused": functools.partial(Adan, fused=False)}.items()
     yield from {"our AdamW": AdamW, "our 8 bits": functools.partial(AdamW, state_bits=8), "our Muon": Muon}.items()
+    yield "our SOAP", functools.partial(SOAP, precondition_frequency=2)
     for kind in (surestep.LBFGS, surestep.SSBroyden, torch.optim.LBFGS):
         yield f"{kind.__module__}.{kind.__name__}", functools.partial(kind, lr=0.5, max_iter=2)
     for name, kind in vars(torch.optim).items():

@@ -9,7 +9,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 aten = torch.ops.aten
 # The arguments that each product multiplies.
-_FACTORS = {aten.mm: (0, 1), aten.bmm: (0, 1), aten.addmm: (1, 2), aten.addmm_: (1, 2), aten.baddbmm: (1, 2)}
+_FACTORS = dict.fromkeys((aten.mm, aten.bmm), (0, 1))
+_FACTORS |= dict.fromkeys((aten.addmm, aten.addmm_, aten.baddbmm, aten.baddbmm_), (1, 2))
 
 
 def round_to_tf32(tensor):

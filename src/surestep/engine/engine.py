@@ -250,7 +250,7 @@ class Engine:
         clear_gradients(params)
         device = self.training.device()
         if not (strategy.failures.is_known or reads_are_free(device)):
-            # The others will run an update that skips itself, and Muon's has collectives.
+            # The others will run an update that skips itself, and Muon's and SOAP's have collectives.
             ever = self._ever_trained
             fill_gradients([p for p in params if p.requires_grad and (id(p) in ever or not is_dtensor(p))])
         return BatchLoss(as_tensor(0.0, device), 0.0)

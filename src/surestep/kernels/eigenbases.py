@@ -14,8 +14,8 @@ from torch import Tensor
 
 from surestep.kernels.orthogonal import batch_length
 
-# An eigenvalue below this many roundings of the largest counts as zero.
-_NOISE = 8
+# An eigenvalue below this share of the largest counts as zero. QR magnifies rounding, which float64 can allow for.
+_NOISE = {torch.float32: 1e-6, torch.float64: 1e-11}
 
 # From matrices and their old bases: new bases, and for each new column the old one whose place it takes.
 Method = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
@@ -69,7 +69,7 @@ def _unless_failed(method: Method, matrices: Tensor, bases: Tensor) -> tuple[Ten
 
 
 def _is_signal(values: Tensor) -> Tensor:
-    return values > values.amax(1, keepdim=True) * (_NOISE * torch.finfo(values.dtype).eps)
+    return values > values.amax(1, keepdim=True) * _NOISE[values.dtype]
 
 
 def _unchanged_order(bases: Tensor) -> Tensor:

@@ -2,7 +2,7 @@
 
 import collections
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 import torch
 from torch import Tensor
@@ -56,7 +56,7 @@ class SOAP(FusedOptimizer):
                 [1.0000, 1.1000]])
     """
 
-    _UNSUPPORTED = ("maximize", "precondition_1d", "merge_dims", "normalize_gradient", "normalize_grads")
+    _UNSUPPORTED = ("maximize", "precondition_1d", "merge_dims", "normalize_gradient", "normalize_grads", "stacked")
 
     def __init__(
         self,
@@ -86,6 +86,15 @@ class SOAP(FusedOptimizer):
         super()._reset_plans()
         self._workspaces: dict[Update, Workspace] = {}  # An update lasts for as long as its tensors' layouts.
         self._counts: dict[int, _Count] = {}  # By the parameter's id.
+        self._apart: Container[int] = ()
+
+    def keep_apart(self, ids: Container[int]) -> None:
+        """Batch these parameters with no others. `PipelineStep` calls this, so that tied copies round alike.
+
+        Args:
+            ids: The `id` of each.
+        """
+        self._apart = ids
 
     def _rules(self, group: Group, param: Tensor) -> tuple[Rule, ...]:
         return (ADAM_DIRECTION,)
@@ -101,6 +110,7 @@ class SOAP(FusedOptimizer):
         whole_number("max_precondition_dim", group["max_precondition_dim"], least=0)
         soap_state.check_shapes(group["shapes"], group.get("params", ()))
 
+    @torch.inference_mode(False)
     def _prepare(self, rule: Rule, param: Tensor, state: State, group: Group) -> State:
         return soap_state.conformed(group, param, super()._prepare(rule, param, state, group))
 
@@ -117,7 +127,8 @@ class SOAP(FusedOptimizer):
         kinds = collections.defaultdict(list)
         for param, state in zip(params, self._states_of(params), strict=True):
             is_first = self._read_count(param, state.get("step", 0), frequency) == 0
-            kinds[is_first, type(param), param.device, param.dtype, param.grad.dtype].append(param)
+            alone = id(param) in self._apart and id(param)
+            kinds[is_first, alone, type(param), param.device, param.dtype, param.grad.dtype].append(param)
         cut = (group["max_precondition_dim"], repr(group["shapes"]))
         options = self._options(group)
         return [
@@ -172,5 +183,6 @@ class SOAP(FusedOptimizer):
         runs = [runs_of(planned.group, param) for param in planned.params]
         if is_dtensor(planned.params[0]):
             return Shards(planned.params, states, runs)
-        self._workspaces[planned.update] = Workspace(states, runs)
-        return self._workspaces[planned.update]
+        with torch.inference_mode(False):
+            space = self._workspaces[planned.update] = Workspace(states, runs)
+        return space

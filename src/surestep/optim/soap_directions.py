@@ -54,7 +54,8 @@ class Workspace:
     def __init__(self, states: list[State], runs: Sequence[tuple[Run, ...]]) -> None:
         self._states = states
         self._update: Update | None = None
-        self._lent: list[tuple[State, str, int]] = []  # With the entry's address.
+        self._views: list[tuple[State, str]] = []
+        self._addresses: list[tuple[State, str, int]] = []
         means = [state["exp_avg"] for state in states]
         order = sorted(range(len(states)), key=lambda index: [run.shape[1:] for run in runs[index]])
         sizes = [layout.real_view(means[index]).numel() for index in order]
@@ -100,20 +101,24 @@ class Workspace:
         tensors = [state[key] for state, key in entries]
         stack = torch.cat(tensors) if len(tensors) > 1 else tensors[0]
         for (state, key), view in zip(entries, stack.split(list(map(len, tensors))), strict=True):
-            state[key] = view
-            self._lent.append((state, key, view.data_ptr()))
+            if len(tensors) > 1:
+                # With a storage of its own size, a deep copy or a file of this entry does not hold the whole stack.
+                start = view.storage_offset() * view.itemsize
+                state[key] = view.new_empty(0).set_(stack.untyped_storage()[start : start + view.nbytes], 0, view.shape)
+                self._views.append((state, key))
+            self._addresses.append((state, key, view.data_ptr()))
         return stack
 
     def holds(self, states: list[State]) -> bool:
         """Whether the stacks are still what these states hold."""
         return all(map(operator.is_, states, self._states)) and all(
-            key in state and state[key].data_ptr() == address for state, key, address in self._lent
+            key in state and state[key].data_ptr() == address for state, key, address in self._addresses
         )
 
     def release(self) -> None:
         """Or a parameter that gets no more gradients would keep a whole stack alive."""
-        for state, key, _ in self._lent:
-            if key in state and state[key].untyped_storage().nbytes() > state[key].nbytes:
+        for state, key in self._views:
+            if key in state:
                 state[key] = state[key].clone()
 
     def directions(

@@ -19,6 +19,7 @@ from surestep.engine.state import TrainingState
 from surestep.kernels import wide_dtype
 from surestep.loss.weights import Weight, as_tensor
 from surestep.optim.muon import Muon
+from surestep.optim.soap import SOAP
 from surestep.runtime.text import listing
 from surestep.runtime.wrappers import trained_parameters
 
@@ -72,9 +73,10 @@ class ReplicaDrift(Plugin):
         return [(param, holder) for param, holder in held if holder.count > 1]
 
     def _goes_by_order(self) -> bool:
-        """Whether the ranks exchange anything in the order of the optimizers' parameters."""
+        """Whether the ranks exchange or batch anything in the order of the optimizers' parameters."""
         training = self.training
-        return bool(training.local_norm) or training.by_closure or any(isinstance(o, Muon) for o in training.optimizers)
+        has_matrices = any(isinstance(optimizer, Muon | SOAP) for optimizer in training.optimizers)
+        return bool(training.local_norm) or training.by_closure or has_matrices
 
     def _options(self) -> Iterator[tuple[str, Any]]:
         training = self.training

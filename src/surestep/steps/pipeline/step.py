@@ -22,6 +22,7 @@ from surestep.loss.counting import LossCounter
 from surestep.loss.weighting import BatchLoss
 from surestep.optim.muon import Muon
 from surestep.optim.roles import ends_of, merged, roles_in
+from surestep.optim.soap import SOAP
 from surestep.plugins.step_logger import LogTarget
 from surestep.runtime.arguments import whole_number
 from surestep.runtime.wrappers import unwrapped
@@ -127,6 +128,8 @@ class PipelineStep(Step):
         self._find_the_head()
         ties = Ties(zip(names.prefixes, modules, strict=True), self._training.optimizers, tied, pipeline)
         names.aliases = ties.aliases
+        for soap in (each for each in self._training.optimizers if isinstance(each, SOAP)):
+            soap.keep_apart(ties.holders)
         strategy.connect(list(tensors), ties, max(widths), self._training.device())
         self._keywords = Keywords(self._stages, loss_fn is not None, pipeline)
         arguments = weakref.WeakMethod(self._arguments)  # A cycle would keep the step's memory past its last use.
