@@ -14,9 +14,23 @@ NAMES = [
     "quasi_newton_speed",
     "quasi_newton_evaluations",
     "log_report",
+    "eight_bits",
+    "language_model",
+    "rollback",
+    "saving",
+    "compiled",
+    "least_squares",
+    "pinn_accuracy",
+    "splitting",
+    "replicas",
+    "many_ranks",
+    "nodes",
+    "minima",
+    "derivatives",
+    "pinn_wide",
+    "soap",
+    "potential_accuracy",
 ]
-NAMES += ["eight_bits", "language_model", "rollback", "saving", "compiled", "least_squares", "pinn_accuracy"]
-NAMES += ["splitting", "replicas", "many_ranks", "nodes", "minima", "derivatives", "pinn_wide"]
 
 if unknown := set(sys.argv[1:]) - set(NAMES):
     sys.exit(f"No benchmark is called {unknown.pop()!r}. Choose from: {', '.join(NAMES)}.")

@@ -131,7 +131,7 @@ _open_blocks = _OpenBlocks()
 
 
 @contextlib.contextmanager
-def _autocast_suspended() -> Iterator[None]:
+def autocast_suspended() -> Iterator[None]:
     # Entering autocast(enabled=False) would keep an inner autocast from dropping its cached copies of the weights.
     enabled = [device for device in flags.autocast_device_types() if torch.is_autocast_enabled(device)]
     for device in enabled:
@@ -144,9 +144,9 @@ def _autocast_suspended() -> Iterator[None]:
 
 
 def exact_matmuls() -> contextlib.AbstractContextManager[None]:
-    """Like `full_precision()` for matmuls. Setting the flags takes long, so it does that only where they need it."""
+    """Keep TF32 out of matmuls. `full_precision()` takes long, so this enters it only if a flag allows that."""
     is_exact = all(get_precision(flag) in ("ieee", "none") for flag in _MATMUL)
-    return _autocast_suspended() if is_exact else full_precision()
+    return contextlib.nullcontext() if is_exact else full_precision()
 
 
 @contextlib.contextmanager
@@ -162,5 +162,5 @@ def full_precision() -> Iterator[None]:
         >>> with full_precision():
         ...     product = torch.randn(64, 64) @ torch.randn(64, 64)
     """
-    with _open_blocks.hold(), _autocast_suspended():
+    with _open_blocks.hold(), autocast_suspended():
         yield
