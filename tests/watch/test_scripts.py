@@ -403,6 +403,16 @@ def test_a_guarded_step_that_is_not_finite_is_as_if_left_out(changes, bad, watch
     assert "1 not finite, 1 skipped" in outcome.err
 
 
+@pytest.mark.parametrize(("changes", "is_skipped"), [({}, True), (LOOKAHEAD, True), ({"AdamW": "Rprop"}, False)])
+def test_a_guarded_step_whose_finite_gradient_overflows_the_state_is_as_if_left_out(changes, is_skipped, watch, plain):
+    source = edited(changes | {"nn.Dropout(0.1)": "nn.Identity()", "range(3)": "range(1)"})
+    huge = edited({CLIP: "model[4].bias.grad[0] += 1e25 * (index == 4)"}, source)
+    left_out = edited({CLIP: "pass", ZERO: f"if index == 4: continue\n        {ZERO}"}, source)
+    outcome = watch(huge, "--guard")
+    assert outcome.out == plain(left_out if is_skipped else huge)
+    assert [name for name, _ in outcome.findings] == ["non_finite"] * is_skipped
+
+
 def test_a_guarded_step_spares_the_statistics_of_a_frozen_backbone(watch):
     changes = {
         "optimizer = ": "backbone = nn.BatchNorm1d(4).requires_grad_(False)\noptimizer = ",

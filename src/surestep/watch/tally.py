@@ -11,6 +11,12 @@ from surestep.engine.suspects import Suspects
 from surestep.runtime.text import listing
 from surestep.watch.output import Totals
 
+_REMEDIES = {
+    "loss": "Look for NaN in the batch, for a log, root or division at zero, and for too high a learning rate.",
+    "gradient": "Look for a root, norm or power at zero, and for a where() that hides a NaN.",
+    "update": "Look for a huge value in the batch, and for too high a learning rate.",
+}
+
 
 class Tally(Plugin):
     name = "non_finite"
@@ -35,14 +41,10 @@ class Tally(Plugin):
         if cause is None or is_probing or not self.training.findings.wants(self.name):
             return
         culprits = [] if cause == "loss" else suspects.culprits(cause, self.training.names)
-        remedy = (
-            "Look for NaN in the batch, for a log, root or division at zero, and for too high a learning rate."
-            if cause == "loss"
-            else "Look for a root, norm or power at zero, and for a where() that hides a NaN."
-        )
+        reason = "the optimizer's update overflowed" if cause == "update" else CAUSES[cause]
         self.training.findings.add(
             self.name,
-            f"Step {self.training.counter.steps} is the first that was not finite ({place}): {CAUSES[cause]}"
-            f"{f', in {listing(culprits)}' if culprits else ''}. {remedy} "
+            f"Step {self.training.counter.steps} is the first that was not finite ({place}): {reason}"
+            f"{f', in {listing(culprits)}' if culprits else ''}. {_REMEDIES.get(cause, _REMEDIES['gradient'])} "
             + ("It was skipped." if record.skipped else "With --guard, such a step is skipped."),
         )

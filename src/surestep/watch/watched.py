@@ -13,7 +13,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from surestep._torch.modules import all_modules
 from surestep._torch.tensors import is_dtensor, versions
 from surestep.distributed.checksums import has_plain_bits
-from surestep.distributed.ranks import ALONE, Ranks, world_size
+from surestep.distributed.ranks import Ranks, world_size
 from surestep.distributed.store_notes import StoreNotes
 from surestep.distributed.strategies.base import Strategy
 from surestep.engine.engine import Engine
@@ -36,12 +36,13 @@ from surestep.watch.options import Options, launched_rank
 from surestep.watch.output import Output
 from surestep.watch.replicas import Replicas, ddp_of
 from surestep.watch.tally import Tally
-from surestep.watch.undo import Undo
+from surestep.watch.undo import Undo, may_overflow
 
 _INSPECTED_BACKWARDS = 8  # Of one step.
 _LONG_ENOUGH = 10  # Backward passes or steps, after which a step of the optimizer or of its scheduler was due.
 _RENEWALS = 2
 _A_STAGE = 200  # Steps. After so many, a fresh optimizer may be meant, as for the next window of time.
+_SAFE, _MAY_OVERFLOW, _NOT_FINITE = range(3)
 _LENGTHS = ("total_steps", "T_max", "total_iters")  # As torch's schedulers call theirs.
 
 
@@ -189,19 +190,28 @@ class Watched:
         if not will_step:
             record = record._replace(skipped=True)
         elif self._options.guards:
-            record = RecordInTransit(record, verdict.statistics.loss).read()
-            ranks = Ranks.among(range(world_size()), self.training.device()) if self._must_agree else ALONE
-            is_bad = bool(ranks.largest(int(record.overflow)))
-            if is_bad and not record.overflow:
-                message = f"Step {self.training.steps + 1} ({self.place}) was not finite on another rank."
-                self.training.findings.add("non_finite", f"{message} It was skipped.")
-            record = record._replace(overflow=is_bad, skipped=is_bad)
-            if is_bad:
-                self._undo = self._undo or Undo(self.optimizer, on_host=True)
-                self._undo.hide_gradients()
+            record = self._guarded(RecordInTransit(record, verdict.statistics.loss).read())
         elif getattr(self.optimizer, "found_inf", None) is None:  # With it, a fused optimizer skips by itself.
             record = record._replace(skipped=False)
         self._verdict = verdict._replace(record=record)
+
+    def _guarded(self, record: StepRecord) -> StepRecord:
+        """Prepare to take back a step that is not finite on some rank, or whose update may not be."""
+        own = _MAY_OVERFLOW if may_overflow(self.optimizer, record.grad_norm) else _SAFE
+        danger = self._largest(_NOT_FINITE if record.overflow else own)
+        if danger != _SAFE:
+            self._undo = self._undo or Undo(self.optimizer, on_host=True)
+        is_bad = danger == _NOT_FINITE
+        if is_bad and self._undo is not None:
+            self._undo.hide_gradients()
+        if is_bad and not record.overflow:
+            message = f"Step {self.training.steps + 1} ({self.place}) was not finite on another rank."
+            self.training.findings.add("non_finite", f"{message} It was skipped.")
+        return record._replace(overflow=is_bad, skipped=is_bad)
+
+    def _largest(self, number: int) -> int:
+        """Over the ranks that must skip together."""
+        return Ranks.among(range(world_size()), self.training.device()).largest(number) if self._must_agree else number
 
     def _as_the_script_sees_it(self, record: StepRecord, *, on_host: bool) -> StepRecord:
         """Give the norm from before the script's clipping, and without a scale that a fused optimizer takes out."""
@@ -219,8 +229,10 @@ class Watched:
         undo = self._undo
         self._verdict = self._undo = None
         assert verdict is not None
-        if undo is not None and not verdict.record.skipped and undo.has_lost_weights():
-            verdict = verdict._replace(record=verdict.record._replace(overflow=True, skipped=True, bad_update=True))
+        if undo is not None and not verdict.record.skipped:
+            has_overflowed = undo.has_overflowed(with_state=not self.training.by_closure)  # A solver may note an inf.
+            if self._largest(int(has_overflowed)):
+                verdict = verdict._replace(record=verdict.record._replace(overflow=True, skipped=True, bad_update=True))
         is_undone = self._options.guards and bool(verdict.record.skipped)
         if undo is not None and is_undone:
             undo.restore()
