@@ -1,5 +1,6 @@
 """Losses and models whose first batch, or a sample of it, hides that they do not split."""
 
+import numpy as np
 import pytest
 import torch
 import transformers as hf
@@ -7,6 +8,7 @@ from torch import nn
 from torch.nn import functional
 
 from surestep import Loss
+from tests.clients.tiny_models import gpt2
 from tests.splitting.test_any_loss import ROWS, assert_exact, contrast, mlp, pair, residual, rows_seen_by, still
 from tests.support.findings import told
 from tests.support.memory import Limited
@@ -51,11 +53,32 @@ def test_a_term_whose_weight_starts_at_zero(device, name):
         assert_exact(model, step, WARMING_UP[name], pair()[0], torch.tensor(weight))
 
 
+def weighted(weights_for):
+    return lambda m, x: (m(x).square().sum(1) * weights_for(len(x))).mean()
+
+
+def first_ones(rows):
+    weights = torch.ones(rows)
+    weights[8:] = 0
+    return weights
+
+
 BY_POSITION = {
     "the first rows": lambda m, x: m(x)[:3].square().mean(),
     "the first rows and the others": lambda m, x: m(x)[:5].square().mean() + m(x)[5:].mean(),
     "the last rows": lambda m, x: m(x[-4:]).square().mean(),
     "the hardest rows": lambda m, x: m(x)[:, 0].topk(min(3, len(x))).values.mean(),
+    "a mask from arange": weighted(lambda n: torch.arange(n) < 8),
+    "weights from arange": weighted(lambda n: (torch.arange(n) - 4).clamp(min=1)),
+    "weights that arange looks up": weighted(lambda n: first_ones(ROWS)[torch.arange(n)]),
+    "a slice of a table": weighted(lambda n: first_ones(ROWS)[:n]),
+    "a mask that is written": weighted(first_ones),
+    "a mask from NumPy": weighted(lambda n: torch.from_numpy(np.arange(n) < 8)),
+    "a mask from a list": weighted(lambda n: torch.tensor([i < 8 for i in range(n)])),
+    "a running count": weighted(lambda n: torch.ones(n).cumsum(0) < 8),
+    "a slice that fits itself": lambda m, x: m(x)[: min(8, len(x))].square().mean(),
+    "a loop": lambda m, x: torch.stack([row * (i < 8) for i, row in enumerate(m(x))]).square().mean(),
+    "labels that arange hides": lambda m, x: functional.cross_entropy(m(x), (torch.arange(len(x)) > 7) * -100),
 }
 
 
@@ -79,7 +102,11 @@ def test_a_selection_that_leaves_each_micro_batch_equally_many_rows(wrap):
 PLAIN = {
     "derivatives of a sum": residual,
     "features as many as the rows": lambda m, x: (m(x)[:, :3, None] * m(x)[:, None, :3]).mean(),
-    "a metric that compares rows": lambda m, x: {"loss": m(x).mean(), "metric": (x @ x.T).mean()},
+    "a stated metric that compares rows": lambda m, x: {"loss": m(x).mean(), "metric": Loss(mean=(x @ x.T).mean())},
+    "metrics that are means": lambda m, x: {"loss": m(x).mean(), "hits": (x > 0).sum().item() / len(x), "rate": 0.1},
+    "each row's own entry": lambda m, x: m(x)[torch.arange(len(x)), x.argmax(1)].mean(),
+    "rows that are made alike": lambda m, x: (m(x) * torch.arange(4).expand(len(x), 4) + torch.rand(len(x), 4)).mean(),
+    "vmap": lambda m, x: torch.func.vmap(torch.func.jacrev(m))(x).square().mean(),
     "two views in one call": lambda m, x: ((both := m(torch.cat([x, 2 * x])))[: len(x)] - both[len(x) :]).abs().mean(),
     "selected labels": lambda m, x: functional.cross_entropy(m(x)[x[:, 0] > -9], (x[:, 1] > 0)[x[:, 0] > -9].long()),
 }
@@ -89,6 +116,40 @@ PLAIN = {
 def test_what_only_looks_so_keeps_the_one_forward(name, capsys):
     still(mlp().double(), PLAIN[name])(pair()[0])
     assert "the fast way:" in capsys.readouterr().err
+
+
+def test_arrays_and_a_language_models_masks_keep_the_one_forward(capsys):
+    def next_token(model, tokens, mask):
+        logits = model(tokens, attention_mask=mask).logits
+        return functional.cross_entropy(logits[:, :-1].flatten(0, 1), tokens[:, 1:].flatten())
+
+    still(mlp(), lambda m, x: m(torch.from_numpy(x.astype("float32"))).mean())(pair()[0].numpy())
+    still(hf.GPT2LMHeadModel(gpt2()), next_token)(torch.randint(5, (8, 6)), (torch.arange(6) > 0).repeat(8, 1))
+    assert capsys.readouterr().err.count("the fast way:") == 2
+
+
+def test_negatives_are_drawn_from_the_whole_batch():
+    def loss_fn(model, x):
+        torch.manual_seed(0)
+        return (model(x) * model(x)[torch.randperm(len(x))]).mean()
+
+    model = mlp().double()
+    assert_exact(model, still(model, loss_fn), loss_fn, pair()[0])
+
+
+@pytest.mark.parametrize(
+    "metric", [torch.max, lambda e: e.min().item(), lambda e: e.mean().sqrt(), torch.sum, lambda e: (e @ e.T).mean()]
+)
+def test_a_metric_that_is_no_mean_is_the_whole_batchs_or_is_named(metric, capsys):
+    def loss_fn(model, x, state=lambda loss: loss):
+        errors = model(x).square()
+        return {"loss": state(errors.mean()), "odd": metric(errors.detach())}
+
+    model, x = mlp().double(), pair()[0]
+    step, expected = still(model, loss_fn), pytest.approx(float(loss_fn(model, x)["odd"]))
+    assert (step(x).metrics["odd"].item(), step.evaluate([x])["odd"]) == (expected, expected)
+    still(model, loss_fn)(x, lambda loss: Loss(mean=loss))
+    assert "which is not exact: odd." in capsys.readouterr().err
 
 
 class Pools(nn.Module):

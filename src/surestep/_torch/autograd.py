@@ -36,12 +36,12 @@ def has_history(tensor: Tensor) -> bool:
     return tensor.grad_fn is not None and (tensor._base is None or tensor._base.grad_fn is not None)
 
 
-def _parents(node: Any) -> list[Any]:
+def parents_of(node: Any) -> list[Any]:
     return [parent for parent, _ in node.next_functions if parent is not None]
 
 
 def graph_behind(
-    roots: Sequence[Tensor | GradientEdge], parents: Callable[[Any], list[Any]] = _parents
+    roots: Sequence[Tensor | GradientEdge], parents: Callable[[Any], list[Any]] = parents_of
 ) -> dict[Any, list[Any]]:
     """Return the autograd nodes that lead to these tensors or edges, each with the nodes that use its results."""
     last = (root.grad_fn if isinstance(root, Tensor) else root.node for root in roots)

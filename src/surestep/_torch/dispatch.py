@@ -50,6 +50,11 @@ class DispatchMode:
         self._entered.pop().__exit__(*exception)
 
 
+@_feature
+def is_under(kind: type[TorchFunctionMode]) -> bool:
+    return any(isinstance(mode, kind) for mode in torch.overrides._get_current_function_mode_stack())
+
+
 @_for_checks
 def push_if_alone(mode: TorchFunctionMode) -> bool:
     """Enter a mode outside any `with` block. Another mode's block would pop ours in place of its own."""

@@ -11,7 +11,8 @@ from torch import Tensor
 from surestep._torch.features import Feature
 
 _feature = Feature("reading a loss's graph")
-NONE, MEAN, SUM = range(3)
+MEAN = 1
+SUM = 2
 _TAKES_DATA = re.compile("[mM][mv]$|Conv|Embedding|Linear|Function|Index|Gather|Rnn")
 _CROSS_ENTROPIES = ("NllLoss", "NllLoss2D")
 

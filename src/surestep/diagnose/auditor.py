@@ -186,11 +186,8 @@ class Auditor:
 
     def compare(self, first: Way, second: Way, fault: str, *, with_draws: bool = False) -> Outcome:
         """Judge each parameter alone, since a small term may reach only a few. `fault` is the message's template."""
-        noise = NoNoise(only_watches=with_draws)
-        try:
+        with NoNoise(only_watches=with_draws).putting_generators_back() as noise:
             return self._compare(first, second, fault, noise, with_draws)
-        finally:
-            noise.put_generators_back()
 
     def _compare(self, first: Way, second: Way, fault: str, noise: NoNoise, with_draws: bool) -> Outcome:
         expected = self._gradient(first, noise)
@@ -211,11 +208,9 @@ class Auditor:
 
     def has_gradient(self, way: Way) -> bool:
         """Whether it is anything but zero."""
-        noise = NoNoise(only_watches=True)
-        try:
-            return bool(self._norms(gradient := self._gradient(way, noise), gradient)[1].any())
-        finally:
-            noise.put_generators_back()
+        with NoNoise(only_watches=True).putting_generators_back() as noise:
+            gradient = self._gradient(way, noise)
+        return bool(self._norms(gradient, gradient)[1].any())
 
     def replay(self, way: Way) -> Outcome:
         return self.compare(way, way, _REPLAY, with_draws=True)

@@ -18,7 +18,7 @@ from surestep.engine.explanation import Explanation
 from surestep.engine.state import TrainingState
 from surestep.engine.suspects import Overflow
 from surestep.loss.batches import MicroBatches, unmarked
-from surestep.runtime.trees import map_tensors, path_to, tensors_in
+from surestep.runtime.trees import leaves_of, map_tensors
 from surestep.snapshot.snapshot import Snapshot
 
 _INPUT = "<input>"
@@ -31,7 +31,7 @@ def _arguments(micro_batches: MicroBatches, names: Sequence[str], kind: type) ->
         args, kwargs = unmarked(batch)
         positional = {names[index] if index < len(names) else f"args[{index}]": arg for index, arg in enumerate(args)}
         for name, value in {**positional, **kwargs}.items():
-            yield from ((f"{name}{path_to(value, found)}", found) for found in tensors_in(value, kind))
+            yield from ((path, leaf) for path, leaf in leaves_of(value, name) if isinstance(leaf, kind))
 
 
 def _trace(step: Replayer, inputs: Sequence[str]) -> tuple[bool, Origin | None]:

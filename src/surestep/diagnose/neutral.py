@@ -1,6 +1,7 @@
 """Modes that take randomness and batch statistics out of a forward, but leave the model in training mode."""
 
-import threading
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -17,20 +18,6 @@ _RECURRENT = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
 
 class NoBatchStatistics(TorchFunctionMode):
     """Also turns off the dropout that fused kernels draw themselves."""
-
-    _entered = threading.local()
-
-    @classmethod
-    def is_active(cls) -> bool:
-        return getattr(cls._entered, "count", 0) > 0
-
-    def __enter__(self) -> Any:
-        self._entered.count = getattr(self._entered, "count", 0) + 1
-        return super().__enter__()
-
-    def __exit__(self, *exception: Any) -> None:
-        self._entered.count -= 1
-        super().__exit__(*exception)
 
     def _backward(self, tensors: Any, grad_tensors: Any = None, **options: Any) -> None:
         """A mode is off inside a call that it handles, where checkpoints repeat forward. Edges are not handled."""
@@ -64,7 +51,7 @@ class NoBatchStatistics(TorchFunctionMode):
 
 
 class NoNoise(DispatchMode):
-    """Replaces each draw by a constant. Generators of the user's own are put back on the way out."""
+    """Replaces each draw by a constant, and notes the generators of the user's own."""
 
     supports_higher_order_operators = True
 
@@ -77,10 +64,15 @@ class NoNoise(DispatchMode):
     def has_own_generators(self) -> bool:
         return bool(self._generators)
 
-    def put_generators_back(self) -> None:
-        while self._generators:
-            generator, state = self._generators.pop()
-            generator.set_state(state)
+    @contextlib.contextmanager
+    def putting_generators_back(self) -> Iterator["NoNoise"]:
+        """The mode itself may be entered several times in this block."""
+        try:
+            yield self
+        finally:
+            while self._generators:
+                generator, state = self._generators.pop()
+                generator.set_state(state)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

@@ -1,6 +1,5 @@
 """A call's arguments, and their division into micro-batches by rows."""
 
-import dataclasses
 import inspect
 import itertools
 from collections.abc import Mapping, Sequence, Sized
@@ -12,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
 from surestep.loss.stated import Whole
-from surestep.runtime.trees import map_tensors, tensors_in, with_new_containers
+from surestep.runtime.trees import items_of, map_tensors, tensors_in, with_new_containers
 
 _WITH_ROWS = (Tensor, np.ndarray, PackedSequence)
 _LEAVES = (*_WITH_ROWS, Whole)
@@ -31,8 +30,6 @@ MicroBatches = list[tuple[Batch, int]]
 
 class _NoRows(int):
     """The type of `FILLER`: a zero that `is` can tell from an ordinary one."""
-
-    pass
 
 
 # The row count of a micro-batch that only repeats another, to keep ranks in step. Such a one gets no weight.
@@ -127,21 +124,11 @@ def doubt_about_rows(micro_batches: MicroBatches) -> str | None:
 
 def list_with_rows(value: Any, rows: int, name: str) -> str | None:
     """Return the name of a list in the batch that has an item per row. No rule can tell whether to split it."""
-    if isinstance(value, Whole):
+    if isinstance(value, Whole | nn.Module):
         return None
-    if isinstance(value, Mapping) or (dataclasses.is_dataclass(value) and not isinstance(value, type)):
-        items = (
-            value.items()
-            if isinstance(value, Mapping)
-            else [(f.name, getattr(value, f.name)) for f in dataclasses.fields(value)]
-        )
-    elif not _has_rows(value) or isinstance(value, nn.Module):
-        return None
-    elif not lengths_in(value):
+    if _has_rows(value) and not lengths_in(value):
         return name if len(value) == rows else None
-    else:
-        items = enumerate(value)  # type: ignore[assignment]
-    return next(filter(None, (list_with_rows(item, rows, f"{name}[{key!r}]") for key, item in items)), None)
+    return next(filter(None, (list_with_rows(item, rows, name + key) for key, item in items_of(value) or ())), None)
 
 
 def differs_in_length(batch: Batch) -> bool:

@@ -13,14 +13,16 @@ from typing import Any
 from torch import Tensor, nn
 
 from surestep._torch import nodes
+from surestep._torch.autograd import parents_of
 from surestep.runtime.flags import Flag, any_of
+from surestep.runtime.trees import reachable
 
 SUMMED = "sums over the rows, or divides that sum by something else than their number"
 NONLINEAR = "is no mean over the rows, but a root, norm, ratio or other function of the whole micro-batch"
 HIDDEN = "may be a mean over class weights or unmasked labels, whose count cannot be seen"
 SEVERAL_COUNTS = "adds up means over different numbers of things, such as labels and all positions"
 
-_LINEAR = {"Add", "Sub", "Rsub", "Neg", "ToCopy", "Clone", "_DDPSink", "Stack", "View", "Squeeze", "Unsqueeze", "Alias"}
+LINEAR = {"Add", "Sub", "Rsub", "Neg", "ToCopy", "Clone", "_DDPSink", "Stack", "View", "Squeeze", "Unsqueeze", "Alias"}
 _SUMS = ("Sum", "Nansum", "Dot")
 _REDUCING = {*_SUMS, "Mean", "LinalgVectorNorm", "Norm", "Max", "Min", "Amax", "Amin", "Var", "Std", "Median"}
 _DEPTH = 50
@@ -62,31 +64,22 @@ class Form:
 
 def _only_of_weights(node: Any, size: int) -> bool:
     """Whether these elements depend on the weights alone, as a penalty's do, and not on the batch."""
-    found = [node]
-    seen = {node}
     weights = 0
-    for each in found:
-        ups = [up for up, _ in each.next_functions]
+    for count, each in enumerate(reachable([node], parents_of)):
         if hasattr(each, "variable"):
             if each.variable.dim() and not isinstance(each.variable, nn.Parameter):
                 return False
             weights += each.variable.numel()
-        elif nodes.kind_of(each) == "Mm" and None not in ups:  # Such as W @ W.T, which may outgrow W.
+        elif nodes.kind_of(each) == "Mm" and len(parents_of(each)) == 2:  # Such as W @ W.T, which may outgrow W.
             size = 0
-        elif nodes.takes_data(each) or len(found) > _PENALTY_NODES:
+        elif nodes.takes_data(each) or count > _PENALTY_NODES:
             return False
-        found += [up for up in ups if up is not None and up not in seen]
-        seen.update(ups)
     return size <= weights
 
 
 def _nearby(node: Any, count: int = _NEARBY) -> Iterator[Any]:
-    """Yield the first nodes behind this one, short of the model's layers."""
-    found = [node]
-    for each in itertools.islice(found, count):
-        if not nodes.takes_data(each):
-            yield each
-            found += [up for up, _ in each.next_functions if up is not None]
+    """Return the first nodes behind this one, up to the model's layers."""
+    return itertools.islice(reachable([node], lambda each: [] if nodes.takes_data(each) else parents_of(each)), count)
 
 
 def _stacks_scalars(node: Any) -> bool:
@@ -131,7 +124,7 @@ class _Walk:
         )
         if kind in ("Mean", "Sum") and (is_stack or not shape or goes_on):
             return self.uses_batch(source, divisors, depth)
-        if reduction or not (is_stack or math.prod(shape) == 1 or kind in _LINEAR):
+        if reduction or not (is_stack or math.prod(shape) == 1 or kind in LINEAR):
             return self._reduction(reduction, source, shape, divisors)
         return self._of_scalars(node, kind, [up for up, _ in inputs], divisors, depth)
 
@@ -169,7 +162,7 @@ class _Walk:
             if kind == "Div" or 0 < constant < 0.5:  # A factor of 0.5 is a plain half, not a division by two rows.
                 divisors = (*divisors, constant if kind == "Div" else round(1 / constant, 3))
         used = [self.uses_batch(up, divisors, depth) for up in inputs]
-        is_linear = kind in _LINEAR or (kind == "Mul" and sum(used) < 2) or (kind == "Div" and not any(used[1:]))
+        is_linear = kind in LINEAR or (kind == "Mul" and sum(used) < 2) or (kind == "Div" and not any(used[1:]))
         if any(used) and not is_linear:
             self._form.problem = self._form.problem or NONLINEAR
         return any(used)

@@ -115,7 +115,7 @@ def _metric(item: Any, device: torch.device) -> LossTerm | None:
     if isinstance(item, numbers.Real) or (
         isinstance(item, Tensor) and not (item.dim() or item.is_complex() or item.is_meta)
     ):
-        item = Loss(mean=item)  # type: ignore[arg-type]
+        return _stated(Loss(mean=item), device, is_metric=True)._replace(source="")  # type: ignore[arg-type]
     return _stated(item, device, is_metric=True) if isinstance(item, Loss) else None
 
 

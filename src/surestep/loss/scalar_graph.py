@@ -25,7 +25,6 @@ class ScalarGraph(TorchFunctionMode):
         super().__init__()
         self._of_weights = WeakIdKeyDictionary()  # Tensors that were made from weights and constants alone.
         self._twins = WeakIdKeyDictionary()
-        self.feeds_back = False  # Whether a scalar from all rows went into a single row's values.
 
     def form_of(self, loss: Tensor, rows: int) -> Form:
         return form_of(self._twins.get(loss, loss), rows)
@@ -39,11 +38,10 @@ class ScalarGraph(TorchFunctionMode):
         others = [each for each in inputs if not (isinstance(each, nn.Parameter) or each in self._of_weights)]
         has_twin = any(each in self._twins for each in inputs)
         is_reduction = not result.dim() and result.dtype != torch.bool and any(each.dim() for each in others)
+        meets_data = result.dim() and any(each.numel() > 1 and each not in self._twins for each in others)
         if not others:
             self._of_weights[result] = True
-        elif has_twin and result.dim() and any(each.numel() > 1 and each not in self._twins for each in others):
-            self.feeds_back = True
-        elif is_reduction or (has_twin and result.numel() <= _MOST_STACKED):
+        elif is_reduction or (has_twin and result.numel() <= _MOST_STACKED and not meets_data):
             self._add_twin(result, func, args, kwargs)
         return result
 

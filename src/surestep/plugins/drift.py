@@ -20,7 +20,7 @@ from surestep.kernels import wide_dtype
 from surestep.loss.weights import Weight, as_tensor
 from surestep.optim.muon import Muon
 from surestep.runtime.text import listing
-from surestep.runtime.wrappers import trained_parameters
+from surestep.runtime.wrappers import parameter_groups, trained_parameters
 
 # One slice is compared in each period of steps, so each weight once in 192.
 _PERIOD = 24
@@ -78,7 +78,7 @@ class ReplicaDrift(Plugin):
 
     def _options(self) -> Iterator[tuple[str, Any]]:
         training = self.training
-        for index, group in enumerate(group for optimizer in training.optimizers for group in optimizer.param_groups):
+        for index, group in enumerate(parameter_groups(training.optimizers)):
             for key, value in group.items():
                 if key != "params" and _is_option(value):
                     yield f"{key} of group {index}", value

@@ -23,6 +23,7 @@ from surestep.runtime.flags import Flag
 from surestep.runtime.interrupts import uninterrupted
 from surestep.runtime.text import warn
 from surestep.snapshot.copies import same_bits
+from surestep.snapshot.module_state import ModuleState
 from surestep.snapshot.snapshot import Snapshot
 from surestep.snapshot.training import Table, Weights
 
@@ -46,6 +47,7 @@ class EMA(Plugin):
         super().__init__(training)
         self._options = Options(0.0, float(decay))
         self._buffers = MovingBuffers(training.modules)
+        self._noted: ModuleState | None = None
         self._dummy = torch.zeros(1, dtype=torch.float32, device=training.device())
         self.states = self._with_clock(0)
         self._update: Update | None = None
@@ -71,13 +73,13 @@ class EMA(Plugin):
         for param in produced.trained:
             if param.requires_grad and param not in self.states:
                 self._start(param, param, param)
-        self._buffers.note_step(self.training.step.start.forward)
+        self._noted = self.training.step.start.forward
         self.before_snapshot()
         self._bound(self._followed()).unbind()
 
     def before_snapshot(self) -> None:
         """Follow the buffers that have moved since the latest step began, while their earlier values are known."""
-        for slot, tensor, before in self._buffers.newcomers(self.states):
+        for slot, tensor, before in self._buffers.newcomers(self.states, self._noted):
             self._start(slot, tensor, before)
 
     def _followed(self) -> dict[Any, Tensor]:
@@ -169,7 +171,7 @@ class EMA(Plugin):
 
     def _take(self, matched: States, warning: str | None) -> None:
         self.states = matched
-        self._buffers.start_afresh()
+        self._noted = None
         if warning is not None:
             warn(warning)
 

@@ -24,7 +24,6 @@ class MovingBuffers:
     def __init__(self, roots: Sequence[nn.Module]) -> None:
         self._roots = roots
         self._is_saved: dict[Slot, bool] = {}
-        self._noted: ModuleState | None = None
 
     def present(self) -> dict[Slot, Tensor]:
         """Return the floating-point buffers that a state dict holds. Others are caches."""
@@ -40,20 +39,14 @@ class MovingBuffers:
             self._is_saved[module, name] = name in module.state_dict(keep_vars=True)
         return {slot: tensor for slot, tensor in found.items() if self._is_saved[slot]}
 
-    def start_afresh(self) -> None:
-        self._noted = None
-
-    def note_step(self, noted: ModuleState) -> None:
-        self._noted = noted
-
-    def newcomers(self, known: Mapping[Any, State]) -> Iterator[tuple[Slot, Tensor, Tensor]]:
-        """Yield each further buffer to follow, and its value when the latest step began."""
-        if self._noted is None or self._noted.is_empty():
+    def newcomers(self, known: Mapping[Any, State], noted: ModuleState | None) -> Iterator[tuple[Slot, Tensor, Tensor]]:
+        """Yield each further buffer to follow, and its value as `noted` when the latest step began."""
+        if noted is None or noted.is_empty():
             return
         for slot, tensor in self.present().items():
             if slot in known and known[slot]["average"].shape == tensor.shape:
                 continue
-            before = self._noted.value_of(*slot)
+            before = noted.value_of(*slot)
             if before is None or (before.shape, before.dtype) != (tensor.shape, tensor.dtype):
                 continue
             if (

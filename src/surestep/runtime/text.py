@@ -29,7 +29,8 @@ def listing(names: Sequence[str]) -> str:
     return printable(", ".join(names[:_NAMES_SHOWN])) + more
 
 
-def _users_frame() -> tuple[int, Any]:
+def users_frame() -> tuple[int, Any]:
+    """Return the innermost frame outside torch and surestep, and how many lie inside it."""
     level = 0
     frame = inspect.currentframe()
     while frame is not None and frame.f_globals.get("__name__", "").partition(".")[0] in _PASSED_OVER:
@@ -40,7 +41,7 @@ def _users_frame() -> tuple[int, Any]:
 
 def warn(message: str | Warning) -> None:
     """Warn at the line that called surestep."""
-    warnings.warn(message, stacklevel=_users_frame()[0])
+    warnings.warn(message, stacklevel=users_frame()[0])
 
 
 @functools.cache

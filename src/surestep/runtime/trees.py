@@ -1,9 +1,9 @@
-"""Walks through nested tuples, lists, mappings and dataclasses."""
+"""Walks through nested tuples, lists, mappings and dataclasses, and through graphs."""
 
 import copy
 import dataclasses
 from collections import OrderedDict, UserDict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -81,15 +81,31 @@ def with_new_containers(value: Any) -> Any:
     return copy.copy(value) if is_record or isinstance(value, UserDict) or type(value) is OrderedDict else value
 
 
-def path_to(value: Any, wanted: Any) -> str | None:
-    """Return how to get from nested containers to a tensor in them, such as "['inputs'][0]"."""
-    if value is wanted:
-        return ""
+def items_of(value: Any) -> list[tuple[str, Any]] | None:
+    """Return a container's items, each with the way to it, such as "[0]" or ".x"; or None if it is no container."""
     if isinstance(value, Mapping):
-        items = [(f"[{key!r}]", item) for key, item in value.items()]
-    elif isinstance(value, tuple | list):
-        items = [(f"[{index}]", item) for index, item in enumerate(value)]
-    else:
-        items = [(f".{name}", getattr(value, name)) for name in getattr(value, "__dataclass_fields__", ())]
-    paths = ((key, path_to(item, wanted)) for key, item in items)
-    return next((key + path for key, path in paths if path is not None), None)
+        return [(f"[{key!r}]", item) for key, item in value.items()]
+    if isinstance(value, _SEQUENCES):
+        return [(f"[{index}]", item) for index, item in enumerate(value)]
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return [(f".{field.name}", getattr(value, field.name)) for field in dataclasses.fields(value)]
+    return None
+
+
+def leaves_of(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
+    """Yield all that nested containers hold, each with the way to it, such as "['inputs'][0]"."""
+    if (items := items_of(value)) is None:
+        yield path, value
+    for key, item in items or ():
+        yield from leaves_of(item, path + key)
+
+
+def reachable(roots: Iterable[Any], neighbours: Callable[[Any], Iterable[Any]]) -> Iterator[Any]:
+    """Yield the roots and all that they lead to, nearest first and each object once."""
+    waiting = list(roots)
+    seen = set()
+    for each in waiting:
+        if id(each) not in seen:
+            seen.add(id(each))
+            yield each
+            waiting += neighbours(each)

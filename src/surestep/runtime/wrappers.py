@@ -40,5 +40,9 @@ def without_accelerate(wrapper: Any, attribute: str) -> Any:
     return wrapper
 
 
+def parameter_groups(optimizers: Sequence[Optimizer]) -> list[dict[str, Any]]:
+    return [group for optimizer in optimizers for group in optimizer.param_groups]
+
+
 def trained_parameters(optimizers: Sequence[Optimizer]) -> list[Tensor]:
     return [param for optimizer in optimizers for group in optimizer.param_groups for param in group["params"]]

@@ -15,6 +15,7 @@ from torch.utils.data import BatchSampler, DistributedSampler
 
 from surestep.loss.batches import Batch, with_rows
 from surestep.runtime.text import warn
+from surestep.runtime.trees import reachable
 
 _NO_LOADERS = (Tensor, nn.Module, str, bytes, list, tuple, set, Mapping)
 _UNPADDED = "Give each rank its own rows, as with Subset(data, range(rank, len(data), world_size))."
@@ -25,7 +26,7 @@ class Padding:
 
     def __init__(self, batches: Iterable[Any], is_shared_out: bool) -> None:
         self._batches = batches
-        self._parts = _parts_of(batches) if is_shared_out else []
+        self._parts = list(reachable([batches], _sources_of)) if is_shared_out else []
         self._samplers = [part for part in self._parts if _pads(part)]
         self._dispatcher = next((part for part in self._parts if _is_a(part, "DataLoaderDispatcher")), None)
         self._may_exist = bool(self._samplers) or self._dispatcher is not None
@@ -139,16 +140,10 @@ def _pads(part: Any) -> bool:
     return not part.drop_last and rows % (part.batch_size * (1 if part.split_batches else part.num_processes)) != 0
 
 
-def _parts_of(batches: Iterable[Any]) -> list[Any]:
-    """Return the batches and all that they iterate over: through wrappers, generators and loaders, to the samplers."""
-    found = {id(batches): batches}
-    waiting: list[Any] = [] if isinstance(batches, _NO_LOADERS) else [batches]
-    for part in waiting:
-        for held in _held_by(part):
-            if isinstance(held, Iterable) and not isinstance(held, _NO_LOADERS) and id(held) not in found:
-                found[id(held)] = held
-                waiting.append(held)
-    return list(found.values())
+def _sources_of(part: Any) -> list[Any]:
+    """Return what it iterates over. That leads through wrappers, generators and loaders, to the samplers."""
+    held = [] if isinstance(part, _NO_LOADERS) else _held_by(part)
+    return [each for each in held if isinstance(each, Iterable) and not isinstance(each, _NO_LOADERS)]
 
 
 def _held_by(part: Any) -> list[Any]:

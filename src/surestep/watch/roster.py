@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from surestep.distributed.store_notes import StoreNotes
 from surestep.runtime.wrappers import trained_parameters
 from surestep.watch.discovery import Census
-from surestep.watch.logs import LazyLog, Logs
+from surestep.watch.logs import LazyLog, log_files
 from surestep.watch.options import Options, launched_rank
 from surestep.watch.output import Output
 from surestep.watch.watched import Watched
@@ -40,7 +40,7 @@ class Roster:
         self._options = options
         self._output = output
         self._finish = finish
-        self._logs = None if options.log is None or launched_rank() else Logs(options.log, output)
+        self._logs = None if options.log is None or launched_rank() else log_files(options.log, output)
         self._notes = StoreNotes()
         self._watched: list[Watched] = []
         self._searches_left = 0

@@ -10,11 +10,9 @@ from typing import Any
 
 from torch import Tensor
 
+from surestep._torch.autograd import parents_of
+
 _NEAR = 32  # Nodes.
-
-
-def _parents(node: Any) -> list[Any]:
-    return [parent for parent, _ in node.next_functions if parent is not None]
 
 
 class Ancestry:
@@ -48,7 +46,7 @@ class Ancestry:
                 continue
             found = 0
             unknown = []
-            for parent in _parents(node):
+            for parent in parents_of(node):
                 if (bits := self._known(parent)) is None:
                     unknown.append(parent)
                 found |= bits or 0
@@ -63,7 +61,7 @@ class Ancestry:
         found: list[Any] = [tensor.grad_fn for tensor in tensors if tensor.grad_fn is not None]
         for node in itertools.islice(found, _NEAR):
             node.metadata[self._marks_key] = node.metadata.get(self._marks_key, 0) | mark
-            found += [parent for parent in _parents(node) if not hasattr(parent, "variable")]
+            found += [parent for parent in parents_of(node) if not hasattr(parent, "variable")]
 
     def marks_on(self, nodes: Iterable[Any]) -> int:
         found = 0

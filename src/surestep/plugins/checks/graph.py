@@ -8,18 +8,20 @@ from typing import Any
 from torch import Tensor
 
 from surestep._torch import nodes
-from surestep._torch.autograd import graph_behind
+from surestep._torch.autograd import graph_behind, parents_of
+from surestep.loss.form import LINEAR
 from surestep.plugins.checks.trace import CALL, Call, Trace
+from surestep.runtime.trees import reachable
 
 _MOST_CALLS = 16
-_MOST_SUMS = 32
-_LINEAR = {"Add", "Sub", "Rsub", "Neg", "Mean", "Sum", "ToCopy", "Clone", "View", "Squeeze", "Stack", "_DDPSink"}
+_MOST_SUMS = 64
+_LINEAR_OR_SUM = {*LINEAR, "Mean", "Sum"}
 
 
 def _is_linear(node: Any) -> bool:
     kind = nodes.kind_of(node)
     has_data = [up is None for up, _ in node.next_functions]
-    return kind in _LINEAR or (kind == "Mul" and any(has_data)) or (kind == "Div" and has_data[1:] != [False])
+    return kind in _LINEAR_OR_SUM or (kind == "Mul" and any(has_data)) or (kind == "Div" and has_data[1:] != [False])
 
 
 class LossGraph:
@@ -53,39 +55,19 @@ class LossGraph:
         found = [] if self.loss.grad_fn is None else [self.loss.grad_fn]
         added = set(found)
         for node in found:
-            for up in {up for up, _ in node.next_functions if up is not None} - added:
+            for up in set(parents_of(node)) - added:
                 if all(user in added and _is_linear(user) for user in self.users[up]):
                     added.add(up)
                     found.append(up)
         return added
 
     def has_a_zero_factor(self) -> bool:
-        """Whether a term is switched off, as before a warm-up."""
-        factors = (nodes.constant_of(node) for node in self._last_sums() if nodes.kind_of(node) == "Mul")
+        """Whether a term is switched off, as before a warm-up. It does not walk through the whole graph."""
+        last = [] if self.loss.grad_fn is None else [self.loss.grad_fn]
+        sums = itertools.islice(reachable(last, lambda node: parents_of(node) if _is_linear(node) else []), _MOST_SUMS)
+        factors = (nodes.constant_of(node) for node in sums if nodes.kind_of(node) == "Mul")
         return any(not isinstance(factor, Tensor) and factor == 0 for factor in factors)
-
-    def _last_sums(self) -> list[Any]:
-        """Return the nodes that add the terms up, and the terms, without a walk through the whole graph."""
-        found = [] if self.loss.grad_fn is None else [self.loss.grad_fn]
-        for node in itertools.islice(found, _MOST_SUMS):
-            found += [up for up, _ in node.next_functions if up is not None and _is_linear(node)]
-        return found
 
     def nodes_after(self, first: Iterable[Any]) -> set[Any]:
         """Return these nodes, and all that are computed from them."""
-        found = list(first)
-        seen = set(found)
-        for node in found:
-            found += [user for user in self.users[node] if user not in seen]
-            seen.update(self.users[node])
-        return seen
-
-    def nodes_before(self, last: Iterable[Any]) -> set[Any]:
-        """Return these nodes, and all that they are computed from."""
-        found = list(last)
-        seen = set(found)
-        for node in found:
-            parents = {parent for parent, _ in node.next_functions if parent is not None} - seen
-            found += parents
-            seen |= parents
-        return seen
+        return set(reachable(first, self.users.__getitem__))

@@ -16,6 +16,7 @@ from surestep.plugins.checks.graph import LossGraph
 from surestep.runtime.constants import constant
 from surestep.runtime.flags import Flag
 from surestep.runtime.text import listing, place_of
+from surestep.runtime.wrappers import parameter_groups
 
 _WITHOUT_ANY = 3
 _ZERO_FOR = 16
@@ -215,7 +216,7 @@ class RisenLoss(Check):
 
     def on_look(self, step: int, live: Sequence[Tensor]) -> None:
         if not self._matrices:
-            groups = (group for each in self.training.optimizers for group in each.param_groups)
+            groups = parameter_groups(self.training.optimizers)
             ascending = {id(param) for group in groups if group.get("maximize") for param in group["params"]}
             # A column is rather a weight for each row of the data than a layer.
             self._matrices = [p for p in live if p.dim() > 1 and p.numel() > len(p) and id(p) not in ascending]

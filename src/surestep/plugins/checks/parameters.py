@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from surestep._torch import nodes
+from surestep._torch.autograd import parents_of
 from surestep._torch.fsdp import is_fsdp
 from surestep._torch.modules import all_modules, own_parameters
 from surestep._torch.tensors import is_dtensor, versions
@@ -23,7 +24,7 @@ from surestep.plugins.checks.base import Check, sample
 from surestep.plugins.checks.graph import LossGraph
 from surestep.runtime.flags import Flag, all_of, any_of, none_of
 from surestep.runtime.text import listing, place_of
-from surestep.runtime.trees import tensors_in
+from surestep.runtime.trees import reachable, tensors_in
 from surestep.runtime.wrappers import trained_parameters
 
 _UNTRAINED_FOR = 20
@@ -79,13 +80,14 @@ def _are_as_initialised(params: Sequence[Tensor]) -> Flag:
     return any_of([are_inside, bool(vectors) and all_of((each == each[0]).all() for each in vectors)])
 
 
+def _meets_an_operand(node: Any) -> bool:
+    return len(node.next_functions) > 1 or nodes.takes_data(node)
+
+
 def _first_meetings(graph: LossGraph, leaf: Any) -> list[Any]:
     """Return the nodes in which a leaf first meets another operand."""
-    found = list(graph.users[leaf])
-    for node in found:
-        if len(node.next_functions) == 1 and not nodes.takes_data(node):
-            found += graph.users[node]
-    return [node for node in found if len(node.next_functions) > 1 or nodes.takes_data(node)]
+    found = reachable([leaf], lambda node: [] if _meets_an_operand(node) else graph.users[node])
+    return list(filter(_meets_an_operand, found))
 
 
 def _is_a_weight(graph: LossGraph, node: Any) -> bool:
@@ -247,7 +249,7 @@ class Untrained(Check):
         # model, one that feeds no trained layer may be a teacher or a target.
         owned = set(map(id, own_parameters(modules)))
         layers = {meeting for node in own for meeting in _first_meetings(graph, node)}
-        feeding = graph.nodes_before(filter(nodes.takes_data, layers))
+        feeding = set(reachable(filter(nodes.takes_data, layers), parents_of))
         found = [leaf for node, leaf in weights.items() if leaf.numel() and (id(leaf) in owned or node in feeding)]
         self._doubt = _are_as_initialised(found)
         return found

@@ -15,6 +15,7 @@ from surestep.plugins.checks.base import Check
 from surestep.runtime.flags import Flag, all_of
 from surestep.runtime.readout import reads_are_free
 from surestep.runtime.text import place_of
+from surestep.runtime.wrappers import parameter_groups
 
 _ZERO_FOR = 100
 _SHORTEST_RUN = 10
@@ -27,7 +28,7 @@ _WINDOW = 20
 
 def _rates(training: TrainingState) -> list[float | Tensor]:
     """Return the groups' rates. One that the host would wait for stays a tensor."""
-    rates = (group.get("lr") for optimizer in training.optimizers for group in optimizer.param_groups)
+    rates = (group.get("lr") for group in parameter_groups(training.optimizers))
     return [
         rate.detach().reshape(()) if isinstance(rate, Tensor) and not reads_are_free(rate.device) else float(rate)
         for rate in rates

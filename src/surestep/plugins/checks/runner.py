@@ -77,18 +77,15 @@ _LATER_ROWS = 64
 def actions_for(option: Any) -> dict[str, str | None]:
     """Turn the `checks` option into an action for each check."""
     named = option if isinstance(option, Mapping) else {}
+    default = "warn" if option is named else option
     if unknown := [name for name in named if name not in NAMES]:
         raise ValueError(f"checks has no check called {unknown[0]!r}. There are: {', '.join(NAMES)}.")
-    if not all(
-        action is None or action in _ACTIONS[:2] for action in (named.values() if option is named else [option])
-    ):
+    if not all(action in _ACTIONS for action in (default, *named.values())):
         raise ValueError(f'checks must be "warn", "raise", None, or a dict of those by check, not {option!r}.')
     # Without the checks, a result that is not exact is still told.
-    actions = {
-        name: named.get(name, "warn") if option is named else option or ("warn" if name in _ABOUT_EXACTNESS else None)
-        for name in NAMES
-    }
-    return actions | {"compile": named.get("compile", "warn")}  # It is no mistake, and must not cost a run.
+    actions = dict.fromkeys(NAMES, default) | dict.fromkeys(_ABOUT_EXACTNESS, default or "warn")
+    actions["compile"] = "warn"  # It is no mistake, and must not cost a run.
+    return actions | dict(named)
 
 
 class Checks(Plugin):
@@ -147,15 +144,13 @@ class Checks(Plugin):
         """The caller compiles the forward pass."""
         self._may_trace = False
 
-    def can_trace(self) -> bool:
-        """A function mode would make compiled code compile again, and only a first step shows what is compiled."""
-        if self._may_trace:
-            has_compiled = compiled_frames() > self._frames or any(map(is_compiled, all_modules(self.training.modules)))
-            self._may_trace = not has_compiled
-        return self._may_trace and (self._steps > 0 or self.training.by_closure or not may_compile())
-
     def wants_trace(self) -> bool:
-        return self._is_trace_due and self.can_trace()
+        """A function mode would make compiled code compile again, and only a first step shows what is compiled."""
+        if not (self._is_trace_due and self._may_trace):
+            return False
+        has_compiled = compiled_frames() > self._frames or any(map(is_compiled, all_modules(self.training.modules)))
+        self._may_trace = not has_compiled
+        return self._may_trace and (self._steps > 0 or self.training.by_closure or not may_compile())
 
     def on_begin(self) -> None:
         if self._between is not None:

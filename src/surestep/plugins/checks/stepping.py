@@ -95,8 +95,8 @@ class ManySkips(Check):
         skips = [row for row in rows if row.skipped]
         if not self._steps and len(skips) == len(rows) and skips[-1].scale_can_fall:
             return  # A loss scale is searching for its level.
-        self._steps = self._steps + len(rows)
-        self._skips = self._skips + len(skips)
+        self._steps += len(rows)
+        self._skips += len(skips)
         if self._steps >= _SKIP_WINDOW:
             if self._skips > _SKIP_SHARE * self._steps and skips:
                 self.report(

@@ -14,6 +14,7 @@ from surestep.engine.state import TrainingState
 from surestep.kernels import TensorList
 from surestep.kernels.interface import BIN_UNIT
 from surestep.runtime.interrupts import uninterrupted
+from surestep.runtime.wrappers import parameter_groups
 from surestep.snapshot.copies import is_watched
 from surestep.snapshot.snapshot import Snapshot
 from surestep.snapshot.training import Table, Tables, Weights
@@ -61,10 +62,7 @@ class RestorePoint:
         self.weights: Weights = Weights(params, on_host=True, spare=spare.weights if spare else None)
         self.tables: Tables = Tables(tables, params, on_host=True, spare=spare.tables if spare else None)
         # Some libraries count steps there. All else in a group may be a hyperparameter.
-        self._group_steps = [copy.deepcopy(group.get("step")) for group in self._groups()]
-
-    def _groups(self) -> list[Table]:
-        return [group for optimizer in self._training.optimizers for group in optimizer.param_groups]
+        self._group_steps = [copy.deepcopy(group.get("step")) for group in parameter_groups(training.optimizers)]
 
     def include(self, params: Sequence[Tensor], norms: Norms) -> None:
         """Parameters that an optimizer has only just got were the same at this point."""
@@ -84,7 +82,8 @@ class RestorePoint:
     def restore(self) -> None:
         self.modules.plus(self.weights, self.tables).restore()
         increment_version(self.weights.params)
-        for group, step in zip(self._groups(), itertools.chain(self._group_steps, itertools.repeat(0)), strict=False):
+        groups = parameter_groups(self._training.optimizers)
+        for group, step in zip(groups, itertools.chain(self._group_steps, itertools.repeat(0)), strict=False):
             if "step" in group:
                 group["step"] = copy.deepcopy(step or 0)
         if self._training.by_closure:

@@ -21,6 +21,7 @@ from surestep.plugins.rollback.restore_point import Norms, RestorePoint, norms_o
 from surestep.plugins.rollback.trend import HARMLESS, MODERATE, SEVERE, Trend
 from surestep.runtime.findings import TrainingWarning
 from surestep.runtime.interrupts import uninterrupted
+from surestep.runtime.wrappers import parameter_groups
 from surestep.snapshot.snapshot import Snapshot
 from surestep.snapshot.training import Table, Weights, fill
 
@@ -51,7 +52,7 @@ class Rollback(Plugin):
         self._replay = loss_on
         self._tables = functools.partial(_tables_of, training, others)
         # Where all weights climb, the loss is a reward.
-        self._sign = -1 if all(group.get("maximize") for group in _groups_of(training)) else 1
+        self._sign = -1 if all(group.get("maximize") for group in parameter_groups(training.optimizers)) else 1
         self._start_afresh(Trend())
 
     def _start_afresh(self, trend: Trend) -> None:
@@ -166,7 +167,8 @@ class Rollback(Plugin):
 
     def _descending(self) -> list[Tensor]:
         """Weights that climb the loss, as self-adaptive ones do, are part of the objective."""
-        groups = (group for group in _groups_of(self.training) if bool(group.get("maximize")) == (self._sign < 0))
+        ascends = self._sign < 0
+        groups = (each for each in parameter_groups(self.training.optimizers) if bool(each.get("maximize")) == ascends)
         return [param for group in groups for param in group["params"] if param.requires_grad]
 
     def _losses(self, batches: Sequence[Any]) -> tuple[list[float], list[list[float]]]:
@@ -286,10 +288,6 @@ class Rollback(Plugin):
 
 def _usable(older: list[list[float]]) -> list[int]:
     return [index for index, losses in enumerate(zip(*older, strict=True)) if min(losses) < math.inf]
-
-
-def _groups_of(training: TrainingState) -> list[Table]:
-    return [group for optimizer in training.optimizers for group in optimizer.param_groups]
 
 
 def _tables_of(training: TrainingState, plugins: Sequence[Plugin]) -> list[Table]:

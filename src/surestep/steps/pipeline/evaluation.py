@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 import torch
 
 from surestep.engine.state import TrainingState
-from surestep.loss.batches import FILLER, Batch, MicroBatches, doubt_about_rows
+from surestep.loss.batches import FILLER, Batch, MicroBatches
 from surestep.loss.reading import LossResult
 from surestep.steps.evaluation_means import EvaluationMeans
 from surestep.steps.pipeline.passes import StageError
@@ -53,12 +53,9 @@ def evaluate(
     training.strategy.shards.reshard()
     means = EvaluationMeans(training, grad, runner.where)
     stage_error = runner.stage_error(is_distributed=False)
-    first = list[tuple[Batch, int]]()
-    means.counter.begin_step(2, None)
 
     def record_loss(all_rows: list[int], forward: Callable[[], LossResult], batch: Batch, index: int) -> None:
-        first[:] = first or [(batch, all_rows[index])]
-        means.counter.doubt = functools.partial(doubt_about_rows, [*first, (batch, all_rows[index])])
+        means.expect(False, batch, all_rows[index])
         means.add(forward, batch, all_rows[index])
 
     with means.evaluating():

@@ -1,10 +1,9 @@
 """One call of a module: which of its arguments have rows, and whether its results do."""
 
 import contextlib
-import dataclasses
 import enum
 import numbers
-from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -14,23 +13,15 @@ from surestep._torch.tensors import versions
 from surestep.diagnose.neutral import NoBatchStatistics, NoNoise
 from surestep.runtime.errors import is_out_of_memory
 from surestep.runtime.precision import full_precision
-from surestep.runtime.trees import map_tensors, tensors_in, with_new_containers
+from surestep.runtime.trees import leaves_of, map_tensors, tensors_in, with_new_containers
 from surestep.snapshot.snapshot import Snapshot
 
 _CONSTANTS = (type(None), numbers.Number, str, bytes, enum.Enum, torch.dtype, torch.device)
 
 
-def _others_in(value: Any) -> Iterator[Any]:
-    """Yield all but the tensors in nested containers."""
-    if isinstance(value, Mapping):
-        value = list(value.values())
-    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
-        value = [getattr(value, field.name) for field in dataclasses.fields(value)]
-    if isinstance(value, tuple | list):
-        for item in value:
-            yield from _others_in(item)
-    elif not isinstance(value, Tensor):
-        yield value
+def _others_in(value: Any) -> list[Any]:
+    """Return all but the tensors in nested containers."""
+    return [leaf for _, leaf in leaves_of(value) if not isinstance(leaf, Tensor)]
 
 
 def without_caches(output: Any) -> Any:
@@ -64,7 +55,7 @@ class Call:
 
         An unknown object may hold rows, or be written to.
         """
-        others = list(_others_in(self._arguments))
+        others = _others_in(self._arguments)
         if not self.rows or not all(isinstance(each, _CONSTANTS) for each in others):
             return None
         switches = [each for each in others if isinstance(each, bool | None)]
@@ -145,6 +136,7 @@ def _tried(call: Call, start: Snapshot, chosen: Sequence[int]) -> Probe:
             stack.enter_context(torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach))
             stack.enter_context(full_precision())
             stack.enter_context(start)
+            stack.enter_context(noise.putting_generators_back())
             for each in (chosen, chosen, chosen[:kept], chosen[-kept:]):
                 tensors = call.copies_of(each)
                 before = versions(tensors)
@@ -157,15 +149,13 @@ def _tried(call: Call, start: Snapshot, chosen: Sequence[int]) -> Probe:
         if is_out_of_memory(error):
             raise
         return Probe()
-    finally:
-        noise.put_generators_back()
     found = _judged(outputs, len(chosen), kept, noise.epsilon)
     return found if start.forward.is_empty() else Probe(found.row_dims)  # Rows may well meet in a module's state.
 
 
 def _judged(outputs: Sequence[Any], rows: int, kept: int, epsilon: float) -> Probe:
     more, again, head, tail = (list(tensors_in(output)) for output in outputs)
-    constants, *other_constants = (list(_others_in(output)) for output in outputs)
+    constants, *other_constants = map(_others_in, outputs)
     if not (more and len(more) == len(again) == len(head) == len(tail)):
         return Probe()
     if not all(a.shape == b.shape and _are_close(a, b, epsilon) for a, b in zip(more, again, strict=True)):

@@ -5,12 +5,13 @@ from typing import NamedTuple
 
 import torch
 
-from surestep.diagnose.auditor import SHAPE_ERRORS, Auditor, Outcome, Sample, Way, in_two
+from surestep.diagnose.auditor import SHAPE_ERRORS, Auditor, Outcome, Sample, Way, copied_batch, in_two
+from surestep.diagnose.neutral import NoNoise
 from surestep.engine.state import TrainingState
 from surestep.loss.batches import Batch, split
 from surestep.loss.form import HIDDEN, NONLINEAR, SEVERAL_COUNTS, SUMMED, form_of
 from surestep.loss.reading import LossTerm
-from surestep.loss.row_flow import BY_POSITION, FED_BACK, MASKED, PAIRS, RowFlow
+from surestep.loss.row_flow import BY_POSITION, FED_BACK, MASKED, NUMBERED, PAIRS, RowFlow
 from surestep.loss.scalar_graph import ScalarGraph
 from surestep.steps.passes import Passes
 from surestep.steps.splitting.chunks import CannotSplit
@@ -18,6 +19,7 @@ from surestep.steps.splitting.depth import DepthSearch
 from surestep.steps.splitting.trials import Trials
 
 DIFFERS = "gives another gradient when it is split"
+METRIC = "returns a metric that is no mean over the rows"
 _NO_SAMPLE = "cannot take a part of the batch's rows"
 _UNMEASURED = "could not be audited on this batch"
 _ROWS_TRIED = 3
@@ -32,20 +34,13 @@ class Choice(NamedTuple):
     has_cross_entropy: bool = False
     has_own_noise: bool = False  # An audit uses up draws that it cannot put back.
     repeated_writes: tuple[str, ...] = ()
+    has_bare_metrics: bool = False
+    inexact_metrics: tuple[str, ...] = ()
 
     @property
     def is_inexact(self) -> bool:
         """Whether splitting the loss, as ranks do, is known to be wrong."""
-        return self.reason in (DIFFERS, PAIRS, NONLINEAR, SUMMED)
-
-
-class _Look(NamedTuple):
-    """What forwards on one sample have shown."""
-
-    reason: str | None
-    is_stated: bool
-    has_cross_entropy: bool
-    repeated_writes: tuple[str, ...]
+        return self.reason in (DIFFERS, PAIRS, FED_BACK, NONLINEAR, SUMMED)
 
 
 def _is_stated(term: LossTerm) -> bool:
@@ -84,18 +79,15 @@ class Chooser:
 
     def _choose(self, reason: str | None) -> Choice:
         look = self._trials.unless_it_fails(self._look) if self._samples else None
-        choice = Choice(reason or _NO_SAMPLE)
-        if look is not None:
-            choice = Choice(
-                reason or look.reason,
-                is_stated=look.is_stated,
-                has_cross_entropy=look.has_cross_entropy,
-                repeated_writes=look.repeated_writes,
-            )
-        if look is not None and choice.reason is None:
+        choice = look or Choice(_NO_SAMPLE)
+        choice = choice._replace(reason=reason or choice.reason)
+        # Ranks warn only of a difference that was measured, and a row's number may be used harmlessly.
+        if look is not None and choice.reason in (None, BY_POSITION, NUMBERED):
             with self._trials.auditing() as auditor:
                 outcome = self._trials.unless_it_fails(lambda: auditor.of_split_loss(self._samples))
                 choice = self._after(choice, outcome, auditor)
+        if choice.reason is None and choice.has_bare_metrics:
+            choice = self._after_metrics(choice)
         if choice.reason is None:
             return choice
         self._so_far = choice
@@ -107,7 +99,7 @@ class Chooser:
     def _after(self, choice: Choice, outcome: Outcome | None, auditor: Auditor) -> Choice:
         if outcome is None or outcome.faults:
             return choice._replace(reason=_NO_SAMPLE if outcome is None else DIFFERS)
-        if outcome.is_conclusive:
+        if outcome.is_conclusive or choice.reason is not None:
             return choice
         replay = auditor.replay(Way(self._samples[:1]))
         return choice._replace(
@@ -116,40 +108,48 @@ class Chooser:
             has_own_noise=bool(replay.faults),
         )
 
-    def _look(self) -> _Look:
-        """The draws are real, since the loss function may keep one, such as a projection that it makes at first use."""
+    def _after_metrics(self, choice: Choice) -> Choice:
+        """A stated loss keeps the fast way: a language model's logits may not fit in memory for the whole batch."""
+        names = self._trials.unless_it_fails(lambda: self._trials.inexact_metrics(self._samples[0])) or ()
+        return choice._replace(inexact_metrics=names, reason=METRIC if names and not choice.is_stated else None)
+
+    def _look(self) -> Choice:
+        """Return what forwards on one sample show.
+
+        The draws are real, since the loss function may keep one, such as a projection that it makes at first use.
+        """
         sample, rows = self._samples[0]
+        batch = copied_batch(sample)
         graph = ScalarGraph()
-        flow = RowFlow(rows)
+        flow = RowFlow(batch, rows)
         with self._trials.auditing():  # It also learns what forward writes.
-            bare = [
-                term.value
-                for term in self._trials.forward(sample, graph, flow, with_draws=True)
-                if not _is_stated(term)
-            ]
+            terms, metrics = self._trials.forward(batch, NoNoise(only_watches=True), graph, flow)
+            bare = [term.value for term in terms.values() if not _is_stated(term)]
             forms = [read(value, rows) for value in bare for read in (form_of, graph.form_of)]
-            is_stated = not bare
-            del bare
-        written = self._trials.written_more_often(sample)
+            own = Choice(
+                is_stated=not bare,
+                has_cross_entropy=any(form.cross_entropies for form in forms),
+                has_bare_metrics=not all(map(_is_stated, metrics.values())),
+            )
+            del terms, metrics, bare  # The autograd graph goes with them.
+        own = own._replace(repeated_writes=self._trials.written_more_often(sample))
         reasons = [form.problem for form in forms]
         reasons += [HIDDEN for form in forms if form.hidden is not None]
         reasons += [SEVERAL_COUNTS for form in forms if not form.has_one_count()]
-        reasons += [NONLINEAR] * (graph.feeds_back and not is_stated)
-        has_cross_entropy = any(form.cross_entropies for form in forms)
-        reasons += self._trials.unless_it_fails(lambda: self._hidden_reasons(flow, has_cross_entropy)) or []
-        own = _Look(next(filter(None, reasons), None), is_stated, has_cross_entropy, written)
-        looks = self._ranks.gather(own)
+        reasons += self._trials.unless_it_fails(lambda: self._hidden_reasons(flow, own.has_cross_entropy)) or []
+        looks = self._ranks.gather(own._replace(reason=next(filter(None, reasons), None)))
         return next((look for look in looks if look.reason), looks[0])
 
     def _hidden_reasons(self, larger: RowFlow, has_cross_entropy: bool) -> list[str]:
         """Return what the shapes in a second, smaller forward show. A cross-entropy counts what a mask leaves it."""
-        batch, rows = in_two(self._samples[0])[1]
-        flow = RowFlow(rows, larger)
-        of_bare = (PAIRS, FED_BACK, BY_POSITION, *([] if has_cross_entropy else [MASKED]))
+        part, rows = in_two(self._samples[0])[1]
+        batch = copied_batch(part)
+        flow = RowFlow(batch, rows, larger)
+        of_bare = (PAIRS, FED_BACK, *([] if has_cross_entropy else [MASKED]), BY_POSITION, NUMBERED)
         with self._trials.auditing():
             return [
                 reason
-                for term in self._trials.forward(batch, flow, with_draws=True)
+                for term in self._trials.forward(batch, NoNoise(only_watches=True), flow).terms.values()
                 for reason in ((PAIRS,) if _is_stated(term) else of_bare)
                 if reason in flow.marks_of(term.value)
             ]

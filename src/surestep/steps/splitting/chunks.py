@@ -16,6 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
 from surestep._torch.autograd import next_node_number, running_node
+from surestep._torch.dispatch import is_under
 from surestep._torch.fsdp import is_fsdp
 from surestep._torch.modules import all_modules, is_transformed, own_parameters
 from surestep.diagnose.neutral import NoBatchStatistics
@@ -89,7 +90,7 @@ class _Interception:
         self.split_calls = SplitCalls()
         self._level = 0
         self._were_split: set[nn.Module] = set()
-        self._is_neutral = NoBatchStatistics.is_active()
+        self._is_neutral = is_under(NoBatchStatistics)
 
     def switch(self, modules: Sequence[nn.Module], *, on: bool) -> None:
         for module in modules:

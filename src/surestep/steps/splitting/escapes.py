@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from surestep._torch import nodes
-from surestep._torch.autograd import graph_behind, node_number
+from surestep._torch.autograd import graph_behind, node_number, parents_of
 from surestep.loss.counting import SplitInDoubt
 
 
@@ -31,14 +31,9 @@ class SplitCalls:
 
         The graph shows such a value even while its weight is zero.
         """
-        behind = graph_behind(losses, self._parents)
+        behind = graph_behind(losses, lambda node: self._inputs.get(node, parents_of(node)))
         self._inputs.clear()  # They would keep the graph alive.
         reached = [node_number(node) for node in behind if nodes.takes_data(node)]
         for chunks in self._chunks:
             if len({any(number in chunk for number in reached) for chunk in chunks}) > 1:
                 raise Escaped(None)
-
-    def _parents(self, node: Any) -> list[Any]:
-        if node in self._inputs:
-            return self._inputs[node]
-        return [parent for parent, _ in node.next_functions if parent is not None]

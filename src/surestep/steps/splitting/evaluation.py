@@ -110,13 +110,12 @@ class EvaluationJobs:
         means = self.means.for_sample(noise)
         means.counter.begin_step(len(parts), None, audited=AuditedForms() if len(parts) > 1 else None)
         try:
-            yield from self._run(means, [(copied_batch(batch), rows) for batch, rows in parts], chunks, count)
+            with noise.putting_generators_back():
+                yield from self._run(means, [(copied_batch(batch), rows) for batch, rows in parts], chunks, count)
         except _Failed as failed:
             if is_out_of_memory(failed.error) and parts[0][1] > 2:
                 raise
             return None, 0.0
-        finally:
-            noise.put_generators_back()
         return means.own_figures(), noise.epsilon
 
     def _choose(self, batch: Batch, sample: MicroBatches, count: int) -> _Jobs:

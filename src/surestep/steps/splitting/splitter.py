@@ -19,7 +19,7 @@ from surestep.loss.row_flow import PAIRS
 from surestep.runtime.errors import is_out_of_memory
 from surestep.runtime.text import listing, printable
 from surestep.steps.passes import Passes
-from surestep.steps.splitting.choice import DIFFERS, Choice, Chooser
+from surestep.steps.splitting.choice import DIFFERS, METRIC, Choice, Chooser
 from surestep.steps.splitting.chunks import CannotSplit, ModelChunks
 from surestep.steps.splitting.memory import MemoryLimit, RanOutOfMemory, most_rows
 
@@ -44,6 +44,14 @@ def _repeated_writes(names: tuple[str, ...]) -> str:
     return (
         f"Forward writes {listing(names)} once for each micro-batch, so the result is not the whole batch's. Update "
         "that once for each step, outside the step, or use micro_batches=1."
+    )
+
+
+def _metrics_remedy(choice: Choice) -> str:
+    fate = "are averaged over the micro-batches, which is not exact" if choice.reason is None else "are the cause"
+    return (
+        f" These metrics are no means over the rows, and {fate}: {listing(choice.inexact_metrics)}. Return each as a "
+        "surestep.Loss with its count, and take any root or exponential of the reported mean."
     )
 
 
@@ -184,6 +192,8 @@ class Splitter(Plugin):
                 f"is exact, but {cost}{', and runs uncompiled' * passes.compiles}. If the loss is a mean or a sum over "
                 "rows, return it as a surestep.Loss, and pass shared tensors as surestep.Whole, for the fast way."
             )
+        if choice.inexact_metrics:
+            line += _metrics_remedy(choice)
         if line != self._said and training.ranks.rank == 0:
             print(printable(f"surestep: {line}"), file=sys.stderr)
         self._said = line
@@ -200,7 +210,7 @@ class Splitter(Plugin):
         choice = self.choice
         way = self._loaded_way
         if choice is not None and choice.is_final:
-            is_kept = choice.reason is not None or choice.has_own_noise
+            is_kept = choice.reason not in (None, METRIC) or choice.has_own_noise  # The script may mend a metric.
             way = {key: getattr(choice, key) for key in _STORED} if is_kept else None
         if way is None and not self.memory.too_large:
             return {}

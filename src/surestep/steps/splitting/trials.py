@@ -9,11 +9,11 @@ from torch import Tensor
 
 from surestep._torch.modules import all_modules
 from surestep._torch.tensors import local_shard
-from surestep.diagnose.auditor import SHAPE_ERRORS, Auditor, auditing, copied_batch
+from surestep.diagnose.auditor import SHAPE_ERRORS, Auditor, Sample, auditing, copied_batch, in_two
 from surestep.diagnose.neutral import NoBatchStatistics, NoNoise
 from surestep.engine.state import TrainingState
-from surestep.loss.batches import Batch
-from surestep.loss.reading import LossTerm
+from surestep.loss.batches import Batch, take_rows
+from surestep.loss.reading import LossResult
 from surestep.runtime.errors import is_out_of_memory
 from surestep.snapshot.slots import tensors_at
 from surestep.snapshot.training import RandomStreams
@@ -22,6 +22,7 @@ from surestep.steps.splitting.chunks import CannotSplit, ModelChunks
 
 _Result = TypeVar("_Result")
 _NOTHING = contextlib.nullcontext()
+_METRIC_ROWS = 8  # On many rows, the root of a mean is close to the mean of roots.
 _STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 
 
@@ -71,19 +72,39 @@ class Trials(NamedTuple):
                 raise
             return None
 
-    def forward(
-        self, batch: Batch, *modes: contextlib.AbstractContextManager[Any], with_draws: bool = False
-    ) -> list[LossTerm]:
-        """Run a forward under these modes, and put the random streams back."""
+    def forward(self, batch: Batch, noise: NoNoise, *modes: contextlib.AbstractContextManager[Any]) -> LossResult:
+        """Run a forward under these modes, and put the random streams back. It may write to the batch."""
         streams = RandomStreams.now(self.training.device(), exact=True)
-        noise = NoNoise(only_watches=with_draws)
         try:
-            with NoBatchStatistics(), noise:
-                result = self.passes.only_forward(copied_batch(batch), self.precision, modes)
+            with noise.putting_generators_back(), NoBatchStatistics(), noise:
+                return self.passes.only_forward(batch, self.precision, modes)
         finally:
-            noise.put_generators_back()
             streams.restore()
-        return list(result.terms.values())
+
+    def _bare_metrics(self, batch: Batch, noise: NoNoise) -> dict[str, float]:
+        """Return those that are weighted by rows. One that is the loss itself has that loss's count."""
+        with self.auditing():
+            terms, metrics = self.forward(copied_batch(batch), noise)
+        return {
+            name: float(metric.value.detach())
+            for name, metric in metrics.items()
+            if not (metric.source or any(metric.value.is_set_to(term.value) for term in terms.values()))
+        }
+
+    def inexact_metrics(self, sample: Sample) -> tuple[str, ...]:
+        """Return the metrics that are no mean over the rows. One that varies, such as a clock, is left out."""
+        rows = min(sample[1], _METRIC_ROWS)
+        batch = take_rows(*sample, slice(rows))
+        noise = NoNoise()
+        whole = self._bare_metrics(batch, noise)
+        again = self._bare_metrics(batch, noise)
+        parts = [(self._bare_metrics(part, noise), count / rows) for part, count in in_two((batch, rows))]
+        names = []
+        for name, value in whole.items():
+            shares = [found.get(name, value) * weight for found, weight in parts]
+            if value == again.get(name) and abs(value - sum(shares)) > noise.epsilon**0.5 * sum(map(abs, shares)):
+                names.append(name)
+        return tuple(self.training.ranks.union(names))
 
     def written_more_often(self, sample: Batch, chunks: ModelChunks | None = None) -> tuple[str, ...]:
         """Return the state that two forwards on the same rows, or one in chunks, leave unlike a single one."""
@@ -92,10 +113,10 @@ class Trials(NamedTuple):
             return ()
         with self.auditing():
             start = training.snapshot()
-            self.forward(sample)
+            self.forward(copied_batch(sample), NoNoise())
             once = _written_state(training)
             if chunks is not None:
                 start.restore()
-            self.forward(sample, _NOTHING if chunks is None else chunks.splitting(2, sample))
+            self.forward(copied_batch(sample), NoNoise(), _NOTHING if chunks is None else chunks.splitting(2, sample))
             names = [name for name, now in _written_state(training).items() if _differ(once.get(name, []), now)]
         return tuple(training.ranks.union(names))
