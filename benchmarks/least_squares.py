@@ -78,6 +78,37 @@ def one_iteration(rows: int) -> None:
     print(f"{time.perf_counter() - began:.1f}", resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024)
 
 
+def wide_network(order: int) -> None:
+    """Fit 2,000 values of a network, or of its second derivative, each given twice, from weights near the best.
+
+    The two copies disagree, so the loss stays above zero, and the step ends with a full test of a minimum.
+    """
+    torch.manual_seed(0)
+    hidden = [module for width in (2, 99, 99) for module in (nn.Linear(width, 99), nn.Tanh())]
+    model = nn.Sequential(*hidden, nn.Linear(99, 1)).double()
+
+    def field(x):
+        value = model(x.requires_grad_())
+        for _ in range(order):
+            value = torch.autograd.grad(value.sum(), x, create_graph=True)[0][:, :1]
+        return value
+
+    x = torch.randn(2000, 2, dtype=torch.float64).repeat(2, 1)
+    y = field(x.clone()).detach() + 0.1 * torch.linspace(-1, 1, len(x)).sign()[:, None]
+    model[-1].weight.data *= 1.0001
+    optimizer = LevenbergMarquardt(model.parameters())
+    iterations = 0
+    while optimizer.result is None or optimizer.result.status == "budget_spent":
+        optimizer.step(lambda: PerRow(lambda x, y: field(x) - y, x, y))
+        iterations += optimizer.result.iterations
+    print(iterations, optimizer.result.status, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024)
+
+
+def in_own_process(function, argument: int) -> list[str]:
+    script = f"from benchmarks.least_squares import {function.__name__} as run; run({argument})"
+    return [f"{argument:,}", *subprocess.check_output([sys.executable, "-c", script], text=True).split()]
+
+
 def main() -> None:
     for factor in (1, 10, 100):
         starts = {
@@ -87,9 +118,8 @@ def main() -> None:
         compare(f"Standard problems from {factor} times their start", finite, [LevenbergMarquardt])
     fits = {f"{name} {seed}": generated_fit(name, seed, 3) for name in CURVES for seed in range(20)}
     compare("Generated fits", fits, [LevenbergMarquardt, SSBroyden, LBFGS])
-    script = "from benchmarks.least_squares import one_iteration; one_iteration({})"
-    outputs = (
-        (rows, subprocess.check_output([sys.executable, "-c", script.format(rows)])) for rows in (10**4, 10**5, 10**6)
-    )
-    rows = ([f"{rows:,}", *output.decode().split()] for rows, output in outputs)
-    print_table("One iteration on 1,001 parameters, with PerRow", ["Rows", "Seconds", "The process's peak MB"], rows)
+    rows = (in_own_process(one_iteration, rows) for rows in (10**4, 10**5, 10**6))
+    print_table("One iteration on 1,001 parameters, with PerRow", ["Rows", "Seconds", "The process's peak MiB"], rows)
+    rows = (in_own_process(wide_network, order) for order in (0, 2))
+    columns = ["Order of the derivative", "Iterations", "Status", "The process's peak MiB"]
+    print_table("20,197 parameters and 4,000 residuals, until the solver stops", columns, rows)

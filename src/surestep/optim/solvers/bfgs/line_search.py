@@ -3,6 +3,7 @@
 Nocedal and Wright, Numerical Optimization, chapter 3; the interpolation follows Moré and Thuente (1994).
 """
 
+import itertools
 import math
 from typing import NamedTuple
 
@@ -30,17 +31,19 @@ def strong_wolfe(line: Line, step: float) -> Found:
     width = math.inf
     trials_in_noise = approaches = 0
     untried = None
+    trials = [line.origin]
     for _ in range(_MAX_TRIALS):
         step = min(step, line.longest)
         if line.objective.spent:
             untried = step
             break
         trial = line.at(step)
+        trials.append(trial)
         previous = low
         unmoved = trial.point.loss == low.point.loss and trial.slope == low.slope
         if _decreases(trial) and trial.rise <= low.rise:
             if abs(trial.slope) <= _CURVATURE or (step == line.longest and trial.slope < 0):
-                return Found(trial)
+                return Found(_trusted(trial, trials))
             if trial.slope * (step - low.step) > 0:
                 high = low
             low = trial
@@ -69,7 +72,7 @@ def strong_wolfe(line: Line, step: float) -> Found:
         width = far - near if high is not trial or near > 0 else math.inf
         if not near < step < far:
             break
-    return Found(low if low.point.loss < line.origin.point.loss else None, untried)
+    return Found(_trusted(low, trials) if low.point.loss < line.origin.point.loss else None, untried)
 
 
 def backtrack(line: Line, step: float) -> Found:
@@ -93,6 +96,33 @@ def backtrack(line: Line, step: float) -> Found:
 
 def _decreases(trial: Trial) -> bool:
     return trial.rise <= -_DECREASE * trial.step
+
+
+def _trusted(best: Trial, trials: list[Trial]) -> Trial | None:
+    """The best trial, unless the loss was seen to jump by a good part of its fall, as it does where huge terms cancel.
+
+    Then only a fall counts that the slope at the start accounts for. A greater one leads to ever worse rounding.
+    """
+    if _is_plausible(best):
+        return best
+    ordered = sorted((trial for trial in trials if trial.rise < math.inf), key=lambda trial: trial.step)
+    if not any(_jump(*pair) > -best.rise / 64 for pair in itertools.pairwise(ordered)):
+        return best
+    lower = (trial for trial in trials if trial.point.loss < trials[0].point.loss)
+    return min(filter(_is_plausible, lower), key=lambda trial: trial.rise, default=None)
+
+
+def _is_plausible(trial: Trial) -> bool:
+    return _decreases(trial) and max(-trial.rise / trial.step, abs(trial.slope)) <= 2
+
+
+def _jump(a: Trial, b: Trial) -> float:
+    """The part of the change between two close trials that no slope between theirs explains."""
+    width = b.step - a.step
+    if width > b.step / 8:
+        return 0.0
+    change = b.rise - a.rise
+    return max(change - width * max(a.slope, b.slope), width * min(a.slope, b.slope) - change)
 
 
 def _extrapolate(previous: Trial, last: Trial, growth: float) -> float:

@@ -14,6 +14,7 @@ from surestep.optim.solvers.memory import require_room
 FEW_VARIABLES = 256
 _KEPT_ELEMENTS = 2**24
 _GRAM_BLOCK = 192
+_COLUMN_BLOCK = 1024  # A wide J may fill most of the memory, so it is never copied whole.
 
 
 class Damped(NamedTuple):
@@ -57,7 +58,7 @@ class Rows(Linear):
         self._matrix = matrix
         self._residuals = residuals
         self.gradient = residuals @ matrix
-        self.norms = _column_norms(matrix)
+        self.norms = torch.cat([_column_norms(block) for block in matrix.split(_COLUMN_BLOCK, 1)])
         self._outer: tuple[Tensor, Tensor] | None = None  # the units, and the scaled J·Jᵀ
 
     def gram_times(self, move: Tensor) -> Tensor:
@@ -84,8 +85,10 @@ class Rows(Linear):
         """With fewer residuals than variables, J·Jᵀ is the smaller matrix to factor."""
         matrix = self._matrix
         if self._outer is None or not torch.equal(self._outer[0], units):
+            self._outer = None
             outer = matrix.new_zeros(len(matrix), len(matrix))
-            _add_lower_gram_(outer, (matrix * units).T)
+            for block, own in zip(matrix.split(_COLUMN_BLOCK, 1), units.split(_COLUMN_BLOCK), strict=True):
+                _add_lower_gram_(outer, (block * own).T)
             self._outer = units, outer
         if (lower := _cholesky(self._outer[1].clone(), damping)) is None:
             return None
@@ -135,7 +138,8 @@ class Gram(Linear):
 
 def linearize(chunks: Iterable[Tensor], residuals: Tensor, size: int, counts: list[int], ranks: Ranks) -> Linear:
     """From this rank's residuals and its chunks of J. `counts` has the number of residuals on each rank."""
-    kept = ranks.together(lambda: list(chunks)) if _keeps_jacobian(sum(counts), size) else None
+    is_wide = size > max(FEW_VARIABLES, sum(counts))
+    kept = ranks.together(lambda: list(chunks)) if sum(counts) * size <= _KEPT_ELEMENTS and not is_wide else None
     data_rows = residuals.new_zeros(1)
     pairs = _with_residuals(chunks if kept is None else kept, residuals, data_rows)
     linear: Linear
@@ -143,13 +147,13 @@ def linearize(chunks: Iterable[Tensor], residuals: Tensor, size: int, counts: li
         factor = ranks.together(lambda: _triangle(map(torch.column_stack, pairs), residuals, size))
         factor = _triangle(ranks.stack(factor), residuals, size) if ranks.size > 1 else factor
         linear = Rows(factor[:, :size], factor[:, size])
-    elif sum(counts) < size:
+    elif is_wide:
         table = residuals.new_zeros(sum(counts), size + 1)
-        if kept:
-            torch.cat(list(map(torch.column_stack, pairs)), out=table.split(counts)[ranks.rank])
+        own = table.split(counts)[ranks.rank]
+        ranks.together(lambda: _fill_(own, pairs))
         ranks.sum_(table)
         linear = Rows(table[:, :size], table[:, size])
-        kept = [table.split(counts)[ranks.rank][:, :size]]
+        kept = [own[:, :size]]
     else:
         table = ranks.sum_(ranks.together(lambda: _gram_and_gradient(pairs, residuals, size)))
         linear = Gram(table[:size], table[size])
@@ -163,6 +167,12 @@ def _with_residuals(chunks: Iterable[Tensor], residuals: Tensor, data_rows: Tens
         data_rows += len(chunk) - (~chunk[residuals[: len(chunk)] == 0].any(1)).sum()
         yield chunk, residuals[: len(chunk)]
         residuals = residuals[len(chunk) :]
+
+
+def _fill_(table: Tensor, pairs: Iterable[tuple[Tensor, Tensor]]) -> None:
+    for chunk, residuals in pairs:
+        torch.column_stack([chunk, residuals], out=table[: len(chunk)])
+        table = table[len(chunk) :]
 
 
 def _triangle(blocks: Iterable[Tensor], like: Tensor, size: int) -> Tensor:
@@ -182,18 +192,13 @@ def _gram_and_gradient(pairs: Iterable[tuple[Tensor, Tensor]], like: Tensor, siz
 
 
 def require_memory(count: int, whole_count: int, size: int, device: torch.device) -> None:
-    """For `count` residuals, of which `whole_count` come as one tensor. Two models are alive at a time."""
+    """For `count` residuals, of which `whole_count` come as one tensor."""
     side = min(count, size)
-    kept = count if _keeps_jacobian(count, size) else 0
-    least = 8 * (2 * side * size + 3 * side * side + 2 * kept * size)
+    least = 8 * (side * size + 3 * side * side + min(count * size, _KEPT_ELEMENTS))
     purpose = f"LevenbergMarquardt needs the Jacobian of {count:,} residuals by {size:,} parameters"
     require_room(least, device, purpose, "Use fewer residuals in each step, or LBFGS on their sum of squares.")
     remedy = "Return them as PerRow(function, *tensors), which takes a few rows at a time, or use LBFGS."
     require_room(least + 8 * 3 * whole_count * size, device, purpose, remedy)
-
-
-def _keeps_jacobian(count: int, size: int) -> bool:
-    return count < size or count * size <= _KEPT_ELEMENTS
 
 
 def _column_norms(matrix: Tensor) -> Tensor:

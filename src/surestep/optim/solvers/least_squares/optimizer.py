@@ -119,8 +119,6 @@ class LevenbergMarquardt(Solver):
             if trust.is_last_resort and state["last_loss"] != loss:
                 trust.start_over()
             search = DampingSearch(problem, start, options["max_iter"], trust)
-            self._fit = None
-            del start  # With it goes its Jacobian, once there is a better point.
 
             def finish() -> dict[str, Any]:
                 end = search.point
@@ -153,6 +151,7 @@ class LevenbergMarquardt(Solver):
         start = problem.measure(position, values)
         require_finite({"loss": start.loss, "weights": largest(position).item()})
         ranks.together(lambda: require_memory(sum(start.counts), first.whole_count, len(position), view.wide_device))
+        self._fit = None  # It may hold a Jacobian as large as the next one.
         if not problem.differentiate(start, linear=True):
             require_finite({"Jacobian": math.nan})
         if "trust" not in state:

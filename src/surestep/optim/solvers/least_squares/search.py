@@ -77,32 +77,22 @@ class DampingSearch(Search):
     def iterate(self) -> Event | None:
         """Try one damping."""
         point = self.point
-        linear = point.linear
         trust = self._trust
-        assert linear is not None
-        direction = Direction(self.problem, point, linear, self._tuning)
+        if point.linear is None:  # It made room for that of a trial, which was not finite.
+            again = self.problem.at(point.position)
+            if not (math.isfinite(again.loss) and self.problem.differentiate(again, linear=True)):
+                return "stuck"
+            point.linear = again.linear
+            return None
         if trust.axes_tried < len(point.position) <= _MOST_AXES and not self._is_network:
-            self._try_axis(direction)
+            self._try_axis(point.linear)
             return "preparing"
-        units = self._units(linear).masked_fill_(self._blocked() | (linear.norms == 0), 0)
-        extent = _extent(linear, point)
-        noise = rounding(point.loss, extent, self.problem.precision.eps)
-        planned = direction.plan(units, trust.damping)
-        is_spent = trust.damping > 1 / _LEAST_DAMPING
-        if planned is not None:
-            expected = linear.decrease(planned.move)
-            target = direction.target(planned, units, self.problem.precision.eps * extent) if expected > 0 else None
-            is_still = target is not None and torch.equal(self.problem.rounded(target), point.position)
-            if target is not None and not is_still:
-                trial = self.problem.at(target)
-                trial = direction.corrected(trial, planned, expected) if expected > 100 * noise else trial
-                # Redundant variables could run off for ever, on falls that are only their own growing rounding.
-                added_noise = rounding(point.loss, _extent(linear, trial), self.problem.precision.eps) - noise
-                if point.loss - trial.loss > added_noise and self._accepts(trial, expected):
-                    # With the other residuals lost in rounding, one that is near 0 could shrink slowly for ever.
-                    is_zero = math.sqrt(trial.loss) < self.problem.precision.eps * extent
-                    return "stuck" if is_zero and 2 * trial.loss > point.loss else None
-            is_spent |= is_still or abs(expected) <= noise
+        extent = _extent(point.linear, point)
+        trial, expected, is_spent = self._propose(point.linear, extent)
+        if trial is not None and self._accepts(trial, expected):
+            # With the other residuals lost in rounding, one that is near 0 could shrink slowly for ever.
+            is_zero = math.sqrt(trial.loss) < self.problem.precision.eps * extent
+            return "stuck" if is_zero and 2 * trial.loss > point.loss else None
         if not is_spent:
             trust.damping *= trust.growth
             trust.growth = min(2 * trust.growth, 16)
@@ -115,16 +105,38 @@ class DampingSearch(Search):
             trust.growth = 16.0
         return None
 
-    def _try_axis(self, direction: Direction) -> None:
+    def _propose(self, linear: Linear, extent: float) -> tuple[Point | None, float, bool]:
+        """A lower point if this damping gives one, the fall that the model expected, and whether more is of no use."""
+        point = self.point
+        eps = self.problem.precision.eps
+        direction = Direction(self.problem, point, linear, self._tuning)
+        units = self._units(linear).masked_fill_(self._blocked() | (linear.norms == 0), 0)
+        is_spent = self._trust.damping > 1 / _LEAST_DAMPING
+        if (planned := direction.plan(units, self._trust.damping)) is None:
+            return None, 0.0, is_spent
+        noise = rounding(point.loss, extent, eps)
+        expected = linear.decrease(planned.move)
+        is_spent |= abs(expected) <= noise
+        if not expected > 0 or (target := direction.target(planned, units, eps * extent)) is None:
+            return None, expected, is_spent
+        if torch.equal(self.problem.rounded(target), point.position):
+            return None, expected, True
+        trial = self.problem.at(target)
+        if expected > 100 * noise:
+            trial = direction.corrected(trial, planned, expected)
+        # Redundant variables could run off for ever, on falls that are only their own growing rounding.
+        added_noise = rounding(point.loss, _extent(linear, trial), eps) - noise
+        return trial if point.loss - trial.loss > added_noise else None, expected, is_spent
+
+    def _try_axis(self, linear: Linear) -> None:
         """At the very start, set an amplitude that is far too small, before the others distort to make up for it."""
         point = self.point
-        linear = direction.linear
         axis = self._trust.axes_tried
         self._trust.axes_tried += 1
         move = torch.zeros_like(point.position)
         move[axis] = -linear.gradient[axis] / linear.norms[axis] / linear.norms[axis]
         if 0 < 10 * point.position[axis].abs() < move[axis].abs() < math.inf:
-            trial = self.problem.at(direction.moved(move))
+            trial = self.problem.at(Direction(self.problem, point, linear, self._tuning).moved(move))
             expected = linear.decrease(trial.position - point.position)
             if abs(point.loss - trial.loss - expected) < 1e-3 * expected:
                 self._accepts(trial)
@@ -151,8 +163,12 @@ class DampingSearch(Search):
         """Move to the trial if it is lower and has a finite Jacobian. `expected` is the fall in the linear model."""
         trust = self._trust
         goes_on = self.iterations + 1 < self._max_iter and self.problem.remaining >= 1
-        needs_jacobian = goes_on or len(trial.position) <= FEW_VARIABLES
-        if not (trial.loss < self.point.loss and self.problem.differentiate(trial, linear=needs_jacobian)):
+        is_small = len(trial.position) <= FEW_VARIABLES
+        if not trial.loss < self.point.loss:
+            return False
+        if not is_small:  # Two linear models may not fit in memory.
+            self.point.linear = None
+        if not self.problem.differentiate(trial, linear=goes_on or is_small):
             return False
         agreement = 0.5 if expected is None else (self.point.loss - trial.loss) / expected
         self.point = trial

@@ -212,7 +212,10 @@ class _Certificate:
             odd = moves[~rises.quadratic]
             ends = (probe.at(base.position + way) for way in (*odd, *-odd))
             is_clear = all(self._noise_at(end) < max(height / 4, 16 * self._noise) for end in ends)
-            return ("minimum", None) if is_clear else ("plateau", self._blame(odd))
+            if not is_clear:
+                return "plateau", self._blame(odd)
+            rough = rises.with_rough_slopes(probe, base)
+            return ("plateau", self._blame(moves[rough])) if rough else ("minimum", None)
         better = rises.better_moves(self._roots)
         lower_height = next((each for each in self._heights if 2 * each < height), 0.0)
         # Along a longer move, the rounding of the position or of the gradient could pass for a rise.
@@ -281,4 +284,7 @@ class _Certificate:
         """Terms that are small here may be large there, and cancel. Then the loss does not follow its gradient."""
         probe = self._probe
         move = (end.position - probe.here.position).abs().minimum(end.position.abs())
-        return probe.once(measure_noise, probe, end, move / 512)
+        # Rounding can be smooth for a stretch, and a point that was chosen for its loss is likely to lie on one.
+        nearer = (probe.at(end.position.lerp(probe.here.position, share)) for share in (0.07, 0.2))
+        points = itertools.chain([end], nearer)
+        return probe.once(lambda: max(measure_noise(probe, point, move / 512) for point in points))

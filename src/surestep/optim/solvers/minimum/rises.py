@@ -17,6 +17,7 @@ class Rises:
         self._moves = moves
         self._root = math.sqrt(height)
         self._still = ~moves.any(0)
+        self._is_by_slopes = MARGIN * noise / height > 1.5  # Gradients resolve far less than losses.
         table = torch.stack(
             [probe.once(self._both_ways, probe, base, index, noise / height) for index in range(len(moves))]
         )
@@ -69,11 +70,21 @@ class Rises:
             end = probe.at(centre.position + sign * move)
             changes = self._along_moves(end.gradient - centre.gradient)
             rise = (end.loss - centre.loss) / self._root / self._root - sign * slope
-            if MARGIN * noise > 1.5:  # Gradients resolve far less. Integrate them, as far as the losses allow.
+            if self._is_by_slopes:  # Integrate them, as far as the losses allow.
                 halfway = self._along_moves(probe.at(centre.position + sign * move / 2).gradient - centre.gradient)
                 rise = (sign * (4 * halfway[index] + changes[index]) / 6).clamp(rise - 4 * noise, rise + 4 * noise)
             rows.append(torch.cat([rise[None], changes]))
         return torch.stack(rows)
+
+    def with_rough_slopes(self, probe: Probe, base: Sample) -> list[int]:
+        """The moves whose rise was read from slopes that are themselves rounding: they change at once."""
+
+        def is_rough(index: int) -> bool:
+            nearby = (probe.at(base.position + self._moves[index] / parts) for parts in (32, -32, 64, -64))
+            changes = (self._along_moves(near.gradient - base.gradient)[index].abs() for near in nearby)
+            return any(change > self._sizes[index] / 2 for change in changes)
+
+        return [index for index in range(len(self._moves)) if self._is_by_slopes and probe.once(is_rough, index)]
 
     @property
     def show_a_bowl(self) -> bool:
