@@ -29,6 +29,7 @@ class Flow:
     """Kovasznay's steady Navier–Stokes flow at Re = 40, on [-0.5, 1] × [-0.5, 1.5]. The error is the velocity's."""
 
     outputs = 3
+    solver_points = 256
 
     def place(self, unit):
         return unit * torch.tensor([1.5, 2.0]) - 0.5
@@ -62,20 +63,29 @@ class Flow:
     def in_one_pass(self, model, points):
         return [each.unbind(1) for each in surestep.derivatives(model, points, (), (0,), (1,), "laplacian")]
 
-    def loss(self, differentiate, model, inside, edge, known):
+    def equations(self, differentiate, model, inside):
         (u, v, _), (u_x, v_x, p_x), (u_y, v_y, p_y), laplacian = differentiate(model, inside)
-        equations = [
+        return [
             u * u_x + v * u_y + p_x - laplacian[0] / 40,
             u * v_x + v * v_y + p_y - laplacian[1] / 40,
             u_x + v_y,
         ]
+
+    def loss(self, differentiate, model, inside, edge, known):
+        equations = self.equations(differentiate, model, inside)
         return sum(each.square().mean() for each in equations) + 10 * (model(edge) - known).square().mean()
+
+    def residuals(self, model, inside, edge, known):
+        equations = surestep.PerRow(lambda rows: self.equations(self.in_one_pass, model, rows), inside)
+        weight = math.sqrt(10 * len(inside) / known.numel())  # The sum of squares is then a multiple of `loss`.
+        return [equations, surestep.PerRow(lambda rows, values: weight * (model(rows) - values), edge, known)]
 
 
 class Wave:
     """u_tt = 4·u_xx on the unit square, from rest at sin πx + ½·sin 2πx. The conditions hold by construction."""
 
     outputs = 1
+    solver_points = 768
 
     def place(self, unit):
         return unit
@@ -100,9 +110,15 @@ class Wave:
     def in_one_pass(self, model, points):
         return surestep.derivatives(lambda points: self.solution(model, points), points, (0, 0), (1, 1))
 
-    def loss(self, differentiate, model, points):
+    def equation(self, differentiate, model, points):
         u_xx, u_tt = differentiate(model, points)
-        return (u_tt - 4 * u_xx).square().mean()
+        return u_tt - 4 * u_xx
+
+    def loss(self, differentiate, model, points):
+        return self.equation(differentiate, model, points).square().mean()
+
+    def residuals(self, model, points):
+        return surestep.PerRow(lambda rows: self.equation(self.in_one_pass, model, rows), points)
 
 
 class Clock:
@@ -126,11 +142,21 @@ SOAP_POINTS = 256
 SOAP_OPTIONS = {"lr": 3e-3, "betas": (0.95, 0.95), "precondition_frequency": 10, "weight_decay": 0.0}
 
 
-def our_soap(problem, model, clock, compile=True):
+def our_soap(problem, model, clock):
     optimizer = surestep.SOAP(model.parameters(), **SOAP_OPTIONS)
-    step = surestep.TrainStep(model, optimizer, lambda *args: problem.loss(problem.in_one_pass, *args), compile=compile)
+    step = surestep.TrainStep(model, optimizer, lambda *args: problem.loss(problem.in_one_pass, *args), compile=True)
     for _ in clock.anneal(optimizer, SOAP_OPTIONS["lr"]):
         step(*problem.draw(SOAP_POINTS))
+
+
+def levenberg_marquardt(problem, model, clock):
+    """It stops before an iteration that would end too late."""
+    optimizer = surestep.LevenbergMarquardt(model.double().parameters(), max_iter=1)
+    step = surestep.TrainStep(model, optimizer, problem.residuals)
+    longest = 0
+    while (share := clock.share()) + longest < 1:
+        step(*[tensor.double() for tensor in problem.draw(problem.solver_points)])
+        longest = max(longest, clock.share() - share)
 
 
 def plain_loop(problem, model, optimizer, turns):
@@ -166,7 +192,7 @@ def adam_then_lbfgs(problem, model, clock, points=1024):
 PROBLEMS = {"flow": Flow(), "wave": Wave()}
 METHODS = {
     "SOAP": our_soap,
-    "SOAP-uncompiled": lambda *args: our_soap(*args, compile=False),
+    "LevenbergMarquardt": levenberg_marquardt,
     "peer-SOAP": peer_soap,
     "Adam+L-BFGS": adam_then_lbfgs,
 }
