@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor
+from torch.overrides import wrap_torch_function
 
 from surestep.calculus import forward, nested, soundness
 from surestep.calculus.costs import is_forward_cheaper
@@ -125,6 +126,7 @@ def _check_result(y: Any, x: Tensor) -> None:
         )
 
 
+@wrap_torch_function(lambda y, x, *_: (y, x))  # The checks follow tensors by a mode, which cannot see into nodes.
 def from_graph(y: Tensor, x: Tensor, keys: Sequence[Key], is_traced: bool) -> list[Tensor]:
     """Return y's derivatives. A compiled step traces the operations that this runs, and not its code."""
     wanted = tuple(sorted(set(keys) - {()}))
