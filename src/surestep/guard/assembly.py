@@ -1,6 +1,7 @@
 """Builds an engine, with the plug-ins that the options ask for."""
 
 import functools
+import math
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -17,6 +18,7 @@ from surestep.guard.options import GuardOptions
 from surestep.plugins.checks.runner import Checks, actions_for
 from surestep.plugins.drift import ReplicaDrift
 from surestep.plugins.ema import EMA
+from surestep.plugins.huge_gradients import HugeGradients
 from surestep.plugins.layer_health import LayerHealth
 from surestep.plugins.rollback.fixed_batch import check_function, loss_on_fixed_batch
 from surestep.plugins.rollback.rollback import Rollback
@@ -63,6 +65,8 @@ def build_engine(
     plugins.append(checks)
     if options.spike_threshold is not None:
         plugins.append(SpikeFilter(training, options.spike_threshold))
+    if (huge := HugeGradients(training)).limit < math.inf:
+        plugins.append(huge)
     if options.ema is not None:
         plugins.append(EMA(training, options.ema))
     if (replay := _replay_for(training, options.rollback, loss_on)) is not None:

@@ -28,6 +28,7 @@ from surestep.loss.batches import Batch, MicroBatches, list_with_rows
 from surestep.loss.counting import SplitInDoubt
 from surestep.loss.weighting import BatchLoss
 from surestep.plugins.checks.runner import Checks
+from surestep.plugins.huge_gradients import HugeGradients
 from surestep.plugins.spikes import SpikeFilter
 from surestep.runtime.eager import eager
 from surestep.runtime.trees import tensors_in
@@ -117,6 +118,8 @@ class Step(Guarded, FixedOptions):
     def _explain(self) -> Explanation:
         spikes = self._engine.plugin(SpikeFilter)
         limit = math.inf if spikes is None else float(spikes.latest_limit)
+        if (huge := self._engine.plugin(HugeGradients)) is not None:
+            limit = min(limit, huge.limit)
         return explain(
             self._training, self._engine.overflow, self._precision, self._produce, limit, self._argument_names()
         )
