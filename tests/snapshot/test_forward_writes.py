@@ -437,3 +437,14 @@ def test_an_adapter_that_merges_itself_for_evaluation_comes_apart_again():
     before = model.base.weight[0].clone()
     stepper(model, "step")[0].evaluate([batch(0)])
     torch.testing.assert_close(model.base.weight[0], before)
+
+
+def test_an_attribute_may_be_a_tuple_without_a_length():
+    class Irrep(tuple):
+        def __len__(self):
+            raise NotImplementedError
+
+    model = nn.Linear(2, 1)
+    model.irreps = ((16, Irrep((0, 1))),)
+    step = TrainStep(model, torch.optim.SGD(model.parameters()), lambda model, x: model(x).square().mean())
+    assert not step(torch.ones(3, 2)).skipped

@@ -55,7 +55,11 @@ def tensors_held(value: Any, depth: int = 0) -> Iterator[Tensor]:
 
 
 def is_small_container(value: Any) -> bool:
-    return isinstance(value, _CONTAINERS) and len(value) <= _MOST_ENTRIES
+    """A subclass may refuse `len`, as e3nn's `Irrep` does, so its base is asked."""
+    if not isinstance(value, _CONTAINERS):
+        return False
+    base: Any = next(kind for kind in _CONTAINERS if isinstance(value, kind))
+    return base.__len__(value) <= _MOST_ENTRIES
 
 
 def tensors_at(slot: Slot) -> list[Tensor]:
