@@ -9,6 +9,7 @@ import torch
 
 import surestep
 from benchmarks.timing import duration, print_table, race
+from benchmarks.tuning import best_rate
 from surestep.cli.byte_model import as_tokens, byte_transformer, next_byte_loss, sample
 
 STEPS, ROWS, TUNING_SEED, SEEDS = 1500, 16, 0, (1, 2, 3)
@@ -60,10 +61,8 @@ def held_out_loss(name, lr, seed, steps):
     return step.evaluate(sample(texts()[1], 256, order) for _ in range(16))["loss"]
 
 
-def best_rate(name, lr=FIRST_RATE):
-    """Halve and double until the rate has a worse one on each side."""
-    best = min((lr, lr / 2, lr * 2), key=lambda rate: held_out_loss(name, rate, TUNING_SEED, STEPS))
-    return lr if best == lr else best_rate(name, best)
+def tuned_rate(name):
+    return best_rate(lambda lr: held_out_loss(name, lr, TUNING_SEED, STEPS), FIRST_RATE)
 
 
 def over_seeds(name, lr, steps):
@@ -74,7 +73,7 @@ def over_seeds(name, lr, steps):
 def rows():
     tuned = [name for name in OPTIMIZERS if name != EIGHT_BITS]
     seconds = race({name: trainer(name, FIRST_RATE, TUNING_SEED, 10**6)[1] for name in tuned}, seconds=20, cycle=10)
-    best = {name: best_rate(name) for name in tuned}
+    best = {name: tuned_rate(name) for name in tuned}
     for name, lr in best.items():
         steps = round(STEPS * seconds["AdamW"] / seconds[name])
         yield name, lr, duration(seconds[name]), over_seeds(name, lr, STEPS), f"{over_seeds(name, lr, steps)}, {steps}"

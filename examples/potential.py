@@ -105,7 +105,7 @@ def build_step(model: nn.Module, optimizer: torch.optim.Optimizer, steps: int, *
 def main(arguments: list[str] | None = None) -> list[dict[str, float]]:
     """Return the held-out errors before and after training."""
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--steps", type=int, default=3000, help="default: %(default)s")
+    parser.add_argument("--steps", type=int, default=1000, help="default: %(default)s")
     parser.add_argument("--eager", action="store_true", help="do not compile")
     options = parser.parse_args(arguments)
     if options.steps < 1:
@@ -114,7 +114,7 @@ def main(arguments: list[str] | None = None) -> list[dict[str, float]]:
     generator = torch.manual_seed(0)
     model = Potential()
     held_out, batches = ([random_batch(8, generator) for _ in range(count)] for count in (10, 100))
-    optimizer = surestep.AdamW(model.parameters(), lr=1e-2, weight_decay=0)
+    optimizer = surestep.SOAP(model.parameters(), lr=4e-2)
     step = build_step(model, optimizer, options.steps, compile=not options.eager)
 
     errors, seconds = [held_out_errors(step, held_out)], []

@@ -287,6 +287,14 @@ def test_a_copy_goes_on_alike_and_an_entry_holds_only_its_own_memory():
             assert_identical(stepped(twin, *step), expected)
 
 
+def test_meta_and_lazily_conjugated_weights():
+    optimizer = SOAP([torch.ones(3, 3, device="meta", requires_grad=True) for _ in range(2)], max_grad_norm=1)
+    assert stepped(optimizer, *torch.ones(2, 3, 3, device="meta"))[0].is_meta
+    grads = torch.randn(6, 4, 2, dtype=torch.complex128)
+    weight = torch.ones_like(grads[0]).conj().requires_grad_()
+    torch.testing.assert_close(train(SOAP([weight], 0.02, precondition_frequency=3), grads), from_ones(grads))
+
+
 def test_the_state_follows_a_model_to_float64():
     grads = noise(8, 4, 4)
     weight = torch.ones(4, 4, requires_grad=True)

@@ -57,6 +57,7 @@ class SOAP(FusedOptimizer):
     """
 
     _UNSUPPORTED = ("maximize", "precondition_1d", "merge_dims", "normalize_gradient", "normalize_grads", "stacked")
+    _apart: Container[int] = ()
 
     def __init__(
         self,
@@ -86,7 +87,6 @@ class SOAP(FusedOptimizer):
         super()._reset_plans()
         self._workspaces: dict[Update, Workspace] = {}  # An update lasts for as long as its tensors' layouts.
         self._counts: dict[int, _Count] = {}  # By the parameter's id.
-        self._apart: Container[int] = ()
 
     def keep_apart(self, ids: Container[int]) -> None:
         """Batch these parameters with no others. `PipelineStep` calls this, so that tied copies round alike.
