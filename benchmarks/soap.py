@@ -1,5 +1,7 @@
 """SOAP's update on one thread, against pytorch-optimizer's, as a mean over whole refresh cycles."""
 
+import itertools
+
 import pytorch_optimizer
 import torch
 
@@ -27,20 +29,26 @@ BUILDERS = {
 }
 
 
-def row(name, shapes):
+def row(name, shapes, between=other_work):
     params = {label: parameters(shapes) for label in BUILDERS}
     steps = {label: build(params[label]) for label, build in BUILDERS.items()}
 
     def new_gradients(label):
         for param in params[label]:
             param.grad = torch.randn_like(param)
-        other_work()
+        between()
 
     ours, theirs, clipped, their_clipped = race(steps, before=new_gradients, cycle=FREQUENCY, min_rounds=3).values()
     return name, duration(ours), duration(theirs), f"{theirs / ours:.2f}×", f"{their_clipped / clipped:.2f}×"
 
 
+def rows():
+    name, shapes = next(iter(WORK.items()))
+    yield row(f"{name}, with no other work between the steps", shapes, lambda: None)
+    yield from itertools.starmap(row, WORK.items())
+
+
 def main() -> None:
     torch.set_num_threads(1)
     header = ["Parameters", "surestep", "pytorch-optimizer", "Ratio", "Ratio with clipping"]
-    print_table("SOAP's update", header, (row(*item) for item in WORK.items()))
+    print_table("SOAP's update", header, rows())

@@ -114,7 +114,7 @@ def main(arguments: list[str] | None = None) -> list[dict[str, float]]:
     generator = torch.manual_seed(0)
     model = Potential()
     held_out, batches = ([random_batch(8, generator) for _ in range(count)] for count in (10, 100))
-    optimizer = surestep.SOAP(model.parameters(), lr=4e-2)
+    optimizer = surestep.SOAP(model.parameters(), lr=2e-2)
     step = build_step(model, optimizer, options.steps, compile=not options.eager)
 
     errors, seconds = [held_out_errors(step, held_out)], []

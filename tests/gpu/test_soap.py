@@ -37,6 +37,19 @@ def test_it_agrees_with_the_cpu_and_waits_only_for_new_bases(width, dtype, toler
     assert (found - expected).norm() < tolerance * expected.norm()
 
 
+def test_the_cpu_stands_in_for_a_decomposition_that_the_device_lacks(monkeypatch):
+    real = torch.linalg.eigh
+
+    def only_on_the_cpu(matrices):
+        if not matrices.is_cpu:
+            raise NotImplementedError
+        return real(matrices)
+
+    monkeypatch.setattr(torch.linalg, "eigh", only_on_the_cpu)
+    grads = [[torch.randn(4, 4)] for _ in range(4)]
+    torch.testing.assert_close(trained(grads, "cuda", torch.float64), trained(grads, "cpu", torch.float64))
+
+
 @pytest.mark.real_gpu
 def test_tf32_changes_no_bit():
     grads = [[torch.randn(256, 256)] for _ in range(6)]

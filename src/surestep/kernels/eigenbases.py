@@ -59,7 +59,10 @@ def renewed(method: Method, stacks: Sequence[tuple[Tensor, Tensor]]) -> list[tup
 def _unless_failed(method: Method, matrices: Tensor, bases: Tensor) -> tuple[Tensor, Tensor]:
     """A matrix for which the method fails keeps its old basis. The host waits."""
     with contextlib.suppress(RuntimeError):  # It did not converge, or ran out of memory.
-        found, order = method(matrices, bases)
+        try:
+            found, order = method(matrices, bases)
+        except NotImplementedError:  # MPS lacks some decompositions.
+            found, order = (each.to(bases.device) for each in method(matrices.cpu(), bases.cpu()))
         if math.isfinite(found.sum()):
             return found, order
     if len(matrices) == 1:
