@@ -4,11 +4,11 @@ import functools
 import importlib
 import io
 import re
+import shutil
 import subprocess
 import sys
 import tarfile
 import tempfile
-import types
 from pathlib import Path
 from unittest import mock
 
@@ -29,6 +29,7 @@ def earlier_release(commit: str, folder: str):
     package = Path(folder, "earlier_surestep")
     with tarfile.open(fileobj=io.BytesIO(archive)) as files:
         files.extractall(package, filter="data")
+    shutil.copy(potential.__file__, package)  # Its loss must return that release's `Loss`.
     for path in package.rglob("*.py"):
         path.write_text(re.sub(r"\bsurestep\b", package.name, path.read_text(encoding="utf-8")), encoding="utf-8")
     sys.path.append(folder)
@@ -38,10 +39,9 @@ def earlier_release(commit: str, folder: str):
 def timed(earlier, module, build, warm_up: int) -> list[str]:
     """Return today's time, and the earlier one's ratio to it."""
     steps = {}
-    for package in (surestep, earlier):
+    for package, example in [(surestep, potential), (earlier, importlib.import_module(".potential", earlier.__name__))]:
         torch.manual_seed(0)
-        loss_fn = types.FunctionType(potential.loss_fn.__code__.replace(), vars(potential) | {"Loss": package.Loss})
-        with mock.patch.object(module, "surestep", package), mock.patch.object(potential, "loss_fn", loss_fn):
+        with mock.patch.object(module, "surestep", package), mock.patch.object(compiled, "potential", example):
             steps[package.__name__] = train = build()
         for _ in range(warm_up):
             train()

@@ -144,6 +144,12 @@ def test_dropout_buffers_and_odd_parameters(parts):
     assert [bool(report["skipped"]) for report in reports] == [False, False, True, False, False]
 
 
+def test_gradients_that_the_compiler_lets_share_memory_are_copied(monkeypatch):
+    monkeypatch.setattr("surestep.steps.compiling.traced._as_grad_of", lambda leaf, grad: grad)
+    model = nn.ParameterList([torch.ones(2), torch.zeros(2)])
+    assert_as_eager(model, lambda m, x, y: (x * (m[0] + m[1]) - y).square().mean(), points(4, 4, 4), micro_batches=2)
+
+
 @pytest.mark.parametrize(("precision", "loss_fn"), [("bf16", burgers), ("fp16", mse), ("fp16", terms)])
 def test_autocast_and_loss_scales(precision, loss_fn):
     options = {"precision": precision, "micro_batches": 2, "loss_scale": 256.0}

@@ -152,8 +152,9 @@ def twin(tensor: Tensor) -> Tensor:
 
 
 @COMPILING
-def has_hooks(leaf: Tensor) -> bool:
-    return bool(leaf._backward_hooks or leaf._post_accumulate_grad_hooks)
+def need_autograd(pairs: Sequence[tuple[Tensor, Tensor]]) -> bool:
+    """Whether any of these leaves has a history or a hook, which its gradient must pass through."""
+    return any(leaf.grad_fn or leaf._backward_hooks or leaf._post_accumulate_grad_hooks for leaf, _ in pairs)
 
 
 @contextlib.contextmanager

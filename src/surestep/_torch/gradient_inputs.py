@@ -112,8 +112,10 @@ class GradientInputs:
         """Return the tensors that now require gradients, and did not."""
         switched = []
         for path in self.sources.values():
-            with contextlib.suppress(LookupError, AttributeError, TypeError, RuntimeError):  # Another kind of batch.
+            try:
                 tensor = eval(path, self._scope, {"L": arguments})  # As Dynamo's guards do.
                 if isinstance(tensor, Tensor) and not tensor.requires_grad:
                     switched.append(tensor.requires_grad_())
+            except (LookupError, AttributeError, TypeError, RuntimeError):  # Another kind of batch.
+                continue
         return switched

@@ -9,11 +9,8 @@ from torch import Tensor
 from surestep.distributed.collective_trace import Collective
 from surestep.distributed.named_sums import NamedSums, Sums
 from surestep.distributed.strategies.base import Strategy
-from surestep.kernels import reference
-from surestep.kernels.backends import wide_dtype
 from surestep.loss.reading import LossTerm
-from surestep.loss.weights import Weight, as_tensor, ratio
-from surestep.runtime.readout import reads_are_free
+from surestep.loss.weights import Weight, as_tensor, as_weight, ratio
 
 # A row has the sum of a mean, its count, a sum that stays one, and in how many micro-batches the name occurred.
 WIDTH = 4
@@ -31,12 +28,7 @@ class MetricAccumulator:
     def add(self, terms: Mapping[str, LossTerm], counts: Mapping[str, Weight]) -> None:
         for name, term in terms.items():
             count = counts[name]
-            value = term.value.detach()
-            number = (
-                value.item()
-                if reads_are_free(value.device)
-                else reference.moved(value, self._device, wide_dtype(self._device))
-            )
+            number = as_weight(term.value, self._device)
             total = number if term.is_sum else number * count
             # The mean of nothing is NaN, and must add nothing.
             if isinstance(count, Tensor):
@@ -56,10 +48,11 @@ class TermCounts:
 
     def of(self, counted: MetricAccumulator, device: torch.device) -> dict[str, Weight]:
         """Return each term's count over the whole batch, as the mean over the ranks."""
-        names = self._names
-        like = as_tensor(0.0, device)
-        collective = Collective("terms", lambda _: names.total({}, like))
-        totals = self._strategy.trace.run(collective, lambda: names.total(counted.rows, like))
+        totals: Mapping[str, Sums] = counted.rows
+        if self._strategy.ranks.size > 1:
+            like = as_tensor(0.0, device)
+            collective = Collective("terms", lambda _: self._names.total({}, like))
+            totals = self._strategy.trace.run(collective, lambda: self._names.total(counted.rows, like))
         return {name: count / self._strategy.ranks.size for name, (_, count, _, _) in totals.items()}
 
 

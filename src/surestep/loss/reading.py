@@ -70,12 +70,14 @@ def read_result(result: Any, device: torch.device, findings: Findings, call: Cal
         )
     value = labels.field(result, "loss")
     named = {name: item for name, item in result.items() if name != "loss"} if isinstance(result, Mapping) else {}
-    metrics = {_name(name): term for name, item in named.items() if (term := _metric(item, device)) is not None}
+    terms = {
+        _name(name): _stated(item, device) for name, item in named.items() if value is None and isinstance(item, Loss)
+    }
+    metrics = {_name(name): term for name, item in named.items() if (term := terms.get(name) or _metric(item, device))}
     if isinstance(value, Tensor):
         return LossResult({"": _of_an_output(result, _scalar(value), device, findings, call)}, metrics)
     if value is not None:
         return LossResult(read_result(value, device, findings).terms, metrics)
-    terms = {_name(name): _stated(item, device) for name, item in named.items() if isinstance(item, Loss)}
     if not terms and (named or not isinstance(result, dict)):
         raise TypeError(
             'The loss must be a scalar tensor, a Loss, a pair (sum, count), a dict of Loss terms, or have a "loss", '
@@ -99,10 +101,10 @@ def _name(key: Any) -> str:
 def _stated(loss: Loss, device: torch.device, *, is_metric: bool = False) -> LossTerm:
     """Convert a user's `Loss` to a term."""
     value = loss.mean if loss.sum is None else loss.sum
-    if isinstance(value, numbers.Real):
+    if not isinstance(value, Tensor):
+        if not isinstance(value, numbers.Real):
+            raise TypeError(f"A Loss holds a scalar tensor or a number, not {value!r}.")
         value = as_tensor(float(value), device)
-    elif not isinstance(value, Tensor):
-        raise TypeError(f"A Loss holds a scalar tensor or a number, not {value!r}.")
     elif is_metric and not (value.is_floating_point() or value.is_complex()):
         value = value.to(wide_dtype(value.device))
     count = None if loss.count is None else as_count(loss.count, device)

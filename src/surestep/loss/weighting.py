@@ -16,10 +16,8 @@ from surestep._torch.autograd import scalar_tail
 from surestep._torch.tensors import is_dtensor
 from surestep.distributed.named_sums import Sums
 from surestep.kernels import reference
-from surestep.kernels.backends import wide_dtype
 from surestep.loss.reading import LossTerm
-from surestep.loss.weights import Weight, as_tensor, is_one, ratio
-from surestep.runtime.readout import reads_are_free
+from surestep.loss.weights import Weight, as_tensor, as_weight, is_one, ratio
 
 NOT_TRAINABLE = (
     "The loss does not depend on any trainable parameter. Check that the model is not frozen, and that the loss is "
@@ -45,20 +43,20 @@ class Weighting:
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._loss: Tensor | None = None
         self._kind: str | None = None
+        self.total: Weight = 0.0
         self.estimate: Weight = 0.0
         self.count: Weight = 0.0
 
     @property
     def loss(self) -> Tensor:
-        return as_tensor(0.0, self._device) if self._loss is None else self._loss
+        return as_tensor(self.total, self._device)
 
     def revise(self, estimate: Weight) -> Weight:
         """Take a new estimate, and return the factor by which the gradients so far must follow it."""
-        factor = 1.0 if self._loss is None else ratio(self.estimate, estimate)
+        factor = 1.0 if self._kind is None else ratio(self.estimate, estimate)
         if not is_one(factor):
-            self._loss = self.loss * factor
+            self.total = self.total * factor
         self.estimate = estimate
         return factor
 
@@ -67,16 +65,18 @@ class Weighting:
         kind = "a sum" if loss.is_total else "(sum, count)" if loss.is_sum and loss.source != "Loss" else "a mean"
         if self._kind not in (None, kind):
             raise ValueError(f"The loss is {self._kind} for one micro-batch and {kind} for another. Choose one.")
+        is_first = self._kind is None
         self._kind = kind
         self.count = self.count + count
         weight = ratio(count, self.estimate)
-        share = reference.moved(loss.value.detach(), self._device, wide_dtype(self._device))
+        share = as_weight(loss.value, self._device)
         factor = ratio(1.0, self.estimate) if loss.is_sum else weight
         if isinstance(count, Tensor):
-            share = torch.where(count == 0, 0.0, share * factor) + (count - count)  # A count of NaN must show.
+            share = as_tensor(share * factor, self._device)
+            share = torch.where(count == 0, 0.0, share) + (count - count)  # A count of NaN must show.
         elif not is_one(factor) or count == 0:
-            share = share * factor if count else torch.zeros_like(share)
-        self._loss = share if self._loss is None else self._loss + share
+            share = share * factor if count else 0.0
+        self.total = share if is_first else self.total + share
         return weight
 
 
@@ -122,9 +122,8 @@ def backward_alone(loss: LossTerm, scale: Tensor | None, keep_graph: bool, devic
 
 def wide_copy(value: Tensor, device: torch.device) -> Tensor:
     """Return a detached copy of a scalar, in the widest float dtype of `device`."""
-    if reads_are_free(value.device):  # Half the cost of a conversion.
-        return torch.scalar_tensor(value.item(), dtype=wide_dtype(device), device=device)
-    return reference.moved(value.detach(), device, wide_dtype(device)).clone()
+    weight = as_weight(value, device)
+    return weight.clone() if isinstance(weight, Tensor) else as_tensor(weight, device)
 
 
 def mute_if_empty(loss: LossTerm, count: Weight, first_node: int) -> None:

@@ -1,5 +1,6 @@
 """Counts and weights, which stay Python numbers wherever the host knows them. That is faster."""
 
+import math
 import numbers
 from typing import Any
 
@@ -26,7 +27,19 @@ def ratio(top: Weight, bottom: Weight) -> Weight:
 
 
 def as_tensor(weight: Weight, device: torch.device) -> Tensor:
-    return weight if isinstance(weight, Tensor) else torch.full((), weight, dtype=wide_dtype(device), device=device)
+    return (
+        weight if isinstance(weight, Tensor) else torch.scalar_tensor(weight, dtype=wide_dtype(device), device=device)
+    )
+
+
+def as_weight(value: Tensor, device: torch.device) -> Weight:
+    """Return a scalar as a number, unless the host would have to wait for it. Else it is a wide tensor on `device`.
+
+    A non-finite one stays a tensor too, so that `explain()` can follow it back.
+    """
+    if reads_are_free(value.device) and math.isfinite(number := value.item()):
+        return number
+    return reference.moved(value.detach(), device, wide_dtype(device))
 
 
 def as_count(count: Any, device: torch.device) -> Weight:
@@ -37,7 +50,7 @@ def as_count(count: Any, device: torch.device) -> Weight:
             count = reference.moved(count.detach().reshape(()), device, wide_dtype(device))
             return count.masked_fill(count < 0, torch.nan)  # The host can't be told, so the step overflows.
         count = count.item()
-    elif not isinstance(count, numbers.Real):
+    elif not isinstance(count, (int, numbers.Real)):
         found = f"a tensor of shape {tuple(count.shape)}" if isinstance(count, Tensor) else repr(count)
         raise TypeError(
             f'A loss\'s count must be one number, not {found}. Return other results as {{"loss": loss, "name": value}}.'

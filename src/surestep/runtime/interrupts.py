@@ -2,7 +2,6 @@
 
 import _signal  # type: ignore[import-not-found]  # `signal` wraps every result in an enum, at 20 times the cost.
 import functools
-import itertools
 import threading
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
@@ -20,8 +19,7 @@ class _Held:
     active = False
 
     def __init__(self) -> None:
-        found = list(map(_signal.getsignal, _SIGNALS))
-        self.handlers = dict(itertools.compress(zip(_SIGNALS, found), map(callable, found)))  # noqa: B905
+        self.handlers = {number: handler for number in _SIGNALS if callable(handler := _signal.getsignal(number))}
         self.received: dict[int, Any] = {}
 
     def __call__(self, number: int, frame: Any) -> None:

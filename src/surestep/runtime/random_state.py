@@ -15,27 +15,32 @@ from surestep.runtime.trees import map_tensors
 
 _MT19937_BYTES = 625 * 4  # 624 words and a position.
 _latest_numpy: tuple[bytes, dict[str, Any]] = (b"", {})
+_latest_python: tuple[bytes, Any] = (b"", None)
+
+
+def _memory_at(address: int, size: int) -> memoryview:
+    """`bytes.startswith` compares with such a view without copying it."""
+    return memoryview((ctypes.c_char * size).from_address(address))
 
 
 _PYTHON: Any = random.getstate.__self__  # type: ignore[attr-defined]
-_PYTHON_MEMORY = (ctypes.c_char * (random.Random.__bases__[0].__basicsize__ - object.__basicsize__)).from_address(
-    id(_PYTHON) + object.__basicsize__
+_PYTHON_MEMORY = _memory_at(
+    id(_PYTHON) + object.__basicsize__, random.Random.__bases__[0].__basicsize__ - object.__basicsize__
 )
-
-
-@functools.lru_cache(maxsize=1)
-def _python_state_at(memory: bytes, spare_normal: float | None) -> Any:
-    return random.getstate()
 
 
 def _python_state() -> Any:
     """The getter makes 625 objects, so it runs only when the generator's bytes have changed."""
-    return _python_state_at(_PYTHON_MEMORY.raw, _PYTHON.gauss_next)
+    global _latest_python
+    latest, state = _latest_python
+    if not latest.startswith(_PYTHON_MEMORY) or state[-1] != _PYTHON.gauss_next:
+        _latest_python = bytes(_PYTHON_MEMORY), (state := random.getstate())
+    return state
 
 
 @functools.lru_cache(maxsize=1)
-def _memory_of(generator: Any) -> Any:
-    return (ctypes.c_char * _MT19937_BYTES).from_address(generator.ctypes.state_address)
+def _memory_of(generator: Any) -> memoryview:
+    return _memory_at(generator.ctypes.state_address, _MT19937_BYTES)
 
 
 def _numpy_state(module: Any, exact: bool) -> dict[str, Any]:
@@ -44,10 +49,11 @@ def _numpy_state(module: Any, exact: bool) -> dict[str, Any]:
     generator = module.get_bit_generator()
     if type(generator) is not module.MT19937 or exact:
         return module.get_state(legacy=False)
-    current = _memory_of(generator).raw
-    (latest, state) = _latest_numpy
-    if current != latest or state["has_gauss"]:  # A spare normal value is used up without moving the generator.
-        _latest_numpy = current, (state := module.get_state(legacy=False))
+    memory = _memory_of(generator)
+    latest, state = _latest_numpy
+    # A spare normal value is used up without moving the generator.
+    if not latest.startswith(memory) or state["has_gauss"]:
+        _latest_numpy = bytes(memory), (state := module.get_state(legacy=False))
     return state
 
 

@@ -12,6 +12,7 @@ from torch import Tensor
 # Built-in types first: testing for an abstract one is slow.
 _SEQUENCES = (tuple, list)
 _MAPPINGS = (dict, Mapping)
+_NO_CONTAINERS = frozenset({Tensor, int, float, str, type(None)})
 
 
 def tensors_in(value: Any, kinds: Any = Tensor) -> Iterator[Any]:
@@ -22,7 +23,7 @@ def tensors_in(value: Any, kinds: Any = Tensor) -> Iterator[Any]:
         for item in value:
             if isinstance(item, kinds):  # Most items are, and a generator for each is slow.
                 yield item
-            elif type(item) is not int:
+            elif type(item) not in _NO_CONTAINERS:
                 yield from tensors_in(item, kinds)
     elif isinstance(value, _MAPPINGS):
         for item in value.values():

@@ -25,7 +25,7 @@ from surestep.loss.weighting import (
     rescale_,
 )
 from surestep.loss.weights import Weight, as_tensor, is_one, ratio
-from surestep.runtime.flags import Flag, all_of, any_of
+from surestep.runtime.flags import Flag, any_of
 from surestep.runtime.readout import reads_are_free
 
 if TYPE_CHECKING:
@@ -105,8 +105,8 @@ class Accumulation:
         self.term_counts: Mapping[str, Weight] | None = None
 
     def total(self, metrics: Mapping[str, Sums]) -> BatchLoss:
-        first, *others = [weighting.loss for weighting in self._weightings.values()] or [as_tensor(0.0, self._device)]
-        loss = sum(others, first)
+        first, *others = [weighting.total for weighting in self._weightings.values()] or [0.0]
+        loss = as_tensor(sum(others, first), self._device)
         if isinstance(self._is_miscounted, Tensor):
             loss = loss.masked_fill(self._is_miscounted, math.nan)
         return BatchLoss(loss, self._count, metrics=metrics)
@@ -142,7 +142,7 @@ class Accumulation:
             self._wide.release()  # The wrapper reduces what it finds in `.grad`.
             self._wide = None
         # A micro-batch may hold constant terms alone, as long as some other micro-batch trains.
-        trains = any(loss.value.requires_grad for loss, _, _ in weighted) if computed is None else computed.trains()
+        trains = any(loss.value.requires_grad for loss, _, _ in weighted) if computed is None else bool(computed.pairs)
         if weighted and (trains or on_ranks or "" in terms):
             self._strategy.backward(functools.partial(self._backward, weighted, computed))
             self._has_trained = True
@@ -223,8 +223,7 @@ class Accumulation:
 
     def _require_same_count(self, name: str, announced: Weight) -> None:
         found = self._weightings[name].count if name in self._weightings else 0.0
-        gap = announced - found
-        differs = all_of([announced != 0, any_of([gap > _ROUNDING * announced, gap < -_ROUNDING * announced])])
+        differs = (announced != 0) & (abs(announced - found) > _ROUNDING * announced)
         if isinstance(differs, Tensor):  # The host can't be told in time, so the step overflows.
             self._is_miscounted = any_of([self._is_miscounted, differs])
             self._counter.warn_of_miscount(f"The term {name!r} had another count in each pass. {SAME_TWICE}", differs)

@@ -90,9 +90,9 @@ class Step(Guarded, FixedOptions):
         On several ranks, an error waits for the verdict, which tells all of them.
         """
         clear_gradients(run.params)
+        produce = self._produce if torch.is_grad_enabled() else torch.enable_grad()(self._produce)
         try:
-            with _NOTHING if torch.is_grad_enabled() else torch.enable_grad():
-                loss = self._produce(run)
+            loss = produce(run)
         except BaseException as error:
             return self._engine.loss_after(error, run.params)
         return loss if self._training.strategy.failures.held is None else self._engine.loss_after(None, run.params)

@@ -148,7 +148,7 @@ class Passes:
             return _Forwarded(first_node, result)
         batch = unmarked(batch)
         counts = (term_counts or {}) if len(used) > 1 or self._on_ranks else None
-        call = GraphCall(batch, rows, [rows for _, rows in used.values()], counts, run.scale, device)
+        call = GraphCall(batch, rows, len(used), counts, run.scale, device)
         with autocast(device, run.precision):
             return _Forwarded(first_node, *self._graphs.run(call, functools.partial(self._read, batch, device)))
 

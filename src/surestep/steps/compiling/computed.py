@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from surestep._torch.compiler import has_hooks
+from surestep._torch.compiler import need_autograd
 from surestep._torch.tensors import add_each_, multiply_each_
 from surestep.loss.form import Form
 from surestep.loss.reading import LossResult, LossTerm
@@ -25,17 +25,10 @@ class ComputedGradients(NamedTuple):
     """
 
     graph: Graph
-    leaves: list[Tensor]
+    pairs: list[tuple[Tensor, Tensor]]  # Each leaf that got a gradient, with that gradient.
     results: Results
     loss: LossResult
     share: float
-
-    def _gradients(self) -> list[tuple[Tensor, Tensor]]:
-        found = zip(self.leaves, self.results[PER_TERM * len(self.loss.terms) :], strict=True)
-        return [(leaf, grad) for leaf, grad in found if grad is not None]
-
-    def trains(self) -> bool:
-        return bool(self._gradients())
 
     def form_of(self, value: Tensor, rows: int) -> Form:
         """Return the form that a term had when the graph was checked, with this micro-batch's counts."""
@@ -57,22 +50,28 @@ class ComputedGradients(NamedTuple):
 
     def add_to_leaves(self, factor: Weight, keep_graph: bool) -> None:
         """Add `factor` times each gradient to its leaf, through autograd if that has hooks or a history."""
-        pairs = self._gradients()
+        pairs = self.pairs
         if not pairs:
             raise RuntimeError(NOT_TRAINABLE)
         if isinstance(factor, Tensor) or not factor:  # The mean of nothing is NaN, and must add nothing.
             moved = ((leaf, grad, torch.as_tensor(factor).to(grad.device)) for leaf, grad in pairs)
             pairs = [(leaf, torch.where(by == 0, 0, grad * by).to(grad.dtype)) for leaf, grad, by in moved]
             factor = 1.0
-        if any(leaf.grad_fn or has_hooks(leaf) for leaf, _ in pairs):
+        if need_autograd(pairs):
             leaves, grads = zip(*pairs, strict=True)
             torch.autograd.backward(leaves, grads if is_one(factor) else [grad * factor for grad in grads], keep_graph)
             return
-        held = [(found, grad) for leaf, grad in pairs if (found := leaf.grad) is not None]
-        if held:
-            add_each_([found for found, _ in held], [grad for _, grad in held], alpha=factor)
-            pairs = [(leaf, grad) for leaf, grad in pairs if leaf.grad is None]
-        if pairs and not is_one(factor):
-            multiply_each_([grad for _, grad in pairs], factor)
+        held = []
+        added = []
+        new = []
         for leaf, grad in pairs:
-            leaf.grad = grad
+            if (found := leaf.grad) is None:
+                leaf.grad = grad
+                new.append(grad)
+            else:
+                held.append(found)
+                added.append(grad)
+        if held:
+            add_each_(held, added, alpha=factor)
+        if new and factor != 1:
+            multiply_each_(new, factor)

@@ -38,7 +38,7 @@ class UncheckedGraph(Exception):
 class ResultSlot:
     """Where a graph leaves the results that Dynamo does not know of."""
 
-    latest: tuple["Graph", list[Tensor], Results] | None = None
+    latest: tuple["Graph", list[tuple[Tensor, Tensor]], Results] | None = None
 
 
 def _add_backward(module: fx.GraphModule, leaves: Sequence[int]) -> int:
@@ -62,14 +62,8 @@ def _add_backward(module: fx.GraphModule, leaves: Sequence[int]) -> int:
 
 def _memory(tensor: Tensor) -> int:
     if tensor.layout != torch.strided:
-        raise RuntimeError("A graph cannot hold sparse tensors or gradients")
+        raise RuntimeError(traced.SPARSE)
     return tensor.untyped_storage().data_ptr()
-
-
-def _is_laid_out_alike(leaf: Tensor, grad: Tensor) -> bool:
-    return grad.dtype == leaf.dtype and (
-        grad.stride() == leaf.stride() or (grad.is_contiguous() and leaf.is_contiguous())
-    )
 
 
 class Graph:
@@ -87,9 +81,7 @@ class Graph:
         # What the check against eager execution has shown.
         self.forms: list[Form] | None = None
         self.counts_labels = False
-        # The results that cannot be a `.grad` as they are, by their position from the end.
-        self._to_copy: list[int] = []
-        self._reuses_outputs = options["triton.cudagraphs"]
+        self._copies_gradients = options["triton.cudagraphs"]  # A CUDA graph's next replay overwrites its outputs.
 
     def leaves(self, inputs: Sequence[Any]) -> list[Tensor]:
         return [inputs[index] for index in self._leaves]
@@ -98,30 +90,25 @@ class Graph:
         return Trial(lambda *copies: self._run_and_copy(copies), inputs, device)
 
     def _run_and_copy(self, inputs: Sequence[Any]) -> Results:
-        """Run the graph for a trial, and find out which gradients will need a copy on every call."""
+        """Run the graph for a trial, and see whether the compiler has let a gradient share its memory."""
         results = self._compiled(*inputs)[self._outputs :]
-        leaves = self.leaves(inputs)
-        tensors = [item for item in (*inputs, *results) if isinstance(item, Tensor)]
-        users = collections.Counter(map(_memory, tensors))
-        self._to_copy = [
-            index
-            for index in range(-len(leaves), 0)
-            if (grad := results[index]) is not None
-            and (self._reuses_outputs or users[_memory(grad)] > 1 or not _is_laid_out_alike(leaves[index], grad))
-        ]
-        return self._with_own_gradients([result if result is None else result.clone() for result in results], leaves)
+        users = collections.Counter(_memory(item) for item in (*inputs, *results) if isinstance(item, Tensor))
+        self._copies_gradients |= any(users[_memory(grad)] > 1 for _, grad in self.gradients(inputs, results))
+        return [result if result is None else result.clone() for result in results]
 
-    def _with_own_gradients(self, results: Results, leaves: Sequence[Tensor]) -> Results:
-        owned: list[Any] = list(results)
-        for index in self._to_copy:
-            owned[index] = torch.empty_like(leaves[index]).copy_(owned[index])
-        return owned
+    def gradients(self, inputs: Sequence[Any], results: Results) -> list[tuple[Tensor, Tensor]]:
+        """Pair the leaves that got a gradient with it."""
+        found = zip(self._leaves, results[len(results) - len(self._leaves) :], strict=True)
+        return [(inputs[index], grad) for index, grad in found if grad is not None]
 
     def __call__(self, *inputs: Any) -> Any:
         if self.forms is None:
             raise UncheckedGraph(self, inputs)
         outputs = self._compiled(*inputs)
-        leaves = self.leaves(inputs)
         self.calls += 1
-        self._slot.latest = self, leaves, self._with_own_gradients(outputs[self._outputs :], leaves)
+        results = outputs[self._outputs :]
+        gradients = self.gradients(inputs, results)
+        if self._copies_gradients:
+            gradients = [(leaf, grad.clone()) for leaf, grad in gradients]
+        self._slot.latest = self, gradients, results
         return outputs[: self._outputs]

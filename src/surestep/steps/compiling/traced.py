@@ -39,9 +39,8 @@ def graph(loss_fn: Any, model: Any, args: Any, kwargs: Any, scale: Any, batch_to
     if not torch.compiler.is_dynamo_compiling():
         raise NoGraph
     result = forward(loss_fn, model, args, kwargs)
-    differentiate(
-        *arguments(result, scale, batch_totals), []
-    )  # The backend fills in the leaves, and takes the results.
+    # The backend fills in the leaves, and takes the results.
+    differentiate(*arguments(result, scale, batch_totals), [])
     return _detached(result)
 
 
@@ -104,6 +103,14 @@ def _cross_entropies(value: Tensor) -> tuple[Tensor | None, Tensor | None]:
 
 
 PER_TERM = 3
+SPARSE = "A graph cannot hold sparse tensors or gradients"
+
+
+def _as_grad_of(leaf: Tensor, grad: Tensor | None) -> Tensor | None:
+    """Give a gradient the leaf's layout, and memory of its own. Inductor drops the copy where it has both."""
+    if grad is not None and grad.layout != torch.strided:
+        raise RuntimeError(SPARSE)
+    return None if grad is None else torch.empty_like(leaf).copy_(grad)
 
 
 @torch.compiler.allow_in_graph
@@ -141,4 +148,5 @@ def differentiate(
     if not values:
         return found + [None] * len(leaves)
     with torch.autocast(values[0].device.type, enabled=False), as_backward():
-        return found + list(torch.autograd.grad(values, leaves, seeds, retain_graph=True, allow_unused=True))
+        grads = torch.autograd.grad(values, leaves, seeds, retain_graph=True, allow_unused=True)
+        return found + list(map(_as_grad_of, leaves, grads))

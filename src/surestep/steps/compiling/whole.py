@@ -63,9 +63,10 @@ class WholeGraphs:
         if self._is_off:
             return read(self._eagerly(call)), None
         scale, batch_totals, share = self._weights(call)
-        switched = self._switch_on(call)
+        args, kwargs = call.batch
+        switched = self._inputs.switch_on(loss_fn=self._loss_fn, model=self._model, args=args, kwargs=kwargs)
         try:
-            result = self._cached(self._loss_fn, self._model, *call.batch, scale, batch_totals)
+            result = self._cached(self._loss_fn, self._model, args, kwargs, scale, batch_totals)
         except traced.NoGraph:
             known = self._special_input_count()
             found = self._new_graph(call, scale, batch_totals)
@@ -92,7 +93,7 @@ class WholeGraphs:
         """Return the graph's loss scale, its totals, and the share by which that scale was multiplied."""
         if call.term_counts is None:
             return call.scale, None, 1.0
-        share = 1.0 if call.term_counts else micro_batch_share(call.scale, len(call.all_rows))
+        share = 1.0 if call.term_counts else micro_batch_share(call.scale, call.micro_batch_count)
         wide = functools.partial(as_tensor, device=call.device)
         counts = {name: wide(count).clone() for name, count in sorted(call.term_counts.items())}
         batch_totals = traced.BatchTotals(counts, wide(float(call.rows)), wide(float(self._ranks)))
@@ -107,17 +108,12 @@ class WholeGraphs:
         """Return the loss, and the gradients that the graph has just left in the slot."""
         slot = self._backend.slot
         assert slot.latest is not None
-        graph, leaves, results = slot.latest
+        graph, gradients, results = slot.latest
         slot.latest = None
         if graph.counts_labels and (counts := results[1]) is not None:
             result["loss"] = Loss(mean=result["loss"], count=counts[0])
         loss = read(result)
-        return loss, ComputedGradients(graph, leaves, results, loss, share)
-
-    def _switch_on(self, call: GraphCall) -> list[Tensor]:
-        """Set `requires_grad` on the inputs on which the loss function would set it, and return them."""
-        args, kwargs = call.batch
-        return self._inputs.switch_on(loss_fn=self._loss_fn, model=self._model, args=args, kwargs=kwargs)
+        return loss, ComputedGradients(graph, gradients, results, loss, share)
 
     def _special_input_count(self) -> int:
         """How many inputs the traces so far have shown to need special care."""
@@ -178,4 +174,4 @@ class WholeGraphs:
         for term, value in zip(loss.terms.values(), trial.results[:: traced.PER_TERM], strict=False):
             if value is not None:
                 term.value.data.copy_(value.reshape(()))
-        return loss, ComputedGradients(graph, leaves, trial.results, loss, share)
+        return loss, ComputedGradients(graph, graph.gradients(inputs, trial.results), trial.results, loss, share)
