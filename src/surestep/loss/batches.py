@@ -81,14 +81,11 @@ def with_rows(batches: Sequence[Batch]) -> MicroBatches:
 
     They are read from the first tensor that has more than one row in some micro-batch, since others may be broadcast.
     """
-    if (
-        len(batches) == 1
-        and (args := batches[0].args)
-        and type(args[0]) is Tensor
-        and args[0].dim()
-        and args[0].size(0) > 1
-    ):
-        return [(batches[0], args[0].size(0))]  # The usual case, at a fifth of the cost.
+    if len(batches) == 1:  # The usual case, at a fifth of the cost.
+        args = batches[0].args
+        first = args[0] if args and type(args[0]) is Tensor else next(tensors_in(batches[0], _LEAVES), None)
+        if type(first) is Tensor and first.dim() and (length := first.size(0)) > 1:
+            return [(batches[0], length)]
     lengths = [
         lengths_in(batch) or [len(item) for item in (*batch.args, *batch.kwargs.values()) if _has_rows(item)] or [1]
         for batch in batches
