@@ -223,7 +223,8 @@ class Accumulation:
 
     def _require_same_count(self, name: str, announced: Weight) -> None:
         found = self._weightings[name].count if name in self._weightings else 0.0
-        differs = (announced != 0) & (abs(announced - found) > _ROUNDING * announced)
+        gap = announced - found
+        differs = (announced != 0) & ((gap > _ROUNDING * announced) | (gap < -_ROUNDING * announced))
         if isinstance(differs, Tensor):  # The host can't be told in time, so the step overflows.
             self._is_miscounted = any_of([self._is_miscounted, differs])
             self._counter.warn_of_miscount(f"The term {name!r} had another count in each pass. {SAME_TWICE}", differs)
