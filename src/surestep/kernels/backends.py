@@ -12,9 +12,6 @@ from surestep.runtime.readout import type_of
 from surestep.runtime.text import warn
 
 _VARIABLE = "SURESTEP_BACKEND"
-# `os.environ` raises two errors inside to find that a variable is unset, which would cost a small step 1%.
-_ENVIRONMENT = vars(os.environ).get("_data", os.environ)
-_KEY = _VARIABLE if _ENVIRONMENT is os.environ else os.environ.encodekey(_VARIABLE)
 _FUSED_MODULES = {"numba": "surestep.kernels.numba_cpu", "triton": "surestep.kernels.triton_gpu"}
 _DEFAULTS = {"cpu": "numba", "cuda": "triton"}
 # Triton's interpreter runs on the CPU.
@@ -40,7 +37,7 @@ def wide_dtype(device: torch.device) -> torch.dtype:
 
 def settings() -> Settings:
     """Return all that the choice of a backend depends on, besides the tensors. Plans hold while it stays equal."""
-    return os.environ[_VARIABLE] if _KEY in _ENVIRONMENT else "", _WITHOUT_FLOAT64
+    return os.environ.get(_VARIABLE, ""), _WITHOUT_FLOAT64
 
 
 class _Choice(NamedTuple):
