@@ -3,7 +3,7 @@
 import zlib
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from surestep.checkpoint.matching import State, optimizer_parts, with_optimizer_parts
 from surestep.checkpoint.names import Names
@@ -33,11 +33,7 @@ class InitialWeights:
 
     def left_out(self, state: State, ranks: Ranks) -> State:
         """Return the state without the frozen weights. One that has moved, by training or otherwise, stays."""
-        frozen = {
-            name: value
-            for name, value in self._names.model_state(keep_vars=True).items()
-            if isinstance(value, nn.Parameter) and not value.requires_grad
-        }
+        frozen = {name: param for name, param in self._names.saved_parameters().items() if not param.requires_grad}
         moved = [name for name, param in frozen.items() if self._has_moved(param)]
         kept = set(ranks.union(moved))
         prints = {name: fingerprint(param) for name, param in frozen.items() if name not in kept}

@@ -59,8 +59,7 @@ def with_stamp(target: Path, state: State, ranks: Ranks) -> State:
 
 def candidates(target: Path, ranks: Ranks) -> list[run_folder.Entry]:
     """Return a run's checkpoints as the first rank sees them, the latest first. Any other path has none."""
-    found = ranks.together(lambda: run_folder.candidates(target) if ranks.rank == 0 and target.is_dir() else [])
-    first_target, found = ranks.item_of(0, (target, found))
+    first_target, found = ranks.on_first(lambda: (target, run_folder.candidates(target) if target.is_dir() else []))
     return [entry._replace(path=target / entry.path.relative_to(first_target)) for entry in found]
 
 

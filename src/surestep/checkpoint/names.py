@@ -110,8 +110,11 @@ class Names:
     def tensors(self) -> dict[str, Tensor]:
         return dict(self._owned()) | self.outside()
 
+    def _by_id(self) -> dict[int, str]:
+        return {id(tensor): name for name, tensor in reversed(self.tensors().items())} | self.aliases
+
     def of(self, params: Sequence[Tensor]) -> list[str]:
-        names = {id(tensor): name for name, tensor in reversed(self.tensors().items())} | self.aliases
+        names = self._by_id()
         if not names.keys() >= set(map(id, params)):
             names |= self.replaced()
         # One may have left its optimizer since a plug-in noted it, as when a cloud of points is densified.
@@ -127,15 +130,17 @@ class Names:
 
     def second_names(self) -> dict[str, str]:
         """Return the name that a tied parameter goes by, for each of its others."""
-        params = {
-            key: value for key, value in self.model_state(keep_vars=True).items() if isinstance(value, nn.Parameter)
-        }
-        names = {id(tensor): name for name, tensor in reversed(self.tensors().items())} | self.aliases
-        return {key: first for key, param in params.items() if (first := names.get(id(param), key)) != key}
+        names = self._by_id()
+        params = self.saved_parameters().items()
+        return {key: first for key, param in params if (first := names.get(id(param), key)) != key}
+
+    def saved_parameters(self) -> dict[str, nn.Parameter]:
+        """Return the parameters in `model_state`, a tied one under each of its names."""
+        state = self.model_state(keep_vars=True)
+        return {key: value for key, value in state.items() if isinstance(value, nn.Parameter)}
 
     def parameter_keys(self) -> set[str]:
-        state = self.model_state(keep_vars=True)
-        return {key for key, value in state.items() if isinstance(value, nn.Parameter)} | self.outside().keys()
+        return self.saved_parameters().keys() | self.outside().keys()
 
     @torch.no_grad()
     def load_model_state(self, state: dict[str, Any]) -> None:

@@ -134,10 +134,10 @@ def save(target: Path, state: State, parameter_keys: set[str], ranks: Ranks) -> 
             # Copying ahead would use the current GPU, which in a Run's writing thread is GPU 0 on every rank.
             writer = dcp.FileSystemWriter(shards, per_thread_copy_ahead=0)
             dcp.save(shared, storage_writer=writer, planner=planner, process_group=ranks.group)
-        files = ranks.item_of(0, ranks.together(list_files if ranks.rank == 0 else list))
+        files = ranks.on_first(list_files)
         checksums = dict(zip(files, ranks.sum_(ranks.together(add_up)).tolist(), strict=True))
         committing = True
-        ranks.together(commit if ranks.rank == 0 else lambda: None)
+        ranks.on_first(commit)
     except Exception:
         if not committing:
             shutil.rmtree(shards if is_folder else folder, ignore_errors=True)
@@ -164,11 +164,12 @@ def own_file(target: Path, index: State, rank: int) -> Path:
     return target / index["shards"] / f"rank-{rank}.pt"
 
 
-def _verify(shards: Path, index: State, rank: int, size: int) -> None:
-    for own in (shards / f"rank-{saved}.pt" for saved in range(rank, index["ranks"], size)):
+def _verify(shards: Path, index: State, ranks: Ranks) -> None:
+    """Each rank takes a share of the files."""
+    for own in (shards / f"rank-{saved}.pt" for saved in range(ranks.rank, index["ranks"], ranks.size)):
         if not own.is_file():
             raise checked_file.damaged(own, "missing")
-    for file, expected in sorted(index["checksums"].items())[rank::size]:
+    for file, expected in sorted(index["checksums"].items())[ranks.rank :: ranks.size]:
         if not (shards / file).is_file():
             raise checked_file.damaged(shards / file, "missing")
         if checked_file.checksum(shards / file) != expected:
@@ -260,13 +261,11 @@ def load(target: Path, index: State, names: Names | None, ranks: Ranks, only_wei
     from surestep.checkpoint.metadata import CheckedReader  # Importing torch's checkpoints takes a second.
 
     shards = target / index["shards"]
-    rank = ranks.rank
-    size = ranks.size
     model = {} if names is None else names.model_state()
     params = {} if names is None else names.trainable()
     wanted = set() if names is None else set(names.trained())
     buffers = None if names is None else model.keys() - names.parameter_keys()
-    ranks.together(lambda: _verify(shards, index, rank, size))
+    ranks.together(lambda: _verify(shards, index, ranks))
     reader = ranks.together(lambda: CheckedReader(shards / METADATA, index["checksums"].keys()))
     state = ranks.together(unless_malformed()(lambda: _merged(shards, index, wanted, buffers, ranks)))
     places = {

@@ -1,10 +1,10 @@
 """Measures this machine's arithmetic. Running the kernels also compiles them into their cache."""
 
-import contextlib
 import math
 import os
 from collections.abc import Iterator
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
@@ -50,26 +50,13 @@ def check_matmul(device: torch.device) -> dict[str, Any]:
     return {"ok": ok, "error": _finite(error), "full_precision_error": _finite(best), "problem": problem}
 
 
-@contextlib.contextmanager
-def _forced(backend: str) -> Iterator[None]:
-    before = os.environ.get("SURESTEP_BACKEND")
-    os.environ["SURESTEP_BACKEND"] = backend
-    try:
-        yield
-    finally:
-        if before is None:
-            del os.environ["SURESTEP_BACKEND"]
-        else:
-            os.environ["SURESTEP_BACKEND"] = before
-
-
 def _exercise(
     values: Tensor, sizes: tuple[int, ...], backend: str, device: torch.device, dtype: torch.dtype
 ) -> dict[str, Tensor]:
     """Take the first row as weights, update them by each further row, and clip the last."""
     params = [part.to(device, dtype, copy=True).requires_grad_() for part in values[0].split(sizes)]
     limit = math.sqrt(sum(sizes)) / 64
-    with _forced(backend):
+    with mock.patch.dict(os.environ, SURESTEP_BACKEND=backend):
         optimizer = Adan(params, lr=0.1, weight_decay=0.1, max_grad_norm=limit)
         for row in values[1:]:
             for param, part in zip(params, row.split(sizes), strict=True):

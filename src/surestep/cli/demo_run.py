@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 import surestep.kernels as kernels
 from surestep.cli.byte_model import CONTEXT, as_tokens, byte_transformer, language_reference, next_byte_loss, sample
-from surestep.cli.errors import CommandError
+from surestep.cli.errors import CommandError, require_writable_log
 from surestep.optim.adamw import AdamW
 from surestep.run.run import Run
 from surestep.runtime.findings import TrainingWarning
@@ -49,14 +49,6 @@ def _loss(model: nn.Module, inputs: Tensor, targets: Tensor, corrupt: bool = Fal
     return next_byte_loss(logits * math.nan if corrupt else logits, targets)
 
 
-def _require_writable(log: Path) -> None:
-    try:
-        log.parent.mkdir(parents=True, exist_ok=True)
-        log.open("ab").close()
-    except OSError as error:
-        raise CommandError(f"cannot write {log}: {error.strerror}. Give --log another file.") from error
-
-
 def _build_step(model: nn.Module, steps: int, log: Path | None) -> TrainStep:
     optimizer = AdamW(model.parameters(), lr=5e-3, betas=(0.9, 0.99))
     warm_up_then_decay = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda n: min((n + 1) / 10, 1, 3 - 3 * n / steps))
@@ -74,7 +66,7 @@ def run(options: argparse.Namespace) -> int:
     if options.text and options.log and options.log.exists() and options.log.samefile(options.text):
         raise CommandError(f"--log would write into the text {options.text}. Give --log another file.")
     if options.log:
-        _require_writable(options.log)
+        require_writable_log(options.log)
     with _folder(tokens, options) as folder:
         try:
             _train(tokens, options, folder)

@@ -13,7 +13,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from surestep.cli.errors import CommandError
+from surestep.cli.errors import CommandError, require_writable_log
 from surestep.runtime.check_names import NAMES
 from surestep.runtime.text import printable
 from surestep.watch.options import Options
@@ -71,11 +71,7 @@ def _checked_log(log: Path | None, program: Sequence[str]) -> Path | None:
     log = log.expanduser().absolute()  # The script may change its folder.
     if program and log.exists() and os.path.exists(program[0]) and log.samefile(program[0]):
         raise CommandError(f"--log would write into the script {program[0]}. Give --log another file.")
-    try:
-        log.parent.mkdir(parents=True, exist_ok=True)
-        log.open("ab").close()
-    except OSError as error:
-        raise CommandError(f"cannot write {log}: {error.strerror}. Give --log another file.") from error
+    require_writable_log(log)
     return log
 
 

@@ -209,6 +209,11 @@ class Ranks:
             raise kind(f"On rank {first}: {message}")
         return result
 
+    def on_first(self, action: Callable[[], _Item]) -> _Item:
+        """Run an action on the first rank alone. All ranks get its result or its error."""
+        found = self.together(lambda: [] if self.rank else [action()])
+        return self.item_of(0, found)[0]
+
     def _exchange(self, tensor: Tensor, holders: Sequence[int]) -> list[Tensor]:
         """Return each holder's tensor. Only the holders call this, and they need no group of their own."""
         own = self._sendable(tensor.contiguous())

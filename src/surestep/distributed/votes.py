@@ -6,7 +6,6 @@ can give up waiting.
 
 import time
 from collections.abc import Sequence
-from typing import TypeVar
 
 import torch
 import torch.distributed as dist
@@ -14,7 +13,6 @@ import torch.distributed as dist
 from surestep.distributed.failures import disconnect
 from surestep.distributed.ranks import Ranks
 
-_Item = TypeVar("_Item")
 _PAUSE = 0.002
 
 
@@ -43,6 +41,3 @@ class Votes:
         except RuntimeError:
             return None
         return found.tolist()
-
-    def gather(self, item: _Item) -> list[_Item]:
-        return self._ranks.gather(item)

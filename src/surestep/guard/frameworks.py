@@ -1,6 +1,5 @@
 """What a guard must do in a loop under Accelerate, Fabric or Lightning's manual optimization."""
 
-import gc
 import inspect
 import sys
 import traceback
@@ -12,6 +11,7 @@ from torch.optim import Optimizer
 
 from surestep.guard.shared_scale import SharedScale
 from surestep.loss.reading import LossResult
+from surestep.runtime.process import instances_of
 
 
 class Framework:
@@ -122,12 +122,9 @@ def without_lightning(optimizer: Any) -> Any:
 
 def _fabric_of(wrapper: Any, kind: type) -> Any:
     """A wrapper does not know its Fabric, but they share a strategy. This searches all objects."""
-    classes = [sys.modules[kind.__module__.rpartition(".")[0]].Fabric]
-    for known in classes:
-        classes += known.__subclasses__()
     held = set(map(id, vars(wrapper).values()))
-    for each in gc.get_referrers(*classes):
-        if type(each) in classes and id(getattr(each, "strategy", each)) in held:
+    for each in instances_of(sys.modules[kind.__module__.rpartition(".")[0]].Fabric):
+        if id(getattr(each, "strategy", each)) in held:
             return each
     raise RuntimeError(
         "The Fabric that set up this model or optimizer was not found. Keep it in a variable, and build the Guard "

@@ -17,12 +17,14 @@ from surestep._torch.tensors import is_dtensor
 from surestep.distributed.dtensors import device_of, whole
 from surestep.distributed.ranks import ALONE, Copies, RankLayout, Ranks
 from surestep.distributed.strategies.base import Strategy
+from surestep.engine.engine import Engine
 from surestep.engine.explanation import CAUSES
 from surestep.engine.plugin import Plugin, Produced
 from surestep.engine.report import StepReport
 from surestep.engine.state import clear_gradients
 from surestep.guard import controls
 from surestep.guard.assembly import build_engine
+from surestep.guard.fixed_options import FixedOptions
 from surestep.guard.options import GuardOptions
 from surestep.integrations.script import Script
 from surestep.kernels import layout, reference
@@ -89,14 +91,14 @@ class FrameworkGuard:
         limit = clip_limit if clip_limit is not None and clip_limit > 0 else None
         chosen = GuardOptions(**{"max_grad_norm": limit, **options})
         layout = RankLayout(ranks, copies=Copies(ranks, frozenset(map(id, reduced_by_ddp(model)))))
-        self._engine = build_engine([model], optimizer, Strategy(layout), chosen)
-        self._training = self._engine.training
+        self.engine = build_engine([model], optimizer, Strategy(layout), chosen)
+        self._training = self.engine.training
         if self._training.by_closure:
             raise cannot_guard(
                 f"{type(optimizer).__name__}, which evaluates the loss itself", "Use surestep.TrainStep."
             )
-        self._checks = self._engine.require_plugin(Checks)
-        self._ema = self._engine.plugin(EMA)  # Its tensors are stored apart from the other plug-ins' plain values.
+        self._checks = self.engine.require_plugin(Checks)
+        self._ema = self.engine.plugin(EMA)  # Its tensors are stored apart from the other plug-ins' plain values.
         self._recorded_options = recorded_options(self._training, chosen.max_grad_norm, chosen.ema)
         self._scaler = scaler if scaler is not None and scaler.is_enabled() else None
         self._loss: Tensor | None = None
@@ -110,13 +112,13 @@ class FrameworkGuard:
         return self._training.step.is_open
 
     def begin(self) -> None:
-        self._engine.require_whole_state()
+        self.engine.require_whole_state()
         if not self._training.step.is_open:
-            self._engine.begin(all_modules(self._training.modules))
+            self.engine.begin(all_modules(self._training.modules))
             self._loss = self.report = None
 
     def discard(self) -> None:
-        self._engine.abort()
+        self.engine.abort()
 
     def add_scaled_loss(self, loss: Tensor) -> None:
         device = self._training.device()
@@ -135,7 +137,7 @@ class FrameworkGuard:
 
     def step(self, *, counts_nothing: bool = False) -> StepReport:
         """Judge the unscaled gradients, then update or skip. A step that counts nothing on any rank is skipped."""
-        engine = self._engine
+        engine = self.engine
         training = self._training
         assert training.step.start is not None
         trained, others = training.all_parameters()
@@ -158,19 +160,14 @@ class FrameworkGuard:
     def _hold_back_weights(self) -> None:
         """The frameworks have ways to save that no callback hears of. All of them take the model's state dict."""
         (model,) = self._training.modules
-        updater = self._engine.updater
-        hooks = self._hooks
-
-        def on_load(*_: Any) -> None:
-            updater.mend()
-
-        hooks.enter_context(model.register_state_dict_pre_hook(lambda *_: updater.refuse_torn_state()))
-        hooks.enter_context(model.register_load_state_dict_post_hook(on_load))
+        updater = self.engine.updater
+        self._hooks.enter_context(model.register_state_dict_pre_hook(lambda *_: updater.refuse_torn_state()))
+        self._hooks.enter_context(model.register_load_state_dict_post_hook(lambda *_: updater.mend()))
 
     def close(self) -> None:
         """Make way for another run's guard."""
-        self._engine.abort()
-        self._engine.updater.refuse_torn_state()
+        self.engine.abort()
+        self.engine.updater.refuse_torn_state()
         self._hooks.close()
 
     def after_scaler_moved(self) -> str | None:
@@ -180,21 +177,11 @@ class FrameworkGuard:
         if self._scaler is not None and report.overflow:
             # GradScaler sees neither buffers nor the loss, and would sink to zero.
             self._scaler.update(max(self._scale * self._scaler.get_backoff_factor(), min(self._scale, 1.0)))
-        self._engine.check()
-        return (
-            None
-            if (cause := report.cause) is None
-            else f"surestep skipped step {self._training.steps}: {CAUSES[cause]}."
-        )
+        self.engine.check()
+        return report.cause and f"surestep skipped step {self._training.steps}: {CAUSES[report.cause]}."
 
     def start(self, script: Script) -> None:
-        script.start(self._engine, self._recorded_options)
-
-    def record(self, values: dict[str, Any]) -> None:
-        controls.record(self._engine, values)
-
-    def averaged(self) -> contextlib.AbstractContextManager[None]:
-        return controls.averaged(self._engine)
+        script.start(self.engine, self._recorded_options)
 
     def averages(self) -> dict[str, Any]:
         """Return the average's entries for a checkpoint, if there is one."""
@@ -223,11 +210,11 @@ class FrameworkGuard:
         return set() if (start := self._training.step.start) is None else start.forward.ids()
 
     def _small_plugins(self) -> list[Plugin]:
-        return [plugin for plugin in self._engine.plugins if plugin is not self._ema]
+        return [plugin for plugin in self.engine.plugins if plugin is not self._ema]
 
     def state_dict(self) -> dict[str, Any]:
         """Plain values, since Trainer stores them as JSON."""
-        self._engine.updater.refuse_torn_state()
+        self.engine.updater.refuse_torn_state()
         state = {"version": formats.CALLBACK.version, "counters": self._training.counter.state_dict(), "spikes": {}}
         for plugin in self._small_plugins():
             state |= map_tensors(Tensor.item, plugin.state_dict())
@@ -239,3 +226,24 @@ class FrameworkGuard:
         self._training.counter.load_state_dict(state["counters"])
         for load in loads:
             load()
+
+
+class BaseCallback(FixedOptions):
+    """The methods that both callbacks offer the user."""
+
+    def record(self, /, **values: float | Tensor) -> None:
+        """Put your own figures into the guard's log at the latest step.
+
+        Args:
+            **values: One real number for each name, such as `val_loss=0.3`.
+        """
+        controls.record(self._running("record"), values)
+
+    def averaged(self) -> contextlib.AbstractContextManager[None]:
+        """Put the `ema` average in place of the weights, for a `with` block."""
+        return controls.averaged(self._running("averaged"))
+
+    def _running(self, method: str) -> Engine:
+        if (guard := getattr(self, "_guard", None)) is None:
+            raise RuntimeError(f"{method} needs a run. Call it once training has begun.")
+        return guard.engine

@@ -12,8 +12,7 @@ import torch
 from torch import Tensor
 
 from surestep._torch.optimizers import unscales_itself
-from surestep.guard.fixed_options import FixedOptions
-from surestep.integrations.callback import FrameworkGuard, StandIn, cannot_guard, checked_options
+from surestep.integrations.callback import BaseCallback, FrameworkGuard, StandIn, cannot_guard, checked_options
 from surestep.integrations.script import Script
 from surestep.runtime.wrappers import trained_parameters
 
@@ -45,7 +44,7 @@ def _refuse_what_cannot_be_guarded(trainer: Any, module: Any) -> None:
         raise cannot_guard("a scheduler that steps every few batches, skipped or not", "Give it a frequency of 1.")
 
 
-class GuardCallback(FixedOptions, *_BASES):  # type: ignore[misc]
+class GuardCallback(BaseCallback, *_BASES):  # type: ignore[misc]
     """Skips a Lightning run's bad steps without a trace, clips safely to its `gradient_clip_val`, and stops it loudly.
 
     Args:
@@ -66,23 +65,6 @@ class GuardCallback(FixedOptions, *_BASES):  # type: ignore[misc]
     def _check_assignment(self, name: str, value: Any) -> None:
         if not (name in ("log", "log_dict") and callable(value)):  # Lightning hands these to every callback.
             super()._check_assignment(name, value)
-
-    def record(self, /, **values: float | Tensor) -> None:
-        """Put your own figures into the guard's log at the latest step.
-
-        Args:
-            **values: One real number for each name, such as `val_loss=0.3`.
-        """
-        self._running("record").record(values)
-
-    def averaged(self) -> contextlib.AbstractContextManager[None]:
-        """Put the `ema` average in place of the weights, for a `with` block."""
-        return self._running("averaged").averaged()
-
-    def _running(self, method: str) -> FrameworkGuard:
-        if self._guard is None:
-            raise RuntimeError(f"{method} needs a run. Call it once training has begun.")
-        return self._guard
 
     def on_fit_start(self, trainer: Any, module: Any) -> None:
         """Lightning has loaded this callback's state, but not yet the optimizer's."""

@@ -68,7 +68,7 @@ class Script:
         now.groups = self._early.groups
         now.schedules = self._early.schedules
         now.ages = self._early.ages
-        note_sorting(now)
+        note_sorting([now])
         self._configuration = now
         if self._saved is not None:
             state = {"configurations": {"built": self._saved["configuration"]}, "flags": self._saved["flags"]}

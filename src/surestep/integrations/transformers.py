@@ -10,7 +10,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
 from torch.optim import Optimizer
 from transformers import Trainer, TrainerCallback
 from transformers.trainer_callback import CallbackHandler
@@ -20,8 +19,7 @@ from transformers.utils import logging
 import surestep.formats as formats
 from surestep._torch.optimizers import note_as_stepped
 from surestep.checkpoint import checked_file
-from surestep.guard.fixed_options import FixedOptions
-from surestep.integrations.callback import FrameworkGuard, StandIn, cannot_guard, checked_options
+from surestep.integrations.callback import BaseCallback, FrameworkGuard, StandIn, cannot_guard, checked_options
 from surestep.integrations.script import Script
 from surestep.integrations.trainer_batches import count_nothing
 from surestep.runtime.wrappers import without_accelerate
@@ -59,7 +57,7 @@ def _resumed(file: str) -> dict[str, Any] | None:
     return checked_file.read(Path(str(folder), file)) if is_there else None
 
 
-class GuardCallback(FixedOptions, TrainerCallback):
+class GuardCallback(BaseCallback, TrainerCallback):
     """Skips a Trainer's bad steps without a trace, clips safely to its `max_grad_norm`, and stops it loudly.
 
     Args:
@@ -75,23 +73,6 @@ class GuardCallback(FixedOptions, TrainerCallback):
         self._undo = contextlib.ExitStack()
         self._noted: Script | None = None
         self._has_started = False
-
-    def record(self, /, **values: float | Tensor) -> None:
-        """Put your own figures into the guard's log at the latest step.
-
-        Args:
-            **values: One real number for each name, such as `val_loss=0.3`.
-        """
-        self._running("record").record(values)
-
-    def averaged(self) -> contextlib.AbstractContextManager[None]:
-        """Put the `ema` average in place of the weights, for a `with` block."""
-        return self._running("averaged").averaged()
-
-    def _running(self, method: str) -> FrameworkGuard:
-        if not hasattr(self, "_guard"):
-            raise RuntimeError(f"{method} needs a run. Call it once training has begun.")
-        return self._guard
 
     def on_init_end(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
         """No callback is called between the making of optimizer and scheduler, and their loading."""
@@ -145,12 +126,11 @@ class GuardCallback(FixedOptions, TrainerCallback):
 
     def _move_to_the_front(self) -> None:
         """Trainer puts its loggers before the user's callbacks, where they would not see what `on_log` adds."""
-        for frame, _ in traceback.walk_stack(inspect.currentframe()):
-            if isinstance(handler := frame.f_locals.get("self"), CallbackHandler) and self in handler.callbacks:
-                if sum(isinstance(callback, GuardCallback) for callback in handler.callbacks) > 1:
-                    raise ValueError("This Trainer has two GuardCallbacks. Keep one.")
-                handler.callbacks = sorted(handler.callbacks, key=lambda callback: callback is not self)
-                return
+        handler = _callers_variable("self", CallbackHandler)
+        if handler is not None and self in handler.callbacks:
+            if sum(isinstance(callback, GuardCallback) for callback in handler.callbacks) > 1:
+                raise ValueError("This Trainer has two GuardCallbacks. Keep one.")
+            handler.callbacks = sorted(handler.callbacks, key=lambda callback: callback is not self)
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
         if without_accelerate(parts["optimizer"], "optimizer") is not self._guard.optimizer:

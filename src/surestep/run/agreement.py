@@ -31,7 +31,8 @@ class Agreement:
 
     def __init__(self, link: RunLink, ranks: Ranks, stop: StopRequest) -> None:
         self._link = link
-        self._votes = Votes(link.group_for("votes", ranks))
+        self._ranks = link.group_for("votes", ranks)
+        self._votes = Votes(self._ranks)
         self._stop = stop
 
     def _cast(self, mine: Vote, seconds: float | None = None) -> Vote | None:
@@ -64,5 +65,6 @@ class Agreement:
                 return vote
 
     def gather(self, item: _Item) -> list[_Item]:
-        """Return every rank's item. Call it right after a vote, which shows that all ranks are there."""
-        return self._votes.gather(item)
+        """Return every rank's item, after a vote has shown that all ranks are there."""
+        self.stay(Vote(), may_stop=False)
+        return self._ranks.gather(item)

@@ -71,14 +71,15 @@ class Loop:
         """Lock the folder, resume from it, and set up saving, signals and progress."""
         settings = self._settings
         training = self._training
-        training.ranks.together(lambda: None if training.ranks.rank else stack.enter_context(claimed(settings.folder)))
+        training.ranks.on_first(lambda: stack.enter_context(claimed(settings.folder)))
         start = resuming.start(settings, self._checkpointer, self.position)
         self.position = start.position
         self._position = start.position
         if start.has_loaded:
             self._progress.say(f"Resuming after step {training.steps}.")
+        has_nothing_left = self._is_finished() or start.position.is_past(settings.epochs)
         # A later Run of the script wrote the checkpoint, so what the script does before that Run is in it already.
-        self._is_outdated = start.has_loaded and self._has_nothing_left() and start.limits != settings.limits
+        self._is_outdated = start.has_loaded and has_nothing_left and start.limits != settings.limits
         self._link.stamp = None if self._is_outdated else start.stamp
         self._agreement = Agreement(self._link, training.ranks, self._stop)
         self._boundary = Boundary(training, start.position, settings.stateful)
@@ -88,10 +89,6 @@ class Loop:
         stack.callback(setattr, self._link, "active", None)
         stack.enter_context(self._stop.listening())
         stack.enter_context(self._progress.showing())
-
-    def _has_nothing_left(self) -> bool:
-        epochs = self._settings.epochs
-        return self._is_finished() or (epochs is not None and self._position.epoch + self._position.has_ended >= epochs)
 
     def _is_finished(self) -> bool:
         has_all_steps = self._settings.steps is not None and self._training.steps >= self._settings.steps
@@ -104,11 +101,11 @@ class Loop:
         first_steps = training.steps
         unchecked = 2  # Before the first step, and after it, when the optimizer has its state.
         while self._take_batch():
-            if unchecked and not self._handed_out:
-                unchecked -= 1
-                with self._saving():
-                    self._saver.refuse_unstorable()
             if not self._handed_out:
+                if unchecked:
+                    unchecked -= 1
+                    with self._saving():
+                        self._saver.refuse_unstorable()
                 self._boundary.note_others()
             self._handed_out += 1
             began = time.monotonic()
@@ -214,17 +211,16 @@ class Loop:
         swaps = self._link.averaged_calls
         was_open = training.step.is_open
         try:
-            with self._interruptible():
-                own = validation.measure(training, self._position.generators())
+            with self._interruptible(), self._position.keeping_random_state():
+                own = validation.measure(training.modules)
         finally:
             if isinstance(step, Guard) and training.step.is_open and not was_open:  # It ran the model with gradients.
                 step.discard()
-        self._agreement.stay(Vote(), may_stop=False)
         metrics = agreed(self._agreement.gather(own))
         if self._checkpointer.engine.require_plugin(StepLogger).has_target:
             step.record(**{f"val_{name}": value for name, value in metrics.items()})
         self._saver.wait_for_writes()
-        training.ranks.together(lambda: training.ranks.rank == 0 and has_best(self._settings.folder))  # Or raises.
+        training.ranks.on_first(lambda: has_best(self._settings.folder))  # Or raises.
         self._saver.has_unsaved_changes = True
         is_best = validation.note(training.steps, epochs, metrics["loss"])
         self._progress.say(

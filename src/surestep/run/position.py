@@ -1,5 +1,6 @@
 """Goes through the data epoch by epoch, and finds the same place again in another process."""
 
+import contextlib
 import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
@@ -16,7 +17,7 @@ from surestep.run.loaders import (
     samplers_on_their_device,
     takes_epoch,
 )
-from surestep.runtime.random_state import RandomState
+from surestep.runtime.random_state import RandomState, load_random_state
 from surestep.runtime.text import warn
 from surestep.runtime.trees import map_tensors
 
@@ -52,7 +53,10 @@ class Position:
         is_trained = not has_taken and self._given_back is None
         return self.epoch + (self.has_ended or (is_trained and 0 < self.batches == self.length))
 
-    def generators(self) -> list[torch.Generator]:
+    def is_past(self, epochs: int | None) -> bool:
+        return epochs is not None and self.epoch + self.has_ended >= epochs
+
+    def _generators(self) -> list[torch.Generator]:
         found = (getattr(component, "generator", None) for component in self._components)
         return [generator for generator in found if isinstance(generator, torch.Generator)]
 
@@ -65,16 +69,25 @@ class Position:
 
     def _random(self) -> State:
         streams = RandomState.capture(self._device, exact=True).state_dict(self._device)
-        return {"streams": streams, "generators": [generator.get_state() for generator in self.generators()]}
+        return {"streams": streams, "generators": [generator.get_state() for generator in self._generators()]}
 
     def _set_random(self, saved: State) -> None:
-        RandomState.from_state_dict(_unpacked(saved["streams"]), self._device).restore(self._device)
-        for generator, state in zip(self.generators(), saved["generators"], strict=False):
+        load_random_state(_unpacked(saved["streams"]), self._device)
+        for generator, state in zip(self._generators(), saved["generators"], strict=False):
             generator.set_state(state)
+
+    @contextlib.contextmanager
+    def keeping_random_state(self) -> Iterator[None]:
+        """Put the global streams and the data's own generators back after the block."""
+        before = self._random()
+        try:
+            yield
+        finally:
+            self._set_random(before)
 
     def take(self, epochs: int | None) -> Any:
         """Return the next batch, or `END` after the last epoch."""
-        if epochs is not None and self.epoch + self.has_ended >= epochs:
+        if self.is_past(epochs):
             return END
         if self._given_back is not None:
             batch, _ = self._given_back
@@ -96,7 +109,7 @@ class Position:
             self._given_back = batch, place
 
     def _next(self, epochs: int | None) -> Any:
-        while epochs is None or self.epoch + self.has_ended < epochs:
+        while not self.is_past(epochs):
             if self.has_ended:
                 self.epoch += 1
                 self.batches = 0
@@ -137,7 +150,7 @@ class Position:
             "ranks": self._ranks,
             "beginning": self._epoch_start_random,
             "opening": self._first_batches,
-            "now": {"generators": [generator.get_state() for generator in self.generators()]},
+            "now": {"generators": [generator.get_state() for generator in self._generators()]},
             "loader": self._data.state_dict() if self._iterator is not None and has_state(self._data) else None,
         }
 
@@ -186,7 +199,7 @@ class Position:
         self._iterator = iter(self._data)
         is_same = True
         for saved in self._first_batches:
-            RandomState.from_state_dict(_unpacked(saved["random"]), self._device).restore(self._device)
+            load_random_state(_unpacked(saved["random"]), self._device)
             is_same &= batch_checksum(sample_of(next(self._iterator, None))) == saved["mark"]
         rest = self.batches + self.has_ended - len(self._first_batches)
         next(itertools.islice(self._iterator, rest, rest), None)

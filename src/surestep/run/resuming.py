@@ -14,7 +14,7 @@ from surestep.engine.state import TrainingState
 from surestep.run.folder import has_best, set_aside
 from surestep.run.position import Position
 from surestep.run.settings import Settings
-from surestep.runtime.random_state import RandomState
+from surestep.runtime.random_state import load_random_state
 from surestep.runtime.text import listing, printable
 from surestep.saving.checkpointer import Checkpointer
 from surestep.saving.run_link import RunLink
@@ -57,8 +57,8 @@ def start(settings: Settings, checkpointer: Checkpointer, position: Position | N
     link.stateful = settings.stateful
     link.loaded = None
     if settings.validation.function is not None:
-        is_there = training.ranks.together(lambda: training.ranks.rank == 0 and has_best(folder))
-        if not training.ranks.item_of(0, is_there) and settings.validation.best is not None:
+        is_there = training.ranks.on_first(lambda: has_best(folder))
+        if not is_there and settings.validation.best is not None:
             settings.validation.best = None
             settings.validation.renew_patience()
     return found
@@ -80,7 +80,7 @@ def _resume(settings: Settings, training: TrainingState, link: RunLink, found: S
     ranks = training.ranks
     training.strategy.shards.reshard()
     state, path, damaged = location.load(settings.folder, training.names, ranks, only_weights=is_current)
-    ranks.together(lambda: set_aside(path for path in damaged if ranks.rank == 0 and path != settings.folder))
+    ranks.on_first(lambda: set_aside(path for path in damaged if path != settings.folder))
     saved = state.get("run") or _latest_run_state(settings, training)
     found = found._replace(saved_steps=state["counters"]["steps"], went_back_to=saved.get("went_back_to"))
     earlier = link.loaded
@@ -104,7 +104,7 @@ def _resume(settings: Settings, training: TrainingState, link: RunLink, found: S
             settings.step.load_state_dict(state)
             found = found._replace(has_loaded=True, limits=saved.get("limits"))
         elif state["random"] is not None:
-            RandomState.from_state_dict(state["random"], training.device()).restore(training.device())
+            load_random_state(state["random"], training.device())
         undo.pop_all()
     if goes_back:
         settings.validation.renew_patience()

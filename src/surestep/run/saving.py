@@ -9,7 +9,7 @@ from surestep.checkpoint import run_folder
 from surestep.checkpoint.matching import State
 from surestep.checkpoint.storable import REMEDY, unstorable_in
 from surestep.run.boundary import Boundary, with_modes
-from surestep.run.position import Position, stored
+from surestep.run.position import stored
 from surestep.run.resuming import Start
 from surestep.run.settings import Settings
 from surestep.run.writer import Writer
@@ -27,7 +27,7 @@ class Saver:
         self._training = training
         self._link = checkpointer.link
         self._boundary = boundary
-        self._position: Position = start.position
+        self._position = start.position
         self._went_back_to = start.went_back_to
         self._stamp = start.stamp
         self._saved_steps = start.saved_steps
@@ -111,8 +111,7 @@ class Saver:
         state["stamp"] = self._stamp
         # A job that diverges and is restarted again and again must not push out its last good checkpoints.
         rotates = not as_best and self._checkpointer.engine.stopped_at != training.steps
-        write = self.writer.write if wait else self.writer.start
-        write(state, training.names.parameter_keys(), as_best, rotates)
+        self.writer.write(state, training.names.parameter_keys(), as_best=as_best, rotates=rotates, wait=wait)
         if not as_best:
             self._saved_steps = state["counters"]["steps"]
             self._saved_time = time.monotonic()

@@ -5,15 +5,12 @@ import numbers
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from surestep.checkpoint.matching import State
 from surestep.distributed.dtensors import whole
-from surestep.engine.state import TrainingState
 from surestep.run.loaders import samplers_on_their_device
 from surestep.runtime.arguments import whole_number
-from surestep.runtime.random_state import RandomState
 from surestep.snapshot.training import in_evaluation_mode
 
 Metrics = dict[str, float]
@@ -58,19 +55,11 @@ class Validation:
             self.step = step
         return step // self._every > (self.step or 0) // self._every
 
-    def measure(self, training: TrainingState, generators: Sequence[torch.Generator]) -> Metrics | None:
-        """Call the user's function in evaluation mode. Training goes on as it would have without the call."""
+    def measure(self, modules: Sequence[nn.Module]) -> Metrics | None:
+        """Call the user's function in evaluation mode."""
         assert self.function is not None
-        device = training.device()
-        random = RandomState.capture(device, exact=True)
-        drawn = [generator.get_state() for generator in generators]
-        try:
-            with in_evaluation_mode(training.modules), samplers_on_their_device():
-                result = self.function()
-        finally:
-            random.restore(device)
-            for generator, state in zip(generators, drawn, strict=True):
-                generator.set_state(state)
+        with in_evaluation_mode(modules), samplers_on_their_device():
+            result = self.function()
         return None if result is None else _metrics(result)
 
     def note(self, step: int, epochs: int, loss: float) -> bool:

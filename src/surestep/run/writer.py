@@ -56,19 +56,20 @@ class Writer:
             memo[id(tensor)] = copies[key]
         return copy.deepcopy(state, memo)
 
-    def start(self, state: State, parameter_keys: set[str], as_best: bool, rotates: bool) -> None:
-        """Begin `write` on the background thread."""
-        self._pending = self._thread.submit(self.write, state, parameter_keys, as_best, rotates)
+    def write(self, state: State, parameter_keys: set[str], *, as_best: bool, rotates: bool, wait: bool) -> None:
+        """With `wait`, write on the calling thread, which also works while Python shuts down."""
 
-    def write(self, state: State, parameter_keys: set[str], as_best: bool, rotates: bool) -> None:
-        """Write on the calling thread, which also works while Python shuts down."""
-        ranks = self._ranks
-        step = state["counters"]["steps"]
-        name = ranks.together(lambda: BEST if as_best or ranks.rank else name_for_step(self._folder, step))
-        name = ranks.item_of(0, name)
-        location.save(self._folder / name, {**state, "name": name}, parameter_keys, ranks)
-        if rotates:
-            ranks.together(lambda: None if ranks.rank else drop_old(self._folder, self._keep, name))
+        def write() -> None:
+            ranks = self._ranks
+            name = BEST if as_best else ranks.on_first(lambda: name_for_step(self._folder, state["counters"]["steps"]))
+            location.save(self._folder / name, {**state, "name": name}, parameter_keys, ranks)
+            if rotates:
+                ranks.on_first(lambda: drop_old(self._folder, self._keep, name))
+
+        if wait:
+            write()
+        else:
+            self._pending = self._thread.submit(write)
 
     def join(self) -> None:
         """Wait for the latest write, and leave its error to `wait`."""

@@ -115,11 +115,12 @@ class RandomState(NamedTuple):
         others = {distance: state for distance, state in self.accelerators.items() if distance}
         return stored | {"other_accelerators": others} if others else stored
 
-    @classmethod
-    def from_state_dict(cls, state: dict[str, Any], device: torch.device) -> "RandomState":
-        kind = state["device_type"]
-        streams = {}
-        if state["accelerator"] is not None and (kind == device.type or (kind, device.type) == ("cuda", "cpu")):
-            streams = {0: state["accelerator"], **state.get("other_accelerators", {})}
-        accelerators = {distance: stream.cpu() for distance, stream in streams.items()}
-        return cls(state["cpu"].cpu(), kind, accelerators, state["python"], state["numpy"])
+
+def load_random_state(state: dict[str, Any], device: torch.device) -> None:
+    """Set the streams to what `RandomState.state_dict` returned."""
+    kind = state["device_type"]
+    streams = {}
+    if state["accelerator"] is not None and (kind == device.type or (kind, device.type) == ("cuda", "cpu")):
+        streams = {0: state["accelerator"], **state.get("other_accelerators", {})}
+    accelerators = {distance: stream.cpu() for distance, stream in streams.items()}
+    RandomState(state["cpu"].cpu(), kind, accelerators, state["python"], state["numpy"]).restore(device)

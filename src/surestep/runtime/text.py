@@ -29,18 +29,14 @@ def listing(names: Sequence[str]) -> str:
     return printable(", ".join(names[:_NAMES_SHOWN])) + more
 
 
-def _users_frame() -> tuple[int, Any]:
-    level = 0
-    frame = inspect.currentframe()
-    while frame is not None and frame.f_globals.get("__name__", "").partition(".")[0] in _PASSED_OVER:
-        level = level + 1
-        frame = frame.f_back
-    return level, frame
-
-
 def warn(message: str | Warning) -> None:
     """Warn at the line that called surestep."""
-    warnings.warn(message, stacklevel=_users_frame()[0])
+    level = 1
+    frame = inspect.currentframe()
+    while frame is not None and _package_of(frame) in _PASSED_OVER:
+        level += 1
+        frame = frame.f_back
+    warnings.warn(message, stacklevel=level)
 
 
 @functools.cache

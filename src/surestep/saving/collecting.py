@@ -7,11 +7,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from torch import Tensor
 
-from surestep.checkpoint.matching import (
-    State,
-    optimizer_parts,
-    with_optimizer_parts,
-)
+from surestep.checkpoint.matching import State, optimizer_parts, with_optimizer_parts
 from surestep.checkpoint.storable import without_code
 from surestep.engine.divergence import DivergenceError
 from surestep.engine.engine import Engine

@@ -27,7 +27,7 @@ from surestep.engine.state import TrainingState
 from surestep.optim.fused import FusedOptimizer
 from surestep.plugins.ema import EMA
 from surestep.runtime.interrupts import uninterrupted
-from surestep.runtime.random_state import RandomState
+from surestep.runtime.random_state import load_random_state
 from surestep.runtime.text import listing, warn
 from surestep.runtime.trees import map_tensors
 from surestep.runtime.wrappers import trained_parameters
@@ -44,12 +44,11 @@ _KEYS = {"model", *OPTIMIZER_KEYS, "scale", "spikes", "counters", "random"}
 
 
 def _load_small_parts(training: TrainingState, state: State) -> None:
-    device = training.device()
     if training.scale is not None and state["scale"] is not None:  # The precision may have changed.
         training.scale.load_state_dict(state["scale"])
     training.counter.load_state_dict(state["counters"])
     if state["random"] is not None:  # A rank that the saved run did not have keeps its own streams.
-        RandomState.from_state_dict(state["random"], device).restore(device)
+        load_random_state(state["random"], training.device())
 
 
 def _require_same(part: str, saved: str | None, current: str | None) -> None:

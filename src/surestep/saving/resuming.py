@@ -21,13 +21,7 @@ from surestep.engine.state import TrainingState
 from surestep.optim.adamw import AdamW
 from surestep.runtime.text import listing, warn
 from surestep.runtime.trees import copied
-from surestep.saving.configuration import (
-    SCHEDULER,
-    Configuration,
-    comparable,
-    flags_by_name,
-    scheduler_entries,
-)
+from surestep.saving.configuration import SCHEDULER, Configuration, comparable, flags_by_name, scheduler_entries
 
 # The entries of a parameter group from which torch's schedulers compute the rate and the momentum.
 _SCHEDULED = {"lr", "initial_lr", "max_lr", "min_lr", "max_momentum", "base_momentum"}

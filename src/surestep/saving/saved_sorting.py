@@ -1,7 +1,7 @@
 """A resumed Muon sorts its parameters as the checkpoint's did, since their state fits no other rule."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from surestep.checkpoint.matching import State, optimizer_parts, with_optimizer_parts
@@ -23,20 +23,18 @@ def sorted_as_saved(
             with contextlib.suppress(KeyError, TypeError, AttributeError, ValueError):
                 pairs = zip(training.optimizers, optimizer_parts(state), strict=True)
                 state = with_optimizer_parts(state, [_taken_over(training, *pair) for pair in pairs])
-        for configuration in configurations.values():
-            note_sorting(configuration)
+        note_sorting(configurations.values())
         yield state
     except BaseException:
         for group, params in zip(groups, before, strict=True):
             group["params"] = params
-        for configuration in configurations.values():
-            note_sorting(configuration)
+        note_sorting(configurations.values())
         raise
 
 
-def note_sorting(configuration: Configuration) -> None:
+def note_sorting(configurations: Iterable[Configuration]) -> None:
     """A parameter that a checkpoint has moved to another group is no change of the script's."""
-    for optimizer, built in configuration.groups.items():
+    for optimizer, built in (pair for each in configurations for pair in each.groups.items()):
         if isinstance(optimizer, Muon):
             known = {each for group in built for each in group.parameter_ids}
             built[:] = [

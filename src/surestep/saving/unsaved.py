@@ -1,6 +1,5 @@
 """Finds a scheduler that moves the rate but is in no checkpoint, so that a resumed run would start it afresh."""
 
-import gc
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,6 +8,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from surestep.checkpoint.matching import State
 from surestep.engine.state import TrainingState
+from surestep.runtime.process import instances_of
 from surestep.runtime.text import warn
 from surestep.runtime.trees import tensors_in
 from surestep.runtime.wrappers import without_accelerate
@@ -28,10 +28,7 @@ def rate_is_unexplained(built: Configuration, optimizer: Optimizer) -> bool:
 
 def _schedulers_of(optimizers: list[Optimizer]) -> list[Any]:
     """An optimizer does not know its schedulers, so this searches all objects."""
-    kinds = [LRScheduler]
-    for kind in kinds:
-        kinds += kind.__subclasses__()
-    found = [each for each in gc.get_referrers(*kinds) if type(each) in kinds]
+    found = instances_of(LRScheduler)
     return [each for each in found if without_accelerate(getattr(each, "optimizer", None), "optimizer") in optimizers]
 
 

@@ -13,7 +13,7 @@ from surestep.loss.batches import Batch, MicroBatches
 from surestep.loss.reading import LossResult
 from surestep.runtime.trees import tensors_in
 from surestep.steps.pipeline import wire
-from surestep.steps.pipeline.planner import Plan
+from surestep.steps.pipeline.planner import Plan, batch_at
 
 _SECONDS_FOR_REPLICAS = 5.0
 
@@ -117,9 +117,8 @@ class StagePass:
         if stage == self._last and self._functions.hooks is not None:
             self._functions.hooks.on_missing_loss()
         zeros = wire.blanks(wire.LOSS if stage == self._last else self.wires[stage], self._device)
-        if (
-            self._stage_error.error is not None and not self._stage_error.has_halted
-        ):  # Backward must pass through the stage.
+        if self._stage_error.error is not None and not self._stage_error.has_halted:
+            # Backward must pass through the stage.
             nothing = sum(t.flatten()[:0].real.sum() for t in tensors_in(outputs) if t.requires_grad)
             zeros = tuple((zero + nothing).to(zero.dtype) if zero.requires_grad else zero for zero in zeros)
         return zeros[0] if stage == self._last else zeros
@@ -129,7 +128,7 @@ class StagePass:
         boundaries = self._plan.boundaries
         if functions.hooks is not None and functions.hooks.before_micro_batch is not None:
             functions.hooks.before_micro_batch(micro_batch)
-        batch = self._micro_batches[micro_batch if micro_batch < len(self._micro_batches) else 0][0]
+        batch = batch_at(self._micro_batches, micro_batch)
         received = wire.unpack(arrived, boundaries[stage - 1][micro_batch]) if stage else ()
 
         def loss() -> LossResult:

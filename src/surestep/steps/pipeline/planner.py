@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from surestep.distributed.stages import Announcer, Topology
-from surestep.loss.batches import FILLER, MicroBatches
+from surestep.loss.batches import FILLER, Batch, MicroBatches
 from surestep.runtime.trees import tensors_in
 from surestep.steps.pipeline.keywords import checksum_of_keywords, inputs_in
 from surestep.steps.pipeline.wire import Specs, specs_of
@@ -174,6 +174,11 @@ class Planner:
             [micro_batch in samples for micro_batch in range(self._largest_count)], dtype=torch.int64, device="cpu"
         )
         return [micro_batch for micro_batch, is_wanted in enumerate(self.host.total(own).tolist()) if is_wanted]
+
+
+def batch_at(micro_batches: MicroBatches, index: int) -> Batch:
+    """Return a plan's micro-batch, which may be a filler."""
+    return micro_batches[index if index < len(micro_batches) else 0][0]
 
 
 def _last_inputs(outline: InputSpecs) -> int:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -28,10 +28,7 @@ from surestep.steps.pipeline.passes import (
     StagePass,
     TrainingHooks,
 )
-from surestep.steps.pipeline.planner import Plan, Planner
-
-if TYPE_CHECKING:
-    from surestep.steps.pipeline.torch_schedule import TorchSchedule
+from surestep.steps.pipeline.planner import Plan, Planner, batch_at
 
 _SCHEDULES_KEPT = 4
 
@@ -53,7 +50,6 @@ class Runner:
         arguments: Callable[[], Any],
     ) -> None:
         self._training = training
-        self.topology = topology
         self._stages = stages
         self._schedule = schedule
         self._loss_fn = loss_fn
@@ -66,7 +62,11 @@ class Runner:
         has_collectives = is_sharded or any(isinstance(m, nn.SyncBatchNorm) for m in all_modules(training.modules))
         self._collective_groups = topology.copies if has_collectives else []
         self.planner = Planner(topology, len(stages) * topology.pipeline.size, bool(self._collective_groups))
-        self._schedules: dict[Any, TorchSchedule] = {}
+        from surestep.steps.pipeline.torch_schedule import TorchSchedule
+
+        # Every rank of a pipeline keeps the same schedules, since they are built together.
+        build = functools.partial(TorchSchedule, stages, topology.pipeline)
+        self._torch_schedule = functools.lru_cache(_SCHEDULES_KEPT)(build)
 
     def stage_error(self, is_distributed: bool) -> StageError:
         return StageError(self._training.strategy.failures, is_distributed, self._collective_groups)
@@ -105,11 +105,11 @@ class Runner:
         stage_pass = StagePass(
             functions, micro_batches, plan, stage_error, device, split_backward=schedule == "zero-bubble"
         )
-        torch_schedule = self._torch_schedule(stage_pass.wires, len(plan.rows), schedule)
+        torch_schedule = self._torch_schedule(stage_pass.wires, len(plan.rows), schedule, device)
         try:
             torch_schedule.run(stage_pass)
         except BaseException as error:
-            self._schedules.clear()
+            self._torch_schedule.cache_clear()
             if isinstance(error, Disconnected):
                 raise error.__cause__ or error from stage_error.error
             raise
@@ -147,9 +147,7 @@ class Runner:
         sent = {}
         for micro_batch, specs in received.items():
             try:
-                sent[micro_batch] = self._specs_sent(
-                    index, specs, micro_batches[micro_batch if micro_batch < len(micro_batches) else 0][0], precision
-                )
+                sent[micro_batch] = self._specs_sent(index, specs, batch_at(micro_batches, micro_batch), precision)
             except Exception as error:
                 stage_error.note_inside(error, index, micro_batch)
                 return None
@@ -174,22 +172,6 @@ class Runner:
             return attempt(0)  # Any table has a row 0,
         except (RuntimeError, ValueError, AssertionError):
             return attempt(1)  # but lengths must be positive.
-
-    def _torch_schedule(
-        self, wires: tuple[wire.Specs, ...], micro_batches: int, schedule: str | None
-    ) -> "TorchSchedule":
-        # Every rank of a pipeline keeps the same schedules, since they are built together.
-        key = wires, micro_batches, schedule
-        if (found := self._schedules.pop(key, None)) is None:
-            from surestep.steps.pipeline.torch_schedule import TorchSchedule
-
-            found = TorchSchedule(
-                self._stages, wires, micro_batches, schedule, self.topology.pipeline, self._training.device()
-            )
-        self._schedules[key] = found
-        if len(self._schedules) > _SCHEDULES_KEPT:
-            del self._schedules[next(iter(self._schedules))]
-        return found
 
 
 def _moved(value: Any, device: torch.device) -> Any:

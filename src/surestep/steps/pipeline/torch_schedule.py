@@ -27,10 +27,10 @@ class TorchSchedule:
     def __init__(
         self,
         modules: dict[int, nn.Module],
+        pipeline: Ranks,
         wires: Sequence[Specs],
         micro_batches: int,
         schedule: str | None,
-        pipeline: Ranks,
         device: torch.device,
     ) -> None:
         # The callbacks fetch inputs and targets themselves, so torch gets none but a placeholder for a target.
