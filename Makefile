@@ -11,13 +11,15 @@ PIP := $(BIN)/python -m pip install --quiet -c constraints.txt $(PINS)
 demo: $(VENV)/.runtime
 	$(BIN)/surestep demo
 
-# Each of the two workers gets one core, and idle threads must not spin. The tests' many processes share bytecode.
+# Each of the two workers gets one core, and idle threads must not spin. The tests' many processes share bytecode,
+# and a setting of the garbage collector.
+test: TEST_ENV = OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive PYTHONDONTWRITEBYTECODE= PYTHONPATH="$(CURDIR)/tests/support/startup"
 test: $(VENV)/.development
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(if $(TORCH),,$(BIN)/mypy)
 	$(BIN)/python -m tests.simulator.build
-	PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive $(BIN)/pytest -q --numprocesses=2 --dist=loadgroup
+	$(TEST_ENV) $(BIN)/pytest -q --numprocesses=2 --dist=loadgroup
 
 bench: $(VENV)/.development
 	$(BIN)/python -m benchmarks

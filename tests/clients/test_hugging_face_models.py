@@ -7,6 +7,7 @@ from torch import nn
 
 from surestep import Muon, TrainStep
 from tests.clients.tiny_models import KINDS, bert, gpt2, model_and_batch
+from tests.support.pairs import every_pair
 
 pytestmark = pytest.mark.filterwarnings("error:loss_form")
 every_kind = pytest.mark.parametrize("kind", KINDS)
@@ -39,8 +40,7 @@ def hide_graph(model):
     model.register_forward_hook(lambda _module, _inputs, output: setattr(output, "loss", output.loss + 0))
 
 
-@every_kind
-@pytest.mark.parametrize("hidden", [False, True], ids=["graph", "no graph"])
+@every_pair(kind=KINDS, hidden=[False, True], on_devices=True)
 def test_micro_batches_equal_the_whole_batch(kind, hidden, target):
     model, batch = model_and_batch(kind)
     model.to(target)
@@ -48,9 +48,11 @@ def test_micro_batches_equal_the_whole_batch(kind, hidden, target):
     expected = whole_batch(model, batch)
     if hidden:
         hide_graph(model)
-    for parts in (1, 3, 4):
-        assert_matches(step_on(model, micro_batches=parts)(**batch), model, expected)
-    assert_matches(step_on(model, micro_batches=6)(batch), model, expected)
+    step = step_on(model)  # One for all, since each step begins with a costly audit.
+    for step.micro_batches in (1, 3, 4):
+        assert_matches(step(**batch), model, expected)
+    step.micro_batches = 6
+    assert_matches(step(batch), model, expected)
 
 
 @every_kind

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from surestep import Adan, DivergenceError, Guard, TrainStep
+from tests.support.pairs import every_pair
 from tests.support.steps import OPTIMIZERS, batches, build, column, lasting_state, mse, network
 from tests.support.tensors import assert_identical
 
@@ -64,8 +65,7 @@ def test_a_signal_waits_for_the_end_of_the_update(own_loop, number, error, tmp_p
             )
 
 
-@pytest.mark.parametrize("name", ["Adan unfused", "Adam", "AdamW fused"])
-@pytest.mark.parametrize("own_loop", [False, True])
+@every_pair(name=["Adan unfused", "Adam", "AdamW fused"], own_loop=[False, True], on_devices=True)
 def test_ctrl_c_at_any_call_leaves_a_whole_number_of_steps(target, name, own_loop):
     def fresh():
         model = network().to(target)

@@ -15,6 +15,7 @@ from benchmarks import rollback as benchmark
 from surestep import LBFGS, AdamW, DivergenceError, DynamicScale, Guard, TrainingWarning, TrainStep
 from surestep.cli import main
 from tests.support.cuda import seeded
+from tests.support.pairs import every_pair
 from tests.support.steps import OPTIMIZERS, mse, network
 from tests.support.tensors import assert_identical
 
@@ -68,8 +69,7 @@ FAULTS = {
 }
 
 
-@pytest.mark.parametrize("how", ["step", "guard", "plain backward"])
-@pytest.mark.parametrize("fault", FAULTS)
+@every_pair(how=["step", "guard", "plain backward"], fault=FAULTS, on_devices=True)
 def test_all_goes_back_to_the_snapshot(how, fault, device):
     trainer = Trainer(how, ema=0.9, max_skips=1)
     trainer.train(75)

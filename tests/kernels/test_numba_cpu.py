@@ -82,18 +82,23 @@ def test_no_writable_cache_folder():
 
 def test_a_cache_that_is_full_or_damaged_costs_only_time(tmp_path):
     script = """
-        import resource, sys, torch, surestep
-        resource.setrlimit(resource.RLIMIT_FSIZE, (%d, -1))
+        import os, pathlib, resource, numba, torch, surestep
+        cache = pathlib.Path(os.environ["NUMBA_CACHE_DIR"])
         p = torch.zeros(2, requires_grad=True)
         p.grad = torch.tensor([3.0, 4.0])
-        print(surestep.clip_grad_norm_(p, 1.0).item(), surestep.kernels.backend_name(p.device, p.dtype))
+        clip = surestep.clip_grad_norm_
+        for limit, emptied in ((4096, None), (-1, "*.nbi"), (-1, "*.nbc")):
+            files = [] if emptied is None else list(cache.rglob(emptied))
+            for file in files:
+                file.write_bytes(b"")
+            if os.fork() == 0:  # It has no kernel in memory, like a new process.
+                resource.setrlimit(resource.RLIMIT_FSIZE, (limit, -1))
+                print(clip(p, 1.0).item(), surestep.kernels.backend_name(p.device, p.dtype), flush=True)
+                os._exit(0)
+            os.wait()
+            assert emptied is None or (files and all(file.stat().st_size for file in cache.rglob("*.nbi")))
         """
-    for limit, emptied in ((4096, None), (-1, "*.nbi"), (-1, "*.nbc")):
-        files = [] if emptied is None else list(tmp_path.rglob(emptied))
-        for file in files:
-            file.write_bytes(b"")
-        assert run_python(script % limit, env=os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}) == "5.0 numba"
-        assert emptied is None or (files and all(file.stat().st_size for file in tmp_path.rglob("*.nbi")))
+    assert run_python(script, env=os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}).splitlines() == ["5.0 numba"] * 3
 
 
 def test_freed_storage_is_an_error_and_no_crash():

@@ -4,7 +4,6 @@ import importlib.util
 import os
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -28,15 +27,9 @@ def run_pytest(request, *arguments, prelude="", **variables):
 
 @pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
 def test_triton_in_the_interpreter(request):
-    def run(files):
-        paths = [f"tests/kernels/{name}" for name in files]
-        return run_pytest(request, "-m", "not cuda", *paths, SURESTEP_BACKEND="triton", TRITON_INTERPRET="1")
-
-    with ThreadPoolExecutor(2) as pool:
-        for printed in pool.map(
-            run, [["test_table.py"], ["test_properties.py", "test_triton_results.py", "test_rules.py"]]
-        ):
-            assert "passed" in printed and "skipped" not in printed, printed
+    paths = [f"tests/kernels/test_{name}.py" for name in ("table", "properties", "triton_results", "rules")]
+    printed = run_pytest(request, "-m", "not cuda", *paths, SURESTEP_BACKEND="triton", TRITON_INTERPRET="1")
+    assert "passed" in printed and "skipped" not in printed, printed
 
 
 def test_gpu_check_finds_every_cuda_test_without_development_packages(request):

@@ -8,6 +8,7 @@ import torch
 from surestep import Adan, clip_grad_norm_, kernels
 from surestep.kernels import reference
 from tests.support.clipping import assert_clips_rightly, exponent_range
+from tests.support.pairs import every_pair
 from tests.support.tensors import CPU_BACKENDS, FLOATS, assert_identical, exact_norm, with_grad
 
 
@@ -129,9 +130,7 @@ def test_adan_follows_the_formula_at_every_size(backend, dtype, no_prox):
         assert_identical(param.grad, history[-1])
 
 
-@pytest.mark.parametrize("dtype", FLOATS)
-@pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("odd", ["weight", "gradient", "both"])
+@every_pair(dtype=FLOATS, layout=LAYOUTS, odd=["weight", "gradient", "both"])
 def test_adan_of_every_layout(backend, dtype, layout, odd):
     start, *grads = torch.randn(3, 2, 3, 4, 5).to(dtype)
     lay_weight = LAYOUTS["contiguous" if odd == "gradient" else layout]

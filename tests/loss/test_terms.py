@@ -26,16 +26,27 @@ def still(model, loss_fn, **options):
     )
 
 
+def assert_whole_batch(report, model, expected, metrics):
+    torch.testing.assert_close(gradient(model), expected)
+    assert {name: value.item() for name, value in report.metrics.items()} == pytest.approx(metrics)
+    assert report.loss.item() == pytest.approx(metrics["energy"] + metrics["force"] + metrics["total"])
+
+
 @given(edges=st.lists(st.integers(0, 12), max_size=4), seed=st.integers(0, 9), scale=st.sampled_from([None, 64]))
 def test_terms_give_the_whole_batchs_gradient(device, edges, seed, scale):
     model, batch = fresh(), data(12, seed)
-    expected, metrics = whole_batch(model, *batch)
+    expected = whole_batch(model, *batch)
     step = still(model, stated, loss_scale=scale)
     parts = list(zip(*(tensor.tensor_split(sorted(edges)) for tensor in batch), strict=True))
-    for report in (step.accumulate(parts), step.accumulate(parts), still(model, stated, micro_batches=5)(*batch)):
-        torch.testing.assert_close(gradient(model), expected)
-        assert {name: value.item() for name, value in report.metrics.items()} == pytest.approx(metrics)
-        assert report.loss.item() == pytest.approx(metrics["energy"] + metrics["force"] + metrics["total"])
+    for _ in range(2):
+        assert_whole_batch(step.accumulate(parts), model, *expected)
+
+
+def test_so_they_do_when_the_step_splits_the_batch(device):
+    step = still(model := fresh(), stated, micro_batches=5)
+    for batch in (data(12, seed) for seed in range(10)):
+        expected = whole_batch(fresh(), *batch)
+        assert_whole_batch(step(*batch), model, *expected)
 
 
 def test_a_term_may_be_missing_and_a_part_may_have_no_first_rows(device):

@@ -242,7 +242,7 @@ SCENARIOS = {
 @pytest.fixture(scope="module")
 def launches(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
-    launched = {size: Launch(size, scenarios, folder) for size, scenarios in SCENARIOS.items()}
+    launched = {size: Launch(size, scenarios, folder, forked=size > 2) for size, scenarios in SCENARIOS.items()}
     launched[2].check(SCENARIOS[2][0])  # Others read its checkpoints.
     return launched
 
@@ -293,10 +293,5 @@ def test_a_process_ends_cleanly_right_after_a_collective():
     assert (run.returncode, run.stdout.split()[-1:]) == (0, ["freed"]), run.stdout + run.stderr
 
 
-def test_accelerate_under_torchrun(tmp_path):
-    assert torchrun("-m", "tests.ranks.with_accelerate", cwd=tmp_path).count("matches") == 2
-
-
-@pytest.mark.parametrize("framework", ["transformers", "lightning"])
-def test_a_callback_under_torchrun(tmp_path, framework):
-    assert torchrun("-m", "tests.ranks.under_frameworks", framework, cwd=tmp_path).count("matches") == 2
+def test_the_frameworks_under_torchrun(tmp_path):
+    assert torchrun("-m", "tests.ranks.under_frameworks", cwd=tmp_path).count("matches") == 2

@@ -1,4 +1,4 @@
-"""Started by torchrun."""
+"""Scenarios under Accelerate, for ranks that torchrun has started."""
 
 import itertools
 
@@ -26,33 +26,45 @@ def run(model, optimizer, scheduler, loader):
         getattr(model, "module", model)[1].requires_grad_(step.steps == 1)
 
 
-accelerator = set_accelerator()
-prepared, single = accelerator.prepare(*parts()), parts()
-assert (accelerator.num_processes, prepared[0].find_unused_parameters) == (2, True)
-for report, expected in zip(run(*prepared), run(*single), strict=True):
-    assert_same_report(report, expected)
-assert_same_weights(prepared[:1], single[0])
+def a_prepared_model_matches_one_process(accelerator):
+    prepared, single = accelerator.prepare(*parts()), parts()
+    assert (accelerator.num_processes, prepared[0].find_unused_parameters) == (2, True)
+    for report, expected in zip(run(*prepared), run(*single), strict=True):
+        assert_same_report(report, expected)
+    assert_same_weights(prepared[:1], single[0])
 
 
 class Stream(IterableDataset):
+    def __init__(self, data):
+        self.data = data
+
     def __iter__(self):
-        return (data[index] for index in range(len(data)))
+        return (self.data[index] for index in range(len(self.data)))
 
 
-for step in map(step_for, ("ddp", "fsdp")):
-    for rows, split, dispatch in itertools.product((9, 1), (False, True), (False, True)):
-        data = TensorDataset(*text(rows))
-        options = {"split_batches": split, "dispatch_batches": dispatch, "rng_types": ["generator"]}
-        loader = prepare_data_loader(DataLoader(data, 4, shuffle=True), "cpu", put_on_device=True, **options)
-        assert_mean_of(step, loader, data)
-    data = TensorDataset(*text(9))
-    assert_mean_of(step, accelerator.prepare(DataLoader(data, 4, drop_last=True)), data, slice(8))
-    assert_mean_of(step, accelerator.prepare(DataLoader(Stream(), 4)), data)
-    assert_mean_of(step, prepare_data_loader(DataLoader(Stream(), 1)), data, [*range(9), 0], "does not say which")
+def each_row_counts_once(accelerator):
+    for step in map(step_for, ("ddp", "fsdp")):
+        for rows, split, dispatch in itertools.product((9, 1), (False, True), (False, True)):
+            data = TensorDataset(*text(rows))
+            options = {"split_batches": split, "dispatch_batches": dispatch, "rng_types": ["generator"]}
+            loader = prepare_data_loader(DataLoader(data, 4, shuffle=True), "cpu", put_on_device=True, **options)
+            assert_mean_of(step, loader, data)
+        data = TensorDataset(*text(9))
+        assert_mean_of(step, accelerator.prepare(DataLoader(data, 4, drop_last=True)), data, slice(8))
+        assert_mean_of(step, accelerator.prepare(DataLoader(Stream(data), 4)), data)
+        loader = prepare_data_loader(DataLoader(Stream(data), 1))
+        assert_mean_of(step, loader, data, [*range(9), 0], "does not say which")
 
-accelerator.gradient_accumulation_steps = 2
-own = [(x + accelerator.process_index, y) for x, y in GOOD]
-expected, *others = (under_accelerator(accelerator, own, how, 0.1)[0] for how in ("own", "guard", "theirs"))
-torch.testing.assert_close(others, [expected] * 2)
-print("matches")
-accelerator.end_training()
+
+def a_guard_matches_their_loop(accelerator):
+    accelerator.gradient_accumulation_steps = 2
+    own = [(x + accelerator.process_index, y) for x, y in GOOD]
+    expected, *others = (under_accelerator(accelerator, own, how, 0.1)[0] for how in ("own", "guard", "theirs"))
+    torch.testing.assert_close(others, [expected] * 2)
+
+
+def run_all():
+    accelerator = set_accelerator()
+    a_prepared_model_matches_one_process(accelerator)
+    each_row_counts_once(accelerator)
+    a_guard_matches_their_loop(accelerator)

@@ -20,13 +20,17 @@ POISONS = {
 }
 
 
-@pytest.mark.parametrize("name", OPTIMIZERS)
+# The audit of a split batch takes most of the time, and is the same for all optimizers that need no closure.
+@pytest.mark.parametrize(
+    ("name", "parts"),
+    [(name, 2 if name.endswith(("Adan", "Adam fused", "LBFGS", "SSBroyden")) else 1) for name in OPTIMIZERS],
+)
 @settings(max_examples=3)
 @given(poisoned=st.dictionaries(st.integers(0, 3), st.sampled_from(list(POISONS)), min_size=1))
 @example(poisoned={0: "nan", 3: "buffers only"})
-def test_poisoned_batches_leave_no_trace(device, name, poisoned):
-    clean, dirty, data = build(name, spike_threshold=1e6), build(name, spike_threshold=1e6), batches(4)
-    for index, batch in enumerate(data):
+def test_poisoned_batches_leave_no_trace(device, name, parts, poisoned):
+    clean, dirty = (build(name, spike_threshold=1e6, micro_batches=parts) for _ in range(2))
+    for index, batch in enumerate(batches(4)):
         if index in poisoned:
             assert dirty(*POISONS[poisoned[index]](*batch)).skipped
         if index < 3:

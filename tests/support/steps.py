@@ -69,4 +69,4 @@ def build(name, dtype=torch.float32, dropout=0.0, seed=0, **options):
     model = network(dropout, dtype, seed)
     optimizer = OPTIMIZERS[name]([p for p in model.parameters() if name != "Muon" or p.dim() == 2])
     scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
-    return TrainStep(model, optimizer, mse, scheduler=scheduler, micro_batches=2, **{"max_grad_norm": 1.0, **options})
+    return TrainStep(model, optimizer, mse, scheduler=scheduler, **{"micro_batches": 2, "max_grad_norm": 1.0} | options)
