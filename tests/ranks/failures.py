@@ -233,6 +233,10 @@ def all_fail_beside_a_collective_of_their_own():
         assert not step(*batch(0)).skipped
 
 
+# If gloo's own thread dropped the last reference to its group, along with DDP's, it would wait for itself.
+_DESTROYED = []
+
+
 def none_waits_where_one_cannot_keep_up(first_steps):
     """The rank that failed stays alive, so only closed connections free the other. The group would wait for ever."""
     group = dist.new_group(timeout=datetime.timedelta(days=1))
@@ -251,3 +255,4 @@ def none_waits_where_one_cannot_keep_up(first_steps):
                 step(*batch(0, fault))
     assert_identical(model.state_dict(), before)
     dist.destroy_process_group(group)
+    _DESTROYED.append(group)
