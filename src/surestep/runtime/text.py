@@ -33,8 +33,8 @@ def users_frame() -> tuple[int, Any]:
     """Return the innermost frame outside torch and surestep, and how many lie inside it."""
     level = 0
     frame = inspect.currentframe()
-    while frame is not None and frame.f_globals.get("__name__", "").partition(".")[0] in _PASSED_OVER:
-        level = level + 1
+    while frame is not None and _package_of(frame) in _PASSED_OVER:
+        level += 1
         frame = frame.f_back
     return level, frame
 
