@@ -9,13 +9,21 @@ import torch
 from torch import nn
 
 from surestep import derivatives
-from tests.support.derivatives import by_nested_autograd, mlp
+from tests.support.derivatives import Cube, by_nested_autograd, mlp
 
 X = torch.linspace(-1, 1, 10, dtype=torch.float64).view(5, 2)
 
 
 def cubes(x):
     return (x**3).sum(1)
+
+
+class Once(Cube):
+    backward = staticmethod(torch.autograd.function.once_differentiable(Cube.backward))
+
+
+def slope_of_a_norm(x):
+    return torch.autograd.grad(torch.layer_norm(x, [2])[:, 0].sum(), x, create_graph=True)[0]
 
 
 @pytest.mark.parametrize(
@@ -41,9 +49,12 @@ def cubes(x):
         (lambda x: x - x.min(0).values, X, [(0,)], ValueError, "mixes the rows"),
         (lambda x: x / x.max(), X, [(0,)], ValueError, "mixes the rows"),
         (lambda x: x.flip(0), X, [(0,)], ValueError, "mixes the rows"),
+        (lambda x: torch.cat([x[:1], x[1:].roll(1, 0)]), X, [(0,)], ValueError, "mixes the rows"),
         (lambda x: x.softmax(0), X, [(0,)], ValueError, "mixes the rows"),
         (nn.BatchNorm1d(2).double(), X, [(0,)], ValueError, "mixes the rows"),
         (lambda x: nn.InstanceNorm1d(1)(x[:, None]), X, [(0, 0)], ValueError, "InstanceNorm"),
+        (Once.apply, X, [(0,)], ValueError, "OnceBackward cannot be differentiated"),
+        (slope_of_a_norm, X, [(0,)], ValueError, "third derivative of LayerNorm"),
     ],
 )
 def test_what_is_refused(function, x, orders, error, message):
@@ -56,11 +67,44 @@ def test_a_harmless_twin_does_not_hide_mixed_rows():
     derivatives(lambda x: x - x.mean(1, keepdim=True), X, (0,))
     with pytest.raises(ValueError, match="mixes the rows"):
         derivatives(lambda x: x - x.mean(0, keepdim=True), X, (0,))
+    derivatives(lambda x: x[:, [1, 0]], X, (0,))
+    with pytest.raises(ValueError, match="mixes the rows"):
+        derivatives(lambda x: x[[1, 2, 3, 4, 0]], X, (0,))
     norm = nn.BatchNorm1d(2).double()
     (slope,) = derivatives(norm.eval(), X, (0,))
     torch.testing.assert_close(slope[0].tolist(), [(1 + norm.eps) ** -0.5, 0.0])
     with pytest.raises(ValueError, match="mixes the rows"):
         derivatives(norm.train(), X, (0,))
+
+
+def test_a_gate_that_starts_at_zero_does_not_hide_mixed_rows():
+    gate = torch.zeros(())
+
+    def gated(x):
+        return x + gate * x.cumsum(0)
+
+    derivatives(gated, X, (0,))
+    gate += 0.1
+    with pytest.raises(ValueError, match="mixes the rows"):
+        derivatives(gated, X, (0,))
+
+
+def test_a_first_derivative_that_is_only_read_needs_no_second():
+    with torch.no_grad():
+        torch.testing.assert_close(derivatives(Once.apply, X, (0,))[0][:, 0], 3 * X[:, 0] ** 2)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_torchscript_does_not_hide_a_layer_norm():
+    plain = mlp(2, 4, 1)
+    scripted = torch.jit.script(plain)
+    with_norm = torch.jit.script(nn.Sequential(nn.LayerNorm(2), nn.Tanh()).double())
+    for _ in range(3):  # Later calls run as one node.
+        for model in (scripted, with_norm):
+            model(X.clone().requires_grad_())
+    torch.testing.assert_close(list(derivatives(scripted, X, (0, 0))), by_nested_autograd(plain, X, (0, 0)))
+    with pytest.raises(ValueError, match="TorchScript"):
+        derivatives(with_norm, X, (0, 0))
 
 
 def test_columns_may_be_negative_or_numpy_and_orders_may_repeat(method):

@@ -101,6 +101,12 @@ def test_under_plain_torch_compile_it_runs_eagerly():
     torch.testing.assert_close(torch.compile(second, backend="aot_eager")(x), second(x))
 
 
+def test_a_compiled_model_is_refused():
+    model = torch.compile(lambda x: (2 * x).tanh() + x**3, backend="aot_eager")
+    with pytest.raises(ValueError, match="without torch.compile"):
+        derivatives(model, batches(5)[0][0], (0, 0))
+
+
 def test_per_row_gives_the_solver_the_same_steps(method):
     start, (x,) = mlp(2, 4, 1), batches(40)[0]
     ends = []

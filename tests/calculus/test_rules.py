@@ -24,13 +24,14 @@ def written_in_part(h, _):
 
 
 # Each takes a hidden state of 4 columns in (0, 1), and a weight of 4 × 4.
-UNARY = "tanh sigmoid sin cos tan exp expm1 log log1p sqrt rsqrt reciprocal sinh cosh asin acos atan asinh erf erfc"
+UNARY = "tanh sigmoid sin cos tan exp expm1 log log1p rsqrt reciprocal sinh cosh asin acos atan asinh erf erfc"
 WITH_RULES = {name: lambda h, w, name=name: getattr(torch, name)(h) for name in UNARY.split()}
 ACTIVATIONS = "gelu silu mish softplus elu selu celu logsigmoid relu relu6 leaky_relu hardtanh softsign"
 WITH_RULES |= {name: lambda h, w, name=name: getattr(F, name)(4 * h - 2) for name in ACTIVATIONS.split()}
 WITH_RULES |= {
     "gelu's approximation": lambda h, w: F.gelu(h, approximate="tanh"),
-    "powers": lambda h, w: h**2 + h**1.5 + 2**h + h ** w[0] + h**1 + h**0,
+    "powers": lambda h, w: h**2 + (h + 1) ** 1.5 + 2**h + h ** w[0] + h**1 + h**0,
+    "a root of a sum": lambda h, w: h / h.square().sum(1, keepdim=True).sqrt(),
     "sums": lambda h, w: torch.add(h, h[:, :1], alpha=3) - (1 - h.sin()) + torch.sub(w[0], -h, alpha=2),
     "products": lambda h, w: h * h.sin() * w[0] * 3 + h[:, :1] * h + h * h,
     "quotients": lambda h, w: h / w[0] + w[1] / h + h / (1 + h[:, :1]) + h / 3 + 2 / h,
@@ -64,6 +65,8 @@ WITHOUT_RULES = {
     "a write to a slice": written_in_part,
     "checkpointing": lambda h, w: checkpoint(torch.sin, h, use_reentrant=False),
     "complex numbers": lambda h, w: torch.exp(1j * h).real,
+    "a sparse matrix": lambda h, w: (w.detach().to_sparse() @ h.T).T,
+    "a root of what is no sum": lambda h, w: h.sqrt() + h**1.5,
     "group_norm": lambda h, w: F.group_norm(h, 1),
 }
 
@@ -125,6 +128,25 @@ def test_layer_norm_is_exact_where_torchs_own_derivatives_are_not(affine, output
     found = derivatives(lambda x: last(norm(norm(first(x)).tanh())), x, *orders)
     expected = by_nested_autograd(lambda x: last(by_formula(by_formula(first(x)).tanh())), x, *orders)
     assert_agree(found, expected, [*first.parameters(), *norm.parameters(), *last.parameters()])
+
+
+@pytest.mark.parametrize("scale", [1e-16, 1e16])
+@pytest.mark.parametrize("function", [torch.log, torch.log1p, torch.rsqrt, lambda a: (a + a).sqrt(), lambda a: 1 / a])
+def test_units_do_not_overflow_the_forward_way(function, scale):
+    x = torch.tensor([[0.5, 1.0]], dtype=torch.float64)
+
+    def scaled(x):
+        return function(scale * (x[:, 0].exp() + x[:, 1]))
+
+    orders = (0, 0), (0, 0, 0, 0)
+    expected = [each.float() for each in by_nested_autograd(scaled, x, *orders)]
+    torch.testing.assert_close(list(derivatives(scaled, x.float(), *orders)), expected, rtol=1e-3, atol=0)
+
+
+def test_a_root_of_zero_leaves_other_derivatives_finite(method):
+    x = torch.tensor([[0.0, 0.5]])
+    found = derivatives(lambda x: x[:, 0].sqrt() + (x[:, 1] - 1).relu() ** 1.5 + x[:, 1] ** 2, x, (1,), (1, 1))
+    assert [each.item() for each in found] == [1, 2]
 
 
 def test_a_complex_result(method):

@@ -11,9 +11,10 @@ from torch.distributed.tensor import Replicate, Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, SequenceParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
 
-from surestep import LBFGS, DivergenceError, DynamicScale, SSBroyden, TrainStep
+from surestep import LBFGS, DivergenceError, DynamicScale, SSBroyden, TrainStep, derivatives
 from tests.ranks import common
 from tests.ranks.common import adan, language_model, mesh, on_model, text, token_loss, whole, wrapped
+from tests.support.derivatives import by_nested_autograd, mlp
 from tests.support.steps import batches, column, mse, network
 from tests.support.tensors import assert_identical
 
@@ -192,6 +193,12 @@ def ddp_that_is_bypassed_or_cannot_finish():
     static = DistributedDataParallel(language_model(), static_graph=True)
     with pytest.raises(ValueError, match="static_graph"):
         TrainStep(static, adan([static]), on_model(token_loss), micro_batches=2)(*text(4))
+    for strategy, differentiate in [("static", by_nested_autograd), ("static", derivatives), ("fsdp", derivatives)]:
+        net = mlp(2, 4, 1)
+        net = DistributedDataParallel(net, static_graph=True) if strategy == "static" else wrapped(net, strategy)
+        step = TrainStep(net, adan([net]), lambda net, x, by=differentiate: sum(by(net, x, (), (0,))).mean())
+        with pytest.raises(ValueError, match="static_graph"):
+            step(torch.ones(3, 2, dtype=torch.float64))
 
 
 def sparse_and_outside_parameters_under_ddp():

@@ -40,6 +40,12 @@ def ddp_only_averages(ddp: Any) -> bool:
 
 
 @_feature
+def ddp_awaits_static_graph(ddp: Any) -> bool:
+    """Whether DDP will take the next backward pass through it for that of every step."""
+    return ddp.static_graph and not ddp._static_graph_delay_allreduce_enqueued
+
+
+@_feature
 def ddp_ran_forward(ddp: Any) -> bool:
     return isinstance(ddp.require_forward_param_sync, bool)
 

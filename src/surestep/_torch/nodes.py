@@ -1,8 +1,9 @@
 """What single autograd nodes have kept of their forward."""
 
 import functools
+import inspect
 import re
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ MEAN = 1
 SUM = 2
 _TAKES_DATA = re.compile("[mM][mv]$|Conv|Embedding|Linear|Function|Index|Gather|Rnn")
 _CROSS_ENTROPIES = ("NllLoss", "NllLoss2D")
+_ONCE_DIFFERENTIABLE = torch.autograd.function.once_differentiable(id).__code__
 
 
 @functools.cache
@@ -165,7 +167,9 @@ def _tensor_slots(kind: type) -> list[str]:
 def is_packed(node: Any) -> bool:
     """Whether reading a saved tensor runs a hook, which under checkpointing repeats the forward."""
     kind: type = type(node)
-    return any(getattr(getattr(node, name), "unpack_hook", None) for name in _tensor_slots(kind))
+    slots = (getattr(node, name) for name in _tensor_slots(kind))
+    items = (item for slot in slots for item in (slot if isinstance(slot, tuple) else [slot]))
+    return any(getattr(item, "unpack_hook", None) for item in items)
 
 
 def uses_own_statistics(node: Any) -> bool:
@@ -173,6 +177,26 @@ def uses_own_statistics(node: Any) -> bool:
     return "BatchNorm" in node.name() and saved(node, "training")
 
 
-def dimensions_of(node: Any) -> int | tuple[int, ...] | None:
-    """Return the dimensions that the operation was told to work along, if any."""
-    return getattr(node, "_saved_dim", getattr(node, "_saved_dims", None))
+def layout_of(node: Any) -> Hashable:
+    """Return what says along which dimensions the operation works."""
+    indices = getattr(node, "_saved_indices", ()) if kind_of(node) == "Index" and not is_packed(node) else ()
+    dims = getattr(node, "_saved_dim", getattr(node, "_saved_dims", None))
+    return dims, uses_own_statistics(node), *(index is None for index in indices)
+
+
+def is_once_differentiable(node: Any) -> bool:
+    """Whether this is `torch.compile`'s node, or that of a custom function which says so."""
+    backward = getattr(getattr(node, "_forward_cls", None), "backward", None)
+    unwrapped = backward and inspect.unwrap(backward, stop=_is_marked_once)
+    return kind_of(node) == "CompiledFunction" or _is_marked_once(unwrapped)
+
+
+def _is_marked_once(function: Any) -> bool:
+    return getattr(function, "__code__", None) is _ONCE_DIFFERENTIABLE
+
+
+@_feature
+def ends_parallel_step(node: Any) -> bool:
+    """Whether any backward pass through this node frees FSDP2's weights, or is recorded as DDP's static graph."""
+    kind = kind_of(node)
+    return kind == "RegisterPostBackwardFunction" or (kind == "_DDPSink" and node.ddp_weakref().static_graph)

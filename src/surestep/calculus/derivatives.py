@@ -108,7 +108,7 @@ def _evaluate(
             points = x.detach().requires_grad_()
             y = function(points)
         _check_result(y, x)
-        results = from_graph(y, points, keys, is_traced)
+        results = from_graph(y, points, keys, needs_graph, is_traced)
     return tuple(result if needs_graph else result.detach() for result in results)
 
 
@@ -127,15 +127,17 @@ def _check_result(y: Any, x: Tensor) -> None:
 
 
 @wrap_torch_function(lambda y, x, *_: (y, x))  # The checks follow tensors by a mode, which cannot see into nodes.
-def from_graph(y: Tensor, x: Tensor, keys: Sequence[Key], is_traced: bool) -> list[Tensor]:
+def from_graph(y: Tensor, x: Tensor, keys: Sequence[Key], needs_graph: bool, is_traced: bool) -> list[Tensor]:
     """Return y's derivatives. A compiled step traces the operations that this runs, and not its code."""
     wanted = tuple(sorted(set(keys) - {()}))
     with torch.autocast(x.device.type, enabled=False):
-        found = _differentiate(y, x, wanted, is_traced) if wanted else {}
+        found = _differentiate(y, x, wanted, needs_graph, is_traced) if wanted else {}
     return [_shaped(found.get(key), y) if key else y for key in keys]
 
 
-def _differentiate(y: Tensor, x: Tensor, wanted: tuple[Key, ...], is_traced: bool) -> dict[Key, Tensor]:
+def _differentiate(
+    y: Tensor, x: Tensor, wanted: tuple[Key, ...], needs_graph: bool, is_traced: bool
+) -> dict[Key, Tensor]:
     """A trace has no values to check. A compiled step also runs its first batch eagerly."""
     path = path_to(y, [edge_of(x)[0]])
     if not path and y is not x:
@@ -143,7 +145,9 @@ def _differentiate(y: Tensor, x: Tensor, wanted: tuple[Key, ...], is_traced: boo
             soundness.require_constant(y)
         return {}
     if not is_traced:
-        soundness.require_sound(y, x, path, max(map(len, wanted)))
+        soundness.require_repeatable_backward(path)
+        soundness.require_row_wise(y, x, path)
+        soundness.require_differentiable(y, x, path, max(map(len, wanted)) + needs_graph)
     is_forward = is_forward_cheaper(wanted, int(x.shape[1]), int(math.prod(y.shape[1:])), is_traced)
     return (forward if is_forward and forward.has_rules(path) else nested).differentiate(y, x, path, wanted)
 

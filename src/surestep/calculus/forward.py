@@ -13,9 +13,9 @@ from torch import Tensor
 
 from surestep._torch.nodes import is_packed, results_of, saved
 from surestep.calculus import jets, layer_norm
-from surestep.calculus.graph import Edge, edge_of, path_to
+from surestep.calculus.graph import Edge, Path, edge_of, path_to
 from surestep.calculus.jets import Jet, Key
-from surestep.calculus.slopes import slopes_of
+from surestep.calculus.slopes import relative_slopes, slopes_of
 
 
 def _nodes(operations: str) -> frozenset[str]:
@@ -37,6 +37,7 @@ _SMOOTH = _nodes(
     "Tanh Sigmoid Sin Cos Tan Exp Expm1 Log Log1P Sqrt Rsqrt Reciprocal Pow Sinh Cosh Asin Acos Atan Asinh Erf Erfc "
     "Gelu Silu Mish Softplus Elu Celu LogSigmoid"
 )
+_SUMS = _nodes("Add Sum Mean")
 # For each matrix product, the names of its factors by their position.
 _FACTORS = {
     "MmBackward0": {0: "self", 1: "mat2"},
@@ -79,7 +80,7 @@ class Forward:
         self._keys = keys
         self._jets: dict[Any, Sequence[Jet]] = {edge_of(x)[0]: [jets.of_input(x, keys)]}
 
-    def jet_of(self, result: Tensor, path: Mapping[Any, dict[int, Edge]]) -> Jet:
+    def jet_of(self, result: Tensor, path: Path) -> Jet:
         for node, operands in path.items():
             rule = rule_for(node, operands)
             assert rule is not None
@@ -114,9 +115,13 @@ class Forward:
 
     def smooth(self, node: Any, operands: dict[int, Jet]) -> list[Jet]:
         ((position, jet),) = operands.items()
+        jet = _aligned(jet, node)
+        count = max(map(len, self._keys))
+        if relative := relative_slopes(node, count):
+            inverse, slopes = relative
+            return [jets.composed(slopes, {key: entry * inverse for key, entry in jet.items()}, self._keys)]
         ones = functools.partial(self._filled, results_of(node)[0], 1)
-        slopes = slopes_of(node, position, max(map(len, self._keys)), ones)
-        return [jets.composed(slopes, _aligned(jet, node), self._keys)]
+        return [jets.composed(slopes_of(node, position, count, ones), jet, self._keys)]
 
     def product(self, node: Any, operands: dict[int, Jet]) -> list[Jet]:
         left = _aligned(operands[0], node) | {(): saved(node, "self")}
@@ -159,6 +164,10 @@ def _transposed(pulled: Sequence[Tensor], seeds: Sequence[Tensor], entries: Sequ
     return [torch.stack(results) for results in zip(*directions, strict=True)]
 
 
+def _is_root(node: Any) -> bool:
+    return node.name() == "SqrtBackward0" or (node.name() == "PowBackward0" and saved(node, "exponent").real % 1 != 0)
+
+
 def rule_for(node: Any, operands: Mapping[int, Edge]) -> Rule | None:
     """Return how to get the jets of the node's results, if these operands have jets."""
     name = node.name()
@@ -170,27 +179,29 @@ def rule_for(node: Any, operands: Mapping[int, Edge]) -> Rule | None:
     if name == "MulBackward0":
         return Forward.product
     if name in _FACTORS:
-        return Forward.matrix_product
+        factors = (saved(node, factor) for factor in _FACTORS[name].values())
+        return Forward.matrix_product if all(each is None or each.layout == torch.strided for each in factors) else None
     if name in _LINEAR or (name in _MULTILINEAR and is_alone):
         return Forward.linear
     if name == layer_norm.NODE and list(operands) == [0]:
         return Forward.layer_norm
     if name in _SMOOTH and is_alone:
         ((up, index),) = operands.values()
+        # A root's slope is infinite at 0. Times another column's zero it is NaN, which backward passes avoid.
+        if _is_root(node) and up.name() not in _SUMS:
+            return None
         return Forward.smooth if results_of(up)[index].shape == results_of(node)[0].shape else None
     return None
 
 
-def has_rules(path: Mapping[Any, dict[int, Edge]]) -> bool:
+def has_rules(path: Path) -> bool:
     return all(
-        rule_for(node, operands) and not is_packed(node) and not results_of(node)[0].dtype.is_complex
+        not is_packed(node) and rule_for(node, operands) and not results_of(node)[0].dtype.is_complex
         for node, operands in path.items()
     )
 
 
-def differentiate(
-    y: Tensor, x: Tensor, path: Mapping[Any, dict[int, Edge]], wanted: Sequence[Key]
-) -> dict[Key, Tensor]:
+def differentiate(y: Tensor, x: Tensor, path: Path, wanted: Sequence[Key]) -> dict[Key, Tensor]:
     """Return those of the wanted derivatives that are not zero throughout."""
     from_gradient = {key for key in wanted if len(key) == 1} if jets.LAPLACIAN in wanted else set()
     jet = Forward(x, jets.needed_for(set(wanted) - from_gradient)).jet_of(y, path)

@@ -7,18 +7,19 @@ from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
 Edge = tuple[Any, int]  # A node, and which of its operation's results is meant.
+Path = dict[Any, dict[int, Edge]]
 
 
 def edge_of(tensor: Tensor) -> Edge:
     return get_gradient_edge(tensor)[:2]
 
 
-def path_to(result: Tensor, sources: Collection[Any]) -> dict[Any, dict[int, Edge]]:
+def path_to(result: Tensor, sources: Collection[Any]) -> Path:
     """Return the nodes that depend on the sources and lead to the result, in the order of the forward pass.
 
     Each comes with those of its operands that depend on the sources, by their position.
     """
-    path: dict[Any, dict[int, Edge]] = {}
+    path: Path = {}
     entered = set()
     stack = [(edge_of(result)[0], False)] if result.requires_grad else []
     while stack:

@@ -15,6 +15,7 @@ from torch import Tensor
 from surestep._torch.nodes import saved
 
 NODE = "NativeLayerNormBackward0"
+BACKWARD_NODE = "NativeLayerNormBackwardBackward0"
 
 
 def rewritten(node: Any) -> Tensor:

@@ -1,6 +1,7 @@
 """The first few derivatives of the elementwise function behind an autograd node."""
 
 import itertools
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -32,6 +33,7 @@ def _sin(node: Any) -> Iterator[Tensor]:
 
 
 _CLOSED_FORMS: dict[str, Callable[[Any], Iterator[Tensor]]] = {"TanhBackward0": _tanh, "SinBackward0": _sin}
+_POWERS = {"ReciprocalBackward0": -1, "RsqrtBackward0": -0.5, "SqrtBackward0": 0.5}
 
 
 def _by_autograd(node: Any, position: int, ones: Tensor) -> Iterator[Tensor]:
@@ -49,3 +51,20 @@ def slopes_of(node: Any, position: int, count: int, ones: Callable[[], Tensor]) 
     """Return up to `count` derivatives by the operand at this position. Those left out are zero."""
     closed_form = _CLOSED_FORMS.get(node.name())
     return list(itertools.islice(closed_form(node) if closed_form else _by_autograd(node, position, ones()), count))
+
+
+def relative_slopes(node: Any, count: int) -> tuple[Tensor, list[Tensor]] | None:
+    """For a logarithm, root or reciprocal of a, return 1/a and each k-th derivative times aᵏ.
+
+    The derivatives themselves leave the range of floats long before their products with those of a do.
+    """
+    name = node.name()
+    if name in ("LogBackward0", "Log1PBackward0"):
+        operand = saved(node, "self")
+        inverse = (operand if name == "LogBackward0" else 1 + operand).reciprocal()
+        return inverse, [inverse.new_full((), (-1) ** k * math.factorial(k)) for k in range(count)]
+    if (power := _POWERS.get(name)) is None:
+        return None
+    result = saved(node, "result")
+    inverse = result if power == -1 else (result if power < 0 else result.reciprocal()).square()
+    return inverse, [math.prod(power - j for j in range(k + 1)) * result for k in range(count)]

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from surestep._torch.ddp import (
+    ddp_awaits_static_graph,
     ddp_broadcast_buffers,
     ddp_disarm,
     ddp_expect_forward,
@@ -89,6 +90,7 @@ class DDP(Parallel):
         self._reduction = functools.cache(stand_ins.reduction)
         self._by_hand = False
         self._is_own_loop = False
+        self._unrecorded: list[DistributedDataParallel] = []
 
     @contextlib.contextmanager
     def accumulating(self, last: bool) -> Iterator[None]:
@@ -135,6 +137,7 @@ class DDP(Parallel):
     def prepare(self, params: Sequence[Tensor], micro_batches: int) -> None:
         self._rewind()
         self._by_hand = self._trains_others(params)
+        self._unrecorded = self._unrecorded or list(filter(ddp_awaits_static_graph, self._ddp))
         if any(ddp.static_graph for ddp in self._ddp) and (self._by_hand or micro_batches > 1):
             raise ValueError(
                 "DDP's static_graph allows no micro-batches and no change of what is trained. Turn it off."
@@ -156,6 +159,12 @@ class DDP(Parallel):
 
     def backward(self, action: Callable[[], _Result]) -> _Result:
         """DDP reduces in it if its latest forward was outside `no_sync`."""
+        if not all(map(ddp_awaits_static_graph, self._unrecorded)):
+            raise ValueError(
+                "The loss differentiates the model. DDP's static_graph mistakes that for the step's backward pass, and "
+                "then averages no gradient. Turn it off."
+            )
+        self._unrecorded = []
         if not (armed := tuple(ddp for ddp in self._ddp if ddp.require_forward_param_sync is True)):
             return action()
         return self.trace.run(self._reduction(armed), action)
