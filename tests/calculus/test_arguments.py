@@ -94,6 +94,7 @@ def test_a_first_derivative_that_is_only_read_needs_no_second():
         torch.testing.assert_close(derivatives(Once.apply, X, (0,))[0][:, 0], 3 * X[:, 0] ** 2)
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 def test_torchscript_does_not_hide_a_layer_norm():
     plain = mlp(2, 4, 1)

@@ -103,7 +103,7 @@ def test_under_plain_torch_compile_it_runs_eagerly():
 
 def test_a_compiled_model_is_refused():
     model = torch.compile(lambda x: (2 * x).tanh() + x**3, backend="aot_eager")
-    with pytest.raises(ValueError, match="without torch.compile"):
+    with pytest.raises(ValueError, match="CompiledFunctionBackward cannot be differentiated"):
         derivatives(model, batches(5)[0][0], (0, 0))
 
 

@@ -37,6 +37,12 @@ def test_a_square_that_would_overflow_skips_the_step(kind, dtype, size, device):
     assert step.explain().rows == (1,)
 
 
+def test_float16_state_overflows_much_sooner():
+    step = step_on(functools.partial(torch.optim.Adam, eps=1e-3), torch.float16)
+    with pytest.warns(UserWarning, match="skipped as a spike"):
+        assert step(batch(3e4, torch.float16)).skipped
+
+
 @pytest.mark.parametrize(
     ("kind", "dtype", "limit"),
     [

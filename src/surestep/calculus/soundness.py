@@ -53,9 +53,10 @@ def _reached_without_mixing(y: Tensor, x: Tensor, path: Path, rows: Tensor) -> l
     # Equal seeds would cancel in outputs that have a fixed sum.
     seeds = torch.arange(y.numel(), device=y.device).cos().to(y.dtype).reshape(y.shape)
     seeds = seeds * rows.to(y.device).reshape(-1, *[1] * (y.dim() - 1))
-    values = [GradientEdge(*edge) for operands in path.values() for edge in operands.values()]
+    edges = [edge_of(x), *(edge for operands in path.values() for edge in operands.values())]
+    values = [GradientEdge(*edge) for edge in edges]
     # A compiled model's refusal of `create_graph` is what sends a step back to eager execution.
-    gradient, *others = torch.autograd.grad(y, [x, *values], seeds, create_graph=True, allow_unused=True)
+    gradient, *others = torch.autograd.grad(y, values, seeds, create_graph=True, allow_unused=True)
     if gradient is not None and ((gradient.abs() > 0) & ~rows.to(x.device)[:, None]).any():
         raise ValueError(
             "derivatives needs each row of the function's result to depend on the same row of x alone, but this "

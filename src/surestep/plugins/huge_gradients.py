@@ -16,14 +16,15 @@ from surestep.runtime.flags import Flag
 from surestep.runtime.text import warn
 from surestep.runtime.wrappers import parameter_groups
 
-_LIMITS = (math.inf, *(math.sqrt(torch.finfo(dtype).max) for dtype in (torch.float64, torch.float32)))
+_LIMITS = (math.inf, *(math.sqrt(torch.finfo(dtype).max) for dtype in (torch.float64, torch.float32, torch.float16)))
+_INDICES = {torch.float64: 1, torch.complex128: 1, torch.float16: 3}
 
 
 def _limit_for(training: TrainingState) -> float:
     """An optimizer that divides by a root of squares has an `eps`. Ours keep their squares in range."""
     others = [optimizer for optimizer in training.optimizers if not isinstance(optimizer, FusedOptimizer)]
     dtypes = {param.dtype for group in parameter_groups(others) if "eps" in group for param in group["params"]}
-    index = 2 if dtypes - {torch.float64, torch.complex128} else 1 if dtypes else 0
+    index = max((_INDICES.get(dtype, 2) for dtype in dtypes), default=0)
     if training.strategy.layout.stages > 1:  # Stages may have different optimizers, and must skip together.
         index = training.ranks.largest(index)
     return _LIMITS[index] if training.max_norm >= _LIMITS[index] else math.inf
