@@ -9,7 +9,7 @@ from surestep.runtime.text import listing
 
 _REMEDIES = {
     "update": 'Use surestep.LBFGS, or line_search_fn="strong_wolfe".',
-    "spike": "Raise spike_threshold, or lower the learning rate.",
+    "spike": "Lower the learning rate, or raise spike_threshold if you have set it. Otherwise pass max_grad_norm.",
     "empty": "Check the labels and masks of these batches.",
 }
 

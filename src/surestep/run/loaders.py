@@ -4,7 +4,7 @@ import contextlib
 import inspect
 import numbers
 import zlib
-from collections.abc import Callable, Sized
+from collections.abc import Callable, Iterator, Sized
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.data import DataLoader, Dataset, Sampler
 
 from surestep.checkpoint.frozen import fingerprint
-from surestep.runtime.trees import tensors_in
+from surestep.runtime.trees import reachable, tensors_in
 
 _KINDS = (DataLoader, Dataset, Sampler)
 _VALUES = (Tensor, np.ndarray, str, bytes, numbers.Number)
@@ -26,16 +26,13 @@ def components_of(data: Any) -> list[Any]:
     # Checkpoints list the generators in this order.
     usual = [data, *(getattr(data, name, None) for name in ("sampler", "batch_sampler", "dataset"))]
     usual.append(getattr(usual[2], "sampler", None))
-    found = {id(component): component for component in usual if component is not None}
-    waiting = list(found.values())
-    for component in waiting:
-        for value in _attributes(component):
-            is_list_of_components = isinstance(value, list | tuple) and value and _is_component(value[0])
-            for inner in filter(_is_component, value if is_list_of_components else [value]):
-                if id(inner) not in found:
-                    found[id(inner)] = inner
-                    waiting.append(inner)
-    return list(found.values())
+    return list(reachable([component for component in usual if component is not None], _components_in))
+
+
+def _components_in(component: Any) -> Iterator[Any]:
+    for value in _attributes(component):
+        is_list_of_components = isinstance(value, list | tuple) and value and _is_component(value[0])
+        yield from filter(_is_component, value if is_list_of_components else [value])
 
 
 def _attributes(component: Any) -> list[Any]:
