@@ -17,6 +17,7 @@ import surestep
 from benchmarks.timing import duration, print_table, race
 
 LR = 1e-3
+JAX_MODES = ("forward", "reverse", "forward under vmap", "reverse under vmap")
 
 
 class Problem(NamedTuple):
@@ -94,10 +95,10 @@ def jax_step(problem, mode):
     def network(weights, x):
         for matrix, bias in weights[:-1]:
             x = jnp.tanh(x @ matrix + bias)
-        return (x @ weights[-1][0] + weights[-1][1])[:, 0]
+        return (x @ weights[-1][0] + weights[-1][1])[..., 0]
 
     def along(function, direction):
-        if mode == "forward":
+        if mode.startswith("forward"):
             return lambda x: jax.jvp(function, (x,), (jnp.broadcast_to(direction, x.shape),))[1]
         return lambda x: jax.grad(lambda x: function(x).sum())(x) @ direction
 
@@ -109,8 +110,10 @@ def jax_step(problem, mode):
         return function(x)
 
     def loss_fn(weights, points):
-        found = [of(lambda x: network(weights, x), order, points) for order in problem.orders]
-        return jnp.mean(problem.residual(*found) ** 2)
+        def residual(x):
+            return problem.residual(*(of(lambda x: network(weights, x), order, x) for order in problem.orders))
+
+        return jnp.mean((jax.vmap(residual) if mode.endswith("vmap") else residual)(points) ** 2)
 
     optimizer = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(LR, weight_decay=0.01))
 
@@ -139,7 +142,7 @@ def row(name, seconds=15):
         "eager": torch_step(problem, surestep.derivatives, False),
         "compiled": torch_step(problem, surestep.derivatives, True),
     }
-    modes = ("forward", "reverse") if importlib.util.find_spec("jax") else ()
+    modes = JAX_MODES if importlib.util.find_spec("jax") else ()
     steps |= {mode: jax_step(problem, mode) for mode in modes}
     losses = [[step() for _ in range(3)] for step in steps.values()]
     torch.testing.assert_close(losses, [losses[0]] * len(steps), rtol=1e-3, atol=0)
