@@ -37,7 +37,7 @@ def error_after(seconds: float, began: float, steps: Iterable[object], error: Ca
 
 
 def burgers(solver: str) -> float:
-    began, training = processor_time(), burgers_pinn.Training(4000)
+    began, training = processor_time(), burgers_pinn.Training(burgers_pinn.POINTS)
     training.run_adam(300)
     return error_after(600, began, training.run_solver(solver, math.inf, compile=True), training.record_error)
 

@@ -23,12 +23,14 @@ import torch
 from rich.progress import Progress
 from torch import Tensor, nn
 
-from surestep import LBFGS, AdamW, LevenbergMarquardt, PerRow, SSBroyden, TrainStep
+from surestep import LBFGS, AdamW, LevenbergMarquardt, PerRow, SSBroyden, TrainStep, derivatives
 
 NU = 0.01 / math.pi
+MIDDLE = 0.04  # The network and the points are uniform in x up to here, and logarithmic beyond.
+POINTS = 3000
 # Each solver, its iterations on one draw of the points, and its iterations in all.
 SOLVERS = {
-    "LevenbergMarquardt": (LevenbergMarquardt, 20, 200),
+    "LevenbergMarquardt": (LevenbergMarquardt, 10, 200),
     "SSBroyden": (SSBroyden, 500, 20_000),
     "LBFGS": (LBFGS, 500, 20_000),
 }
@@ -43,7 +45,11 @@ def exact_solution(x: Tensor, t: Tensor) -> Tensor:
 
 
 class Solution(nn.Module):
-    """u = -sin πx + t·(1 - x²)·net(x, t), which meets the initial and boundary conditions by construction."""
+    """u = -sin πx + t·(1 - x²)·odd(x)·net(even(x), t), at points with the columns x and t.
+
+    That meets the initial and boundary conditions by construction. It is also odd in x, as the equation keeps any odd
+    start. So the shock stays at x = 0, where the least error could otherwise move it, and x > 0 is enough to train on.
+    """
 
     def __init__(self) -> None:
         super().__init__()
@@ -52,26 +58,31 @@ class Solution(nn.Module):
         for layer in self.layers:
             nn.init.xavier_normal_(layer.weight)
 
-    def forward(self, x: Tensor, t: Tensor) -> Tensor:
-        value = torch.stack([x, t], -1)
+    def forward(self, points: Tensor) -> Tensor:
+        x, t = points[:, 0], points[:, 1]
+        square = 1 + (x / MIDDLE) ** 2
+        even = square.log() / math.log(1 + MIDDLE**-2)
+        odd = x / MIDDLE / square.sqrt()
+        value = 2 * torch.stack([even, t], 1) - 1
         for layer in self.layers[:-1]:
             value = layer(value).tanh()
-        return -torch.sin(math.pi * x) + t * (1 - x**2) * self.layers[-1](value)[..., 0]
+        return -torch.sin(math.pi * x) + t * (1 - x**2) * odd * self.layers[-1](value)[:, 0]
 
-    def residual(self, x: Tensor, t: Tensor) -> Tensor:
-        x, t = x.detach().requires_grad_(), t.detach().requires_grad_()
-        u = self(x, t)
-        u_x, u_t = torch.autograd.grad(u.sum(), (x, t), create_graph=True)
-        (u_xx,) = torch.autograd.grad(u_x.sum(), x, create_graph=True)
+    def residual(self, points: Tensor) -> Tensor:
+        u, u_x, u_t, u_xx = derivatives(self, points, (), (0,), (1,), (0, 0))
         return u_t + u * u_x - NU * u_xx
 
+    def weighted_residual(self, points: Tensor) -> Tensor:
+        """The points crowd in the middle, so each counts for the width that it stands for."""
+        return self.residual(points) * (points[:, 0] ** 2 + MIDDLE**2) ** 0.25
 
-def mean_square(model: Solution, x: Tensor, t: Tensor) -> Tensor:
-    return model.residual(x, t).square().mean()
+
+def mean_square(model: Solution, points: Tensor) -> Tensor:
+    return model.weighted_residual(points).square().mean()
 
 
-def residuals(model: Solution, x: Tensor, t: Tensor) -> PerRow:
-    return PerRow(model.residual, x, t)
+def residuals(model: Solution, points: Tensor) -> PerRow:
+    return PerRow(model.weighted_residual, points)
 
 
 class Training:
@@ -86,28 +97,25 @@ class Training:
         self.began = time.monotonic()
         self.errors: dict[float, float] = {}  # by seconds
 
-    def lattice(self, count: int) -> tuple[Tensor, Tensor]:
-        """A shifted Fibonacci lattice, denser in the middle and at the edges.
-
-        With random points, the residual's mean is left to chance, and any mean moves the shock.
-        """
+    def lattice(self, count: int) -> Tensor:
+        """A shifted Fibonacci lattice over x > 0, denser in the middle and at the edges."""
         index = torch.arange(count, dtype=torch.float64)
-        across = 2 * (index + 0.5) / count - 1
         along = (index * (5**0.5 - 1) / 2 + torch.rand((), dtype=torch.float64, generator=self.generator)) % 1
-        x = torch.sinh(3 * torch.lerp(across, torch.sin(math.pi / 2 * across), 0.4)) / math.sinh(3)
-        return x, torch.lerp(along, torch.sin(math.pi / 2 * along) ** 2, 0.4)
+        across = (index + 0.5) / count
+        x = MIDDLE * torch.sinh(math.asinh(1 / MIDDLE) * torch.lerp(across, torch.sin(math.pi / 2 * across), 0.4))
+        return torch.stack([x, torch.lerp(along, torch.sin(math.pi / 2 * along) ** 2, 0.4)], 1)
 
-    def draw(self) -> tuple[Tensor, Tensor]:
+    @torch.no_grad()
+    def draw(self) -> Tensor:
         """The lattice, and 15% of the points where the residual is large."""
         extra = self.points * 15 // 100
-        (x, t), (more_x, more_t) = self.lattice(self.points - extra), self.lattice(5 * self.points)
-        weights = self.model.residual(more_x, more_t).detach().square()
-        chosen = torch.multinomial(weights, extra, generator=self.generator)
-        return torch.cat([x, more_x[chosen]]), torch.cat([t, more_t[chosen]])
+        candidates = self.lattice(5 * self.points)
+        chosen = torch.multinomial(self.model.weighted_residual(candidates).square(), extra, generator=self.generator)
+        return torch.cat([self.lattice(self.points - extra), candidates[chosen]])
 
     @torch.no_grad()
     def deviation(self) -> Tensor:
-        return self.model(*self.grid) - self.exact
+        return self.model(torch.stack(self.grid, -1).view(-1, 2)).view_as(self.exact) - self.exact
 
     def record_error(self) -> float:
         """The relative L2 error."""
@@ -117,20 +125,20 @@ class Training:
     def run_adam(self, steps: int) -> None:
         optimizer = AdamW(self.model.parameters(), lr=5e-3, weight_decay=0)
         step = TrainStep(self.model, optimizer, mean_square, max_grad_norm=1.0, log=self.log)
-        points = self.lattice(1000)
+        points = self.lattice(500)
         for _ in range(steps):
-            step(*points)
+            step(points)
         self.record_error()
 
     def run_solver(self, name: str, iterations: float, compile: bool) -> Iterator[int]:
         """Take a step on each draw of the points, and yield the iterations that it was allowed."""
         kind, per_step, _ = SOLVERS[name]
-        optimizer = kind(self.model.parameters(), max_iter=per_step, max_eval=10 * per_step)
+        optimizer = kind(self.model.parameters(), max_iter=per_step, max_eval=15 * per_step)
         loss_fn = residuals if kind is LevenbergMarquardt else mean_square
         step = TrainStep(self.model, optimizer, loss_fn, log=self.log, compile=compile)
         while iterations > 0:
             optimizer.param_groups[0]["max_iter"] = allowed = int(min(per_step, iterations))
-            step(*self.draw())
+            step(self.draw())
             iterations -= allowed
             yield allowed
 
@@ -140,7 +148,7 @@ class Training:
         step = TrainStep(self.model, optimizer, mean_square, compile=compile)
         self.began = time.monotonic() - max(self.errors)
         while max(self.errors) < seconds:
-            step(*self.draw())
+            step(self.draw())
             self.record_error()
 
 
@@ -189,7 +197,7 @@ def main(arguments: list[str] | None = None) -> dict[str, Training]:
     iterations = options.iterations or SOLVERS[options.solver][2] // (10 if options.quick else 1)
 
     torch.manual_seed(options.seed)
-    training = Training(1000 if options.quick else 4000, options.log)
+    training = Training(POINTS // 4 if options.quick else POINTS, options.log)
     training.run_adam(300)
     runs, peer = {options.solver: training}, copy.deepcopy(training)
     with Progress() as progress:

@@ -23,9 +23,22 @@ def points():
 
 def test_the_residual_matches_differences(points):
     (x, t), model, h = points, burgers_pinn.Solution(), 1e-4
-    u, left, right = model(x, t), model(x - h, t), model(x + h, t)
-    u_t, u_x, u_xx = (model(x, t + h) - model(x, t - h)) / 2 / h, (right - left) / 2 / h, (right - 2 * u + left) / h**2
-    torch.testing.assert_close(model.residual(x, t), u_t + u * u_x - NU * u_xx, rtol=0, atol=1e-6)
+
+    def differences(at, h):
+        u = model(at)
+        along_x, along_t = h * torch.eye(2, dtype=at.dtype)
+        left, right = model(at - along_x), model(at + along_x)
+        u_t = (model(at + along_t) - model(at - along_t)) / 2 / h
+        return u_t + u * (right - left) / 2 / h - NU * (right - 2 * u + left) / h**2
+
+    at = torch.stack([x, t], 1)
+    extrapolated = (4 * differences(at, h / 2) - differences(at, h)) / 3
+    torch.testing.assert_close(model.residual(at), extrapolated, rtol=0, atol=1e-6)
+
+
+def test_half_of_the_domain_stands_for_the_whole(points):
+    model, at = burgers_pinn.Solution(), torch.stack(points, 1)
+    torch.testing.assert_close(model.residual(at * torch.tensor([-1, 1])), -model.residual(at))
 
 
 def test_the_exact_solution_solves_the_problem(points):
@@ -42,7 +55,7 @@ def test_quick_mode(tmp_path, capsys):
     *_, adam, solver = map(json.loads, log.read_text().splitlines())
     assert (adam["step"], solver["status"]) == (300, "budget_spent")
     for run in runs.values():  # So few iterations pin the shock only roughly, so the loss says more than the error.
-        assert burgers_pinn.mean_square(run.model, *run.lattice(1000)) < adam["loss"] / 2
+        assert burgers_pinn.mean_square(run.model, run.lattice(1000)) < adam["loss"] / 2
     assert list(runs) == ["LevenbergMarquardt", "torch LBFGS"]
     assert "relative L2 error" in capsys.readouterr().out
     assert plot.read_bytes().startswith(b"\x89PNG")

@@ -14,6 +14,8 @@ from surestep.optim.solvers.memory import require_room
 FEW_VARIABLES = 256
 _KEPT_ELEMENTS = 2**24
 _GRAM_BLOCK = 192
+_MOST_REFINEMENTS = 12
+_REFINED = 1e-3  # of the first error
 _COLUMN_BLOCK = 1024  # A wide J may fill most of the memory, so it is never copied whole.
 
 
@@ -21,7 +23,7 @@ class Damped(NamedTuple):
     """Both leave the variables that are held at 0."""
 
     move: Tensor
-    solve: Callable[[Tensor], Tensor]  # (JᵀJ + damping²)⁻¹·vector
+    solve: Callable[[Tensor], Tensor]  # (JᵀJ + damping²)⁻¹·vector, with more damping where rounding needs it
 
 
 class Linear(abc.ABC):
@@ -107,31 +109,46 @@ class Rows(Linear):
 
 
 class Gram(Linear):
-    """JᵀJ and Jᵀr."""
+    """The lower triangle of JᵀJ, and Jᵀr. Where J is kept too, it resolves what rounding has taken from JᵀJ."""
 
-    def __init__(self, lower: Tensor, gradient: Tensor) -> None:
-        lower.tril_()
-        self._gram = lower.add_(lower.tril(-1).T)
+    def __init__(self, lower: Tensor, gradient: Tensor, ranks: Ranks) -> None:
+        self._lower = lower.tril_()
+        self._ranks: Ranks | None = ranks
         self.gradient = gradient
         self.norms = lower.diagonal().sqrt()
 
+    def without_rows(self) -> Linear:
+        self._ranks = None  # A process group cannot be copied.
+        return super().without_rows()
+
     def gram_times(self, move: Tensor) -> Tensor:
-        return self._gram @ move
+        if self.own_rows is None or self._ranks is None:
+            return self._lower @ move + move @ self._lower - self._lower.diagonal() * move
+        return self._ranks.sum_(sum((rows @ move @ rows for rows in self.own_rows), torch.zeros_like(move)))
 
     def decrease(self, move: Tensor) -> float:
-        return -move.dot(2 * self.gradient + self._gram @ move).item()
+        return -move.dot(2 * self.gradient + self.gram_times(move)).item()
 
     def damped(self, units: Tensor, damping: float) -> Damped | None:
-        if (lower := _cholesky((self._gram * units).mul_(units[:, None]), damping)) is None:
+        scaled = (self._lower * units).mul_(units[:, None])
+        # With less than this on its diagonal, rounding leaves JᵀJ indefinite.
+        least = scaled.diagonal() * (8 * len(units) ** 0.5 * torch.finfo(scaled.dtype).eps)
+        is_refined = self.own_rows is not None and bool(least.max() > damping)
+        if (lower := _cholesky(scaled, least.clamp(min=damping) if is_refined else damping)) is None:
             return None
 
         def solve(vector: Tensor) -> Tensor:
             return units * _solve(lower, units * vector)
 
-        return Damped(-solve(self.gradient), solve)
+        def times(vector: Tensor) -> Tensor:
+            return units * self.gram_times(units * vector) + damping * vector
+
+        if not is_refined:
+            return Damped(-solve(self.gradient), solve)
+        return Damped(-units * _conjugate_gradients(times, lower, units * self.gradient), solve)
 
     def spectrum(self, columns: Tensor) -> tuple[Tensor, Tensor, float]:
-        scaled = (self._gram / self.norms / self.norms[:, None]).nan_to_num_(0)
+        scaled = (self._lower / self.norms / self.norms[:, None]).nan_to_num_(0)
         squares, vectors = torch.linalg.eigh(scaled[columns[:, None], columns])
         return squares.clamp(min=0).sqrt(), vectors.T, torch.finfo(squares.dtype).eps ** 0.5
 
@@ -156,7 +173,7 @@ def linearize(chunks: Iterable[Tensor], residuals: Tensor, size: int, counts: li
         kept = [own[:, :size]]
     else:
         table = ranks.sum_(ranks.together(lambda: _gram_and_gradient(pairs, residuals, size)))
-        linear = Gram(table[:size], table[size])
+        linear = Gram(table[:size], table[size], ranks)
     linear.own_rows = kept
     linear.data_rows = ranks.sum_(data_rows)
     return linear
@@ -214,7 +231,7 @@ def _add_lower_gram_(gram: Tensor, rows: Tensor) -> None:
         gram[start:stop, :stop].addmm_(rows[:, start:stop].T, rows[:, :stop])
 
 
-def _cholesky(gram: Tensor, damping: float) -> Tensor | None:
+def _cholesky(gram: Tensor, damping: Tensor | float) -> Tensor | None:
     """Reads the lower triangle, and overwrites the diagonal."""
     gram.diagonal().add_(damping)
     lower, failed = torch.linalg.cholesky_ex(gram)
@@ -224,3 +241,22 @@ def _cholesky(gram: Tensor, damping: float) -> Tensor | None:
 def _solve(lower: Tensor, vector: Tensor) -> Tensor:
     halfway = torch.linalg.solve_triangular(lower, vector[:, None], upper=False)
     return torch.linalg.solve_triangular(lower.T, halfway, upper=True)[:, 0]
+
+
+def _conjugate_gradients(times: Callable[[Tensor], Tensor], lower: Tensor, rest: Tensor) -> Tensor:
+    """Solve times(x) = rest, given the Cholesky factor of a nearby matrix."""
+    solution = torch.zeros_like(rest)
+    direction = _solve(lower, rest)
+    first = error = rest.dot(direction).item()
+    for _ in range(_MOST_REFINEMENTS):
+        if not error > first * _REFINED:
+            break
+        product = times(direction)
+        length = error / direction.dot(product)
+        solution += length * direction
+        rest = rest - length * product
+        preconditioned = _solve(lower, rest)
+        previous = error
+        error = rest.dot(preconditioned).item()
+        direction = preconditioned + error / previous * direction
+    return solution
