@@ -52,6 +52,7 @@ def test_a_checkpoint_needs_a_version(state):
         ("SOLVER", ["lbfgs_state_v1.pt", "optimizer", "state", 0], {"stopping"}),
         ("SOLVER", ["lbfgs_rescaled_state_v1.pt", "optimizer", "state", 0], {"stopping", "limit"}),
         ("SOLVER", ["lbfgs_state_v2.pt", "optimizer", "state", 0], set()),
+        ("SOLVER", ["lbfgs_state_v3.pt", "optimizer", "state", 0], set()),
         ("CALLBACK", ["callback_state_v1.json"], set()),
         ("CALLBACK_SCRIPT", ["trainer_checkpoint_v2/surestep_script.pt"], set()),
     ],

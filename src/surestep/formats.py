@@ -105,6 +105,13 @@ def _drop_tests_of_a_minimum(solver: State) -> State:
     return state | {"version": 2, "stopping": {"first_loss": first_loss}}
 
 
+def _drop_tape(solver: State) -> State:
+    """Version 2 recorded other steps of the test of a minimum, so that test begins again."""
+    if solver.get("version") != 2:
+        return solver
+    return solver | {"version": 3, "stopping": solver.get("stopping", {}) | {"tape": []}}
+
+
 # A step's state dict, and the index of a sharded one. A writer states the oldest version that can hold the content:
 # 2 for further optimizers, several schedulers or an average, and 3 if frozen weights are left out.
 CHECKPOINT = Format(
@@ -123,7 +130,7 @@ LOSS_SCALE = Format("The loss scale's state", 1)
 PARAMETER_GROUP = Format("The optimizer's state", 1, version_path=("format_version",))  # Of AdamW, Adan and Muon.
 MUON = Format("Muon's state", 1, (_add_layout, _add_decay_vectors))  # Only its groups store a version.
 # What a solver keeps under its first parameter.
-SOLVER = Format("The solver's state", 2, (_drop_first_gradient_norm, _drop_tests_of_a_minimum))
+SOLVER = Format("The solver's state", 3, (_drop_first_gradient_norm, _drop_tests_of_a_minimum, _drop_tape))
 
 CALLBACK = Format("GuardCallback's saved state", 1)
 CALLBACK_SCRIPT = Format("GuardCallback's record of its script", 1)

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import math
+import weakref
 
 import numpy as np
 import pytest
@@ -15,6 +16,8 @@ from torch import nn
 from benchmarks.least_squares import by_scipy, is_solved, share_left, solve
 from benchmarks.least_squares_problems import CURVES, PROBLEMS, TIMES, Problem, in_other_units, rosenbrock, vector
 from surestep import LBFGS, LevenbergMarquardt, PerRow
+from surestep.distributed.ranks import Ranks
+from surestep.optim.solvers.least_squares import linear
 from tests.optim.solvers.test_state import SAMPLES, through_a_file
 from tests.support.closures import variable
 
@@ -228,6 +231,37 @@ def test_a_trial_with_an_infinite_jacobian_is_backed_away_from():
     problem = Problem(lambda x: seen.append(x.item()) or x.sqrt() - vector([0.01, 0.03]), vector([4]))
     optimizer, x = solve(LevenbergMarquardt, problem, bounds=(0, None), max_eval=2)
     assert (0 in seen, optimizer.result.status, x.item()) == (True, "converged", pytest.approx(0.02**2))
+
+
+def test_one_large_jacobian_at_a_time_even_after_an_infinite_one(monkeypatch):
+    models = []
+
+    def linearize(*arguments):
+        assert all(model() is None for model in models)
+        models.append(weakref.ref(model := linear.linearize(*arguments)))
+        return model
+
+    monkeypatch.setattr("surestep.optim.solvers.least_squares.problem.linearize", linearize)
+    seen = []
+    optimizer = LevenbergMarquardt([x := variable([4] * 300)], bounds=(0, None), max_iter=100)
+    for _ in range(2):
+        optimizer.step(lambda: seen.append(x.min().item()) or x.view(3, -1).sum(1).sqrt() - 0.02)
+        assert (0 in seen, optimizer.result.loss < 1e-30) == (True, True)
+
+
+def test_a_damping_below_the_rounding_of_the_normal_equations():
+    left, right = (torch.linalg.qr(torch.randn(rows, 300, dtype=torch.float64)).Q for rows in (400, 300))
+    values = torch.logspace(0, -12, 300, dtype=torch.float64)
+    matrix, residuals, damping = left * values @ right.T, left.sum(1), 1e-17
+    model = linear.linearize([matrix], residuals, 300, [400], Ranks(None))
+    move, by_the_factor = model.damped(torch.ones_like(values), damping)
+
+    def excess(move):  # of the damped loss over its minimum
+        error = right.T @ move + values / (values**2 + damping)
+        return error.square().dot(values**2 + damping)
+
+    assert excess(move) < excess(-by_the_factor(model.gradient)) / 3
+    assert model.decrease(move) == pytest.approx(300 - (residuals + matrix @ move).square().sum().item(), rel=1e-6)
 
 
 def test_more_variables_than_residuals():

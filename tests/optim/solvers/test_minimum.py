@@ -203,9 +203,25 @@ def test_distant_rounding_is_no_way_down_and_no_rise(kind, dtype):
     optimizer = kind([x := variable([1, 0.1], dtype)], max_iter=200)
     minimize(optimizer, lambda: -distributions.NegativeBinomial(x[0].exp(), logits=x[1] - x[0]).log_prob(counts).sum())
     best = -distributions.Poisson(counts.mean()).log_prob(counts).sum().item()
-    assert optimizer.result.status != "converged"
-    if dtype == torch.float64:  # In float32 the rounded loss has smooth teeth, and may truly fall along one.
-        assert (optimizer.result.status, optimizer.result.loss) == ("stalled", pytest.approx(best, rel=1e-2))
+    assert (optimizer.result.status, optimizer.result.loss) == ("stalled", pytest.approx(best, rel=1e-2))
+
+
+@pytest.mark.parametrize("kind", [LBFGS, SSBroyden])
+@pytest.mark.parametrize("seed", range(4))
+def test_a_line_search_does_not_follow_rounding(kind, seed):
+    """The tails are light, so the best fit is the normal one. Far out, float32 gives about half of its loss."""
+    torch.manual_seed(seed)
+    data = 2 + 2 * torch.rand(60)
+    optimizer = kind([x := variable(torch.rand(2), torch.float32)], max_iter=200, back_away_from=ValueError)
+    minimize(optimizer, lambda: -distributions.StudentT(x[0].exp(), x[1], 0.6).log_prob(data).sum())
+    best = -distributions.Normal(data.mean(), 0.6).log_prob(data).sum().item()
+    assert optimizer.result.loss == pytest.approx(best, rel=1e-2)
+
+
+def test_a_true_jump_is_still_approached():
+    optimizer = LBFGS([x := variable([0.1])], max_iter=200)
+    minimize(optimizer, lambda: torch.where(x < 5, -(x**2), 1).sum())
+    assert optimizer.result.loss == pytest.approx(-25)
 
 
 @EVERY
@@ -304,13 +320,14 @@ def test_a_parameters_name_stays_text():
     assert r"changing b\x1b[2J has no effect" in optimizer.result.message
 
 
-def test_the_stored_sample_of_version_2_goes_on():
-    """It was saved in the middle of a test at the saddle of x² - y² + y⁴."""
-    sample = torch.load(SAMPLES / "lbfgs_state_v2.pt", weights_only=True)
+@pytest.mark.parametrize("version", [2, 3])
+def test_the_stored_samples_go_on(version):
+    """They were saved in the middle of a test at the saddle of x² - y² + y⁴. The older one begins it again."""
+    sample = torch.load(SAMPLES / f"lbfgs_state_v{version}.pt", weights_only=True)
     optimizer = LBFGS([x := variable(sample["weights"])])
     optimizer.load_state_dict(sample["optimizer"])
     closure = minimize(optimizer, lambda: x[0] ** 2 - x[1] ** 2 + x[1] ** 4, steps=20)
-    torch.testing.assert_close(closure.points[1], sample["next_trial"], atol=0, rtol=1e-6)
+    assert torch.allclose(closure.points[1], sample["next_trial"], atol=0, rtol=1e-6) == (version == 3)
     assert (optimizer.result.status, optimizer.result.loss) == ("converged", pytest.approx(-0.25))
 
 

@@ -92,13 +92,14 @@ class StoppingRule:
 
     def _answer(self, search: Search, options: dict[str, Any], names: Callable[[Tensor], str]) -> Stop | None:
         """Give the search better units or a way down. If there is neither, say where it has ended."""
+        here = search.here  # `evaluate` must not name the probe: that cycle would keep a Jacobian alive.
 
         def evaluate(position: Tensor) -> Sample:
             _require_budget(search, options)
             try:
                 return search.problem.sample(position)
             except ValueError:  # Far away, torch.distributions may refuse a point that the search would never try.
-                is_far = ((position - probe.here.position).abs() > probe.here.position.abs() / 4).any()
+                is_far = ((position - here.position).abs() > here.position.abs() / 4).any()
                 if not (is_far and search.problem.can_retry):
                     raise
                 return Sample(position, math.inf, position * math.nan)
@@ -108,7 +109,7 @@ class StoppingRule:
             return search.move_to(position)
 
         is_resumed = bool(self.tape)
-        probe = Probe(search.here, evaluate, search.problem.limits, search.problem.precision, self.tape)
+        probe = Probe(here, evaluate, search.problem.limits, search.problem.precision, self.tape)
         scales = measure_scales(probe)
         if search.rescale(scales, self.event == "stuck") or self.event == "slow":
             self._note(None, search)

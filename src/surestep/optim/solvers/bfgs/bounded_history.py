@@ -31,11 +31,8 @@ class BoundedHistory(History):
     move_gram: Tensor
     change_gram: Tensor
 
-    KEYS: ClassVar = History.KEYS | {key: key for key in ("cross", "move_gram", "change_gram")}
-
-    @classmethod
-    def _square_fields(cls) -> list[str]:
-        return ["inverse", "cross", "move_gram", "change_gram"]
+    _SQUARE: ClassVar = ("inverse", "cross", "move_gram", "change_gram")
+    KEYS: ClassVar = History.KEYS | {key: key for key in _SQUARE}
 
     def __post_init__(self) -> None:
         super().__post_init__()

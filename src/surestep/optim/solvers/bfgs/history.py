@@ -35,6 +35,7 @@ class History(Curvature):
         **{key: key for key in ("moves", "changes", "inverse", "weights", "limit", "count", "oldest")},
         "boldness": "scale_blend",
     }
+    _SQUARE: ClassVar[tuple[str, ...]] = ("inverse",)
 
     def __post_init__(self) -> None:
         self._last_products: tuple[Tensor, float] | None = None  # S·g of the last direction, and g's unit
@@ -44,12 +45,8 @@ class History(Curvature):
     def allocate(cls, like: Tensor, limit: int) -> "History":
         rows = min(limit, _FIRST_CAPACITY)
         large = {name: like.new_zeros(rows, len(like)) for name in ("moves", "changes")}
-        small = {name: like.new_zeros(rows, rows) for name in cls._square_fields()}
+        small = {name: like.new_zeros(rows, rows) for name in cls._SQUARE}
         return cls(**large, **small, weights=like.new_zeros(rows), limit=limit)  # type: ignore[arg-type]
-
-    @classmethod
-    def _square_fields(cls) -> list[str]:
-        return ["inverse"]
 
     def set_limit(self, limit: int) -> None:
         if limit != self.limit:
@@ -150,7 +147,7 @@ class History(Curvature):
             old = getattr(self, name)
             fresh[name] = old.new_zeros(rows, *old.shape[1:])
             torch.index_select(old, 0, kept, out=fresh[name][:count])
-        for name in self._square_fields():
+        for name in self._SQUARE:
             fresh[name] = self.inverse.new_zeros(rows, rows)
             fresh[name][:count, :count] = getattr(self, name)[kept][:, kept]
         vars(self).update(fresh, count=count, oldest=0, _last_products=None)

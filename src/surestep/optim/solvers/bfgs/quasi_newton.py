@@ -97,13 +97,12 @@ class QuasiNewton(Solver):
             state = self._state_for(view, torch.empty(0, dtype=view.dtype, device=view.device))
             view.units = state.get("units")
             box = Box(view, bounds) if any(p in bounds for p in moving) else None
-            loss_dtype = _coarser(returned, _finest(moving))
             objective = Objective(
                 evaluate_trial,
                 view,
                 box,
                 budget=self._budget,
-                loss_dtype=loss_dtype,
+                loss_dtype=_loss_dtype(returned, moving),
                 protected=protected,
                 can_retry=replicas.ranks.size == 1,
             )
@@ -142,11 +141,8 @@ def _lr_factors(view: FlatView, rates: dict[Tensor, float]) -> Tensor | None:
     return torch.cat([torch.full((size,), root, dtype=view.dtype, device=view.device) for size, root in pieces])
 
 
-def _finest(parameters: list[Tensor]) -> torch.dtype:
-    return min((p.dtype.to_real() for p in parameters), key=lambda dtype: torch.finfo(dtype).eps)
-
-
-def _coarser(loss: Any, dtype: torch.dtype) -> torch.dtype:
-    if isinstance(loss, Tensor) and loss.is_floating_point() and torch.finfo(loss.dtype).eps > torch.finfo(dtype).eps:
-        return loss.dtype
-    return dtype
+def _loss_dtype(loss: Any, parameters: list[Tensor]) -> torch.dtype:
+    """The coarser of the loss's own and the finest among the parameters'."""
+    finest = min((p.dtype.to_real() for p in parameters), key=lambda dtype: torch.finfo(dtype).eps)
+    own = loss.dtype if isinstance(loss, Tensor) and loss.is_floating_point() else finest
+    return max(finest, own, key=lambda dtype: torch.finfo(dtype).eps)

@@ -16,7 +16,7 @@ _KEPT_ELEMENTS = 2**24
 _GRAM_BLOCK = 192
 _MOST_REFINEMENTS = 12
 _REFINED = 1e-3  # of the first error
-_COLUMN_BLOCK = 1024  # A wide J may fill most of the memory, so it is never copied whole.
+_COLUMN_BLOCK = 512  # A wide J may fill most of the memory, so it is never copied whole.
 
 
 class Damped(NamedTuple):
@@ -60,7 +60,7 @@ class Rows(Linear):
         self._matrix = matrix
         self._residuals = residuals
         self.gradient = residuals @ matrix
-        self.norms = torch.cat([_column_norms(block) for block in matrix.split(_COLUMN_BLOCK, 1)])
+        self.norms = _column_norms(matrix)
         self._outer: tuple[Tensor, Tensor] | None = None  # the units, and the scaled J·Jᵀ
 
     def gram_times(self, move: Tensor) -> Tensor:
@@ -221,7 +221,10 @@ def require_memory(count: int, whole_count: int, size: int, device: torch.device
 def _column_norms(matrix: Tensor) -> Tensor:
     """The squares of a column in very small or large units would leave the range."""
     largest = torch.linalg.vector_norm(matrix, torch.inf, dim=0).clamp(min=torch.finfo(matrix.dtype).tiny)
-    return torch.linalg.vector_norm(matrix / largest, dim=0) * largest
+    # In place, since small results between large temporaries would keep the allocator from reusing those.
+    for block, own in zip(matrix.split(_COLUMN_BLOCK, 1), largest.split(_COLUMN_BLOCK), strict=True):
+        own.mul_(torch.linalg.vector_norm(block / own, dim=0))
+    return largest
 
 
 def _add_lower_gram_(gram: Tensor, rows: Tensor) -> None:

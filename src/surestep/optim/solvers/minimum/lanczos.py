@@ -13,6 +13,7 @@ _WORTHWHILE_ELEMENTS = 2**22  # of all vectors. Their cost grows with the square
 _MOST_ELEMENTS = 2**25  # for the sake of memory
 _KEPT_IF_UNSURE = 4
 _MISS_CHANCE = 1e-4
+_PER_ENTRY = 16  # vectors on the tape. Kept one by one, they fragment the memory that the closure works in.
 
 
 def eigenvectors(probe: Probe, units: Tensor, width: float) -> tuple[Tensor, Tensor, bool]:
@@ -27,11 +28,18 @@ def eigenvectors(probe: Probe, units: Tensor, width: float) -> tuple[Tensor, Ten
     vectors = units.new_zeros(most, len(units))
     matrix = units.new_zeros(most, most)
     product = torch.zeros_like(units)
+
+    def extend(start: int, stop: int, rest: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        for row in range(start, stop):
+            vectors[row], rest, matrix[: row + 1, row] = probe.once(_extend, probe, vectors[:row], rest, units, width)
+        return vectors[start:stop].clone(), rest, matrix[:stop, start:stop].clone()
+
+    count = 0
     check_at = min(_FEWEST, most)
-    for count in range(1, most + 1):
-        vector, product, column = probe.once(_extend, probe, vectors[: count - 1], product, units, width)
-        vectors[count - 1] = vector
-        matrix[:count, count - 1] = column
+    while count < most:
+        start = count
+        count = min(start + _PER_ENTRY, check_at)
+        vectors[start:count], product, matrix[:count, start:count] = probe.once(extend, start, count, product)
         if count < check_at:
             continue
         check_at = min(count * 3 // 2, most)
