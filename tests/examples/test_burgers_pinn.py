@@ -51,8 +51,8 @@ def test_the_exact_solution_solves_the_problem(points):
 
 def test_quick_mode(tmp_path, capsys):
     plot, log = tmp_path / "plot.png", tmp_path / "log.jsonl"
-    runs = burgers_pinn.main(["--quick", "--compare", "--iterations", "10", "--plot", str(plot), "--log", str(log)])
-    *_, adam, solver = map(json.loads, log.read_text().splitlines())
+    runs = burgers_pinn.main(["--quick", "--compare", "--iterations", "20", "--plot", str(plot), "--log", str(log)])
+    *_, adam, _, solver = map(json.loads, log.read_text().splitlines())
     assert (adam["step"], solver["status"]) == (300, "budget_spent")
     for run in runs.values():  # So few iterations pin the shock only roughly, so the loss says more than the error.
         assert burgers_pinn.mean_square(run.model, run.lattice(1000)) < adam["loss"] / 2

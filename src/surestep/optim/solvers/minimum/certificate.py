@@ -284,7 +284,10 @@ class _Certificate:
         """Terms that are small here may be large there, and cancel. Then the loss does not follow its gradient."""
         probe = self._probe
         move = (end.position - probe.here.position).abs().minimum(end.position.abs())
+        change = abs(end.loss - probe.here.loss)
         # Rounding can be smooth for a stretch, and a point that was chosen for its loss is likely to lie on one.
         nearer = (probe.at(end.position.lerp(probe.here.position, share)) for share in (0.07, 0.2))
-        points = itertools.chain([end], nearer)
+        # On a plateau or a high wall, there is only its edge or its own rounding to measure.
+        alike = (point for point in nearer if change / MARGIN < abs(point.loss - probe.here.loss) < change * MARGIN)
+        points = itertools.chain([end], alike)
         return probe.once(lambda: max(measure_noise(probe, point, move / 512) for point in points))
