@@ -14,14 +14,16 @@ from surestep.optim.solvers.memory import require_room
 FEW_VARIABLES = 256
 _KEPT_ELEMENTS = 2**24
 _GRAM_BLOCK = 192
-_COLUMN_BLOCK = 1024  # A wide J may fill most of the memory, so it is never copied whole.
+_MOST_REFINEMENTS = 12
+_REFINED = 1e-3  # of the first error
+_COLUMN_BLOCK = 512  # A wide J may fill most of the memory, so it is never copied whole.
 
 
 class Damped(NamedTuple):
     """Both leave the variables that are held at 0."""
 
     move: Tensor
-    solve: Callable[[Tensor], Tensor]  # (JᵀJ + damping²)⁻¹·vector
+    solve: Callable[[Tensor], Tensor]  # (JᵀJ + damping²)⁻¹·vector, with more damping where rounding needs it
 
 
 class Linear(abc.ABC):
@@ -58,7 +60,7 @@ class Rows(Linear):
         self._matrix = matrix
         self._residuals = residuals
         self.gradient = residuals @ matrix
-        self.norms = torch.cat([_column_norms(block) for block in matrix.split(_COLUMN_BLOCK, 1)])
+        self.norms = _column_norms(matrix)
         self._outer: tuple[Tensor, Tensor] | None = None  # the units, and the scaled J·Jᵀ
 
     def gram_times(self, move: Tensor) -> Tensor:
@@ -107,31 +109,46 @@ class Rows(Linear):
 
 
 class Gram(Linear):
-    """JᵀJ and Jᵀr."""
+    """The lower triangle of JᵀJ, and Jᵀr. Where J is kept too, it resolves what rounding has taken from JᵀJ."""
 
-    def __init__(self, lower: Tensor, gradient: Tensor) -> None:
-        lower.tril_()
-        self._gram = lower.add_(lower.tril(-1).T)
+    def __init__(self, lower: Tensor, gradient: Tensor, ranks: Ranks) -> None:
+        self._lower = lower.tril_()
+        self._ranks: Ranks | None = ranks
         self.gradient = gradient
         self.norms = lower.diagonal().sqrt()
 
+    def without_rows(self) -> Linear:
+        self._ranks = None  # A process group cannot be copied.
+        return super().without_rows()
+
     def gram_times(self, move: Tensor) -> Tensor:
-        return self._gram @ move
+        if self.own_rows is None or self._ranks is None:
+            return self._lower @ move + move @ self._lower - self._lower.diagonal() * move
+        return self._ranks.sum_(sum((rows @ move @ rows for rows in self.own_rows), torch.zeros_like(move)))
 
     def decrease(self, move: Tensor) -> float:
-        return -move.dot(2 * self.gradient + self._gram @ move).item()
+        return -move.dot(2 * self.gradient + self.gram_times(move)).item()
 
     def damped(self, units: Tensor, damping: float) -> Damped | None:
-        if (lower := _cholesky((self._gram * units).mul_(units[:, None]), damping)) is None:
+        scaled = (self._lower * units).mul_(units[:, None])
+        # With less than this on its diagonal, rounding leaves JᵀJ indefinite.
+        least = scaled.diagonal() * (8 * len(units) ** 0.5 * torch.finfo(scaled.dtype).eps)
+        is_refined = self.own_rows is not None and bool(least.max() > damping)
+        if (lower := _cholesky(scaled, least.clamp(min=damping) if is_refined else damping)) is None:
             return None
 
         def solve(vector: Tensor) -> Tensor:
             return units * _solve(lower, units * vector)
 
-        return Damped(-solve(self.gradient), solve)
+        def times(vector: Tensor) -> Tensor:
+            return units * self.gram_times(units * vector) + damping * vector
+
+        if not is_refined:
+            return Damped(-solve(self.gradient), solve)
+        return Damped(-units * _conjugate_gradients(times, lower, units * self.gradient), solve)
 
     def spectrum(self, columns: Tensor) -> tuple[Tensor, Tensor, float]:
-        scaled = (self._gram / self.norms / self.norms[:, None]).nan_to_num_(0)
+        scaled = (self._lower / self.norms / self.norms[:, None]).nan_to_num_(0)
         squares, vectors = torch.linalg.eigh(scaled[columns[:, None], columns])
         return squares.clamp(min=0).sqrt(), vectors.T, torch.finfo(squares.dtype).eps ** 0.5
 
@@ -156,7 +173,7 @@ def linearize(chunks: Iterable[Tensor], residuals: Tensor, size: int, counts: li
         kept = [own[:, :size]]
     else:
         table = ranks.sum_(ranks.together(lambda: _gram_and_gradient(pairs, residuals, size)))
-        linear = Gram(table[:size], table[size])
+        linear = Gram(table[:size], table[size], ranks)
     linear.own_rows = kept
     linear.data_rows = ranks.sum_(data_rows)
     return linear
@@ -204,7 +221,10 @@ def require_memory(count: int, whole_count: int, size: int, device: torch.device
 def _column_norms(matrix: Tensor) -> Tensor:
     """The squares of a column in very small or large units would leave the range."""
     largest = torch.linalg.vector_norm(matrix, torch.inf, dim=0).clamp(min=torch.finfo(matrix.dtype).tiny)
-    return torch.linalg.vector_norm(matrix / largest, dim=0) * largest
+    # In place, since small results between large temporaries would keep the allocator from reusing those.
+    for block, own in zip(matrix.split(_COLUMN_BLOCK, 1), largest.split(_COLUMN_BLOCK), strict=True):
+        own.mul_(torch.linalg.vector_norm(block / own, dim=0))
+    return largest
 
 
 def _add_lower_gram_(gram: Tensor, rows: Tensor) -> None:
@@ -214,7 +234,7 @@ def _add_lower_gram_(gram: Tensor, rows: Tensor) -> None:
         gram[start:stop, :stop].addmm_(rows[:, start:stop].T, rows[:, :stop])
 
 
-def _cholesky(gram: Tensor, damping: float) -> Tensor | None:
+def _cholesky(gram: Tensor, damping: Tensor | float) -> Tensor | None:
     """Reads the lower triangle, and overwrites the diagonal."""
     gram.diagonal().add_(damping)
     lower, failed = torch.linalg.cholesky_ex(gram)
@@ -224,3 +244,22 @@ def _cholesky(gram: Tensor, damping: float) -> Tensor | None:
 def _solve(lower: Tensor, vector: Tensor) -> Tensor:
     halfway = torch.linalg.solve_triangular(lower, vector[:, None], upper=False)
     return torch.linalg.solve_triangular(lower.T, halfway, upper=True)[:, 0]
+
+
+def _conjugate_gradients(times: Callable[[Tensor], Tensor], lower: Tensor, rest: Tensor) -> Tensor:
+    """Solve times(x) = rest, given the Cholesky factor of a nearby matrix."""
+    solution = torch.zeros_like(rest)
+    direction = _solve(lower, rest)
+    first = error = rest.dot(direction).item()
+    for _ in range(_MOST_REFINEMENTS):
+        if not error > first * _REFINED:
+            break
+        product = times(direction)
+        length = error / direction.dot(product)
+        solution += length * direction
+        rest = rest - length * product
+        preconditioned = _solve(lower, rest)
+        previous = error
+        error = rest.dot(preconditioned).item()
+        direction = preconditioned + error / previous * direction
+    return solution
