@@ -2,7 +2,7 @@
 
     u_t + u·u_x = ν·u_xx  on [-1, 1] × [0, 1],  u(x, 0) = -sin πx,  u(±1, t) = 0,  ν = 0.01/π
 
-    python examples/burgers_pinn.py                     # LevenbergMarquardt, in two minutes
+    python examples/burgers_pinn.py                     # LevenbergMarquardt, in a few minutes
     python examples/burgers_pinn.py --solver SSBroyden
     python examples/burgers_pinn.py --compare           # then torch's LBFGS from the same weights, for as long
     python examples/burgers_pinn.py --quick             # a rough solution, without the compiler

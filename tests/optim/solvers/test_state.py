@@ -89,14 +89,14 @@ def stepped(make, size=4):
 
 def from_the_future():
     saved = copy.deepcopy(stepped(LBFGS).state_dict())
-    saved["state"][0]["version"] = 3
+    saved["state"][0]["version"] = 4
     return saved
 
 
 @pytest.mark.parametrize(
     ("make", "saved", "message"),
     [
-        (LBFGS, from_the_future, "version 3"),
+        (LBFGS, from_the_future, "version 4"),
         (LBFGS, lambda: stepped(SSBroyden).state_dict(), "not saved by surestep's LBFGS"),
         (LBFGS, lambda: stepped(torch.optim.Adam).state_dict(), "not saved by surestep's LBFGS"),
         (LBFGS, lambda: stepped(LBFGS, size=3).state_dict(), "sizes"),
