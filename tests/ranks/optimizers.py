@@ -125,6 +125,16 @@ def soap_resumes_elsewhere(saved_as, loaded_as):
         assert_identical(*([whole(t) for t in each.state_dict()["model"].values()] for each in (source, target)))
 
 
+def a_bfloat16_weight_of_one_row_resumes():
+    for make in (AdamW, SOAP):
+        weight = nn.Parameter(distribute_tensor(torch.ones(1, 3).bfloat16(), mesh(), [Shard(0)]))
+        weight.grad = weight.detach().clone()
+        source, target = make([weight]), make([weight])
+        source.step(), source.step()
+        target.load_state_dict(source.state_dict())
+        assert_identical(*(each.state[weight]["low_bits"].to_local() for each in (source, target)))
+
+
 def wide_model(seed=0):
     torch.manual_seed(seed)
     return nn.Sequential(nn.Embedding(7, 45), nn.Linear(45, 33), nn.Tanh(), nn.Linear(33, 7)).bfloat16()

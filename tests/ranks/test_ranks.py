@@ -74,6 +74,7 @@ SCENARIOS = {
         *cases("optimizers", "muon_and_the_average_match_one_process", ["ddp", True], ["stages by hand", False]),
         *cases("optimizers", "muon_shares_work_under_plain_ddp"),
         *cases("optimizers", "soap_matches_one_process", ["ddp", False], ["fsdp", False], ["pipeline", True]),
+        *cases("optimizers", "a_bfloat16_weight_of_one_row_resumes"),
         *cases("optimizers", "soap_resumes_elsewhere", ["fsdp", "fsdp"], ["fsdp", None], [None, "fsdp"]),
         *cases(
             "runs",

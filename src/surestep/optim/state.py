@@ -62,8 +62,8 @@ def _conformed(
         elif rule.is_coded and key in (*rule.moments[:2], GRIDS):
             value = value.to(param.device, copy=copy)  # Blocks follow the codes' memory, so that keeps its order.
         elif copy or value.dtype != dtype or value.device != param.device:
-            if key == LOW_BITS:
-                value = value.long() * 256**dtype.itemsize // 256**value.itemsize
+            if key == LOW_BITS:  # DTensor's own division may gather the shards.
+                value = from_shard(local_shard(value).long() * 256**dtype.itemsize // 256**value.itemsize, value)
             value = torch.empty_like(param, dtype=dtype).copy_(value.detach())
         if value is not state.get(key) and type(value) is Tensor and not value.is_inference():
             # They change together, and bumping five counters per parameter would slow a small update by a fifth.
