@@ -16,7 +16,7 @@ BACKENDS = [
 ]
 CASES = [(rule, torch.bfloat16) for rule in rules.ALL[1:]]
 CASES += [(rules.ADAMW, torch.float64), (rules.ADAMW, torch.float16), (rules.ADAMW_8, torch.float32)]
-OPTIONS = rules.Options(0.01, 0.9, 0.95, 0.0, 1e-8, 0.1, True)
+OPTIONS = rules.Options(0.01, 0.9, 0.95, 2**-7, 1e-8, 0.1, True)
 
 
 def run(rule, weights, grads, device, fused):

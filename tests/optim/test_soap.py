@@ -74,6 +74,12 @@ def test_it_follows_the_formula(backend, shape, dtype, tolerance):
         close(from_ones(grads, **options), by_formula(grads, **options), tolerance)
 
 
+@pytest.mark.parametrize("betas", [(0, 0), (0, 0.99999), (0.95, 0.999999)], ids=str)
+def test_extreme_betas_follow_the_formula(backend, betas):
+    grads = noise(25, 3, 3) / 10 + 1
+    close(from_ones(grads, betas=betas), by_formula(grads, betas=betas), 1e-8)
+
+
 def test_a_large_factor_is_updated_in_strips():
     grads = noise(4, 130, 130)
     close(from_ones(grads, eps=0.1, precondition_frequency=2), by_formula(grads, eps=0.1, precondition_frequency=2))
@@ -176,6 +182,17 @@ def test_rounding_does_not_pick_the_bases_of_singular_factors(rows, columns, ran
     close(from_ones(grads * (1 + 1e-16 * noise(*grads.shape)), eps=1e-4), from_ones(grads, eps=1e-4), 1e-8)
 
 
+@pytest.mark.parametrize("first", [0, 1])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_rows_and_columns_that_have_had_no_gradient_stay_put(dtype, first):
+    """Such as an embedding's padding. Two rows join late, one of them too faintly to count in the factor."""
+    grads = torch.randn(14, 9, 4, dtype=dtype)
+    grads[0] *= first
+    grads[:, [0, 3]] = grads[:, :, 1] = grads[:4, [4, 7]] = 0
+    grads[:, 7] *= 1e-7
+    assert_identical(from_ones(grads) == 1, (grads == 0).all(0))
+
+
 @pytest.mark.parametrize("name", ["eigh", "qr"])
 @pytest.mark.parametrize("raises", [True, False])
 def test_a_failed_factorization_keeps_that_old_basis_alone(monkeypatch, name, raises):
@@ -190,7 +207,7 @@ def test_a_failed_factorization_keeps_that_old_basis_alone(monkeypatch, name, ra
     real = getattr(torch.linalg, name)
 
     def failing(matrices):
-        is_hit = matrices[:, :1, :1] == 0
+        is_hit = (matrices[:, :, :1] == 0).any(1, keepdim=True)
         if raises and is_hit.any():
             raise torch.linalg.LinAlgError("It failed to converge.")
         result = real(matrices)
@@ -241,6 +258,16 @@ def test_the_host_reads_only_for_new_bases(backend):
     assert reading == [step % 4 == 0 for step in range(10)]
 
 
+def test_a_new_plan_needs_no_read(backend):
+    optimizer = SOAP([with_grad(torch.randn(3, 3)) for _ in range(2)], max_grad_norm=1)
+    optimizer.step()
+    optimizer.param_groups[0]["params"][1].grad = None
+    with host_reads() as reads:
+        optimizer.validate()
+        optimizer.step()
+    assert not reads
+
+
 def test_it_unscales_clips_and_skips_for_a_grad_scaler():
     grads = noise(7, 4, 4)
     weight = torch.ones(4, 4, requires_grad=True)
@@ -285,6 +312,28 @@ def test_a_copy_goes_on_alike_and_an_entry_holds_only_its_own_memory():
         expected = stepped(optimizer, *step)
         for twin in twins:
             assert_identical(stepped(twin, *step), expected)
+
+
+@pytest.mark.parametrize("saved_at", [1, 3])
+def test_the_state_may_be_restored_in_place(backend, saved_at):
+    grads = torch.randn(9, 3, 3)
+    optimizer = SOAP([torch.ones(3, 3, requires_grad=True)], 0.02, precondition_frequency=3)
+    weight = train(optimizer, grads[:saved_at])
+    saved = copy.deepcopy([weight.detach(), optimizer.state[weight]])
+    train(optimizer, grads[saved_at:5])
+    weight.detach().copy_(saved[0])
+    for key, value in saved[1].items():
+        optimizer.state[weight][key].copy_(value)
+    assert_identical(train(optimizer, grads[saved_at:]), from_ones(grads))
+
+
+def test_a_batch_may_lose_a_member_in_inference_mode():
+    grads = torch.randn(5, 3, 3)
+    optimizer = SOAP([torch.ones(3, 3, requires_grad=True) for _ in range(2)], 0.02, precondition_frequency=3)
+    stepped(optimizer, grads[0], grads[0])
+    with torch.inference_mode():
+        stepped(optimizer, grads[1], None)
+    close(train(optimizer, grads[2:]), by_formula(grads), 1e-4)
 
 
 def test_meta_and_lazily_conjugated_weights():
@@ -333,6 +382,14 @@ def test_a_compiled_step_learns_without_a_finding(graphs):
 def test_options_out_of_range(options):
     with pytest.raises((TypeError, ValueError), match=next(iter(options))):
         SOAP([{"params": [with_grad(torch.ones(6))], **options}])
+
+
+def test_shapes_that_are_set_later_are_checked():
+    optimizer = SOAP([with_grad(torch.ones(8))])
+    optimizer.param_groups[0]["shapes"] = [(2, 3)]
+    with pytest.raises(ValueError, match="hold 6 elements"):
+        optimizer.step()
+    assert not optimizer.state
 
 
 def test_state_that_does_not_fit_is_refused_and_changes_nothing():

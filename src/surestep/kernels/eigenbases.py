@@ -1,7 +1,8 @@
 """Eigenvectors of batches of symmetric matrices, by columns and with the largest eigenvalue first.
 
 Where a matrix is singular, rounding alone would pick the vectors of its null space, and two runs that differ in the
-last bit would part at once. So those vectors are chosen by a rule.
+last bit would part at once. So those vectors are chosen by a rule. A row of zeros keeps its own unit
+vector, exactly. Otherwise Adam would turn what leaks into it into full steps for weights that have had no gradient.
 """
 
 import collections
@@ -24,20 +25,26 @@ Method = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 def decomposed(matrices: Tensor, bases: Tensor) -> tuple[Tensor, Tensor]:
     """Find the bases afresh. QR fills columns of zeros from the other columns alone."""
     values, vectors = torch.linalg.eigh(matrices)
-    return torch.linalg.qr((vectors * _is_signal(values)[:, None]).flip(2)).Q, _unchanged_order(bases)
+    is_used = _used_rows(matrices)
+    found, _ = _qr((vectors * (_is_signal(values)[:, None] & is_used)).flip(2), is_used)
+    return found, _unchanged_order(bases)
 
 
 def iterated(matrices: Tensor, bases: Tensor) -> tuple[Tensor, Tensor]:
     """Improve the bases by one power iteration. A column that would come out as noise stays near its old self."""
     products = matrices @ bases
     values = (products * bases).sum(1)
-    order = (values * _is_signal(values)).argsort(dim=1, descending=True, stable=True)
+    is_used = _used_rows(matrices)
+    ranks = values * _is_signal(values)
+    if not is_used.all():
+        ranks = ranks.where((bases * is_used).any(1), -1)
+    order = ranks.argsort(dim=1, descending=True, stable=True)
     columns = order[:, None].expand_as(bases)
     products = products.gather(2, columns)
-    found, triangles = torch.linalg.qr(products)
+    found, triangles = _qr(products, is_used)
     is_signal = _is_signal(triangles.diagonal(dim1=1, dim2=2).abs())
     if not is_signal.all():
-        found = torch.linalg.qr(torch.where(is_signal[:, None], products, bases.gather(2, columns))).Q
+        found, _ = _qr(torch.where(is_signal[:, None], products, bases.gather(2, columns)), is_used)
     return found, order
 
 
@@ -69,6 +76,19 @@ def _unless_failed(method: Method, matrices: Tensor, bases: Tensor) -> tuple[Ten
         return bases, _unchanged_order(bases)
     each = [_unless_failed(method, *pair) for pair in zip(matrices.split(1), bases.split(1), strict=True)]
     return torch.cat([basis for basis, _ in each]), torch.cat([order for _, order in each])
+
+
+def _used_rows(matrices: Tensor) -> Tensor:
+    return matrices.diagonal(dim1=1, dim2=2)[:, :, None] != 0
+
+
+def _qr(columns: Tensor, is_used: Tensor) -> tuple[Tensor, Tensor]:
+    """Unused rows go last, where Householder's reflections mix them with no others."""
+    if is_used.all():
+        return torch.linalg.qr(columns)
+    rows = is_used.argsort(dim=1, descending=True, stable=True).expand_as(columns)
+    found, triangles = torch.linalg.qr(columns.gather(1, rows))
+    return found.scatter(1, rows, found), triangles
 
 
 def _is_signal(values: Tensor) -> Tensor:

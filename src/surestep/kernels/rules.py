@@ -92,6 +92,7 @@ MOMENTUM = Rule("momentum", ("momentum_buffer",), None, counts_steps=False)
 DESCENT = Rule("descent", (), torch.int16)
 
 # For SOAP. It puts Adam's direction in the weight's place, and keeps √v, which any finite gradient leaves in range.
+# Where √v is below `beta3` times the mean's size, it is raised to that size.
 ADAM_DIRECTION = Rule("adam_direction", ("exp_avg", "exp_avg_rms"), torch.int16, counts_steps=False)
 
 # It is divided by the sum of its weights, so the value that it starts from has no share.

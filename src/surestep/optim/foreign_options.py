@@ -12,7 +12,7 @@ _OPTIONS = (
     *("weight_decay", "momentum", "dampening", "nesterov", "betas", "eps", "amsgrad", "maximize", "max_grad_norm"),
     *("bounds", "max_iter", "max_eval", "tolerance_grad", "tolerance_change", "history_size", "line_search_fn"),
     *("full_precision", "no_prox", "state_bits", "ns_steps", "adjust_lr_fn", "learning_rate"),
-    *("precondition_frequency", "max_precondition_dim", "shampoo_beta"),
+    *("precondition_frequency", "max_precondition_dim", "max_precond_dim", "shampoo_beta"),
 )
 
 

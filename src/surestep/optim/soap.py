@@ -2,13 +2,14 @@
 
 import collections
 import dataclasses
+import math
 from collections.abc import Container, Sequence
 
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from surestep._torch.tensors import is_dtensor
+from surestep._torch.tensors import is_dtensor, versions
 from surestep.kernels import TensorList, Update, backends
 from surestep.kernels.interface import SKIP
 from surestep.kernels.rules import ADAM_DIRECTION, Options, Rule
@@ -87,6 +88,7 @@ class SOAP(FusedOptimizer):
         super()._reset_plans()
         self._workspaces: dict[Update, Workspace] = {}  # An update lasts for as long as its tensors' layouts.
         self._counts: dict[int, _Count] = {}  # By the parameter's id.
+        self._versions: list[int] = []  # Of those counters, as the latest call left them.
 
     def keep_apart(self, ids: Container[int]) -> None:
         """Batch these parameters with no others. `PipelineStep` calls this, so that tied copies round alike.
@@ -101,7 +103,9 @@ class SOAP(FusedOptimizer):
 
     def _options(self, group: Group) -> Options:
         beta1, beta2 = map(float, group["betas"])
-        return Options(rate_of(group), beta1, beta2, 0.0, float(group["eps"]), float(group["weight_decay"]))
+        # With β₂ near 1, Adam's own mean reaches 1/√(1 − β₂) times its root mean square.
+        least_root = min(2.0**-7, math.sqrt(abs(1 - beta2)) / 2)
+        return Options(rate_of(group), beta1, beta2, least_root, float(group["eps"]), float(group["weight_decay"]))
 
     def _check(self, group: Group) -> None:
         betas = named_betas("betas", group["betas"], "SOAP takes two", (0.95, 0.95))
@@ -116,6 +120,23 @@ class SOAP(FusedOptimizer):
 
     def _matched_state(self, saved: State, group: Group, param: Tensor) -> State:
         return soap_state.conformed(group, param, super()._matched_state(saved, group, param))
+
+    def validate(self) -> None:
+        """Raise now what `step` would raise for the present options, weights and gradients."""
+        super().validate()
+        self._versions = self._counter_versions()  # A new plan bumps them.
+
+    def _step(self, measured: Measured | None) -> None:
+        super()._step(measured)
+        self._versions = self._counter_versions()
+
+    def _planned(self, known: TensorList | None) -> list[Planned]:
+        if self._counter_versions() != self._versions:  # The state was reset or restored in place.
+            self._counts.clear()
+        return super()._planned(known)
+
+    def _counter_versions(self) -> list[int]:
+        return versions([count.counter for count in self._counts.values() if type(count.counter) is Tensor])
 
     def _plan_group(self, index: int, group: Group, known: TensorList | None) -> list[Planned]:
         frequency = group["precondition_frequency"]
@@ -178,11 +199,11 @@ class SOAP(FusedOptimizer):
         space = self._workspaces.get(planned.update)
         if space is not None and space.holds(states):
             return space
-        for param, state in zip(planned.params, states, strict=True):
-            state |= soap_state.conformed(planned.group, param, state)
         runs = [runs_of(planned.group, param) for param in planned.params]
-        if is_dtensor(planned.params[0]):
-            return Shards(planned.params, states, runs)
         with torch.inference_mode(False):
+            for param, state in zip(planned.params, states, strict=True):
+                state |= soap_state.conformed(planned.group, param, state)
+            if is_dtensor(planned.params[0]):
+                return Shards(planned.params, states, runs)
             space = self._workspaces[planned.update] = Workspace(states, runs)
         return space

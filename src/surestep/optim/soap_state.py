@@ -80,6 +80,7 @@ def factor_shapes(runs: Sequence[Run]) -> dict[str, tuple[int, int, int]]:
 
 def conformed(group: Group, param: Tensor, state: State) -> State:
     """Return the state with its factors, new ones if it has taken no step, on the parameter's device and ranks."""
+    check_shapes(group["shapes"], [param])
     wanted = factor_shapes(runs_of(group, param))
     given = {key: value for key, value in state.items() if str(key).startswith(("scale_", *_SIDES))}
     result = {key: value for key, value in state.items() if key not in given}

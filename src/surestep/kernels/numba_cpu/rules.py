@@ -132,7 +132,7 @@ def adam_direction(weight: float, grad: float, moments: Moments, step: Step) -> 
     old = moments[1] / divisor
     new = grad / divisor
     root = np.sqrt(_mixed(old * old, new * new, step.beta2)) * unit
-    root = abs(mean) if abs(mean) * like(grad, 2.0**-7) > root else root
+    root = abs(mean) if abs(mean) * like(grad, step.beta3) > root else root
     size = root * like(grad, 1 / np.sqrt(step.correction2)) + like(grad, step.eps)
     return mean / size * like(grad, 1 / step.correction1), (mean, root)
 

@@ -115,7 +115,7 @@ def adam_direction(weight: Tensor, grad: Tensor, moments: Sequence[Tensor], step
     new = grad / divisor
     root = (step.beta2 * (old * old) + (1 - step.beta2) * (new * new)).sqrt() * unit
     # A mean that was carried to a new basis can land where no gradient has been. Its step would have no bound.
-    root = torch.where(mean.abs() * 2.0**-7 > root, mean.abs(), root)
+    root = torch.where(mean.abs() * step.beta3 > root, mean.abs(), root)
     size = root * step.each(1 / step.correction2.sqrt()) + step.eps
     return mean / size * step.each(1 / step.correction1), (mean, root)
 

@@ -130,7 +130,7 @@ def adam_direction(weight: tl.tensor, grad: tl.tensor, moments: tl.tuple, step: 
     old = _divided(moments[1], divisor)
     new = _divided(grad, divisor)
     root = _root(_mixed(old * old, new * new, betas[1])) * unit
-    root = tl.where(tl.abs(mean) * 0.0078125 > root, tl.abs(mean), root)
+    root = tl.where(tl.abs(mean) * betas[2].to(grad.dtype) > root, tl.abs(mean), root)
     size = root * (1 / tl.sqrt(corrections[1])).to(grad.dtype) + eps.to(grad.dtype)
     return _divided(mean, size) * (1 / corrections[0]).to(grad.dtype), (mean, root)
 
