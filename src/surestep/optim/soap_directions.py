@@ -102,8 +102,7 @@ class Workspace:
         stack = torch.cat(tensors) if len(tensors) > 1 else tensors[0]
         for (state, key), view in zip(entries, stack.split(list(map(len, tensors))), strict=True):
             if len(tensors) > 1:
-                # DLPack gives the same memory a storage of its own, so that a copy of an entry holds no whole stack.
-                state[key] = torch.from_dlpack(view) if view.is_cpu or view.is_cuda else view
+                state[key] = _with_own_storage(view)
                 self._views.append((state, key))
             self._addresses.append((state, key, view.data_ptr()))
         return stack
@@ -223,6 +222,14 @@ def _neighbours(members: list[Member], starts: dict[int, int], device: torch.dev
         batches[-1][1].append((index, run))
         continuation = (start + count * rows * columns, rows, columns)
     return batches
+
+
+def _with_own_storage(view: Tensor) -> Tensor:
+    """It is the same memory, but a deep copy or a file of it does not hold the whole stack."""
+    if not (view.is_cpu or view.is_cuda):  # Other devices' storages cannot be sliced.
+        return view
+    start = int(view.storage_offset()) * view.itemsize
+    return view.new_empty(0).set_(view.untyped_storage()[start : start + view.nbytes], 0, view.shape, view.stride())
 
 
 def _matrices(tensor: Tensor, run: Run) -> Tensor:
